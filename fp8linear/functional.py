@@ -1,0 +1,84 @@
+"""Quantizing and multiplying tensors without a module."""
+
+import torch
+
+from . import ops, reference
+from .errors import Error
+from .paths import PATHS, select_path
+from .quantized import Quantized, check_block
+from .schemes import GROUP, Block, Scheme, check_float, get_scheme
+
+
+def quantize(x: torch.Tensor, scheme: str | Scheme, *, block: Block | None = None, offset: int = 0) -> Quantized:
+    """Quantize a matrix, by default in the scheme's weight blocks; activations take `block=(1, 128)`.
+
+    `offset` says how far into its block the first column lies. A NaN or an infinity spoils its own block only.
+    """
+    scheme = get_scheme(scheme)
+    if not isinstance(x, torch.Tensor):
+        raise Error(f"the input is a {type(x).__name__}; pass a tensor")
+    check_float(x.dtype, "the input")
+    if x.dim() != 2:
+        raise Error(f"the input has shape {tuple(x.shape)}; pass a matrix, such as x.reshape(-1, x.shape[-1])")
+    block = scheme.block if block is None else tuple(block) if isinstance(block, list) else block
+    check_block(block, offset)
+    if block not in scheme.blocks and block[::-1] not in scheme.blocks:
+        raise Error(f"{scheme.name} has no block {block}; choose one of {scheme.blocks} or a transpose")
+    if block == (1, GROUP) and x.is_cuda and x.numel():
+        return PATHS[select_path(scheme, device=x.device).name].quantize_activations(x, scheme, offset)
+    return reference.quantize(x, scheme, block, offset)
+
+
+def quantize_weight(weight: torch.Tensor, scheme: Scheme, block: Block | None = None, offset: int = 0) -> Quantized:
+    """`quantize` for a layer's weight, which must be finite."""
+    check_finite_weight(weight)
+    return quantize(weight, scheme, block=block, offset=offset)
+
+
+def check_finite_weight(weight: torch.Tensor) -> None:
+    check_float(weight.dtype, "the weight")
+    if not weight.is_meta and weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise Error("the weight holds NaN or infinite values; repair it, or leave this layer out with `ignore`")
+
+
+def matmul(
+    a: Quantized | torch.Tensor,
+    b: Quantized,
+    *,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    accumulate: bool = False,
+    out_dtype: torch.dtype = torch.bfloat16,
+    path: str = "auto",
+    batch_invariant: bool = False,
+) -> torch.Tensor:
+    """`a @ b.T + bias` for `a` M×K and `b` N×K. A plain tensor `a` is quantized as a layer's input would be.
+
+    Either operand may be a transposed view (`Quantized.T`), as long as its scale blocks then run along K. The result
+    goes to `out`, in its type, if given; `accumulate` adds to an FP32 `out`. `b` is packed on every call, so use a
+    layer for a matrix that multiplies more than once.
+    """
+    if not isinstance(b, Quantized):
+        raise Error(f"b is a {type(b).__name__}; pass fp8linear.quantize(b, scheme)")
+    if not isinstance(a, Quantized):
+        a = quantize(a, b.scheme.activations, block=(1, GROUP), offset=b.offset)
+    if a.shape[1] != b.shape[1] or a.offset != b.offset:
+        raise Error(
+            f"a is {tuple(a.shape)} at offset {a.offset} and b is {tuple(b.shape)} at offset {b.offset}; "
+            "a @ b.T needs the same K and offset"
+        )
+    if a.block[1] != GROUP:
+        raise Error(
+            f"a has blocks of {a.block}; quantize it with block=(1, 128), or with (128, 1) before transposing it"
+        )
+    if out is None:
+        if accumulate:
+            raise Error("accumulate=True has nothing to add to; pass an FP32 `out`")
+        out = torch.empty((a.shape[0], b.shape[0]), dtype=out_dtype, device=a.device)
+    if 0 in b.shape:  # nothing to pack, and the result is the bias at most
+        product = reference.matmul(a, b, bias)
+        return out.add_(product) if accumulate else out.copy_(product)
+    a = a.per_row()
+    codes, scales, layout = ops.pack(b, path=path, batch_invariant=batch_invariant)
+    torch.ops.fp8linear.linear_quantized_into(a.codes, a.scales, codes, scales, bias, layout.key, out, accumulate)
+    return out

@@ -1,0 +1,52 @@
+"""What a module's dotted name says: whether a pattern picks it, and whether it is best left unquantized."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from .errors import Error
+
+_HEADS = ("lm_head", "embed_out", "output_projection", "proj_out", "classifier", "score", "qa_outputs", "cls")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+_TOWERS = (
+    "visual",
+    "vision_tower",
+    "vision_model",
+    "vision_encoder",
+    "vision_embed_tokens",
+    "embed_vision",
+    "audio_tower",
+    "multi_modal_projector",
+    "mm_projector",
+    "connector",
+)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether `pattern` picks the module `name` or a module that holds it.
+
+    A pattern is a run of whole dotted parts, under any prefix: `mlp.gate` picks `model.layers.0.mlp.gate` and not
+    `mlp.gate_proj`. It may hold `*` and `?`. After `re:` comes a regular expression, anchored at the start.
+    """
+    if pattern.startswith("re:"):
+        try:
+            return re.match(pattern[3:], name) is not None
+        except re.error as error:
+            raise Error(f"the pattern {pattern!r} is not a regular expression ({error}); correct it") from None
+    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+
+
+def matches_any(patterns: Iterable[str], name: str) -> bool:
+    return any(matches(pattern, name) for pattern in patterns)
+
+
+def sensitive_role(name: str) -> str | None:
+    """Why the linear layer called `name` stays unquantized by default, or None if it does not."""
+    parts = name.split(".")
+    if any(part in _TOWERS for part in parts):
+        return "vision or audio tower"
+    if parts[0] in _HEADS or "lm_head" in parts:
+        return "output head"
+    if parts[-1] in _ROUTERS or "router" in parts:
+        return "router"
+    return None

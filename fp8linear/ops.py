@@ -1,0 +1,195 @@
+"""The torch operators, and the packing of the weights that they take.
+
+A packed weight is two tensors and a `Layout.key`. The operators choose a kernel for the number of tokens inside,
+so one traced graph serves every batch.
+
+    torch.ops.fp8linear.linear(x, codes, scales, bias, layout)
+    torch.ops.fp8linear.linear_quantized(x_codes, x_scales, codes, scales, bias, layout, out_dtype)
+    torch.ops.fp8linear.linear_quantized_into(x_codes, x_scales, codes, scales, bias, layout, out, accumulate)
+"""
+
+import warnings
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .errors import Error, SlowPathWarning
+from .paths import PATHS, Layout, Product, Signature, parse_layout, select_path
+from .quantized import Quantized
+from .schemes import GROUP, SCHEMES, check_float
+
+
+class Packed(NamedTuple):
+    """A weight arranged for one path. Only that path can read the tensors."""
+
+    codes: Tensor  # uint8
+    scales: Tensor
+    layout: Layout
+
+
+def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False) -> Packed:
+    """Choose the path for the weight's device, and arrange the weight for it."""
+    scheme = weight.scheme
+    if weight.block not in scheme.blocks:
+        raise Error(
+            f"{scheme.name} multiplies blocks of {scheme.blocks}, not {weight.block}; quantize with one of them"
+        )
+    if 0 in weight.shape:
+        raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
+    selection = select_path(scheme, device=weight.device, path="reference" if weight.codes.is_meta else path)
+    if weight.codes.is_cuda and selection.name == "reference" and not selection.forced:
+        message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
+        warnings.warn(message, SlowPathWarning, stacklevel=1)
+    n, k = weight.shape
+    layout = Layout(selection.name, scheme, n, k, weight.block, weight.offset, batch_invariant)
+    return Packed(*PATHS[selection.name].pack(weight), layout)
+
+
+def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
+    """The weight as a checkpoint holds it."""
+    return PATHS[layout.path].unpack(layout, codes, scales)
+
+
+def prepare(
+    layout: Layout,
+    device: torch.device,
+    dtype: torch.dtype,
+    bias_dtype: torch.dtype | None = None,
+    *,
+    quantized_input: bool = False,
+) -> None:
+    """Compile now all that `linear` (or `linear_quantized`) needs to return `dtype` for any number of tokens."""
+    source = SCHEMES[layout.scheme.activations].code_dtype if quantized_input else dtype
+    _bind(layout.key, device, source, dtype, bias_dtype, False).prepare()
+
+
+@cache
+def _bind(
+    key: str, device: torch.device, source: torch.dtype, output: torch.dtype, bias: torch.dtype | None, accumulate: bool
+) -> Product:
+    layout = parse_layout(key)
+    check_float(output, "the input" if source == output else "the output")
+    if bias is not None:
+        check_float(bias, "the bias")
+    if layout.path != "reference" and device.type != "cuda":
+        raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
+    return PATHS[layout.path].bind(layout, Signature(source, output, bias, accumulate), device)
+
+
+def _check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout) -> None:
+    if x.dim() == 0 or x.shape[-1] != layout.k:
+        raise Error(f"the input has shape {tuple(x.shape)}; its last dimension must be {layout.k}")
+    device = codes.device
+    if x.device != device:
+        raise Error(f"the input is on {x.device} and the weight on {device}; move one of them with .to()")
+    if bias is not None and (bias.shape != (layout.n,) or bias.device != device):
+        raise Error(f"the bias is {tuple(bias.shape)} on {bias.device}; pass {layout.n} values on {device}")
+
+
+def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
+    """The body of the operator `linear`. Calling it directly skips the dispatcher, and with it autograd and tracing."""
+    layout = parse_layout(key)
+    _check_operands(x, codes, bias, layout)
+    dtype = x.dtype
+    product = _bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
+    out = x.new_empty((*x.shape[:-1], layout.n))
+    if out.numel():
+        product.linear(x, codes, scales, bias, out)
+    return out
+
+
+def _linear_quantized_into(
+    x_codes: Tensor,
+    x_scales: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    key: str,
+    out: Tensor,
+    accumulate: bool,
+) -> None:
+    layout = parse_layout(key)
+    _check_operands(x_codes, codes, bias, layout)
+    wanted = SCHEMES[layout.scheme.activations]
+    x = Quantized(x_codes, x_scales, (1, GROUP), layout.offset)
+    if x.scheme != wanted:
+        raise Error(f"the input is {x.scheme.name}; {layout.scheme.name} weights need it quantized as {wanted.name}")
+    shape = (x.shape[0], layout.n)
+    if out.shape != shape or out.device != x.device:
+        raise Error(f"out is {tuple(out.shape)} on {out.device}; pass a tensor of shape {shape} on {x.device}")
+    if accumulate and out.dtype != torch.float32:
+        raise Error(f"out has dtype {out.dtype}; accumulating needs a torch.float32 out")
+    product = _bind(key, x.device, x_codes.dtype, out.dtype, None if bias is None else bias.dtype, accumulate)
+    if out.numel():
+        dense = out.contiguous()
+        product.linear_quantized(x, codes, scales, bias, dense)
+        if dense is not out:
+            out.copy_(dense)
+
+
+def _linear_quantized(
+    x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str, dtype: torch.dtype
+) -> Tensor:
+    out = _empty_product(x_codes, key, dtype)
+    _linear_quantized_into(x_codes, x_scales, codes, scales, bias, key, out, False)
+    return out
+
+
+def _dequantize(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    return unpack(codes, scales, parse_layout(key)).dequantize(dtype)
+
+
+def _empty_product(x: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((*x.shape[:-1], parse_layout(key).n), dtype=dtype)
+
+
+def _empty_weight(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    layout = parse_layout(key)
+    return codes.new_empty((layout.n, layout.k), dtype=dtype)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, bias, ctx.key = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(codes, scales)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Straight through the quantization of the input. The weight is frozen."""
+    x_gradient = bias_gradient = None
+    if ctx.needs_input_grad[0]:
+        x_gradient = gradient @ torch.ops.fp8linear.dequantize(*ctx.saved_tensors, ctx.key, gradient.dtype)
+    if ctx.bias_dtype is not None and ctx.needs_input_grad[3]:
+        bias_gradient = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    return x_gradient, None, None, bias_gradient, None
+
+
+_library = torch.library.Library("fp8linear", "DEF")
+
+
+def _define(schema: str, body: Any, fake: Any) -> None:
+    name = _library.define(schema)
+    _library.impl(name, body, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8linear::{name}", fake, lib=_library)
+
+
+_WEIGHT = "Tensor codes, Tensor scales, Tensor? bias, str layout"
+_define(
+    f"linear(Tensor x, {_WEIGHT}) -> Tensor",
+    run_linear,
+    lambda x, codes, scales, bias, key: _empty_product(x, key, x.dtype),
+)
+_define(
+    f"linear_quantized(Tensor x_codes, Tensor x_scales, {_WEIGHT}, ScalarType out_dtype) -> Tensor",
+    _linear_quantized,
+    lambda x_codes, x_scales, codes, scales, bias, key, dtype: _empty_product(x_codes, key, dtype),
+)
+_define(
+    f"linear_quantized_into(Tensor x_codes, Tensor x_scales, {_WEIGHT}, Tensor(a!) out, bool accumulate) -> ()",
+    _linear_quantized_into,
+    lambda *arguments: None,
+)
+_define("dequantize(Tensor codes, Tensor scales, str layout, ScalarType dtype) -> Tensor", _dequantize, _empty_weight)
+torch.library.register_autograd("fp8linear::linear", _backward, setup_context=_save_for_backward, lib=_library)

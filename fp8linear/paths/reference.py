@@ -1,0 +1,58 @@
+"""The path that runs anywhere: weights stay as the checkpoint has them, and PyTorch multiplies."""
+
+from dataclasses import dataclass
+
+import torch
+
+from .. import reference
+from ..quantized import Quantized
+from ..schemes import Scheme
+from .base import Layout, Path, Product, Signature, Version
+
+
+class ReferencePath(Path):
+    name = "reference"
+
+    def refusal(self, scheme: Scheme, capability: Version | None, nvrtc: Version | None) -> str | None:
+        return None
+
+    def target(self, capability: Version | None, nvrtc: Version | None) -> str | None:
+        return None
+
+    def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+        return weight.codes.view(torch.uint8).contiguous(), weight.scales.contiguous()
+
+    def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+        return Quantized(codes.view(layout.scheme.code_dtype), scales, layout.block, layout.offset)
+
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
+        return _ReferenceProduct(self, layout, signature)
+
+
+@dataclass
+class _ReferenceProduct(Product):
+    path: ReferencePath
+    layout: Layout
+    signature: Signature
+
+    def linear(
+        self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        layout = self.layout
+        tokens = reference.quantize_activations(x.reshape(-1, layout.k), layout.scheme, layout.offset)
+        self.linear_quantized(tokens, codes, scales, bias, out.view(-1, layout.n))
+
+    def linear_quantized(
+        self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        weight = self.path.unpack(self.layout, codes, scales)
+        bias = None if bias is None else bias.detach()
+        if self.layout.batch_invariant:
+            # BLAS picks its order of summation by the shape, so give it one shape.
+            product = torch.cat([reference.matmul(x.rows(row, row + 1), weight, bias) for row in range(x.shape[0])])
+        else:
+            product = reference.matmul(x, weight, bias)
+        if self.signature.accumulate:
+            out.add_(product)
+        else:
+            out.copy_(product)
