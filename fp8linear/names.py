@@ -33,7 +33,10 @@ def matches(pattern: str, name: str) -> bool:
             return re.match(pattern[3:], name) is not None
         except re.error as error:
             raise Error(f"the pattern {pattern!r} is not a regular expression ({error}); correct it") from None
-    return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+    parts = f".{pattern.strip('.')}."
+    if "*" in parts or "?" in parts or "[" in parts:
+        return fnmatchcase(f".{name}.", f"*{parts}*")
+    return parts in f".{name}."
 
 
 def matches_any(patterns: Iterable[str], name: str) -> bool:
