@@ -145,6 +145,11 @@ def _empty_product(x: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     return x.new_empty((*x.shape[:-1], parse_layout(key).n), dtype=dtype)
 
 
+def _fake_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
+    _check_operands(x, codes, bias, parse_layout(key))
+    return _empty_product(x, key, x.dtype)
+
+
 def _empty_weight(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     layout = parse_layout(key)
     return codes.new_empty((layout.n, layout.k), dtype=dtype)
@@ -176,11 +181,7 @@ def _define(schema: str, body: Any, fake: Any) -> None:
 
 
 _WEIGHT = "Tensor codes, Tensor scales, Tensor? bias, str layout"
-_define(
-    f"linear(Tensor x, {_WEIGHT}) -> Tensor",
-    run_linear,
-    lambda x, codes, scales, bias, key: _empty_product(x, key, x.dtype),
-)
+_define(f"linear(Tensor x, {_WEIGHT}) -> Tensor", run_linear, _fake_linear)
 _define(
     f"linear_quantized(Tensor x_codes, Tensor x_scales, {_WEIGHT}, ScalarType out_dtype) -> Tensor",
     _linear_quantized,

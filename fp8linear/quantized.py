@@ -154,9 +154,10 @@ def code_values(codes: torch.Tensor) -> torch.Tensor:
     """Codes as FP32."""
     if codes.device.type != "cpu" or codes.dtype == torch.int8:
         return codes.float()
-    # PyTorch widens E4M3 one element at a time on a CPU; looking the bytes up is several times faster.
-    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(codes.dtype).float()
-    return table.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
+    # PyTorch widens E4M3 one element at a time on a CPU. Shifted into an FP16, the same bits are the value over 256.
+    bits = codes.view(torch.int8).to(torch.int16).bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    bits |= (bits + 0x80).bitwise_and_(0x4000)  # only a NaN's magnitude carries, and the carry makes an FP16 NaN
+    return bits.view(torch.float16).float().mul_(256)
 
 
 def scale_values(scales: torch.Tensor) -> torch.Tensor:

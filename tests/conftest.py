@@ -25,3 +25,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def path(device):
+    """The path that blockwise layers must take on `device`."""
+    return "reference" if device == "cpu" else fl.select_path("fp8-block").name

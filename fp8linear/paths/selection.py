@@ -10,9 +10,10 @@ from ..cuda.device import capability_of
 from ..errors import Error
 from ..schemes import Scheme, get_scheme
 from .base import Path, Version
+from .hopper import HopperPath
 from .reference import ReferencePath
 
-PATHS: dict[str, Path] = {path.name: path for path in (ReferencePath(),)}
+PATHS: dict[str, Path] = {path.name: path for path in (HopperPath(), ReferencePath())}
 """In order of preference."""
 
 

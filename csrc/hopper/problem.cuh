@@ -1,0 +1,92 @@
+// What both Hopper products are told, and how they read the packed weight.
+//
+// Macros: INPUT, CODE, OUTPUT, BIAS (types); ACCUMULATE; SCALE_ROWS, the weight rows that share a scale (1 or 128).
+#pragma once
+#include "ptx/copy.cuh"
+#include "token_group.cuh"
+
+// Packed codes are [whole group][n][128 bytes, swizzled], so any run of rows of one group is a single plain copy that
+// lands as the tensor cores read it. A last, short group follows as a row-major matrix, which `tail` describes.
+// Packed scales are [group][block of rows].
+struct Problem {
+  TensorMap tail;
+  Tokens<INPUT> tokens;
+  const float* token_scales;  // only with tokens that are already codes
+  i64 token_scale_row_stride, token_scale_group_stride;
+  const u8* weights;
+  const float* weight_scales;
+  const BIAS* bias;
+  OUTPUT* out;  // [tokens.rows][n]
+  int n, groups, whole_groups;
+  int prefetch_groups;  // how many of its groups a block pulls into L2 while the previous kernel finishes
+  int band;             // the prefill kernel walks this many rows of tiles side by side
+  int flags;
+
+  INLINE const u8* weights_at(int group, int row) const { return weights + (i64(group) * n + row) * GROUP; }
+
+  // Rows past the end get the last row's scale; their results are never stored.
+  INLINE const float* weight_scale_at(int group, int row) const {
+    return weight_scales + i64(group) * ceil_div(n, SCALE_ROWS) + u32(min(row, n - 1)) / SCALE_ROWS;
+  }
+
+  INLINE const float* token_scale_at(int group, int row) const {
+    return token_scales + group * token_scale_group_stride + min(row, tokens.rows - 1) * token_scale_row_stride;
+  }
+
+  INLINE int rows_within(int first, int count) const { return max(0, min(count, n - first)); }
+
+  // The bytes that loading these rows brings. Rows past the end keep whatever shared memory held.
+  INLINE u32 weight_bytes(int group, int first, int count) const {
+    return (group < whole_groups ? rows_within(first, count) : count) * GROUP;
+  }
+
+  template <bool MULTICAST>
+  INLINE void load_weights(u8* to, int group, int first, int count, Barrier& barrier, u64 policy, u16 ranks) const {
+    if (group >= whole_groups) {
+      load_box<MULTICAST>(to, tail, 0, first, barrier, ranks);
+    } else if (first < n) {
+      load_bytes<MULTICAST>(to, weights_at(group, first), rows_within(first, count) * GROUP, barrier, policy, ranks);
+    }
+  }
+
+  // A warp prefetches these rows of groups `group`, `group + step`, and so on.
+  INLINE void prefetch_weights(int group, int step, int first, int count) const {
+    const int end = min(whole_groups, group + prefetch_groups * step);
+    for (group += lane_index() * step; group < end && first < n; group += 32 * step) {
+      for (int row = 0; row < count; row += 32 * SCALE_ROWS) prefetch_line(weight_scale_at(group, first + row));
+      prefetch_bytes(weights_at(group, first), rows_within(first, count) * GROUP);
+    }
+  }
+
+  INLINE float bias_at(int column) const {
+    return [&](auto* values) {
+      if constexpr (same<BIAS, none>) {
+        return 0.0f;
+      } else {
+        return widen(values[min(column, n - 1)]);
+      }
+    }(bias);
+  }
+
+  INLINE void store(int row, int column, float value) const {
+    if (row >= tokens.rows || column >= n) return;
+    OUTPUT* to = out + i64(row) * n + column;
+    *to = narrow<OUTPUT>(ACCUMULATE ? widen(*to) + value : value);
+  }
+};
+
+constexpr bool HAS_BIAS = !same<BIAS, none>;
+static_assert(SCALE_ROWS == 1 || SCALE_ROWS == GROUP);
+static_assert(!ACCUMULATE || same<OUTPUT, f32>);
+
+// A place in a ring of stages, and the parity of the lap.
+template <int STAGES>
+struct Cursor {
+  int stage = 0;
+  u32 lap = 0;
+
+  INLINE void advance(int step = 1) {
+    stage += step;
+    if (stage >= STAGES) stage -= STAGES, lap ^= 1;
+  }
+};

@@ -1,0 +1,63 @@
+// Barriers in shared memory. A barrier completes a phase once its arrivals, and any bytes it expects, are all in.
+#pragma once
+#include "types.cuh"
+
+struct Barrier {
+  u64 state;
+
+  INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  INLINE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives at this barrier's twin in another block of the cluster.
+  INLINE void arrive_at(u32 rank) {
+    asm volatile(
+        "{ .reg .b32 remote;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)), "r"(rank)
+        : "memory");
+  }
+
+  // Arrives once all of this thread's `copy_word`s so far have landed.
+  INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 passes at once.
+  INLINE void wait(u32 parity) {
+    // With the loop inside the asm instead, ptxas stops using uniform registers for wgmma's descriptors.
+    u32 done;
+    do {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(shared_address(this)), "r"(parity)
+          : "memory");
+    } while (!done);
+  }
+};
+
+// Makes initialised barriers visible to the copy engine and to the rest of the cluster.
+INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Orders this thread's ordinary writes to shared memory before reads by the tensor cores or the copy engine.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <int THREADS>
+INLINE void named_wait(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}
+
+template <int THREADS>
+INLINE void named_arrive(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
+}

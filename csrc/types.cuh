@@ -1,0 +1,44 @@
+// Element types and small helpers. NVRTC has no standard headers, so these are all there is.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// The host names these in macros.
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+using f32 = float;
+struct e4m3 { u8 bits; };
+struct s8 { u8 bits; };
+struct none {};
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
+
+constexpr int GROUP = 128;  // elements along K that share a scale; also the bytes in a row of a tile
+
+constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
+
+#define INLINE __device__ __forceinline__
+
+INLINE int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the value is the same in every lane, which keeps it in a uniform register.
+INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Where byte `offset` of a tile with rows of ROW_BYTES lies once its 16-byte chunks are swizzled across the banks.
+template <int ROW_BYTES = GROUP>
+INLINE u32 swizzle(u32 offset) {
+  return offset ^ ((offset >> 3) & (ROW_BYTES - 16));
+}

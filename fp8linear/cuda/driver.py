@@ -1,0 +1,153 @@
+"""Loading cubins, launching them, and describing tensors to the copy engine."""
+
+import ctypes
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from ..errors import Error
+from . import compiler
+from .compiler import Source
+
+_CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
+_ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
+_CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
+
+
+@cache
+def _api() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    """The driver itself, for calls on the warm path: packed bytes cost a tenth of the bindings' objects."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int, doing: str) -> None:
+    if status:
+        name = _api().CUresult(status).name
+        raise Error(f"the CUDA driver answered {name} to {doing}; an earlier kernel may have failed, or it is too old")
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_api(), name)(*arguments)
+    _check(int(status), name)
+    return results[0] if results else None
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    torch.cuda.init()
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
+
+
+@contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent", _primary_context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+class Kernel:
+    """A kernel loaded on one device. It takes one struct, and must wait for its predecessor in the stream itself."""
+
+    def __init__(self, source: Source, cubin: bytes, index: int) -> None:
+        self.name, self.index = source.name, index
+        api = _api()
+        with _on_device(index):
+            self._module = _call("cuModuleLoadData", cubin)
+            function = _call("cuModuleGetFunction", self._module, source.name.encode())
+            most = torch.cuda.get_device_properties(index).shared_memory_per_block_optin
+            attributes = api.CUfunction_attribute
+            _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
+            # Kernels that divide an SM's memory differently cannot overlap on it.
+            _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+        self.handle = ctypes.c_void_p(int(function))
+
+    def resident_clusters(self, threads: int, shared: int, cluster: int) -> int:
+        """How many such clusters the device runs at once."""
+        config = _CONFIG.pack(
+            cluster, 1, 1, threads, 1, 1, shared, 0, ctypes.addressof(_attributes(cluster)) + _ATTRIBUTE.size, 1
+        )
+        count = ctypes.c_int()
+        with _on_device(self.index):
+            status = _library().cuOccupancyMaxActiveClusters(ctypes.byref(count), self.handle, config)
+        _check(status, "cuOccupancyMaxActiveClusters")
+        return count.value
+
+
+@cache
+def _attributes(cluster: int) -> ctypes.Array[ctypes.c_char]:
+    packed = _ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0) + _ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)
+    return ctypes.create_string_buffer(packed)
+
+
+class Launch:
+    """A kernel with its grid. Calling it queues the kernel on PyTorch's current stream for the kernel's device."""
+
+    def __init__(self, kernel: Kernel, grid: tuple[int, int], threads: int, shared: int = 0, cluster: int = 1) -> None:
+        self._handle, self._index, self._name = kernel.handle, kernel.index, kernel.name
+        self._shape = (*grid, 1, threads, 1, 1, shared)
+        self._attributes = (ctypes.addressof(_attributes(cluster)), 1 if cluster == 1 else 2)
+        self._launch = _library().cuLaunchKernelEx
+
+    def __call__(self, arguments: bytes) -> None:
+        index = self._index
+        config = _CONFIG.pack(*self._shape, torch._C._cuda_getCurrentRawStream(index), *self._attributes)
+        pointer = ctypes.byref(ctypes.c_char_p(arguments))
+        # A thread that has not used CUDA yet has no context, although PyTorch names a current device for it.
+        if torch._C._cuda_getDevice() != index or self._launch(config, self._handle, pointer, None):
+            with _on_device(index):
+                _check(self._launch(config, self._handle, pointer, None), f"launching {self._name}")
+
+
+_loaded: dict[tuple[Source, int], Kernel] = {}
+
+
+def load(sources: Iterable[Source], index: int) -> list[Kernel]:
+    """The kernels on device `index`, compiling side by side those that are neither loaded nor cached."""
+    sources = list(sources)
+    if missing := [source for source in sources if (source, index) not in _loaded]:
+        for source, cubin in compiler.build_all(missing).items():
+            _loaded.setdefault((source, index), Kernel(source, cubin, index))
+    return [_loaded[source, index] for source in sources]
+
+
+@lru_cache(maxsize=8192)
+def tensor_map(
+    index: int, address: int, item: int, rows: int, columns: int, stride: int, box_rows: int, box_columns: int
+) -> bytes:
+    """Describe a matrix of `item`-byte values with rows `stride` bytes apart, copied in swizzled boxes.
+
+    The description is a function of these numbers alone, and PyTorch's allocator repeats addresses.
+    """
+    buffer = ctypes.create_string_buffer(128 + 64)
+    start = -ctypes.addressof(buffer) % 64
+    arguments = (
+        ctypes.byref(buffer, start),
+        {1: 0, 2: 1}[item],  # unsigned integers of that size
+        2,
+        ctypes.c_void_p(address),
+        struct.pack("2Q", columns, rows),
+        struct.pack("Q", stride),
+        struct.pack("2I", box_columns, box_rows),
+        struct.pack("2I", 1, 1),
+        0,  # not interleaved
+        {32: 1, 64: 2, 128: 3}[box_columns * item],  # swizzled over a box's row
+        3,  # L2 fetches 256 bytes at a time
+        0,  # zeros outside the matrix
+    )
+    if _library().cuTensorMapEncodeTiled(*arguments):
+        with _on_device(index):
+            _check(_library().cuTensorMapEncodeTiled(*arguments), "cuTensorMapEncodeTiled")
+    return buffer.raw[start : start + 128]

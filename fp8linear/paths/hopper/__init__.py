@@ -1,0 +1,43 @@
+"""H100 and H200: `wgmma` on FP8 or INT8 codes, promoted to FP32 after every 128 of K."""
+
+import torch
+
+from ...cuda.compiler import INSTALL_HINT
+from ...quantized import Quantized
+from ...schemes import FP8_BLOCK, INT8_BLOCK, Scheme
+from ..base import Layout, Path, Product, Signature, Version
+from ..quantizer import Quantizer
+from . import packing
+from .product import TARGET, HopperProduct
+
+
+class HopperPath(Path):
+    name = "hopper"
+
+    def refusal(self, scheme: Scheme, capability: Version | None, nvrtc: Version | None) -> str | None:
+        if capability is None:
+            return "the layer is not on an NVIDIA GPU"
+        if tuple(capability) != (9, 0):
+            return f"it needs compute capability 9.0 and the GPU has {capability[0]}.{capability[1]}"
+        if scheme not in (FP8_BLOCK, INT8_BLOCK):
+            return f"it has no kernel for {scheme.name}"
+        if nvrtc is None or tuple(nvrtc) < (12, 8):
+            return f"it needs the compiler NVRTC 12.8 or later ({INSTALL_HINT})"
+        return None
+
+    def target(self, capability: Version | None, nvrtc: Version | None) -> str | None:
+        return TARGET
+
+    def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+        return packing.pack(weight)
+
+    def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+        return packing.unpack(layout, codes, scales)
+
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
+        return HopperProduct(layout, signature, device.index)
+
+    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
+        if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address
+            return super().quantize_activations(x, scheme, offset)
+        return Quantizer(TARGET, x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index)(x)

@@ -1,0 +1,179 @@
+"""Turns a plan into launches."""
+
+import struct
+from typing import NamedTuple
+
+import torch
+
+from ...cuda import driver
+from ...cuda.compiler import Source
+from ...quantized import Quantized
+from ...schemes import GROUP, ceil_div, round_up
+from ..base import Layout, Product, Signature
+from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
+from . import planner
+from .forms import Decode, Form, Prefill
+from .packing import split_width
+from .planner import Plan
+
+TARGET = "sm_90a"
+
+_PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP6i16x")  # csrc/hopper/problem.cuh
+_NO_MAP = bytes(128)
+
+
+class _Step(NamedTuple):
+    """All that a call needs for one number of tokens."""
+
+    plan: Plan
+    launch: driver.Launch
+    quantize: driver.Launch | None
+    prefetch_bytes: tuple[int, int]  # of codes and of scales, by the kernel that quantizes
+    boxes: tuple[int, int] | None  # rows of a box of tokens, and columns of a box of output (0: there are none)
+
+
+def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
+    """The kernel for `form`. N and K are arguments, so layers of all shapes share it."""
+    code = layout.scheme.code_dtype
+    defines: dict[str, int | str] = {
+        "INPUT": C_TYPES[signature.input if form.fused else code],
+        "CODE": C_TYPES[code],
+        "OUTPUT": C_TYPES[signature.output],
+        "BIAS": C_TYPES[signature.bias],
+        "ACCUMULATE": signature.accumulate,
+        "SCALE_ROWS": layout.block[0],
+        **form.defines(),
+    }
+    if isinstance(form, Decode):
+        defines["ALIGNED"] = not form.fused or is_aligned(layout.k, layout.offset)
+    else:
+        defines["PAIRS"] = layout.n % 2 == 0
+        if not _has_outbox(form, layout, signature):
+            defines["OUT_BOXES"] = 0
+    return Source.of(form.kernel, TARGET, defines)
+
+
+def _has_outbox(form: Prefill, layout: Layout, signature: Signature) -> bool:
+    return form.out_rounds > 0 and signature.output.itemsize == 2 and layout.n % 8 == 0
+
+
+class HopperProduct(Product):
+    def __init__(self, layout: Layout, signature: Signature, index: int, plan: Plan | None = None) -> None:
+        """`plan` overrides the planner, for tests and tuning."""
+        self._layout, self._signature, self._index, self._forced = layout, signature, index, plan
+        self._n, self._k, self._offset = layout.n, layout.k, layout.offset
+        self._groups = ceil_div(layout.offset + layout.k, GROUP)
+        self._whole, self._tail = split_width(layout.k, layout.offset)
+        self._aligned = is_aligned(layout.k, layout.offset)
+        self._takes_codes = signature.input.itemsize == 1
+        source = torch.bfloat16 if self._takes_codes else signature.input
+        self._quantizer = Quantizer(TARGET, source, layout.scheme.code_dtype, layout.k, layout.offset, index)
+        self._steps: dict[int, _Step] = {}
+        self._prepared = False
+
+    def prepare(self) -> None:
+        if self._prepared:
+            return
+        forms = [self._forced.form] if self._forced else self._planner().forms
+        sources = [source_of(form, self._layout, self._signature) for form in forms]
+        driver.load(sources + ([] if self._takes_codes else self._quantizer.sources), self._index)
+        self._prepared = True
+
+    def linear(
+        self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        m = out.numel() // self._n
+        step = self._steps.get(m) or self._step(m)
+        x, stride = readable(x, self._k, self._aligned)
+        weights = codes.data_ptr(), scales.data_ptr()
+        if step.quantize is None:
+            self._multiply(step, (x.data_ptr(), stride, m, self._k, self._offset, 0, 0, 0), weights, bias, out)
+            return
+        width = self._groups * GROUP
+        scratch = codes.new_empty(m * (width + 4 * self._groups))
+        x_codes = scratch.data_ptr()
+        x_scales = x_codes + m * width
+        prefetch = weights[0], step.prefetch_bytes[0], weights[1], step.prefetch_bytes[1]
+        step.quantize(self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, *prefetch))
+        self._multiply(step, (x_codes, width, m, width, 0, x_scales, 1, m), weights, bias, out)
+
+    def linear_quantized(
+        self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        m, x_codes = x.shape[0], x.codes.view(torch.uint8)
+        step = self._steps.get(m) or self._step(m)
+        stride, across = x_codes.stride()
+        if self._offset or across != 1 or stride < self._k or (self._k | stride | x_codes.data_ptr()) % 16:
+            stride = round_up(self._offset + self._k, 16)
+            x_codes = x_codes.new_zeros((m, stride))
+            x_codes[:, self._offset : self._offset + self._k] = x.codes.view(torch.uint8)
+        tokens = (x_codes.data_ptr(), stride, m, x_codes.shape[1], 0, x.scales.data_ptr(), *x.scales.stride())
+        aligned = out.clone() if out.data_ptr() % 16 else out
+        self._multiply(step, tokens, (codes.data_ptr(), scales.data_ptr()), bias, aligned)
+        if aligned is not out:
+            out.copy_(aligned)
+
+    def _multiply(
+        self,
+        step: _Step,
+        tokens: tuple[int, ...],
+        weights: tuple[int, int],
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        """`tokens` is a struct Tokens, then the address and the two strides of their scales."""
+        n, index, plan, out_address = self._n, self._index, step.plan, out.data_ptr()
+        tail = _NO_MAP
+        if self._tail:
+            start = weights[0] + self._whole * n * GROUP
+            tail = driver.tensor_map(index, start, 1, n, self._tail, self._tail, plan.form.weight_slice, GROUP)
+        if bias is not None:
+            bias = bias.contiguous()
+        arguments = _PROBLEM.pack(
+            tail,
+            *tokens,
+            *weights,
+            0 if bias is None else bias.data_ptr(),
+            out_address,
+            n,
+            self._groups,
+            self._whole,
+            plan.prefetch_groups,
+            plan.band,
+            plan.flags,
+        )
+        if step.boxes:
+            address, stride, m, width = tokens[:4]
+            box_rows, box_columns = step.boxes
+            arguments += driver.tensor_map(index, address, 1, m, width, stride, box_rows, GROUP)
+            arguments += (
+                driver.tensor_map(index, out_address, 2, m, n, 2 * n, 16, box_columns) if box_columns else _NO_MAP
+            )
+        step.launch(arguments)
+
+    def _planner(self) -> planner.Planner:
+        sms = torch.cuda.get_device_properties(self._index).multi_processor_count
+        return planner.planner_for(self._layout, self._takes_codes, sms)
+
+    def _step(self, m: int) -> _Step:
+        plan = self._forced or self._planner().plan(m)
+        form = plan.form
+        (kernel,) = driver.load([source_of(form, self._layout, self._signature)], self._index)
+        tile_m, tile_n = form.tile
+        boxes = None
+        if isinstance(form, Decode):
+            grid = ceil_div(self._n, tile_n) * form.splits, ceil_div(m, tile_m)
+        else:
+            clusters = ceil_div(m, tile_m * form.cluster_m) * ceil_div(self._n, tile_n * form.cluster_n)
+            if form.splits == 1:
+                clusters = min(clusters, kernel.resident_clusters(form.threads, form.shared, form.cluster))
+            grid = clusters * form.cluster, 1
+            boxes = tile_m // form.cluster_n, form.box_columns * _has_outbox(form, self._layout, self._signature)
+        launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)
+        quantize = None if form.fused or self._takes_codes else self._quantizer.launch_for(m, plan.deep)
+        groups = min(plan.quantizer_prefetch_groups, self._whole)
+        scale_bytes = 4 * groups * ceil_div(self._n, self._layout.block[0]) // 16 * 16
+        if len(self._steps) > 16384:
+            self._steps.clear()
+        step = self._steps[m] = _Step(plan, launch, quantize, (groups * self._n * GROUP, scale_bytes), boxes)
+        return step

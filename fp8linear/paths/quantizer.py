@@ -1,0 +1,76 @@
+"""Launches csrc/quantize_tokens.cu, and readies tokens for any kernel that reads them."""
+
+import struct
+
+import torch
+
+from ..cuda import driver
+from ..cuda.compiler import Source
+from ..quantized import Quantized
+from ..schemes import GROUP, ceil_div
+
+C_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "f32",
+    torch.float8_e4m3fn: "e4m3",
+    torch.int8: "s8",
+    None: "none",
+}
+TOKENS_FORMAT = "Pq3i4x"  # struct Tokens: address, stride, rows, columns, offset
+
+_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPqi4x")
+_WARPS, _TOKENS_A_WARP = 8, 4
+_DEPTHS = (1, 4)
+
+
+def is_aligned(k: int, offset: int) -> bool:
+    """Whether rows of this width can be read in vectors."""
+    return k % 8 == 0 and offset % 8 == 0
+
+
+def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]:
+    """`x`, or a copy if a kernel cannot read it as a matrix where it lies; and the stride of its rows."""
+    stride = k
+    if not x.is_contiguous():
+        x = x.reshape(-1, k)
+        stride = x.stride(0) if x.stride(1) == 1 else -1
+    if stride < 0 or (aligned and (x.data_ptr() % 16 or stride % 8)):
+        return x.clone(memory_format=torch.contiguous_format), k
+    return x, stride
+
+
+class Quantizer:
+    """Quantizes tokens of one type and width on one device."""
+
+    def __init__(self, target: str, source: torch.dtype, code: torch.dtype, k: int, offset: int, index: int) -> None:
+        self._code, self._k, self._offset, self._index = code, k, offset, index
+        self._groups = ceil_div(offset + k, GROUP)
+        common: dict[str, int | str] = {
+            "INPUT": C_TYPES[source],
+            "CODE": C_TYPES[code],
+            "ALIGNED": is_aligned(k, offset),
+            "WARPS": _WARPS,
+        }
+        self.sources = [Source.of("quantize_tokens", target, common | {"DEPTH": depth}) for depth in _DEPTHS]
+
+    def launch_for(self, m: int, deep: bool | None = None) -> driver.Launch:
+        # Few tokens are spread as widely as they can be. Many need several loads in flight in each thread.
+        strips = ceil_div(m, _TOKENS_A_WARP)
+        if deep is None:
+            deep = strips * self._groups > 64 * torch.cuda.get_device_properties(self._index).multi_processor_count
+        kernel = driver.load(self.sources, self._index)[deep]
+        jobs = strips * ceil_div(self._groups, _DEPTHS[deep])
+        return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS)
+
+    def arguments(self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int) -> bytes:
+        """`codes` is [m][groups × 128] and `scales` [groups][m]. `prefetch` is two addresses, each with its bytes."""
+        return _ARGUMENTS.pack(x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._groups)
+
+    def __call__(self, x: torch.Tensor) -> Quantized:
+        m, k, offset = len(x), self._k, self._offset
+        x, stride = readable(x, k, is_aligned(k, offset))
+        codes = x.new_empty((m, self._groups * GROUP), dtype=self._code)
+        scales = x.new_empty((self._groups, m), dtype=torch.float32)
+        self.launch_for(m)(self.arguments(x.data_ptr(), stride, m, codes.data_ptr(), scales.data_ptr(), 0, 0, 0, 0))
+        return Quantized(codes[:, offset : offset + k], scales.T, (1, GROUP), offset)
