@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -286,7 +286,7 @@ def float_weight(module: nn.Module) -> Tensor | None:
     if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
         return module.weight
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # transformers' class, which stores K×N
-        return module.get_parameter("weight").T
+        return cast(Tensor, module.weight).T
     return None
 
 
