@@ -1,9 +1,10 @@
 """8-bit linear layers for vLLM and PyTorch. Importing this starts no CUDA and loads neither vLLM nor transformers."""
 
-from .errors import Error, SlowPathWarning
+from .api import load_model, quantize_model, save_model
+from .errors import Error, SlowPathWarning, UnquantizedWarning
+from .experts import QuantExperts
 from .functional import matmul, quantize
 from .linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear
-from .model import quantize_model
 from .paths import Selection, select_path
 from .quantized import Quantized, concatenate
 from .version import __version__
@@ -13,14 +14,18 @@ __all__ = [
     "BlockInt8Linear",
     "Error",
     "MXFP8Linear",
+    "QuantExperts",
     "QuantLinear",
     "Quantized",
     "Selection",
     "SlowPathWarning",
+    "UnquantizedWarning",
     "__version__",
     "concatenate",
+    "load_model",
     "matmul",
     "quantize",
     "quantize_model",
+    "save_model",
     "select_path",
 ]

@@ -1,4 +1,4 @@
-"""The exception and the warning that fp8linear raises on purpose."""
+"""The exception and the warnings that fp8linear raises on purpose."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,10 @@ class Error(Exception):
 
 class SlowPathWarning(UserWarning):
     """A layer on a GPU runs in plain PyTorch because no kernel serves it there."""
+
+
+class UnquantizedWarning(UserWarning):
+    """Weights that one would expect in 8 bits are held in 16 or 32."""
 
 
 @contextmanager

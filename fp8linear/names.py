@@ -6,20 +6,9 @@ from fnmatch import fnmatchcase
 
 from .errors import Error
 
-_HEADS = ("lm_head", "embed_out", "output_projection", "proj_out", "classifier", "score", "qa_outputs", "cls")
+_HEADS = ("lm_head", "embed_out", "output_projection", "proj_out", "classifier", "score", "qa_outputs", "cls", "head")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
-_TOWERS = (
-    "visual",
-    "vision_tower",
-    "vision_model",
-    "vision_encoder",
-    "vision_embed_tokens",
-    "embed_vision",
-    "audio_tower",
-    "multi_modal_projector",
-    "mm_projector",
-    "connector",
-)
+_TOWER = re.compile(r"vision|visual|audio_(tower|encoder|model)|projector|^(connector|aligner|resampler|mlp1|vpm)$")
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -43,10 +32,15 @@ def matches_any(patterns: Iterable[str], name: str) -> bool:
     return any(matches(pattern, name) for pattern in patterns)
 
 
+def tower_of(name: str) -> str | None:
+    """The part of `name` that marks a vision or audio tower, or its projection into the language model."""
+    return next((part for part in name.split(".") if _TOWER.search(part)), None)
+
+
 def sensitive_role(name: str) -> str | None:
     """Why the linear layer called `name` stays unquantized by default, or None if it does not."""
     parts = name.split(".")
-    if any(part in _TOWERS for part in parts):
+    if tower_of(name):
         return "vision or audio tower"
     if parts[0] in _HEADS or "lm_head" in parts:
         return "output head"

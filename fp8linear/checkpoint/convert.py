@@ -1,0 +1,190 @@
+"""Converting a checkpoint on disk to another scheme, without building the model."""
+
+import hashlib
+import json
+import math
+import shlex
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ..errors import Error
+from ..schemes import SCHEMES, Scheme
+from ..version import __version__
+from . import files, formats
+from .devices import choose_device
+from .plan import Plan, Step, make_plan, output_specs
+from .reader import Checkpoint, layer_name, open_checkpoint
+from .shards import ShardWriter, total_size
+from .staging import Staging, staged
+from .transcode import Transcoder
+
+DEQUANTIZE = "bf16"
+
+_Errors = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Left:
+    """Tensors that were not quantized for one reason."""
+
+    reason: str
+    names: list[str]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Conversion:
+    dest: Path
+    scheme: str
+    device: str
+    source_bytes: int
+    dest_bytes: int
+    converted_bytes: int  # of the source
+    converted_tensors: int
+    errors: dict[str, float]  # each quantized layer's ‖new − source‖ / ‖source‖, the worst first
+    left: list[Left]  # the largest first
+    skipped_files: list[str]  # other copies of the weights
+    resumed_shards: int
+    warnings: list[str]
+    serve_command: str | None  # None if vLLM cannot load the result
+
+
+def convert(
+    source: files.Source,
+    dest: files.Source,
+    scheme: str = "fp8-block",
+    *,
+    ignore: str | Iterable[str] = (),
+    aligned_only: bool = False,
+    force: bool = False,
+    search: bool = True,
+    device: torch.device | str = "auto",
+    shard_bytes: int = 2_000_000_000,
+    progress: Callable[[int, int], None] | None = None,
+) -> Conversion:
+    """Write the model `source`, a folder or a Hub id, to the folder `dest` in `scheme`; `"bf16"` dequantizes.
+
+    `progress` is called with the bytes of the source that are done and their total.
+    """
+    if scheme not in (*SCHEMES, DEQUANTIZE):
+        raise Error(f"unknown scheme {scheme!r}; choose one of {', '.join((*SCHEMES, DEQUANTIZE))}")
+    target, place = SCHEMES.get(scheme), choose_device(device)
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    checkpoint = open_checkpoint(source)
+    plan = make_plan(checkpoint, target, patterns, aligned_only, shard_bytes)
+    total, done = total_size(step.source for step in plan.steps), 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if progress is not None:
+            progress(done, total)
+
+    with staged(dest, force=force, sources=[checkpoint.folder, *checkpoint.shards]) as staging:
+        try:
+            errors, resumed = _write_shards(plan, Transcoder(target, search, place, advance), staging)
+        except torch.OutOfMemoryError:
+            raise Error(f"{place} is out of memory; free some, or convert with --device cpu") from None
+        skipped = _write_other_files(checkpoint, plan, target, staging.new)
+        staging.publish()
+    summary = _summarize(checkpoint, plan, errors, staging.dest, scheme, place)
+    return replace(summary, skipped_files=skipped, resumed_shards=resumed)
+
+
+def _write_shards(plan: Plan, transcoder: Transcoder, staging: Staging) -> tuple[_Errors, int]:
+    fingerprints = {shard: _fingerprint(steps, transcoder) for shard, steps in plan.shards.items()}
+    receipts = {shard: _read_receipt(staging, shard, fingerprints[shard]) for shard in plan.shards}
+    finished = {shard: errors for shard, errors in receipts.items() if errors is not None}
+    staging.keep_only(finished)
+    staging.check_room(sum(total_size(output_specs(plan.shards[s]).values()) for s in plan.shards.keys() - finished))
+    errors: _Errors = {}
+    for shard, steps in plan.shards.items():
+        if shard in finished:
+            errors |= finished[shard]
+            transcoder.advance(total_size(step.source for step in steps))
+            continue
+        with (staging.new / shard).open("wb") as file:
+            writer = ShardWriter(file, output_specs(steps))
+            results = {step.source.name: transcoder.run(step, writer) for step in steps}
+            writer.finish()
+        measured = {name: error for name, error in results.items() if error is not None}
+        receipt = {"fingerprint": fingerprints[shard], "size": (staging.new / shard).stat().st_size, "errors": measured}
+        (staging.receipts / shard).write_text(json.dumps(receipt))
+        errors |= measured
+    return errors, len(finished)
+
+
+def _fingerprint(steps: list[Step], transcoder: Transcoder) -> str:
+    """Changes with anything that the shard's bytes depend on."""
+    paths = {step.source.file for step in steps} | {step.stored.scales.file for step in steps if step.stored}
+    states = sorted((str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths)
+    return hashlib.sha256(repr((__version__, transcoder.scheme, transcoder.search, states, steps)).encode()).hexdigest()
+
+
+def _read_receipt(staging: Staging, shard: str, fingerprint: str) -> _Errors | None:
+    try:
+        receipt = json.loads((staging.receipts / shard).read_bytes())
+        whole = receipt["fingerprint"] == fingerprint and receipt["size"] == (staging.new / shard).stat().st_size
+        return receipt["errors"] if whole else None
+    except (OSError, ValueError, KeyError, TypeError):  # absent, or cut short
+        return None
+
+
+def _write_other_files(checkpoint: Checkpoint, plan: Plan, scheme: Scheme | None, folder: Path) -> list[str]:
+    """Write the config and the index, copy the side files, and return the names of the files left behind."""
+    config = formats.without_quantization(checkpoint.config)
+    if scheme is not None:
+        config["quantization_config"] = formats.quantization_config(scheme, plan.specs)
+    (folder / files.CONFIG).write_bytes(files.json_bytes(config))
+    if len(plan.shards) > 1:
+        places = {name: shard for shard, steps in plan.shards.items() for name in output_specs(steps)}
+        index = {"metadata": {"total_size": total_size(plan.specs.values())}, "weight_map": places}
+        (folder / files.INDEX).write_bytes(files.json_bytes(index))
+
+    replaced = {files.CONFIG, files.INDEX, files.MODELOPT_CONFIG}
+    replaced |= {shard.relative_to(checkpoint.folder).as_posix() for shard in checkpoint.shards}
+    skipped = []
+    for name in files.list_files(checkpoint.folder):
+        if name in replaced:
+            continue
+        if files.is_other_format(name) or Path("/", name).match("/model*.safetensors"):
+            skipped.append(name)
+            continue
+        with files.file_errors(checkpoint.folder / name):
+            original = (checkpoint.folder / name).open("rb")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with original, (folder / name).open("wb") as copy:
+            shutil.copyfileobj(original, copy)
+    return skipped
+
+
+def _summarize(
+    checkpoint: Checkpoint, plan: Plan, errors: _Errors, dest: Path, scheme: str, device: torch.device
+) -> Conversion:
+    converted = [step.source for step in plan.steps if (step.stored if scheme == DEQUANTIZE else step.quantizes)]
+    left = []
+    for reason in dict.fromkeys(step.left_because for step in plan.steps if step.left_because):
+        tensors = [step.source for step in plan.steps if step.left_because == reason]
+        left.append(Left(reason, [tensor.name for tensor in tensors], total_size(tensors)))
+    spoilt = [f"{name} holds NaN, and was copied as it is." for name, error in errors.items() if math.isnan(error)]
+    ranked = sorted(((error, name) for name, error in errors.items() if not math.isnan(error)), reverse=True)
+    serve = f"vllm serve {shlex.quote(str(dest))}" + ("" if scheme == DEQUANTIZE else " --quantization fp8linear")
+    return Conversion(
+        dest=dest,
+        scheme=scheme,
+        device=str(device),
+        source_bytes=total_size(checkpoint.tensors.values()),
+        dest_bytes=total_size(plan.specs.values()),
+        converted_bytes=total_size(converted),
+        converted_tensors=len(converted),
+        errors={layer_name(name): error for error, name in ranked},
+        left=sorted(left, key=lambda group: -group.bytes),
+        skipped_files=[],
+        resumed_shards=0,
+        warnings=plan.warnings + spoilt,
+        serve_command=serve if plan.servable else None,
+    )

@@ -1,0 +1,91 @@
+"""What a checkpoint holds and what is wrong with it, from its headers alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..paths import select_path
+from . import files, roles
+from .reader import Checkpoint, survey
+from .shards import DTYPE_NAMES, StoredTensor, parse_header, total_size
+
+_GENERATIONS = {
+    "Ampere": (8, 0),
+    "Ada": (8, 9),
+    "Hopper": (9, 0),
+    "Blackwell": (10, 0),
+    "Blackwell RTX": (12, 0),
+}
+_NVRTC = (13, 0)  # so that the answer is about the checkpoint, and not about the machine that asks
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    model_type: str | None
+    dialect: str | None
+    scheme: str | None
+    encodings: dict[str, int]  # how many weights are stored in each way
+    shards: int
+    tensors: int
+    parameters: int
+    bytes: int
+    quantized_bytes: int  # codes and scales
+    bytes_by_dtype: dict[str, int]
+    unquantized_linear_layers: int  # those that `convert` would quantize by default
+    ragged_layers: int
+    paths: dict[str, str]  # by GPU generation; for an unquantized model, those of fp8-block
+    faults: list[str]
+
+
+def inspect_checkpoint(source: files.Source) -> Inspection:
+    """For a Hub id only the config, the index and the headers are fetched."""
+    checkpoint = _survey_hub(str(source)) if files.is_hub_id(source) else survey(files.locate(source))
+    dialect, tensors, weights = checkpoint.dialect, checkpoint.tensors.values(), checkpoint.weights.values()
+    proper = [tensor for tensor in tensors if tensor.name not in checkpoint.companions]
+    by_dtype: Counter[str] = Counter()
+    for tensor in tensors:
+        by_dtype[DTYPE_NAMES[tensor.dtype]] += tensor.size
+    ragged = 0
+    for weight in weights:
+        block = weight.encoding.stored_block or (1, 1)
+        sides = zip(weight.codes.shape[-2:], block[::-1] if weight.transposed else block, strict=True)
+        ragged += any(side % size for side, size in sides)
+    scheme = dialect.scheme.name if dialect else None
+    model_type = checkpoint.config.get("model_type")
+    return Inspection(
+        model=str(source),
+        model_type=model_type if isinstance(model_type, str) else None,
+        dialect=dialect.method if dialect else None,
+        scheme=scheme,
+        encodings=dict(Counter(f"{w.encoding.describe()} in {DTYPE_NAMES[w.scales.dtype]}" for w in weights)),
+        shards=len(checkpoint.shards),
+        tensors=len(tensors),
+        parameters=sum(math.prod(tensor.shape) for tensor in proper),
+        bytes=total_size(tensors),
+        quantized_bytes=sum(weight.codes.size + weight.scales.size for weight in weights),
+        bytes_by_dtype=dict(by_dtype.most_common()),
+        unquantized_linear_layers=sum(t.dtype.itemsize > 1 and not roles.why_left(t.name, t.shape) for t in proper),
+        ragged_layers=ragged,
+        paths={
+            name: select_path(scheme or "fp8-block", capability=capability, nvrtc=_NVRTC).name
+            for name, capability in _GENERATIONS.items()
+        },
+        faults=checkpoint.faults,
+    )
+
+
+def _survey_hub(model: str) -> Checkpoint:
+    from huggingface_hub import parse_safetensors_file_metadata
+
+    folder = files.locate(model, weights=False)
+
+    def fetch_header(path: Path) -> dict[str, StoredTensor]:
+        shard = path.relative_to(folder).as_posix()
+        with files.hub_errors(f"{model}/{shard}"):
+            found = parse_safetensors_file_metadata(model, shard).tensors
+        fields = ("dtype", "shape", "data_offsets")
+        return parse_header(path, {name: {key: getattr(found[name], key) for key in fields} for name in found}, 0)
+
+    return survey(folder, fetch_header)

@@ -1,0 +1,54 @@
+"""Choosing each FP8 block's scale for the least error.
+
+A weight's squared error counts in proportion to its magnitude, because a model is most sensitive to its outliers.
+
+E4M3 is a floating-point type, so doubling a scale changes no rounding: only the scale's significand matters, and one
+octave holds every distinct choice. Likewise a weight's cost is the cube of its power of two times a function of its
+significand and the scale's. One pass therefore sums each block's cubes by significand, and one small product with a
+fixed table gives the block's cost under every candidate. Weights small enough to become subnormal codes, under 2^-14
+of the block's largest, count as if they were normal.
+"""
+
+from functools import cache
+
+import torch
+
+from ..quantized import Quantized, from_blocks, to_blocks
+from ..reference import SMALLEST_MAXIMUM, encode
+from ..schemes import FP8_BLOCK
+
+_CANDIDATES = 256
+_SIGNIFICAND_BITS = 10  # all that BF16 and FP16 weights have
+_ROUNDS_TO_LARGEST = 464.0  # half a step above the largest code
+
+
+def quantize_searched(weight: torch.Tensor) -> Quantized:
+    """A finite matrix as `fp8-block`. Temporaries take about 40 bytes a weight, so pass a large one in strips."""
+    blocks = to_blocks(weight.float(), FP8_BLOCK.block)
+    down, height, across, width = blocks.shape
+    flat = blocks.abs().transpose(1, 2).reshape(down * across, height * width)
+    maxima = flat.amax(1, keepdim=True).clamp(min=SMALLEST_MAXIMUM)
+
+    # With this floor the FP64 sums are exact, so the order in which a GPU adds them cannot change the result.
+    cubes = _power_of_two(flat).div_(_power_of_two(maxima)).clamp_(min=2.0**-12).pow_(3).double()
+    significands = (flat.view(torch.int32) >> (23 - _SIGNIFICAND_BITS)).bitwise_and_(2**_SIGNIFICAND_BITS - 1)
+    mass = cubes.new_zeros(len(flat), 2**_SIGNIFICAND_BITS).scatter_add_(1, significands.long(), cubes)
+
+    candidates, costs = _table(weight.device)
+    best = candidates[(mass @ costs).argmin(1, keepdim=True)]
+    scales = (best * 2 * _power_of_two(maxima / (best * _ROUNDS_TO_LARGEST))).view(down, across)
+    return Quantized(from_blocks(encode(blocks, scales, FP8_BLOCK), weight.shape), scales, FP8_BLOCK.block)
+
+
+def _power_of_two(magnitudes: torch.Tensor) -> torch.Tensor:
+    """The largest power of two that is not above each FP32 value."""
+    return (magnitudes.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+@cache
+def _table(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The candidate scales in [1, 2), and the cost of each weight in [1, 2) under each of them."""
+    candidates = torch.exp2(torch.arange(_CANDIDATES, dtype=torch.float64, device="cpu") / _CANDIDATES).float()
+    weights = 1 + torch.arange(2**_SIGNIFICAND_BITS, device="cpu")[:, None] / 2**_SIGNIFICAND_BITS
+    restored = (weights / candidates).to(FP8_BLOCK.code_dtype).double() * candidates
+    return candidates.to(device), ((restored - weights).square() * weights).to(device)

@@ -1,0 +1,173 @@
+"""Safetensors files, read and written a piece at a time.
+
+The safetensors library maps a file whole and writes one only from tensors that are all in memory. Converting needs
+neither to happen, so this module handles the layout itself: 8 bytes of length, a JSON header, then the data.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, NamedTuple
+
+import torch
+from pydantic import BaseModel, Field
+
+from ..errors import Error, about
+from .configs import validate
+from .files import JSON_LIMIT, file_errors, parse_json, refuse_lfs_pointer
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_DOWNLOAD = "download the file again"
+_Count = Annotated[int, Field(ge=0, lt=2**62, strict=True)]
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: list[_Count] = Field(max_length=32)
+    data_offsets: tuple[_Count, _Count]
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    file: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int  # in the file
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.dtype, self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    def read(self, index: int | None = None) -> torch.Tensor:
+        """The tensor, or one slice of it along its first dimension."""
+        shape = self.shape if index is None else self.shape[1:]
+        count = math.prod(shape)
+        return self.read_flat((index or 0) * count, count).view(shape)
+
+    def read_flat(self, first: int, count: int) -> torch.Tensor:
+        values = torch.empty(count, dtype=self.dtype, device="cpu")
+        with file_errors(self.file), self.file.open("rb") as file:
+            file.seek(self.start + first * self.dtype.itemsize)
+            if count and file.readinto(_memory(values)) != values.nbytes:
+                raise Error(f"{self.file}: the file ends inside {self.name}; {_DOWNLOAD}")
+        return values
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a file, after checking that all their bytes are there."""
+    with file_errors(path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        start = file.read(32)
+        refuse_lfs_pointer(path, start)
+        length = int.from_bytes(start[:8], "little")
+        if size > 8 and start[8:9] != b"{":
+            raise Error(f"{path}: this is not a safetensors file; {_DOWNLOAD}")
+        if length > JSON_LIMIT:
+            raise Error(f"{path}: a header of {length:,} bytes is past the limit of {JSON_LIMIT:,}; {_DOWNLOAD}")
+        if size < 8 + max(length, 1):
+            raise Error(f"{path}: truncated inside its header, at {size:,} bytes; {_DOWNLOAD}")
+        file.seek(8)
+        header = parse_json(file.read(length), f"{path}, header")
+    tensors = parse_header(path, header, 8 + length)
+    needed = 8 + length + sum(tensor.size for tensor in tensors.values())
+    if size != needed:
+        fault = "truncated" if size < needed else "longer than its header says"
+        raise Error(f"{path}: {fault}, with {size:,} bytes in place of {needed:,}; {_DOWNLOAD}")
+    return tensors
+
+
+def parse_header(path: Path, header: Mapping[str, Any], data_start: int) -> dict[str, StoredTensor]:
+    tensors = []
+    for name, fields in header.items():
+        if name == "__metadata__":
+            continue
+        with about(f"{path}: {name}"):
+            entry = validate(_Entry, fields, _DOWNLOAD)
+            if entry.dtype not in DTYPES:
+                raise Error(f"fp8linear cannot read the type {entry.dtype}; start from a 16-bit or 8-bit checkpoint")
+            begin, end = entry.data_offsets
+            tensor = StoredTensor(name, path, DTYPES[entry.dtype], tuple(entry.shape), data_start + begin)
+            if end - begin != tensor.size:
+                raise Error(f"{end - begin:,} bytes do not fit the shape {tensor.shape}; {_DOWNLOAD}")
+        tensors.append(tensor)
+    tensors.sort(key=lambda tensor: (tensor.start, tensor.size))
+    position = data_start
+    for tensor in tensors:
+        if tensor.start != position:
+            raise Error(f"{path}: {tensor.name} overlaps another tensor or follows a gap; {_DOWNLOAD}")
+        position += tensor.size
+    return {tensor.name: tensor for tensor in tensors}
+
+
+class ShardWriter:
+    """Writes the header for `specs` at once, then takes each tensor's values in pieces, the tensors in any order."""
+
+    def __init__(self, file: BinaryIO, specs: Mapping[str, Spec]) -> None:
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        position = 0
+        # Widest types first, which aligns every tensor with no padding.
+        for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
+            offsets = [position, position + spec.size]
+            header[name] = {"dtype": DTYPE_NAMES[spec.dtype], "shape": spec.shape, "data_offsets": offsets}
+            position += spec.size
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        file.write(len(text).to_bytes(8, "little") + text)
+        self._file = file
+        self._unwritten = {name: [8 + len(text) + at for at in header[name]["data_offsets"]] for name in specs}
+
+    def append(self, name: str, values: torch.Tensor) -> None:
+        if values.numel():
+            self._file.seek(self._unwritten[name][0])
+            self._unwritten[name][0] += self._file.write(_memory(values.contiguous().cpu()))
+
+    def finish(self) -> None:
+        uneven = [name for name, (position, end) in self._unwritten.items() if position != end]
+        assert not uneven, f"the plan and the data of {uneven} differ in size"
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+def total_size(tensors: Iterable[StoredTensor | Spec]) -> int:
+    return sum(tensor.size for tensor in tensors)
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

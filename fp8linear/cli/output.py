@@ -1,0 +1,61 @@
+"""How commands print. Results go to standard output; progress and warnings go to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import Progress
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
+
+
+def warn(message: str) -> None:
+    print("warning:", message, file=sys.stderr)
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(asdict(result), indent=2))
+
+
+def print_rows(rows: Iterable[tuple[str, str]]) -> None:
+    """Labels and values in two columns. Lines are never wrapped, so that names and commands can be copied."""
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    for label, value in rows:
+        print(f"{label:{width}}  {value}")
+
+
+def listed(label: str, values: Iterable[str]) -> list[tuple[str, str]]:
+    """Rows for several values under one label."""
+    return [("" if place else label, value) for place, value in enumerate(values)]
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A function to call with what is done and the total. A log gets a line for each quarter in place of a bar."""
+    console = Console(stderr=True)
+    quarters = 0
+
+    def log(done: int, total: int) -> None:
+        nonlocal quarters
+        if 4 * done // max(total, 1) > quarters:
+            quarters = 4 * done // max(total, 1)
+            print(f"{label}: {25 * quarters}%", file=sys.stderr)
+
+    if not console.is_terminal:
+        yield log
+        return
+    with Progress(console=console, transient=True) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def size(count: int) -> str:
+    return decimal(count)
