@@ -12,7 +12,7 @@
 //   warp 4       copies the weights and their scales
 //   the others   read tokens, eight at a time; quantize them unless they are codes already; and write them to the stage
 //
-// full[stage] completes on the weights' bytes, the 32 lanes that copy scales, and one arrival per eight tokens.
+// full[stage] completes on the weights' bytes, those of their scales, and one arrival per eight tokens.
 // empty[stage] completes on the four multiplying warps.
 //
 // A block takes at most half an SM, so the next layer's blocks start beside it and keep DRAM busy across the boundary.
@@ -24,8 +24,7 @@
 
 constexpr int ROWS = 64 * SLABS, PARTS = TOKENS / 8, VALUES = SLABS * TOKENS / 2;
 constexpr int THREADS = 32 * (5 + TOKEN_WARPS);
-constexpr int WEIGHT_SCALES = ceil_div(ROWS, SCALE_ROWS);
-static_assert(SCALE_ROWS % ROWS == 0 || ROWS % SCALE_ROWS == 0, "a slab lies within one block of scales");
+constexpr int WEIGHT_SCALES = ROWS / PACKED_ROWS;
 
 struct alignas(16) Stage {
   float token_scales[TOKENS];
@@ -53,26 +52,18 @@ struct Work {
 };
 
 INLINE void copy_weights(const Problem& problem, Shared& shared, Work work) {
-  const u64 policy = cache_policy(gridDim.y == 1 && !(problem.flags & 4));
+  const u64 policy = cache_policy(gridDim.y == 1);
+  const int first_scale = work.first_row / PACKED_ROWS;
+  const u32 scale_bytes = problem.weight_scale_bytes(first_scale, WEIGHT_SCALES);
   Cursor<STAGES> at;
   for (int group = work.split; group < problem.groups; group += SPLITS, at.advance()) {
     Stage& stage = shared.stages[at.stage];
     stage.empty.wait(at.lap ^ 1);
-    if (elect_one()) {
-      stage.full.arrive_expecting(problem.weight_bytes(group, work.first_row, ROWS));
-      problem.load_weights<false>(shared.weights[at.stage], group, work.first_row, ROWS, stage.full, policy, 0);
-    }
-#pragma unroll
-    for (int first = 0; first < WEIGHT_SCALES; first += 32) {
-      const int i = first + lane_index();
-      if (i < WEIGHT_SCALES) {
-        copy_word(&stage.weight_scales[i], problem.weight_scale_at(group, work.first_row + i * SCALE_ROWS));
-      }
-    }
-    stage.full.arrive_after_copies();
+    stage.full.arrive_expecting(problem.weight_bytes(group, work.first_row, ROWS) + scale_bytes);
+    problem.load_weights<false>(shared.weights[at.stage], group, work.first_row, ROWS, stage.full, policy, 0);
+    load_bytes<false>(stage.weight_scales, problem.weight_scales_at(group, first_scale), scale_bytes, stage.full, policy, 0);
   }
   if (problem.flags & 1) release_next_kernel();
-  wait_for_words();
 }
 
 // One warp's eight tokens of one group, on their way from global to shared memory.
@@ -174,7 +165,7 @@ INLINE void multiply(const Problem& problem, Shared& shared, Work work, int warp
     float2 token_scales[PARTS];
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) {
-      weight_scales[i / 2][i % 2] = stage.weight_scales[SCALE_ROWS == 1 ? row(i / 2, i % 2) : i / 2 * 64 / SCALE_ROWS];
+      weight_scales[i / 2][i % 2] = stage.weight_scales[scale_place(row(i / 2, SCALE_ROWS == 1 ? i % 2 : 0))];
     }
 #pragma unroll
     for (int j = 0; j < PARTS; ++j) token_scales[j] = reinterpret_cast<float2*>(stage.token_scales)[4 * j + lane % 4];
@@ -214,7 +205,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_AN_SM) void hopper_decod
   if (warp == 4 && blockIdx.y == 0) problem.prefetch_weights(work.split, SPLITS, work.first_row, ROWS);
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {
-      shared.stages[i].full.init(1 + 32 + PARTS);
+      shared.stages[i].full.init(1 + PARTS);
       shared.stages[i].empty.init(4);
     }
     if (lane_index() == 0) shared.splits.init();
@@ -222,14 +213,13 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_AN_SM) void hopper_decod
   }
   __syncthreads();
   if constexpr (SPLITS > 1) cluster_arrive();
-  if (problem.flags & 8) release_next_kernel();
-  if (!(problem.flags & 2) || warp != 4) wait_for_previous_kernel();
+  wait_for_previous_kernel();
   if (!(problem.flags & 1) && warp == 0) release_next_kernel();
 
   if (warp < 4) {
     multiply(problem, shared, work, warp);
   } else if (warp == 4) {
-    copy_weights(problem, shared, work);
+    if (elect_one()) copy_weights(problem, shared, work);
   } else {
     fill_tokens(problem, shared, work, warp - 5);
   }

@@ -11,13 +11,13 @@
 //
 //   consumer warpgroups   per step: four wgmmas over one group of K into scratch registers, then one FMA a value adds
 //                         them, scaled, to FP32 totals while the tensor cores serve the other warpgroup
-//   last warpgroup        its warp 0 copies codes and its warp 1 scales; it gives its registers to the consumers
+//   last warpgroup        one thread starts all copies; it gives its registers to the consumers
 //
-// full[stage] completes on the codes' bytes and the 32 lanes that copy scales.
+// full[stage] completes on the bytes of the codes and their scales.
 // empty[stage] completes on every consumer warp of the blocks that share loads, since a load overwrites all of them.
 //
 // Macros: those of problem.cuh; CONSUMERS, SLABS, PASSES, WIDTH, CLUSTER_M, CLUSTER_N, SPLITS, SHARED_BYTES;
-// TOKENS_IN_REGISTERS, to read a slab once for all passes; SCRATCHES, 2 to start a step before adding the last one;
+// TOKENS_IN_REGISTERS, to read a slab once for all passes;
 // OUT_BOXES a warp, of BOX_COLUMNS each, or 0 to store from registers; PAIRS.
 #include "hopper/split_sum.cuh"
 #include "hopper/store_strip.cuh"
@@ -30,15 +30,20 @@ static_assert(TILE_M % (8 * CLUSTER_N) == 0 && TILE_N % (8 * CLUSTER_M) == 0, "s
 static_assert(!TOKENS_IN_REGISTERS || SLABS == 1);
 
 // Tiles start at multiples of TILE_N, so this many of their weight rows always share a scale.
-constexpr int SCALE_RUN = gcd(TILE_N, SCALE_ROWS), WEIGHT_SCALES = TILE_N / SCALE_RUN;
+constexpr int SCALE_RUN = gcd(TILE_N, SCALE_ROWS);
+
+// A copy starts and ends on 16 bytes, so it may bring a few scales of the tiles on either side.
+constexpr bool SCALES_ALIGNED = TILE_N / PACKED_ROWS % 4 == 0;
+constexpr int WEIGHT_SCALES = SCALES_ALIGNED ? TILE_N / PACKED_ROWS : 4 * ceil_div(TILE_N / PACKED_ROWS + 3, 4);
 
 // A block asks for no more registers than it needs, so that the kernel that quantizes can run beside it.
 constexpr int COPIER_REGISTERS = CONSUMERS == 3 ? 32 : 40;
-constexpr int LIVE_REGISTERS = VALUES + SCRATCHES * WIDTH / 2 + 16 * TOKENS_IN_REGISTERS + (SCALE_ROWS == 1 ? 64 : 48);
+constexpr int LIVE_REGISTERS = VALUES + WIDTH / 2 + 16 * TOKENS_IN_REGISTERS + (SCALE_ROWS == 1 ? 64 : 48);
 constexpr int BLOCK_REGISTERS = 8 * least(ceil_div(CONSUMERS * least(LIVE_REGISTERS, 240) + COPIER_REGISTERS, 8 * (CONSUMERS + 1)),
                                           512 / 8 / (CONSUMERS + 1));
 constexpr int CONSUMER_REGISTERS = ((CONSUMERS + 1) * BLOCK_REGISTERS - COPIER_REGISTERS) / CONSUMERS / 8 * 8;
 
+constexpr int TURNS = UNROLL;
 struct Arguments {
   Problem problem;
   TensorMap tokens, out;
@@ -105,16 +110,29 @@ INLINE void copy_codes(const Arguments& arguments, Shared& shared, const Schedul
   const u16 weight_ranks = COLUMN_OF_CLUSTER << (schedule.split * SHARERS + schedule.cluster_n * CLUSTER_M);
 
   Cursor<STAGES> at;
+  const u64 keep = cache_policy(false);
   schedule.for_each_tile([&](int first_token, int first_row) {
+    const int first_scale = first_row / PACKED_ROWS & ~3;
+    const u32 weight_scale_bytes = problem.weight_scale_bytes(first_scale, WEIGHT_SCALES);
+    const u32 token_scale_bytes = 16 * ceil_div(max(0, min(TILE_M, problem.tokens.rows - first_token)), 4);
+    const u32 fixed_bytes = TILE_M * GROUP + token_scale_bytes + weight_scale_bytes;
 #pragma unroll 1
     for (int group = schedule.split; group < problem.groups; group += SPLITS, at.advance()) {
       Stage& stage = shared.stages[at.stage];
       stage.empty.wait(at.lap ^ 1);
-      stage.full.arrive_expecting(TILE_M * GROUP + problem.weight_bytes(group, first_row, TILE_N));
+      stage.full.arrive_expecting(fixed_bytes + problem.weight_bytes(group, first_row, TILE_N));
       problem.load_weights<(CLUSTER_M > 1)>(shared.weights[at.stage] + weight_slice * GROUP, group,
                                             first_row + weight_slice, WEIGHT_SLICE, stage.full, policy, weight_ranks);
       load_box<(CLUSTER_N > 1)>(shared.tokens[at.stage] + token_slice * GROUP, arguments.tokens, group * GROUP,
                                 first_token + token_slice, stage.full, token_ranks);
+      if (weight_scale_bytes) {
+        const float* from = problem.weight_scales_at(group, first_scale);
+        load_bytes<false>(stage.weight_scales, from, weight_scale_bytes, stage.full, keep, 0);
+      }
+      if (token_scale_bytes) {
+        const float* from = problem.token_scales + group * problem.token_scale_group_stride + first_token;
+        load_bytes<false>(stage.token_scales, from, token_scale_bytes, stage.full, keep, 0);
+      }
     }
   });
   release_next_kernel();
@@ -124,124 +142,129 @@ INLINE void copy_codes(const Arguments& arguments, Shared& shared, const Schedul
   }
 }
 
-// Scales of single rows are stored so that a lane finds its four of each 16 side by side.
-INLINE int weight_scale_place(int i) { return SCALE_RUN > 1 ? i : (i & ~14) | (i & 6) << 1 | (i & 8) >> 2; }
+// One warp's product over its share of K.
+//
+// While a warpgroup adds a step to its totals, the tensor cores have only the other's step to work on, and idle if
+// this one is late with its next. So all else that a step needs is done in the shadow of the group's last wgmmas:
+// waiting for the next stage, and reading scales.
+struct Multiplier {
+  static constexpr int RUNS = WIDTH / gcd(WIDTH, SCALE_RUN == 1 ? WIDTH : SCALE_RUN);  // of columns, in a step
 
-INLINE void copy_scales(const Problem& problem, Shared& shared, const Schedule& schedule) {
-  const int lane = lane_index();
+  Shared& shared;
+  const int first_slab_row, strip, first_sharer;
   Cursor<STAGES> at;
-  schedule.for_each_tile([&](int first_token, int first_row) {
-#pragma unroll 1
-    for (int group = schedule.split; group < problem.groups; group += SPLITS, at.advance()) {
-      Stage& stage = shared.stages[at.stage];
-      stage.empty.wait(at.lap ^ 1);
-#pragma unroll 2
-      for (int first = 0; first < TILE_M; first += 32) {
-        copy_word(&stage.token_scales[first + lane], problem.token_scale_at(group, first_token + first + lane));
-      }
-#pragma unroll 2
-      for (int i = lane; i < WEIGHT_SCALES; i += 32) {
-        copy_word(&stage.weight_scales[weight_scale_place(i)], problem.weight_scale_at(group, first_row + i * SCALE_RUN));
-      }
-      stage.full.arrive_after_copies();
-    }
-  });
-  wait_for_words();
-}
+  int scale_skip;                // scales at the start of a stage that belong to the tile before
+  float scales[STEPS][RUNS][2];  // for this lane's two rows: the token's scale, times the weights' if they share one
+  RowOperand rows[GROUP / 32];
+  u32 tokens, weights;
 
-// Adds one group of K to a warp's totals, and frees its stage.
-INLINE void multiply_group(Shared& shared, Cursor<STAGES> at, int warp, int first_sharer, float (&totals)[VALUES]) {
-  const int index = at.stage;
-  Stage& stage = shared.stages[index];
-  const int lane = lane_index(), first_slab_row = warp / 4 * SLABS * 64, strip = first_slab_row + warp % 4 * 16;
-  const u32 token_tile = shared_address(shared.tokens[index]);
-  const u32 tokens = describe_tile(shared.tokens[index] + first_slab_row * GROUP);
-  const u32 weights = describe_tile(shared.weights[index]);
-  stage.full.wait(at.lap);
+  INLINE Multiplier(Shared& shared, int warp, int first_sharer)
+      : shared(shared), first_slab_row(warp / 4 * SLABS * 64), strip(first_slab_row + warp % 4 * 16),
+        first_sharer(first_sharer), rows{} {}
 
-  RowOperand rows[GROUP / 32] = {};
-  if constexpr (TOKENS_IN_REGISTERS) {
+  INLINE void read_scales(const Stage& stage, int step) {
 #pragma unroll
-    for (int k = 0; k < GROUP; k += 32) {
-      load_matrices(rows[k / 32].words, token_tile + (swizzle((strip + lane % 16) * GROUP + lane / 16 * 16) ^ k));
+    for (int i = 0; i < 2 * RUNS; ++i) {
+      const int column = (step % PASSES * WIDTH + i / 2 * (WIDTH / RUNS)) / SCALE_RUN * SCALE_RUN;
+      const float token = stage.token_scales[step / PASSES * 64 + strip + lane_index() / 4 + i % 2 * 8];
+      scales[step][i / 2][i % 2] = SCALE_RUN == 1 ? token : token * stage.weight_scales[scale_skip + column / PACKED_ROWS];
     }
   }
 
-  Sum<CODE> sums[SCRATCHES][WIDTH / 2];
-  auto start = [&](int step) {
-    if constexpr (ORDERED) named_wait<256>(1 + warp / 4);
-    pin(sums[step % SCRATCHES]);
+  // Readies the stage at the cursor, which is full, for all but its last step.
+  INLINE void enter_stage() {
+    tokens = describe_tile(shared.tokens[at.stage] + first_slab_row * GROUP);
+    weights = describe_tile(shared.weights[at.stage]);
+    asm volatile("" : "+r"(tokens), "+r"(weights));  // or the compiler works them out at the top of the loop
+#pragma unroll
+    for (int step = 0; step < STEPS - 1; ++step) read_scales(shared.stages[at.stage], step);
+  }
+
+  INLINE void read_tokens() {
+    if constexpr (TOKENS_IN_REGISTERS) {
+      const u32 place = swizzle((strip + lane_index() % 16) * GROUP + lane_index() / 16 * 16);
+#pragma unroll
+      for (int k = 0; k < GROUP; k += 32) {
+        load_matrices(rows[k / 32].words, shared_address(shared.tokens[at.stage]) + (place ^ k));
+      }
+    }
+  }
+
+  INLINE void start(Sum<CODE> (&sums)[WIDTH / 2], int step) {
+    pin(sums);
     wgmma_begin();
 #pragma unroll
     for (int k = 0; k < GROUP; k += 32) {
       rows[k / 32].tile = tokens + (step / PASSES * 64 * GROUP + k) / 16;
-      wgmma<TOKENS_IN_REGISTERS>(sums[step % SCRATCHES], rows[k / 32], weights + (step % PASSES * WIDTH * GROUP + k) / 16, k);
+      wgmma<TOKENS_IN_REGISTERS>(sums, rows[k / 32], weights + (step % PASSES * WIDTH * GROUP + k) / 16, k);
     }
     wgmma_commit();
-    if constexpr (ORDERED) named_arrive<256>(1 + (warp / 4 + 1) % CONSUMERS);
-  };
-  auto free_stage = [&] {
+  }
+
+  INLINE void free(Stage& stage) {
     __syncwarp();
     if constexpr (SHARERS == 1) {
-      if (lane == 0) stage.empty.arrive();
+      if (lane_index() == 0) stage.empty.arrive();
     } else {
-      if (lane < SHARERS) stage.empty.arrive_at(first_sharer + lane);
+      if (lane_index() < SHARERS) stage.empty.arrive_at(first_sharer + lane_index());
     }
-  };
-
-  if constexpr (SCRATCHES == 2) start(0);
-#pragma unroll
-  for (int step = 0; step < STEPS; ++step) {
-    const bool last = step == STEPS - 1;
-    if (step + SCRATCHES - 1 < STEPS) start(step + SCRATCHES - 1);
-
-    const int first_column = step % PASSES * WIDTH;
-    const float* token_scales = stage.token_scales + step / PASSES * 64 + strip + lane / 4;
-    const float token_scale[2] = {token_scales[0], token_scales[8]};
-    float scales[WIDTH / 16][2];  // by 16 columns and by row
-    if constexpr (SCALE_RUN > 1) {
-#pragma unroll
-      for (int i = 0; i < WIDTH / 8; ++i) {
-        scales[i / 2][i % 2] = token_scale[i % 2] * stage.weight_scales[(first_column + i / 2 * 16) / SCALE_RUN];
-      }
-    }
-    if (SCRATCHES == 2 && !last) {
-      wgmma_wait<1>();
-    } else {
-      wgmma_wait<0>();
-    }
-    auto& sum = sums[step % SCRATCHES];
-    pin(sum);
-    if (SCALE_RUN > 1 && last) free_stage();
-
-#pragma unroll
-    for (int j = 0; j < WIDTH / 16; ++j) {
-      float4 four;
-      if constexpr (SCALE_RUN == 1) four = reinterpret_cast<float4*>(stage.weight_scales + first_column)[4 * j + lane % 4];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int h = i / 2 % 2;
-        const float own = i < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
-        float& total = totals[step * WIDTH / 2 + 8 * j + i];
-        total = fmaf(float(sum[8 * j + i]), SCALE_RUN == 1 ? token_scale[h] * own : scales[j][h], total);
-      }
-    }
-    if (SCALE_RUN == 1 && last) free_stage();
   }
-}
+
+  INLINE void multiply(float (&totals)[VALUES], int first_row, int groups) {
+    scale_skip = SCALES_ALIGNED ? 0 : first_row / PACKED_ROWS % 4;
+    shared.stages[at.stage].full.wait(at.lap);
+    enter_stage();
+    read_tokens();
+#pragma unroll(TURNS)
+    for (; groups > 0; --groups) {
+      Stage& stage = shared.stages[at.stage];
+#pragma unroll
+      for (int step = 0; step < STEPS; ++step) {
+        const bool last = step == STEPS - 1;
+        Sum<CODE> sums[WIDTH / 2];
+        start(sums, step);
+        if (last) {
+          at.advance();
+          if (groups > 1) shared.stages[at.stage].full.wait(at.lap);
+          read_scales(stage, step);
+          enter_stage();
+        }
+        const float4* own_scales = reinterpret_cast<float4*>(stage.weight_scales + step % PASSES * WIDTH) + lane_index() % 4;
+        float4 own[WIDTH / 16];
+        if constexpr (SCALE_RUN == 1) {
+#pragma unroll
+          for (int j = 0; j < least(EARLY, WIDTH / 16); ++j) own[j] = own_scales[4 * j];
+        }
+        wgmma_wait<0>();
+        pin(sums);
+        if (last) read_tokens();
+        if (last && SCALE_RUN > 1) free(stage);
+
+#pragma unroll
+        for (int j = 0; j < WIDTH / 16; ++j) {
+          if (SCALE_RUN == 1 && j + EARLY < WIDTH / 16) own[j + EARLY] = own_scales[4 * (j + EARLY)];
+#pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            float scale = scales[step][16 * j / (WIDTH / RUNS)][i / 2 % 2];
+            if constexpr (SCALE_RUN == 1) scale *= i < 4 ? (i % 2 ? own[j].y : own[j].x) : (i % 2 ? own[j].w : own[j].z);
+            float& total = totals[step * WIDTH / 2 + 8 * j + i];
+            total = fmaf(float(sums[8 * j + i]), scale, total);
+          }
+        }
+        if (last && SCALE_RUN == 1) free(stage);
+      }
+    }
+  }
+};
 
 template <int BOXES = OUT_BOXES>
 INLINE void consume(const Arguments& arguments, Shared& shared, const Schedule& schedule, int warp) {
   const Problem& problem = arguments.problem;
   auto& outbox = reinterpret_cast<Outbox<BOX_COLUMNS, BOXES ? BOXES : 1>*>(shared.outboxes)[BOXES ? warp : 0];
-  Cursor<STAGES> at;
-  if (ORDERED && warp / 4 == CONSUMERS - 1) named_arrive<256>(1);
+  Multiplier multiplier(shared, warp, schedule.split * SHARERS);
   schedule.for_each_tile([&](int first_token, int first_row) {
     float totals[VALUES] = {};
-#pragma unroll 1
-    for (int group = schedule.split; group < problem.groups; group += SPLITS, at.advance()) {
-      multiply_group(shared, at, warp, schedule.split * SHARERS, totals);
-    }
+    multiplier.multiply(totals, first_row, ceil_div(problem.groups - schedule.split, SPLITS));
     if (!shared.splits.add(totals, warp, schedule.split, blockIdx.x % SHARERS, SHARERS)) return;
 
     const int strip = first_token + warp / 4 * SLABS * 64 + warp % 4 * 16;
@@ -265,7 +288,7 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void hopper_prefill(const __g
 
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {
-      shared.stages[i].full.init(1 + 32);
+      shared.stages[i].full.init(1);
       shared.stages[i].empty.init(WARPS * SHARERS);
     }
     if (lane_index() == 0) shared.splits.init();
@@ -290,9 +313,6 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void hopper_prefill(const __g
       wait_for_previous_kernel();
       if (elect_one()) copy_codes(arguments, shared, schedule);
     } else if (warp == WARPS + 1) {
-      wait_for_previous_kernel();
-      copy_scales(problem, shared, schedule);
-    } else if (warp == WARPS + 2) {
       const int2 first = schedule.corner(blockIdx.x / CLUSTER);
       if (first.x == 0) problem.prefetch_weights(schedule.split, SPLITS, first.y, TILE_N);
     }

@@ -17,9 +17,9 @@ struct Span {
 struct Arguments {
   Tokens<INPUT> tokens;
   u8* codes;      // [rows][groups * 128], zero where the grid overhangs the input
-  float* scales;  // [groups][rows]
+  float* scales;  // [groups][scale_stride]
   Span prefetch[2];
-  int groups;
+  int groups, scale_stride;
 };
 
 INLINE void prefetch(Span span) {
@@ -54,7 +54,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void quantize_tokens(const _
       u8* to = arguments.codes + (i64(row) * groups + group) * GROUP;
 #pragma unroll
       for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + shares[i].column(half)) = codes[half];
-      if (lane_index() % GROUP_LANES == 0) arguments.scales[i64(group) * tokens.rows + row] = scale;
+      if (lane_index() % GROUP_LANES == 0) arguments.scales[i64(group) * arguments.scale_stride + row] = scale;
     }
   }
 }

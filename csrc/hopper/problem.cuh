@@ -5,9 +5,18 @@
 #include "ptx/copy.cuh"
 #include "token_group.cuh"
 
+// Weight rows that one packed scale serves. A block's scale is repeated so that tiles of any width find their own.
+constexpr int PACKED_ROWS = SCALE_ROWS == 1 ? 1 : 16;
+
+// Where a row's scale is packed. Scales of single rows are ordered so that the four columns in each 16 of a wgmma
+// result that one lane holds lie side by side.
+INLINE int scale_place(int row) {
+  return SCALE_ROWS == 1 ? (row & ~14) | (row & 6) << 1 | (row & 8) >> 2 : u32(row) / PACKED_ROWS;
+}
+
 // Packed codes are [whole group][n][128 bytes, swizzled], so any run of rows of one group is a single plain copy that
 // lands as the tensor cores read it. A last, short group follows as a row-major matrix, which `tail` describes.
-// Packed scales are [group][block of rows].
+// Packed scales are [group][weight_scale_stride], a multiple of 16 bytes.
 struct Problem {
   TensorMap tail;
   Tokens<INPUT> tokens;
@@ -20,14 +29,16 @@ struct Problem {
   int n, groups, whole_groups;
   int prefetch_groups;  // how many of its groups a block pulls into L2 while the previous kernel finishes
   int band;             // the prefill kernel walks this many rows of tiles side by side
+  int weight_scale_stride;
   int flags;
 
   INLINE const u8* weights_at(int group, int row) const { return weights + (i64(group) * n + row) * GROUP; }
 
-  // Rows past the end get the last row's scale; their results are never stored.
-  INLINE const float* weight_scale_at(int group, int row) const {
-    return weight_scales + i64(group) * ceil_div(n, SCALE_ROWS) + u32(min(row, n - 1)) / SCALE_ROWS;
+  INLINE const float* weight_scales_at(int group, int place) const {
+    return weight_scales + i64(group) * weight_scale_stride + place;
   }
+
+  INLINE u32 weight_scale_bytes(int place, int count) const { return 4 * max(0, min(count, weight_scale_stride - place)); }
 
   INLINE const float* token_scale_at(int group, int row) const {
     return token_scales + group * token_scale_group_stride + min(row, tokens.rows - 1) * token_scale_row_stride;
@@ -53,7 +64,7 @@ struct Problem {
   INLINE void prefetch_weights(int group, int step, int first, int count) const {
     const int end = min(whole_groups, group + prefetch_groups * step);
     for (group += lane_index() * step; group < end && first < n; group += 32 * step) {
-      for (int row = 0; row < count; row += 32 * SCALE_ROWS) prefetch_line(weight_scale_at(group, first + row));
+      for (int row = 0; row < rows_within(first, count); row += 32 * PACKED_ROWS) prefetch_line(weight_scales_at(group, (first + row) / PACKED_ROWS));
       prefetch_bytes(weights_at(group, first), rows_within(first, count) * GROUP);
     }
   }

@@ -19,7 +19,7 @@ C_TYPES = {
 }
 TOKENS_FORMAT = "Pq3i4x"  # struct Tokens: address, stride, rows, columns, offset
 
-_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPqi4x")
+_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")
 _WARPS, _TOKENS_A_WARP = 8, 4
 _DEPTHS = (1, 4)
 
@@ -63,9 +63,9 @@ class Quantizer:
         jobs = strips * ceil_div(self._groups, _DEPTHS[deep])
         return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS)
 
-    def arguments(self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int) -> bytes:
-        """`codes` is [m][groups × 128] and `scales` [groups][m]. `prefetch` is two addresses, each with its bytes."""
-        return _ARGUMENTS.pack(x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._groups)
+    def arguments(self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int, scale_stride: int = 0) -> bytes:
+        """`codes` is [m][groups × 128] and `scales` [groups][scale_stride or m]. `prefetch` is two address, size pairs."""
+        return _ARGUMENTS.pack(x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._groups, scale_stride or m)
 
     def __call__(self, x: torch.Tensor) -> Quantized:
         m, k, offset = len(x), self._k, self._offset

@@ -7,7 +7,7 @@ from ...quantized import Quantized
 from ...schemes import FP8_BLOCK, INT8_BLOCK, Scheme
 from ..base import Layout, Path, Product, Signature, Version
 from ..quantizer import Quantizer
-from . import packing
+from . import packing, weight_scales
 from .product import TARGET, HopperProduct
 
 
@@ -29,10 +29,11 @@ class HopperPath(Path):
         return TARGET
 
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
-        return packing.pack(weight)
+        codes, scales = packing.pack(weight)
+        return codes, weight_scales.spread(scales, weight.shape[0], weight.block[0])
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
-        return packing.unpack(layout, codes, scales)
+        return packing.unpack(layout, codes, weight_scales.gather(scales, layout.n, layout.block[0]))
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
         return HopperProduct(layout, signature, device.index)

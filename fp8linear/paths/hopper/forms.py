@@ -64,9 +64,9 @@ class Prefill:
     cluster_n: int = 1
     splits: int = 1
     tokens_in_registers: bool = False
-    scratches: int = 1
+    unroll: int = 1
     out_rounds: int = 1  # a tile leaves through shared memory in this many rounds; 0 stores it from registers
-    ordered: bool = False
+    early: int = 2
     shared: int = SM_SHARED_BYTES - _RESERVED_BYTES
 
     kernel = "hopper_prefill"
@@ -103,10 +103,10 @@ class Prefill:
             "CLUSTER_N": self.cluster_n,
             "SPLITS": self.splits,
             "TOKENS_IN_REGISTERS": self.tokens_in_registers,
-            "SCRATCHES": self.scratches,
+            "UNROLL": self.unroll,
             "OUT_BOXES": self.out_rounds and ceil_div(boxes, self.out_rounds),
             "BOX_COLUMNS": self.box_columns,
-            "ORDERED": self.ordered,
+            "EARLY": self.early,
             "SHARED_BYTES": self.shared,
         }
 

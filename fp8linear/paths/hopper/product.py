@@ -11,14 +11,14 @@ from ...quantized import Quantized
 from ...schemes import GROUP, ceil_div, round_up
 from ..base import Layout, Product, Signature
 from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
-from . import planner
+from . import planner, weight_scales
 from .forms import Decode, Form, Prefill
 from .packing import split_width
 from .planner import Plan
 
 TARGET = "sm_90a"
 
-_PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP6i16x")  # csrc/hopper/problem.cuh
+_PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP7i12x")  # csrc/hopper/problem.cuh
 _NO_MAP = bytes(128)
 
 
@@ -64,6 +64,7 @@ class HopperProduct(Product):
         self._n, self._k, self._offset = layout.n, layout.k, layout.offset
         self._groups = ceil_div(layout.offset + layout.k, GROUP)
         self._whole, self._tail = split_width(layout.k, layout.offset)
+        self._scale_stride = weight_scales.stride(layout.n, layout.block[0])
         self._aligned = is_aligned(layout.k, layout.offset)
         self._takes_codes = signature.input.itemsize == 1
         source = torch.bfloat16 if self._takes_codes else signature.input
@@ -89,13 +90,13 @@ class HopperProduct(Product):
         if step.quantize is None:
             self._multiply(step, (x.data_ptr(), stride, m, self._k, self._offset, 0, 0, 0), weights, bias, out)
             return
-        width = self._groups * GROUP
-        scratch = codes.new_empty(m * (width + 4 * self._groups))
+        width, height = self._groups * GROUP, (m + 3) // 4 * 4
+        scratch = codes.new_empty(height * (width + 4 * self._groups))
         x_codes = scratch.data_ptr()
         x_scales = x_codes + m * width
         prefetch = weights[0], step.prefetch_bytes[0], weights[1], step.prefetch_bytes[1]
-        step.quantize(self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, *prefetch))
-        self._multiply(step, (x_codes, width, m, width, 0, x_scales, 1, m), weights, bias, out)
+        step.quantize(self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, *prefetch, scale_stride=height))
+        self._multiply(step, (x_codes, width, m, width, 0, x_scales, 1, height), weights, bias, out)
 
     def linear_quantized(
         self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
@@ -107,7 +108,10 @@ class HopperProduct(Product):
             stride = round_up(self._offset + self._k, 16)
             x_codes = x_codes.new_zeros((m, stride))
             x_codes[:, self._offset : self._offset + self._k] = x.codes.view(torch.uint8)
-        tokens = (x_codes.data_ptr(), stride, m, x_codes.shape[1], 0, x.scales.data_ptr(), *x.scales.stride())
+        x_scales = x.scales
+        if step.boxes and (x_scales.stride(0) != 1 or x_scales.stride(1) % 4 or x_scales.data_ptr() % 16):
+            x_scales = x_scales.new_empty((self._groups, round_up(m, 4)))[:, :m].T.copy_(x_scales)
+        tokens = (x_codes.data_ptr(), stride, m, x_codes.shape[1], 0, x_scales.data_ptr(), *x_scales.stride())
         aligned = out.clone() if out.data_ptr() % 16 else out
         self._multiply(step, tokens, (codes.data_ptr(), scales.data_ptr()), bias, aligned)
         if aligned is not out:
@@ -140,6 +144,7 @@ class HopperProduct(Product):
             self._whole,
             plan.prefetch_groups,
             plan.band,
+            self._scale_stride,
             plan.flags,
         )
         if step.boxes:
@@ -172,7 +177,7 @@ class HopperProduct(Product):
         launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)
         quantize = None if form.fused or self._takes_codes else self._quantizer.launch_for(m, plan.deep)
         groups = min(plan.quantizer_prefetch_groups, self._whole)
-        scale_bytes = 4 * groups * ceil_div(self._n, self._layout.block[0]) // 16 * 16
+        scale_bytes = 4 * groups * self._scale_stride
         if len(self._steps) > 16384:
             self._steps.clear()
         step = self._steps[m] = _Step(plan, launch, quantize, (groups * self._n * GROUP, scale_bytes), boxes)
