@@ -1,0 +1,36 @@
+"""What an operator can choose, with `--hf-overrides '{"fp8linear": {...}}'`."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from ... import names
+from ...checkpoint.configs import validate
+from ...errors import Error, about
+from ...paths import PATHS
+from ...schemes import get_scheme
+from . import NAME
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    scheme: str | None = None  # for a 16-bit checkpoint; a quantized one has its own
+    ignore: tuple[str, ...] = ()  # layers to leave unquantized
+    path: str = "auto"
+    fuse_inputs: tuple[str, ...] = ()  # layers whose input vLLM's norm or activation kernel quantizes
+
+
+def read_options(hf_config: Any) -> Options:
+    """The options that vLLM has put on the model's config, checked."""
+    given = getattr(hf_config, NAME, None)
+    with about(f'--hf-overrides "{NAME}"'):
+        cure = "pass an object with any of scheme and path (strings), ignore and fuse_inputs (lists of strings)"
+        options = validate(Options, {} if given is None else given, cure)
+        if options.scheme is not None:
+            get_scheme(options.scheme)
+        if options.path not in ("auto", *PATHS):
+            raise Error(f"unknown path {options.path!r}; choose one of auto, {', '.join(PATHS)}")
+        for pattern in (*options.ignore, *options.fuse_inputs):
+            names.matches(pattern, "")  # raises for a broken regular expression
+    return options

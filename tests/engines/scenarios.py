@@ -1,0 +1,73 @@
+"""The engines that the tests start, and how close each must come to the reference path.
+
+A bound is on `Distance.prefill`. Running the oracle in BF16, with errors of 2^-11 on each product, puts it 0.017 from
+itself for the random models, 0.013 for SmolLM2 and 0.040 for a freshly initialised Llama. Doubling the first scale of
+the first down_proj puts it at least 0.050, 0.039 and 0.23 away.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from . import checkpoints
+from .checkpoints import DEEPSEEK_V3, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA, random_model, random_quantized_model
+from .oracle import Distance
+
+
+@dataclass(frozen=True)
+class Scenario:
+    build: Callable[[Path], Path]
+    flags: dict = field(default_factory=dict)
+    environment: dict = field(default_factory=dict)
+    bound: float = 0.03
+    logged: str = ""  # what the plugin's log line must also say
+    adapter: bool = False
+
+    def accepts(self, distance: Distance) -> bool:
+        """Fewer tokens give a noisier mean, so decoding and single tokens get more room."""
+        return all(value <= room * self.bound for value, room in zip(distance, (1, 1.5, 4), strict=True))
+
+
+def _smollm2(folder):
+    prepared = os.environ.get("FP8LINEAR_TEST_SMOLLM2")
+    return Path(prepared).resolve() if prepared else checkpoints.smollm2_cut(folder)
+
+
+def _given(path, _):
+    return Path(path).resolve()
+
+
+_llama = partial(random_quantized_model, config=LLAMA)
+_EAGER = {"enforce-eager": True}
+_EXPERTS = {"moe-backend": "triton"}
+_EXPERTS_BOUND = 0.045  # vLLM quantizes the experts' inputs, and the oracle does not
+
+SCENARIOS = {
+    "fp8_block": Scenario(partial(_llama, dialect=FP8_BLOCK)),
+    "smollm2": Scenario(_smollm2, bound=0.024),
+    "ragged": Scenario(partial(random_quantized_model, config=RAGGED_LLAMA)),
+    "on_load": Scenario(partial(random_model, config=RAGGED_LLAMA)),
+    "fp16": Scenario(partial(random_quantized_model, config=LLAMA | {"dtype": "float16"})),
+    "fused_inputs": Scenario(
+        _llama, {"hf-overrides": {"fp8linear": {"fuse_inputs": ["*"]}}}, logged="8 take inputs quantized by vLLM"
+    ),
+    "lora": Scenario(_llama, _EAGER | {"enable-lora": True, "max-lora-rank": 8}, adapter=True),
+    "batch_invariant": Scenario(_llama, _EAGER, {"VLLM_BATCH_INVARIANT": "1"}),
+    "qwen3_moe": Scenario(
+        partial(random_quantized_model, config=QWEN3_MOE),
+        _EXPERTS,
+        bound=_EXPERTS_BOUND,
+        logged="experts go to vLLM's Fp8MoEMethod",
+    ),
+    # vLLM's MLA prefill in plain PyTorch is called CPU, but runs on any device and needs no FlashAttention.
+    "deepseek_v3": Scenario(
+        partial(random_quantized_model, config=DEEPSEEK_V3),
+        _EAGER | _EXPERTS | {"attention-backend": "TRITON_MLA", "attention-config": {"mla_prefill_backend": "CPU"}},
+        bound=_EXPERTS_BOUND,
+        logged="experts go to vLLM's Fp8MoEMethod",
+    ),
+}
+for _folder in filter(None, os.environ.get("FP8LINEAR_TEST_CHECKPOINTS", "").split(os.pathsep)):
+    SCENARIOS[f"extra_{Path(_folder).name}"] = Scenario(partial(_given, _folder), bound=0.065)

@@ -1,0 +1,159 @@
+"""Starting `vllm serve` on loopback, asking it for completions, and stopping it."""
+
+import http.client
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import suppress
+from importlib.metadata import entry_points
+from pathlib import Path
+
+import fp8linear
+
+from .oracle import Answer
+
+HOST = "127.0.0.1"
+PLUGINS = "vllm.general_plugins"
+NEW_TOKENS = 16
+CANDIDATES = 16
+
+SMALL_ENGINE = {
+    "quantization": "fp8linear",
+    "served-model-name": "model",
+    "skip-tokenizer-init": True,
+    "generation-config": "vllm",
+    "attention-backend": "TRITON_ATTN",
+    "max-model-len": 256,
+    "max-num-seqs": 4,
+    "max-num-batched-tokens": 512,
+    "no-enable-prefix-caching": True,
+    # With a fixed cache vLLM does not profile memory, which fails while other engines are starting.
+    "kv-cache-memory-bytes": 2**26,
+    "gpu-memory-utilization": 0.03,
+    "compilation-config": {"cudagraph_capture_sizes": [1, 4]},
+}
+ENVIRONMENT = {
+    "VLLM_HOST_IP": HOST,
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_LOGGING_LEVEL": "INFO",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # these two compile with nvcc, for minutes
+    "VLLM_USE_DEEP_GEMM": "0",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+# Below the range that the kernel hands out, so that nothing takes a port between our probe and the server's bind.
+_ports = iter(random.SystemRandom().sample(range(15000, 30000), 1000))
+
+
+class EngineError(Exception):
+    pass
+
+
+class Server:
+    def __init__(self, model, flags, environment, scratch, log, seconds):
+        """Start an engine and return at once. Everything asked of it must be over within `seconds`."""
+        self.log, self.port, self.deadline = log, _free_port(), time.monotonic() + seconds
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+        for flag, value in (SMALL_ENGINE | flags | {"host": HOST, "port": self.port}).items():
+            command.append(f"--{flag}")
+            if value is not True:
+                command.append(json.dumps(value) if isinstance(value, dict) else str(value))
+        own = {"PYTHONPATH": _python_path(scratch), "VLLM_CACHE_ROOT": str(scratch / "cache")}
+        with log.open("w") as file:
+            print(*command, file=file, flush=True)
+            self.process = subprocess.Popen(
+                command,
+                env=os.environ | ENVIRONMENT | own | environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def wait_until_ready(self):
+        while self.process.poll() is None:
+            with suppress(OSError, http.client.HTTPException):
+                if self._call("GET", "/health", patience=2)[0] == 200:
+                    return
+            time.sleep(0.5)
+        raise EngineError(f"the server exited with status {self.process.returncode}")
+
+    def complete(self, prompts, model="model"):
+        """Greedy continuations of prompts sent together, with the likeliest tokens at every position."""
+        request = {
+            "model": model,
+            "prompt": prompts,
+            "max_tokens": NEW_TOKENS,
+            "ignore_eos": True,
+            "temperature": 0,
+            "logprobs": CANDIDATES,
+            "prompt_logprobs": CANDIDATES,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        status, body = self._call("POST", "/v1/completions", json.dumps(request))
+        if status != 200:
+            raise EngineError(f"the request failed with status {status}: {body[:1000]}")
+        return [_answer(choice) for choice in json.loads(body)["choices"]]
+
+    def stop(self):
+        """End the server and its workers, which are the process group that it leads."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait(30)
+
+    def _call(self, method, path, body=None, patience=float("inf")):
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise EngineError("the engine ran out of time")
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=min(left, patience))
+        try:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+        finally:
+            connection.close()
+
+
+def _answer(choice):
+    prompt = choice["prompt_token_ids"]
+    read = [{int(token): entry["logprob"] for token, entry in step.items()} for step in choice["prompt_logprobs"][1:]]
+    written = [
+        {int(token.removeprefix("token_id:")): value for token, value in step.items()}
+        for step in choice["logprobs"]["top_logprobs"]
+    ]
+    return Answer(prompt + choice["token_ids"], len(prompt), read + written)
+
+
+def _free_port():
+    for port in _ports:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, port))
+            return port
+    raise EngineError("no port is free")
+
+
+def _python_path(scratch):
+    """The engine imports the fp8linear under test. A checkout that is not installed is lent its entry points."""
+    root = Path(fp8linear.__file__).parents[1]
+    if "fp8linear" not in entry_points(group=PLUGINS).names:
+        plugins = tomllib.loads((root / "pyproject.toml").read_text())["project"]["entry-points"][PLUGINS]
+        metadata = scratch / f"fp8linear-{fp8linear.__version__}.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text(f"Name: fp8linear\nVersion: {fp8linear.__version__}\n")
+        (metadata / "entry_points.txt").write_text(f"[{PLUGINS}]\nfp8linear = {plugins['fp8linear']}\n")
+    return os.pathsep.join(filter(None, (str(scratch), str(root), os.environ.get("PYTHONPATH"))))

@@ -1,0 +1,66 @@
+"""`vllm serve --quantization fp8linear` on a GPU. docs/vllm.md lists the environment variables."""
+
+import re
+
+import pytest
+
+import fp8linear as fl
+
+from .oracle import Oracle
+from .scenarios import SCENARIOS
+from .server import NEW_TOKENS
+
+pytestmark = pytest.mark.gpu
+
+
+def engines(*names):
+    return pytest.mark.parametrize("engine", names or list(SCENARIOS), indirect=True)
+
+
+@pytest.fixture
+def show(request, capsys):
+    def show(text):
+        with capsys.disabled():
+            print(f"\n{request.node.callspec.id}: {text}")
+
+    return show
+
+
+@engines()
+def test_serves_like_the_reference_path(engine, show):
+    scenario, log = engine.scenario, engine.log.read_text(errors="replace")
+    answers = [*engine.together, engine.alone[0]]
+    distance = engine.oracle.distance(answers)
+    with engine.oracle.doubled_scale(next(name for name in engine.oracle.layers if name.endswith("down_proj"))):
+        spoiled = engine.oracle.distance(answers)
+    show(f"up in {engine.seconds_to_start:.0f} s; {distance}; bound {scenario.bound}; doubled {spoiled.prefill:.4f}")
+
+    assert [len(answer.tokens) - answer.prompt_length for answer in answers] == [NEW_TOKENS] * 5
+    assert scenario.accepts(distance), f"too far from the reference path: {distance}"
+    assert not scenario.accepts(spoiled), f"the bound lets a doubled scale pass: {spoiled}"
+
+    lines = re.findall(r"fp8linear: \d+ linear layers run .*", log)
+    assert len(lines) == 1, engine.tail
+    served = set(re.findall(r"run (\S+) .*?on path (\S+)", lines[0]))
+    assert served == {(scheme, fl.select_path(scheme).name) for scheme, _ in served}
+    assert "on path reference" not in lines[0]
+    assert scenario.logged in lines[0]
+    if "enforce-eager" not in scenario.flags:
+        assert "Dynamo bytecode transform" in log, engine.tail
+        assert "Graph capturing finished" in log, engine.tail
+
+    assert engine.alone[0] == engine.alone[1], "a repeated request got other bits"
+
+
+@engines("batch_invariant")
+def test_a_prompt_gets_the_same_bits_alone_and_in_a_batch(engine):
+    assert engine.alone[0] == engine.together[1]
+
+
+@engines("lora")
+def test_an_adapter_changes_only_the_requests_that_name_it(engine, show):
+    base = Oracle(engine.model)
+    distance = base.distance(engine.without_adapter)
+    show(f"without the adapter {distance}")
+    assert engine.scenario.accepts(distance)
+    assert not engine.scenario.accepts(base.distance(engine.together))

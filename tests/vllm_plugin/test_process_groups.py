@@ -1,0 +1,52 @@
+"""vLLM's parallel layers in real gloo groups on loopback, against the unsharded layer."""
+
+import multiprocessing
+import time
+
+import pytest
+import torch
+
+import fp8linear as fl
+
+from .harness import OneLayer, fp8_config, process_group, stored
+from .pieces import assert_product, split_layer
+
+WIDTH, OTHER = 168, 200
+
+
+def check_rank(config, store, rank, size):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with process_group(store, rank, size):
+        for kind, settings in [("column", {"gather_output": True}), ("gate_up", {}), ("qkv", {})]:
+            spec, weights, rows, _ = split_layer(kind, size, rank, OTHER, WIDTH, 1 if size % 2 else 2, **settings)
+            x = torch.randn(5, OTHER).bfloat16()
+            rows = [slice(None)] if settings else rows
+            whole = torch.cat([w.dequantize(torch.float64)[r] for w, r in zip(weights.values(), rows, strict=True)])
+            inputs = fl.quantize(x, "fp8-block", block=(1, 128)).dequantize(torch.float64)
+            assert_product(OneLayer(spec, config).load(stored(**weights))(x), inputs, whole)
+
+        # A rank scales its own part of a group of inputs. Inputs of ±1 and 0 are exact under any such scale.
+        spec, weights, _, _ = split_layer("row", size, rank, OTHER, WIDTH, input_is_parallel=False, bias=True)
+        x, bias = torch.randint(-1, 2, (5, WIDTH * size)).float(), torch.randn(OTHER).bfloat16().float()
+        spec[3]["params_dtype"] = torch.float32
+        out = OneLayer(spec, config).load(stored(**weights) | {"proj.bias": bias})(x)
+        torch.testing.assert_close(out, x @ weights["proj"].dequantize().T + bias, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, vLLM's groups want one GPU for each rank")
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_ranks_agree_with_the_unsharded_layer(size, tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "fp8linear.integrations.vllm.methods"])  # once for all ranks
+    shared = (fp8_config(), tmp_path / "store")  # pickled, as it is for vLLM's own workers
+    ranks = [context.Process(target=check_rank, args=(*shared, rank, size)) for rank in range(size)]
+    for process in ranks:
+        process.start()
+    deadline = time.monotonic() + 240
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+    codes = [process.exitcode for process in ranks]
+    for process in ranks:
+        process.kill()
+    assert codes == [0] * size
