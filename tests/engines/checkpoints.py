@@ -136,12 +136,14 @@ def random_model(folder, config):
 
 def quantized(config, tensors, dialect=FP8, scheme="fp8-block"):
     """The config and tensors of the same model with its projections in 8 bits."""
-    scale_name = "weight_scale" if dialect["quant_method"] == "compressed-tensors" else "weight_scale_inv"
+    compressed = dialect["quant_method"] == "compressed-tensors"
+    scale_name, ignore = ("weight_scale", "ignore") if compressed else ("weight_scale_inv", "modules_to_not_convert")
+    routers = [name.removesuffix(".weight") for name in tensors if name.endswith(".gate.weight")]
     stored = dict(tensors)
     for name in filter(is_projection, tensors):
         weight = fl.quantize(tensors[name], scheme)
         stored |= {name: weight.codes, name.removesuffix("weight") + scale_name: weight.scales}
-    return config | {"quantization_config": dialect}, stored
+    return config | {"quantization_config": dialect | {ignore: ["lm_head", *routers]}}, stored
 
 
 def random_quantized_model(folder, config, dialect=FP8, scheme="fp8-block"):

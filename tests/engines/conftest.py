@@ -68,9 +68,12 @@ class Run:
             server.stop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package", autouse=True)
 def finished_run(request, tmp_path_factory):
-    """A function from a scenario's name to its `Run`. One engine's failure fails only its own tests."""
+    """A function from a scenario's name to its `Run`. One engine's failure fails only its own tests.
+
+    The engines start before the first test of this package, so the tests of single layers run while they load.
+    """
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("needs vLLM")
     logs = Path(os.environ.get("FP8LINEAR_TEST_LOGS") or tmp_path_factory.mktemp("logs"))

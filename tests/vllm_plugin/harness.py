@@ -8,7 +8,15 @@ from pathlib import Path
 
 import torch
 from vllm import distributed
-from vllm.config import CompilationConfig, DeviceConfig, LoadConfig, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import (
+    AttentionConfig,
+    CompilationConfig,
+    DeviceConfig,
+    LoadConfig,
+    ModelConfig,
+    VllmConfig,
+    set_current_vllm_config,
+)
 from vllm.model_executor.layers import linear
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing, record_metadata_for_reloading
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -45,13 +53,16 @@ def process_group(store, rank=0, size=1):
         distributed.destroy_distributed_environment()
 
 
-def engine_config(folder, options=None, *, flag="fp8linear", load_format="auto", extra=None, **settings):
+def engine_config(
+    folder, options=None, *, flag="fp8linear", load_format="auto", extra=None, attention=None, **settings
+):
     """What `vllm serve FOLDER --quantization FLAG` would configure, but for the CPU."""
     overrides = {} if options is None else {"fp8linear": options}
     model = ModelConfig(str(folder), quantization=flag, hf_overrides=overrides, skip_tokenizer_init=True, **settings)
     return VllmConfig(
         model_config=model,
         device_config=DeviceConfig("cpu"),
+        attention_config=AttentionConfig(**attention or {}),
         load_config=LoadConfig(load_format=load_format, model_loader_extra_config=extra or {}, use_tqdm_on_load=False),
         compilation_config=CompilationConfig(mode=0, custom_ops=["none", "-quant_fp8"]),
     )

@@ -4,13 +4,15 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
 
 import fp8linear as fl
 from fp8linear import ops, reference
 from fp8linear.paths import parse_layout
 from fp8linear.quantized import scale_grid
 
-from .harness import OneLayer, column, gate_up, qkv, row, stored
+from ..engines.checkpoints import FP8
+from .harness import OneLayer, column, dialect_config, gate_up, qkv, row, stored
 
 
 def random_weight(n, k, seed=0, block=(128, 128)):
@@ -27,8 +29,12 @@ def ones(n, k, scales):
 
 
 def held(model):
+    return held_by(model.layer)
+
+
+def held_by(layer):
     """The weight that a loaded layer multiplies by."""
-    layer, method = model.layer, model.layer.quant_method
+    method = layer.quant_method
     return ops.unpack(layer.weight.data, getattr(layer, method.scale_name).data, parse_layout(method.key))
 
 
@@ -85,3 +91,24 @@ def assert_product(out, inputs, weight):
     allowed = expected.abs() * 2**-8 + inputs.abs() @ weight.abs().T * 2**-10
     assert out.shape == expected.shape
     assert ((out.double() - expected).abs() <= allowed).all()
+
+
+def reload(model, tensors):
+    """Update a loaded model the way `reload_weights` does."""
+    start_reload(model)
+    try:
+        model.load_weights(tensors.items())
+    finally:
+        finish_reload(model, model.config.model_config, model.device)
+
+
+def reloadable(mode, device="cpu"):
+    """A function that loads a fresh model, and two sets of tensors for it; 16-bit ones if `mode` is "on-load"."""
+    versions = []
+    for seed in (0, 2):
+        parts = {"gate_proj": random_weight(192, 320, seed), "up_proj": random_weight(192, 320, seed + 1)}
+        plain = {f"{name}.weight": part.dequantize(torch.bfloat16) for name, part in parts.items()}
+        bias = {f"{name}.bias": torch.full((192,), seed, dtype=torch.bfloat16) for name in parts}
+        versions.append((plain if mode == "on-load" else stored(**parts)) | bias)
+    config = dialect_config(None if mode == "on-load" else FP8)
+    return lambda tensors: OneLayer(gate_up(320, (192, 192), bias=True), config, device).load(tensors), *versions

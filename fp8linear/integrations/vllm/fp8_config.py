@@ -15,7 +15,8 @@ class PluginFp8Config(PluginConfig, Fp8Config):
 
     def __init__(self, dialect: Dialect, stock_config: Fp8Config) -> None:
         super().__init__(dialect, stock_config)
-        vars(self).update(vars(stock_config))
+        for name, value in vars(stock_config).items():
+            setattr(self, name, value)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.renames.add(hf_to_vllm_mapper)

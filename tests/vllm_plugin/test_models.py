@@ -1,0 +1,148 @@
+"""Whole vLLM models, built and filled by vLLM's own loader. Only their attention kernel is replaced."""
+
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.model_loader import get_model, get_model_loader
+from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+import fp8linear as fl
+from fp8linear.integrations.vllm.methods import PackedMethod
+
+from ..engines import checkpoints
+from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, LLAMA, QWEN3_MOE
+from ..engines.oracle import Answer, Oracle
+from ..engines.scenarios import SCENARIOS
+from .harness import engine_config
+from .pieces import held_by
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, tests/engines runs these models")
+
+for architecture in (Qwen3MoeForCausalLM, DeepseekV3ForCausalLM):
+    ModelRegistry.register_model(architecture.__name__, architecture)
+
+
+def plain_attention(layer, query, key, value):
+    heads = (tensor.unflatten(-1, (-1, layer.head_size)).transpose(0, 1) for tensor in (query, key, value))
+    out = torch.nn.functional.scaled_dot_product_attention(
+        *heads, is_causal=True, scale=layer.impl.scale, enable_gqa=True
+    )
+    return out.transpose(0, 1).flatten(1)
+
+
+def pretend(monkeypatch, question, answer):
+    monkeypatch.setattr(type(current_platform), question, classmethod(lambda *_, **__: answer))
+
+
+@pytest.fixture(autouse=True)
+def _attention_without_a_gpu(monkeypatch):
+    pretend(monkeypatch, "get_attn_backend_cls", "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend")
+    monkeypatch.setattr(Attention, "forward", plain_attention)
+
+
+def load(folder, options=None, **settings):
+    config = engine_config(folder, options, **settings)
+    with set_current_vllm_config(config):
+        return get_model(vllm_config=config)
+
+
+@torch.no_grad()
+def answer(model, length=96):
+    tokens = torch.randint(256, (length,))
+    logits = model.compute_logits(model(tokens[:-1], torch.arange(length - 1)))
+    values, candidates = logits.float().log_softmax(-1).topk(16)
+    steps = [dict(zip(*step, strict=True)) for step in zip(candidates.tolist(), values.tolist(), strict=True)]
+    return Answer(tokens.tolist(), length // 2, steps)
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "smollm2", "ragged", "on_load", "fp16", "fused_inputs"])
+def test_a_model_is_within_the_bound_of_its_engine_test(name, tmp_path):
+    scenario = SCENARIOS[name]
+    folder = scenario.build(tmp_path)
+    model = load(folder, scenario.flags.get("hf-overrides", {}).get("fp8linear"))
+    methods = [layer.quant_method for layer in model.modules() if isinstance(layer, LinearBase)]
+    assert [isinstance(method, PackedMethod) for method in methods] == [True] * 8
+    oracle, answers = Oracle(folder), [answer(model)]
+    assert scenario.accepts(oracle.distance(answers))
+    with oracle.doubled_scale("model.layers.0.mlp.down_proj"):
+        assert not scenario.accepts(oracle.distance(answers))
+
+
+def load_with_experts(folder, options=None, **settings):
+    """vLLM has no kernel for experts here, so only the linear layers go on to be packed."""
+    config = engine_config(folder, options, **settings)
+    loader = get_model_loader(config.load_config)
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), skip_checkpoint_backend_selection():
+        model = loader.create_model(config, config.model_config)
+        loader.load_weights(model, config.model_config)
+    for layer in model.modules():
+        if isinstance(getattr(layer, "quant_method", None), PackedMethod):
+            layer.quant_method.process_weights_after_loading(layer)
+    return model, next(layer for layer in model.modules() if isinstance(layer, RoutedExperts))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "method", "scale_name"),
+    [(FP8, "Fp8MoEMethod", "weight_scale_inv"), (FP8_BLOCK, "CompressedTensorsW8A8Fp8MoEMethod", "weight_scale")],
+)
+def test_experts_go_to_vllms_method_for_the_dialect(dialect, method, scale_name, tmp_path):
+    tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path, QWEN3_MOE, dialect))[1]
+    model, experts = load_with_experts(tmp_path)
+    assert type(experts.quant_method).__name__ == method
+    scales = tensors[f"model.layers.1.mlp.experts.3.down_proj.{scale_name}"]
+    assert torch.equal(getattr(experts, f"w2_{scale_name}")[3], scales)
+    scales = tensors[f"model.layers.1.self_attn.o_proj.{scale_name}"]
+    assert torch.equal(held_by(model.model.layers[1].self_attn.o_proj).scales, scales)
+
+
+def test_int8_experts_are_refused_by_name(tmp_path):
+    checkpoints.random_quantized_model(tmp_path / "int8", QWEN3_MOE, INT8, "int8-block")
+    with pytest.raises(fl.Error, match=r"layers.1.mlp.experts: vLLM has no method for these int8-block experts"):
+        load_with_experts(tmp_path / "int8")
+    checkpoints.random_model(tmp_path / "bf16", QWEN3_MOE)
+    with pytest.raises(fl.Error, match=r"layers.1.mlp.experts: vLLM has no method for int8-block experts"):
+        load_with_experts(tmp_path / "bf16", {"scheme": "int8-block"})
+    _, experts = load_with_experts(tmp_path / "bf16", {"scheme": "int8-block", "ignore": ["experts"]})
+    assert experts.w2_weight.dtype == torch.bfloat16
+
+
+def test_deepseek_loads_its_latent_projections(tmp_path, monkeypatch):
+    pretend(monkeypatch, "get_attn_backend_cls", "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend")
+    pretend(monkeypatch, "num_compute_units", 1)
+    tensors = checkpoints.read(SCENARIOS["deepseek_v3"].build(tmp_path))[1]
+
+    def weight(name):
+        name = f"model.layers.1.self_attn.{name}.weight"
+        return fl.Quantized(tensors[name], tensors[f"{name}_scale_inv"], (128, 128)).dequantize()
+
+    attention = load_with_experts(tmp_path, attention={"mla_prefill_backend": "CPU"})[0].model.layers[1].self_attn
+    latents = torch.cat([weight("q_a_proj"), weight("kv_a_proj_with_mqa")])
+    assert torch.equal(held_by(attention.fused_qkv_a_proj).dequantize(), latents)
+    attention.mla_attn.mla_attn.process_weights_after_loading()
+    values = weight("kv_b_proj").view(4, 256, 512)[:, 128:].transpose(1, 2)
+    torch.testing.assert_close(attention.mla_attn.mla_attn.W_UV.float(), values, rtol=2**-7, atol=0)
+
+
+def test_kv_cache_scales_go_to_vllms_method(tmp_path):
+    config, tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path, LLAMA))
+    tensors |= {f"model.layers.0.self_attn.{kind}_scale": torch.tensor(0.25) for kind in "kv"}
+    config = engine_config(checkpoints.write(tmp_path / "scaled", config, tensors))
+    config.cache_config.cache_dtype = "fp8"
+    with set_current_vllm_config(config):
+        assert get_model(vllm_config=config).model.layers[0].self_attn.attn._k_scale == 0.25
+
+
+def test_vllm_can_be_asked_to_miss_the_other_tensors_too(tmp_path):
+    config, tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path, LLAMA))
+    load(tmp_path, extra={"enable_weights_track": True})
+    del tensors["model.norm.weight"]
+    with pytest.raises(ValueError, match=r"not initialized from checkpoint: \{'model.norm.weight'\}"):
+        load(checkpoints.write(tmp_path / "short", config, tensors), extra={"enable_weights_track": True})
