@@ -63,7 +63,7 @@ INLINE void copy_weights(const Problem& problem, Shared& shared, Work work) {
     problem.load_weights<false>(shared.weights[at.stage], group, work.first_row, ROWS, stage.full, policy, 0);
     load_bytes<false>(stage.weight_scales, problem.weight_scales_at(group, first_scale), scale_bytes, stage.full, policy, 0);
   }
-  if (problem.flags & 1) release_next_kernel();
+  release_next_kernel();  // DRAM is about to fall idle
 }
 
 // One warp's eight tokens of one group, on their way from global to shared memory.
@@ -156,7 +156,7 @@ INLINE void multiply(const Problem& problem, Shared& shared, Work work, int warp
     for (int k = 0; k < GROUP; k += 32) {
 #pragma unroll
       for (int slab = 0; slab < SLABS; ++slab) {
-        wgmma<false>(sums[slab], {weights + (slab * 64 * GROUP + k) / 16}, tokens + k / 16, k);
+        wgmma(sums[slab], weights + (slab * 64 * GROUP + k) / 16, tokens + k / 16, k);
       }
     }
     wgmma_commit();
@@ -214,7 +214,6 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_AN_SM) void hopper_decod
   __syncthreads();
   if constexpr (SPLITS > 1) cluster_arrive();
   wait_for_previous_kernel();
-  if (!(problem.flags & 1) && warp == 0) release_next_kernel();
 
   if (warp < 4) {
     multiply(problem, shared, work, warp);

@@ -17,7 +17,6 @@
 // empty[stage] completes on every consumer warp of the blocks that share loads, since a load overwrites all of them.
 //
 // Macros: those of problem.cuh; CONSUMERS, SLABS, PASSES, WIDTH, CLUSTER_M, CLUSTER_N, SPLITS, SHARED_BYTES;
-// TOKENS_IN_REGISTERS, to read a slab once for all passes;
 // OUT_BOXES a warp, of BOX_COLUMNS each, or 0 to store from registers; PAIRS.
 #include "hopper/split_sum.cuh"
 #include "hopper/store_strip.cuh"
@@ -27,7 +26,6 @@ constexpr int TILE_M = CONSUMERS * SLABS * 64, TILE_N = PASSES * WIDTH;
 constexpr int STEPS = SLABS * PASSES, VALUES = STEPS * WIDTH / 2, WARPS = 4 * CONSUMERS;
 constexpr int SHARERS = CLUSTER_M * CLUSTER_N, CLUSTER = SHARERS * SPLITS;
 static_assert(TILE_M % (8 * CLUSTER_N) == 0 && TILE_N % (8 * CLUSTER_M) == 0, "slices hold whole swizzle patterns");
-static_assert(!TOKENS_IN_REGISTERS || SLABS == 1);
 
 // Tiles start at multiples of TILE_N, so this many of their weight rows always share a scale.
 constexpr int SCALE_RUN = gcd(TILE_N, SCALE_ROWS);
@@ -38,12 +36,11 @@ constexpr int WEIGHT_SCALES = SCALES_ALIGNED ? TILE_N / PACKED_ROWS : 4 * ceil_d
 
 // A block asks for no more registers than it needs, so that the kernel that quantizes can run beside it.
 constexpr int COPIER_REGISTERS = CONSUMERS == 3 ? 32 : 40;
-constexpr int LIVE_REGISTERS = VALUES + WIDTH / 2 + 16 * TOKENS_IN_REGISTERS + (SCALE_ROWS == 1 ? 64 : 48);
+constexpr int LIVE_REGISTERS = VALUES + WIDTH / 2 + (SCALE_ROWS == 1 ? 64 : 48);
 constexpr int BLOCK_REGISTERS = 8 * least(ceil_div(CONSUMERS * least(LIVE_REGISTERS, 240) + COPIER_REGISTERS, 8 * (CONSUMERS + 1)),
                                           512 / 8 / (CONSUMERS + 1));
 constexpr int CONSUMER_REGISTERS = ((CONSUMERS + 1) * BLOCK_REGISTERS - COPIER_REGISTERS) / CONSUMERS / 8 * 8;
 
-constexpr int TURNS = UNROLL;
 struct Arguments {
   Problem problem;
   TensorMap tokens, out;
@@ -103,7 +100,7 @@ constexpr int TOKEN_SLICE = TILE_M / CLUSTER_N, WEIGHT_SLICE = TILE_N / CLUSTER_
 
 INLINE void copy_codes(const Arguments& arguments, Shared& shared, const Schedule& schedule) {
   const Problem& problem = arguments.problem;
-  const u64 policy = cache_policy(schedule.down == 1 && !(problem.flags & 4));
+  const u64 policy = cache_policy(schedule.down == 1);
   const int token_slice = schedule.cluster_n * TOKEN_SLICE, weight_slice = schedule.cluster_m * WEIGHT_SLICE;
   constexpr int ROW_OF_CLUSTER = ((1 << SHARERS) - 1) / ((1 << CLUSTER_M) - 1), COLUMN_OF_CLUSTER = (1 << CLUSTER_M) - 1;
   const u16 token_ranks = ROW_OF_CLUSTER << (schedule.split * SHARERS + schedule.cluster_m);
@@ -155,12 +152,11 @@ struct Multiplier {
   Cursor<STAGES> at;
   int scale_skip;                // scales at the start of a stage that belong to the tile before
   float scales[STEPS][RUNS][2];  // for this lane's two rows: the token's scale, times the weights' if they share one
-  RowOperand rows[GROUP / 32];
   u32 tokens, weights;
 
   INLINE Multiplier(Shared& shared, int warp, int first_sharer)
       : shared(shared), first_slab_row(warp / 4 * SLABS * 64), strip(first_slab_row + warp % 4 * 16),
-        first_sharer(first_sharer), rows{} {}
+        first_sharer(first_sharer) {}
 
   INLINE void read_scales(const Stage& stage, int step) {
 #pragma unroll
@@ -180,23 +176,12 @@ struct Multiplier {
     for (int step = 0; step < STEPS - 1; ++step) read_scales(shared.stages[at.stage], step);
   }
 
-  INLINE void read_tokens() {
-    if constexpr (TOKENS_IN_REGISTERS) {
-      const u32 place = swizzle((strip + lane_index() % 16) * GROUP + lane_index() / 16 * 16);
-#pragma unroll
-      for (int k = 0; k < GROUP; k += 32) {
-        load_matrices(rows[k / 32].words, shared_address(shared.tokens[at.stage]) + (place ^ k));
-      }
-    }
-  }
-
   INLINE void start(Sum<CODE> (&sums)[WIDTH / 2], int step) {
     pin(sums);
     wgmma_begin();
 #pragma unroll
     for (int k = 0; k < GROUP; k += 32) {
-      rows[k / 32].tile = tokens + (step / PASSES * 64 * GROUP + k) / 16;
-      wgmma<TOKENS_IN_REGISTERS>(sums, rows[k / 32], weights + (step % PASSES * WIDTH * GROUP + k) / 16, k);
+      wgmma(sums, tokens + (step / PASSES * 64 * GROUP + k) / 16, weights + (step % PASSES * WIDTH * GROUP + k) / 16, k);
     }
     wgmma_commit();
   }
@@ -214,8 +199,7 @@ struct Multiplier {
     scale_skip = SCALES_ALIGNED ? 0 : first_row / PACKED_ROWS % 4;
     shared.stages[at.stage].full.wait(at.lap);
     enter_stage();
-    read_tokens();
-#pragma unroll(TURNS)
+#pragma unroll 1
     for (; groups > 0; --groups) {
       Stage& stage = shared.stages[at.stage];
 #pragma unroll
@@ -237,7 +221,6 @@ struct Multiplier {
         }
         wgmma_wait<0>();
         pin(sums);
-        if (last) read_tokens();
         if (last && SCALE_RUN > 1) free(stage);
 
 #pragma unroll

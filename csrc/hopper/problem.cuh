@@ -30,7 +30,6 @@ struct Problem {
   int prefetch_groups;  // how many of its groups a block pulls into L2 while the previous kernel finishes
   int band;             // the prefill kernel walks this many rows of tiles side by side
   int weight_scale_stride;
-  int flags;
 
   INLINE const u8* weights_at(int group, int row) const { return weights + (i64(group) * n + row) * GROUP; }
 

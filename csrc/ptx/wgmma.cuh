@@ -35,28 +35,21 @@ INLINE void pin(T (&d)[COUNT]) {
   }
 }
 
-// The 64-row operand: a tile's descriptor, or a fragment in registers.
-struct RowOperand {
-  u32 tile;
-  u32 words[4];
-};
-
 // An asm statement needs its operands spelled out, so each width extends the lists of the one before. The other
 // operands come first, marked as written although they are not, so that their numbers do not depend on the width.
-#define SLOTS_8 "%7, %8, %9, %10"
-#define SLOTS_16 SLOTS_8 ", %11, %12, %13, %14"
-#define SLOTS_32 SLOTS_16 ", %15, %16, %17, %18, %19, %20, %21, %22"
-#define SLOTS_48 SLOTS_32 ", %23, %24, %25, %26, %27, %28, %29, %30"
-#define SLOTS_64 SLOTS_48 ", %31, %32, %33, %34, %35, %36, %37, %38"
-#define SLOTS_80 SLOTS_64 ", %39, %40, %41, %42, %43, %44, %45, %46"
-#define SLOTS_96 SLOTS_80 ", %47, %48, %49, %50, %51, %52, %53, %54"
-#define SLOTS_112 SLOTS_96 ", %55, %56, %57, %58, %59, %60, %61, %62"
-#define SLOTS_128 SLOTS_112 ", %63, %64, %65, %66, %67, %68, %69, %70"
-#define SLOTS_144 SLOTS_128 ", %71, %72, %73, %74, %75, %76, %77, %78"
-#define SLOTS_160 SLOTS_144 ", %79, %80, %81, %82, %83, %84, %85, %86"
-#define SLOTS_176 SLOTS_160 ", %87, %88, %89, %90, %91, %92, %93, %94"
-#define SLOTS_192 SLOTS_176 ", %95, %96, %97, %98, %99, %100, %101, %102"
-#define SLOTS_208 SLOTS_192 ", %103, %104, %105, %106, %107, %108, %109, %110"
+#define SLOTS_8 "%3, %4, %5, %6"
+#define SLOTS_16 SLOTS_8 ", %7, %8, %9, %10"
+#define SLOTS_32 SLOTS_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define SLOTS_48 SLOTS_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
+#define SLOTS_64 SLOTS_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
+#define SLOTS_80 SLOTS_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
+#define SLOTS_96 SLOTS_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
+#define SLOTS_112 SLOTS_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
+#define SLOTS_128 SLOTS_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define SLOTS_144 SLOTS_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
+#define SLOTS_160 SLOTS_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
+#define SLOTS_176 SLOTS_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
+#define SLOTS_192 SLOTS_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
 
 #define EIGHT(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define SUMS_8(C) C(d[0]), C(d[1]), C(d[2]), C(d[3])
@@ -72,29 +65,17 @@ struct RowOperand {
 #define SUMS_160(C) SUMS_144(C), EIGHT(C, 72)
 #define SUMS_176(C) SUMS_160(C), EIGHT(C, 80)
 #define SUMS_192(C) SUMS_176(C), EIGHT(C, 88)
-#define SUMS_208(C) SUMS_192(C), EIGHT(C, 96)
 
-#define WGMMA_FORM(N, TYPES, CONSTRAINT, A, SIGNS)                                                  \
-  asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %6, 0;\n"                            \
-               "mov.b64 a, {%0, " DESCRIPTOR_HIGH "}; mov.b64 b, {%5, " DESCRIPTOR_HIGH "};\n"                                          \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k32." TYPES                                  \
-               " {" SLOTS_##N "}, " A ", b, add" SIGNS "; }"                                       \
-               : "+r"(a.tile), "+r"(a.words[0]), "+r"(a.words[1]), "+r"(a.words[2]), "+r"(a.words[3]),  \
-                 "+r"(b), "+r"(add), SUMS_##N(CONSTRAINT))
+#define WGMMA(N, TYPES, CONSTRAINT, SIGNS)                                                                    \
+  asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %2, 0;\n"                                  \
+               "mov.b64 a, {%0, " DESCRIPTOR_HIGH "}; mov.b64 b, {%1, " DESCRIPTOR_HIGH "};\n"                \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k32." TYPES " {" SLOTS_##N "}, a, b, add" SIGNS "; }"  \
+               : "+r"(a), "+r"(b), "+r"(add), SUMS_##N(CONSTRAINT))
 
-#define DEFINE_WGMMA(N)                                                          \
-  template <bool A_IN_REGISTERS, class T>                                           \
-  INLINE void wgmma(T (&d)[N / 2], RowOperand a, u32 b, int add) {              \
-    if constexpr (same<T, float> && A_IN_REGISTERS) {                               \
-      WGMMA_FORM(N, "f32.e4m3.e4m3", "+f", "{%1, %2, %3, %4}", ", 1, 1");       \
-    } else if constexpr (same<T, float>) {                                          \
-      WGMMA_FORM(N, "f32.e4m3.e4m3", "+f", "a", ", 1, 1");                     \
-    } else if constexpr (A_IN_REGISTERS) {                                          \
-      WGMMA_FORM(N, "s32.s8.s8", "+r", "{%1, %2, %3, %4}", "");                 \
-    } else {                                                                        \
-      WGMMA_FORM(N, "s32.s8.s8", "+r", "a", "");                               \
-    }                                                                               \
-  }
+// With `add` zero, d starts afresh.
+#define DEFINE_WGMMA(N)                                                                                       \
+  INLINE void wgmma(float (&d)[N / 2], u32 a, u32 b, int add) { WGMMA(N, "f32.e4m3.e4m3", "+f", ", 1, 1"); }  \
+  INLINE void wgmma(int (&d)[N / 2], u32 a, u32 b, int add) { WGMMA(N, "s32.s8.s8", "+r", ""); }
 
-DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(48) DEFINE_WGMMA(64) DEFINE_WGMMA(80) DEFINE_WGMMA(96)
-DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144) DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192) DEFINE_WGMMA(208)
+DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
+DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144) DEFINE_WGMMA(160) DEFINE_WGMMA(192)

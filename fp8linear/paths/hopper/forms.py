@@ -1,23 +1,20 @@
-"""The shapes that the two Hopper kernels can be compiled in. The kernels' headers explain each field."""
+"""The shapes that the two Hopper kernels are compiled in. The kernels' headers explain each field."""
 
 from dataclasses import dataclass
 
 from ...schemes import ceil_div
 
-SM_SHARED_BYTES = 228 * 1024
+_SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # the driver keeps this much for each block
 
 
 @dataclass(frozen=True)
 class Decode:
-    """csrc/hopper_decode.cu. With `fused` it quantizes the tokens itself."""
+    """csrc/hopper_decode.cu."""
 
     tokens: int
     slabs: int
     splits: int
-    fused: bool = True
-    token_warps: int = 8
-    blocks_an_sm: int = 2
 
     kernel = "hopper_decode"
 
@@ -34,12 +31,23 @@ class Decode:
         return 64 * self.slabs
 
     @property
+    def token_warps(self) -> int:
+        return max(4, self.tokens // 4)
+
+    @property
+    def blocks_an_sm(self) -> int:
+        return 3 if self.token_warps == 4 else 2
+
+    @property
     def threads(self) -> int:
         return 32 * (5 + self.token_warps)
 
     @property
     def shared(self) -> int:
-        return SM_SHARED_BYTES // self.blocks_an_sm - _RESERVED_BYTES
+        return _SM_SHARED_BYTES // self.blocks_an_sm - _RESERVED_BYTES
+
+    def clusters(self, m: int, n: int) -> int:
+        return ceil_div(m, self.tokens) * ceil_div(n, 64 * self.slabs)
 
     def defines(self) -> dict[str, int]:
         return {
@@ -57,58 +65,70 @@ class Prefill:
     """csrc/hopper_prefill.cu."""
 
     consumers: int
-    slabs: int
-    passes: int
-    width: int
+    columns: int
     cluster_m: int = 1
-    cluster_n: int = 1
     splits: int = 1
-    tokens_in_registers: bool = False
-    unroll: int = 1
-    out_rounds: int = 1  # a tile leaves through shared memory in this many rounds; 0 stores it from registers
-    early: int = 2
-    shared: int = SM_SHARED_BYTES - _RESERVED_BYTES
 
     kernel = "hopper_prefill"
-    fused = False
+
+    @property
+    def passes(self) -> int:
+        return ceil_div(self.columns, 192)  # a wider step would not fit the registers beside the totals
 
     @property
     def tile(self) -> tuple[int, int]:
-        return 64 * self.consumers * self.slabs, self.passes * self.width
+        return 64 * self.consumers, self.columns
 
     @property
     def cluster(self) -> int:
-        return self.cluster_m * self.cluster_n * self.splits
+        return self.cluster_m * self.splits
 
     @property
     def weight_slice(self) -> int:
-        return self.tile[1] // self.cluster_m
+        return self.columns // self.cluster_m
 
     @property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
 
     @property
+    def shared(self) -> int:
+        """All but the widest tiles leave room for a few blocks of the next layer's quantizer."""
+        return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.columns > 320 else 6)
+
+    @property
     def box_columns(self) -> int:
-        return next(columns for columns in (64, 32, 16) if self.tile[1] % columns == 0)
+        return next(columns for columns in (64, 32, 16) if self.columns % columns == 0)
+
+    def clusters(self, m: int, n: int) -> int:
+        return ceil_div(m, 64 * self.consumers * self.cluster_m) * ceil_div(n, self.columns)
 
     def defines(self) -> dict[str, int]:
-        boxes = self.slabs * self.tile[1] // self.box_columns
         return {
             "CONSUMERS": self.consumers,
-            "SLABS": self.slabs,
+            "SLABS": 1,
+            "CLUSTER_N": 1,
+            "EARLY": 2,
             "PASSES": self.passes,
-            "WIDTH": self.width,
+            "WIDTH": self.columns // self.passes,
             "CLUSTER_M": self.cluster_m,
-            "CLUSTER_N": self.cluster_n,
             "SPLITS": self.splits,
-            "TOKENS_IN_REGISTERS": self.tokens_in_registers,
-            "UNROLL": self.unroll,
-            "OUT_BOXES": self.out_rounds and ceil_div(boxes, self.out_rounds),
+            "OUT_BOXES": self.columns // self.passes // self.box_columns,
             "BOX_COLUMNS": self.box_columns,
-            "EARLY": self.early,
             "SHARED_BYTES": self.shared,
         }
 
 
 Form = Decode | Prefill
+
+FORMS: tuple[Form, ...] = (
+    *(
+        Decode(tokens, slabs, splits)
+        for tokens, slabs in ((8, 1), (8, 2), (16, 1), (16, 2), (32, 1))
+        for splits in (1, 2, 4, 8)
+    ),
+    *(Prefill(1, columns, cluster_m) for columns in (32, 64, 96, 128, 192) for cluster_m in (1, 2)),
+    *(Prefill(2, columns, cluster_m) for columns in (64, 96, 128, 144, 160, 192, 256) for cluster_m in (1, 2)),
+    *(Prefill(consumers, columns, 1, splits) for consumers in (1, 2) for columns in (64, 96, 128) for splits in (2, 4)),
+    *(Prefill(2, columns, 2, 2) for columns in (128, 160)),
+)

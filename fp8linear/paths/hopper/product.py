@@ -1,4 +1,4 @@
-"""Turns a plan into launches."""
+"""Turns the planner's choice into launches."""
 
 import struct
 from typing import NamedTuple
@@ -12,20 +12,22 @@ from ...schemes import GROUP, ceil_div, round_up
 from ..base import Layout, Product, Signature
 from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
 from . import planner, weight_scales
-from .forms import Decode, Form, Prefill
+from .forms import Decode, Form
 from .packing import split_width
-from .planner import Plan
 
 TARGET = "sm_90a"
 
-_PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP7i12x")  # csrc/hopper/problem.cuh
+_PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP6i16x")  # csrc/hopper/problem.cuh
 _NO_MAP = bytes(128)
+_PREFETCH_BYTES = 4.5e6  # what DRAM delivers between one kernel's last load and the next one's first
+_BAND_TOKENS = 4096
 
 
 class _Step(NamedTuple):
     """All that a call needs for one number of tokens."""
 
-    plan: Plan
+    weight_slice: int
+    schedule: tuple[int, int]  # Problem's prefetch_groups and band
     launch: driver.Launch
     quantize: driver.Launch | None
     prefetch_bytes: tuple[int, int]  # of codes and of scales, by the kernel that quantizes
@@ -36,7 +38,7 @@ def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
     """The kernel for `form`. N and K are arguments, so layers of all shapes share it."""
     code = layout.scheme.code_dtype
     defines: dict[str, int | str] = {
-        "INPUT": C_TYPES[signature.input if form.fused else code],
+        "INPUT": C_TYPES[signature.input if isinstance(form, Decode) else code],
         "CODE": C_TYPES[code],
         "OUTPUT": C_TYPES[signature.output],
         "BIAS": C_TYPES[signature.bias],
@@ -45,22 +47,22 @@ def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
         **form.defines(),
     }
     if isinstance(form, Decode):
-        defines["ALIGNED"] = not form.fused or is_aligned(layout.k, layout.offset)
+        defines["ALIGNED"] = signature.input == code or is_aligned(layout.k, layout.offset)
     else:
         defines["PAIRS"] = layout.n % 2 == 0
-        if not _has_outbox(form, layout, signature):
+        if not _has_outbox(layout, signature):
             defines["OUT_BOXES"] = 0
     return Source.of(form.kernel, TARGET, defines)
 
 
-def _has_outbox(form: Prefill, layout: Layout, signature: Signature) -> bool:
-    return form.out_rounds > 0 and signature.output.itemsize == 2 and layout.n % 8 == 0
+def _has_outbox(layout: Layout, signature: Signature) -> bool:
+    return signature.output.itemsize == 2 and layout.n % 8 == 0
 
 
 class HopperProduct(Product):
-    def __init__(self, layout: Layout, signature: Signature, index: int, plan: Plan | None = None) -> None:
-        """`plan` overrides the planner, for tests and tuning."""
-        self._layout, self._signature, self._index, self._forced = layout, signature, index, plan
+    def __init__(self, layout: Layout, signature: Signature, index: int, form: Form | None = None) -> None:
+        """`form` overrides the planner, for tests and tuning."""
+        self._layout, self._signature, self._index, self._forced = layout, signature, index, form
         self._n, self._k, self._offset = layout.n, layout.k, layout.offset
         self._groups = ceil_div(layout.offset + layout.k, GROUP)
         self._whole, self._tail = split_width(layout.k, layout.offset)
@@ -69,13 +71,15 @@ class HopperProduct(Product):
         self._takes_codes = signature.input.itemsize == 1
         source = torch.bfloat16 if self._takes_codes else signature.input
         self._quantizer = Quantizer(TARGET, source, layout.scheme.code_dtype, layout.k, layout.offset, index)
+        sms = torch.cuda.get_device_properties(index).multi_processor_count
+        self._problem = (layout.n, self._groups, sms, layout.batch_invariant)
         self._steps: dict[int, _Step] = {}
         self._prepared = False
 
     def prepare(self) -> None:
         if self._prepared:
             return
-        forms = [self._forced.form] if self._forced else self._planner().forms
+        forms = [self._forced] if self._forced else planner.forms_for(*self._problem)
         sources = [source_of(form, self._layout, self._signature) for form in forms]
         driver.load(sources + ([] if self._takes_codes else self._quantizer.sources), self._index)
         self._prepared = True
@@ -126,11 +130,11 @@ class HopperProduct(Product):
         out: torch.Tensor,
     ) -> None:
         """`tokens` is a struct Tokens, then the address and the two strides of their scales."""
-        n, index, plan, out_address = self._n, self._index, step.plan, out.data_ptr()
+        n, index, out_address = self._n, self._index, out.data_ptr()
         tail = _NO_MAP
         if self._tail:
             start = weights[0] + self._whole * n * GROUP
-            tail = driver.tensor_map(index, start, 1, n, self._tail, self._tail, plan.form.weight_slice, GROUP)
+            tail = driver.tensor_map(index, start, 1, n, self._tail, self._tail, step.weight_slice, GROUP)
         if bias is not None:
             bias = bias.contiguous()
         arguments = _PROBLEM.pack(
@@ -142,10 +146,8 @@ class HopperProduct(Product):
             n,
             self._groups,
             self._whole,
-            plan.prefetch_groups,
-            plan.band,
+            *step.schedule,
             self._scale_stride,
-            plan.flags,
         )
         if step.boxes:
             address, stride, m, width = tokens[:4]
@@ -156,29 +158,26 @@ class HopperProduct(Product):
             )
         step.launch(arguments)
 
-    def _planner(self) -> planner.Planner:
-        sms = torch.cuda.get_device_properties(self._index).multi_processor_count
-        return planner.planner_for(self._layout, self._takes_codes, sms)
-
     def _step(self, m: int) -> _Step:
-        plan = self._forced or self._planner().plan(m)
-        form = plan.form
+        form = self._forced or planner.form_for(m, *self._problem)
         (kernel,) = driver.load([source_of(form, self._layout, self._signature)], self._index)
         tile_m, tile_n = form.tile
-        boxes = None
+        head = round(_PREFETCH_BYTES / (self._n * GROUP))  # groups that the first kernel to start prefetches
+        quantize = boxes = None
         if isinstance(form, Decode):
-            grid = ceil_div(self._n, tile_n) * form.splits, ceil_div(m, tile_m)
+            grid, band = (ceil_div(self._n, tile_n) * form.splits, ceil_div(m, tile_m)), 1
         else:
-            clusters = ceil_div(m, tile_m * form.cluster_m) * ceil_div(self._n, tile_n * form.cluster_n)
+            clusters = form.clusters(m, self._n)
             if form.splits == 1:
                 clusters = min(clusters, kernel.resident_clusters(form.threads, form.shared, form.cluster))
-            grid = clusters * form.cluster, 1
-            boxes = tile_m // form.cluster_n, form.box_columns * _has_outbox(form, self._layout, self._signature)
+            grid, band = (clusters * form.cluster, 1), _BAND_TOKENS // (tile_m * form.cluster_m)
+            boxes = tile_m, form.box_columns * _has_outbox(self._layout, self._signature)
+            quantize = None if self._takes_codes else self._quantizer.launch_for(m, deep=False)
         launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)
-        quantize = None if form.fused or self._takes_codes else self._quantizer.launch_for(m, plan.deep)
-        groups = min(plan.quantizer_prefetch_groups, self._whole)
-        scale_bytes = 4 * groups * self._scale_stride
+        schedule = 0 if quantize else ceil_div(head, form.splits), band
+        head = min(head, self._whole) if m <= 256 else 0  # more tokens keep DRAM busy by themselves
+        prefetch = head * self._n * GROUP, 4 * head * self._scale_stride
         if len(self._steps) > 16384:
             self._steps.clear()
-        step = self._steps[m] = _Step(plan, launch, quantize, (groups * self._n * GROUP, scale_bytes), boxes)
+        step = self._steps[m] = _Step(form.weight_slice, schedule, launch, quantize, prefetch, boxes)
         return step
