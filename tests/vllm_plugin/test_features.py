@@ -21,8 +21,7 @@ FUSE = {"fuse_inputs": ["proj"]}
 
 
 @pytest.mark.parametrize(("options", "operator"), [(None, "linear"), (FUSE, "linear_quantized")])
-def test_one_traced_graph_serves_every_batch(options, operator, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+def test_one_traced_graph_serves_every_batch(options, operator):
     tensors = stored(proj=random_weight(192, 256)) | {"proj.bias": torch.randn(192).bfloat16()}
     model = OneLayer(column(256, 192, bias=True), dialect_config(FP8, options)).load(tensors)
     torch.compiler.reset()
@@ -30,7 +29,8 @@ def test_one_traced_graph_serves_every_batch(options, operator, monkeypatch):
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     for tokens in (8, 3, 5, 127, 129):
         x = torch.randn(tokens, 256).bfloat16()
-        assert torch.equal(compiled(x), model(x))
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            assert torch.equal(compiled(x), model(x))
     assert f"torch.ops.fp8linear.{operator}(" in backend.graphs[-1].code
 
 

@@ -140,17 +140,29 @@ def test_a_dropped_model_is_freed():
     assert layer() is None
 
 
-def test_one_line_is_logged_when_the_last_layer_has_loaded(caplog, monkeypatch):
+@pytest.fixture
+def log(caplog, monkeypatch):
     logger = logging.getLogger("vllm.fp8linear")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
+    return lambda: [line for line in caplog.messages if line.startswith("fp8linear:")]
+
+
+def test_one_line_is_logged_when_the_last_layer_has_loaded(log):
     config, tensors = dialect_config(), stored(proj=random_weight(1024, 1024))
     first, second = OneLayer(column(1024, 1024), config), OneLayer(column(1024, 1024), config)
     first.load(tensors)
-    assert "fp8linear:" not in caplog.text
+    assert log() == []
     second.load(tensors).load({})
-    assert [line for line in caplog.messages if "fp8linear:" in line] == [
+    assert log() == [
         "fp8linear: 2 linear layers run fp8-block on path reference (the layer is not on an NVIDIA GPU); "
         "their weights take 2.0 MiB, saving 2.0 MiB"
     ]
+
+
+def test_a_pattern_that_matches_nothing_is_reported(log):
+    config = dialect_config(FP8, {"ignore": ["porj"], "fuse_inputs": ["proj"]})
+    OneLayer(column(128, 8), config).load(stored(proj=random_weight(8, 128)))
+    assert "1 take inputs quantized by vLLM" in log()[0]
+    assert "the patterns ['porj'] in the options match no layer" in log()[1]

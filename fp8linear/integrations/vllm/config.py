@@ -116,6 +116,9 @@ class PluginConfig(QuantizationConfig):
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
 
+        known_as = [prefix, *parts_of(prefix, self.packed_modules_mapping)]
+        for pattern in (*self.options.ignore, *self.options.fuse_inputs):
+            self.report.tried(pattern, self.renames.match([pattern], known_as))
         with about(prefix):
             if isinstance(layer, LinearBase):
                 return self._linear_method(prefix)

@@ -1,4 +1,4 @@
-"""The one line that the plugin logs when a model has loaded."""
+"""What the plugin logs when a model has loaded."""
 
 import logging
 from collections import Counter
@@ -20,6 +20,7 @@ class Report:
         self._waiting: WeakSet[Any] = WeakSet()  # models build some layers only to drop them
         self._layers: Counter[tuple[str, str, str]] = Counter()
         self._handed_over: dict[str, str] = {}
+        self._patterns: dict[str, bool] = {}
         self._bytes = self._unquantized_bytes = self._fused = 0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -29,6 +30,9 @@ class Report:
     def expect(self, layer: torch.nn.Module) -> None:
         if torch.get_default_device().type != "meta":  # where vLLM builds the towers that it will not load
             self._waiting.add(layer)
+
+    def tried(self, pattern: str, matched: bool) -> None:
+        self._patterns[pattern] = matched or self._patterns.get(pattern, False)
 
     def hand_over(self, what: str, method: Any) -> None:
         if method is not None and "Unquantized" not in type(method).__name__:
@@ -58,6 +62,9 @@ class Report:
             facts.append(f"{self._fused} take inputs quantized by vLLM")
         facts += [f"{what} go to vLLM's {method}" for what, method in self._handed_over.items()]
         logger.info("fp8linear: %s", "; ".join(facts))
+        if idle := [pattern for pattern, matched in self._patterns.items() if not matched]:
+            # Not an error, since another pipeline stage may hold the layer.
+            logger.warning("fp8linear: the patterns %s in the options match no layer here; check their spelling", idle)
         self._layers.clear()
         self._bytes = self._unquantized_bytes = self._fused = 0
 
