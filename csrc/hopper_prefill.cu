@@ -1,49 +1,48 @@
 // The product for many tokens, which arrive as codes.
 //
-//                    PASSES x WIDTH weight rows        One wgmma step covers a slab of 64 tokens by one pass.
-//                    +----------+----------+
-//     consumer 0     |  step 0  |  step 1  |  SLABS    A cluster is CLUSTER_M x CLUSTER_N tiles by SPLITS shares of K.
-//                    +----------+----------+  x 64     Each block loads a slice of its tokens for its whole row of
-//     consumer 1     |  step 0  |  step 1  |  tokens   the cluster, and a slice of its weights for its whole column.
-//                    +----------+----------+
+//                    PASSES x WIDTH weight rows       A cluster is SHARERS tiles, one above the other, by SPLITS
+//                    +----------+----------+          shares of K. Its tiles need the same weights, so each block
+//     consumer 0     |  pass 0  |  pass 1  |  64      loads a slice of them for all.
+//                    +----------+----------+  tokens
+//     consumer 1     |  pass 0  |  pass 1  |  each    Without a split, clusters stay resident and take tiles in
+//                    +----------+----------+          turn. With one, a cluster has a single turn.
 //
-// Without a split, clusters stay resident and take tiles in turn. With one, a cluster has a single tile.
-//
-//   consumer warpgroups   per step: four wgmmas over one group of K into scratch registers, then one FMA a value adds
-//                         them, scaled, to FP32 totals while the tensor cores serve the other warpgroup
-//   last warpgroup        one thread starts all copies; it gives its registers to the consumers
+//   consumer warpgroups   a pass is four wgmmas over one group of K into scratch registers; then one FMA a value adds
+//                         them, scaled, to FP32 totals, while the tensor cores serve the other warpgroup
+//   last warpgroup        one thread starts every copy; the warpgroup gives its registers to the consumers
 //
 // full[stage] completes on the bytes of the codes and their scales.
-// empty[stage] completes on every consumer warp of the blocks that share loads, since a load overwrites all of them.
+// empty[stage] completes on every consumer warp of the blocks that share weights, since a load overwrites them all.
 //
-// Macros: those of problem.cuh; CONSUMERS, SLABS, PASSES, WIDTH, CLUSTER_M, CLUSTER_N, SPLITS, SHARED_BYTES;
-// OUT_BOXES a warp, of BOX_COLUMNS each, or 0 to store from registers; PAIRS.
+// Macros: those of problem.cuh; CONSUMERS, PASSES, WIDTH, SHARERS, SPLITS, SHARED_BYTES;
+// BOX_COLUMNS of output that leave in one copy, or 0 to store from registers; PAIRS, if N is even.
 #include "hopper/split_sum.cuh"
 #include "hopper/store_strip.cuh"
 #include "ptx/wgmma.cuh"
 
-constexpr int TILE_M = CONSUMERS * SLABS * 64, TILE_N = PASSES * WIDTH;
-constexpr int STEPS = SLABS * PASSES, VALUES = STEPS * WIDTH / 2, WARPS = 4 * CONSUMERS;
-constexpr int SHARERS = CLUSTER_M * CLUSTER_N, CLUSTER = SHARERS * SPLITS;
-static_assert(TILE_M % (8 * CLUSTER_N) == 0 && TILE_N % (8 * CLUSTER_M) == 0, "slices hold whole swizzle patterns");
+constexpr int TILE_M = CONSUMERS * 64, TILE_N = PASSES * WIDTH, WEIGHT_SLICE = TILE_N / SHARERS;
+constexpr int VALUES = TILE_N / 2, WARPS = 4 * CONSUMERS, CLUSTER = SHARERS * SPLITS;
+static_assert(WIDTH % 16 == 0 && TILE_N % (8 * SHARERS) == 0, "slices hold whole swizzle patterns");
 
-// Tiles start at multiples of TILE_N, so this many of their weight rows always share a scale.
-constexpr int SCALE_RUN = gcd(TILE_N, SCALE_ROWS);
+// Passes start at multiples of WIDTH, so runs of this many of their weight rows always share a scale.
+constexpr int SCALE_RUN = gcd(WIDTH, SCALE_ROWS);
 
 // A copy starts and ends on 16 bytes, so it may bring a few scales of the tiles on either side.
 constexpr bool SCALES_ALIGNED = TILE_N / PACKED_ROWS % 4 == 0;
 constexpr int WEIGHT_SCALES = SCALES_ALIGNED ? TILE_N / PACKED_ROWS : 4 * ceil_div(TILE_N / PACKED_ROWS + 3, 4);
 
-// A block asks for no more registers than it needs, so that the kernel that quantizes can run beside it.
-constexpr int COPIER_REGISTERS = CONSUMERS == 3 ? 32 : 40;
-constexpr int LIVE_REGISTERS = VALUES + WIDTH / 2 + (SCALE_ROWS == 1 ? 64 : 48);
-constexpr int BLOCK_REGISTERS = 8 * least(ceil_div(CONSUMERS * least(LIVE_REGISTERS, 240) + COPIER_REGISTERS, 8 * (CONSUMERS + 1)),
-                                          512 / 8 / (CONSUMERS + 1));
-constexpr int CONSUMER_REGISTERS = ((CONSUMERS + 1) * BLOCK_REGISTERS - COPIER_REGISTERS) / CONSUMERS / 8 * 8;
+// A block asks for no more registers than it needs, so that the next layer's quantizer can start beside it.
+constexpr int COPIER_REGISTERS = 40, WARPGROUPS = CONSUMERS + 1;
+constexpr int WANTED_REGISTERS = least(240, VALUES + WIDTH / 2 + (SCALE_ROWS == 1 ? 64 : 48));
+constexpr int BLOCK_REGISTERS =
+    8 * least(ceil_div(CONSUMERS * WANTED_REGISTERS + COPIER_REGISTERS, 8 * WARPGROUPS), 512 / 8 / WARPGROUPS);
+constexpr int CONSUMER_REGISTERS = (WARPGROUPS * BLOCK_REGISTERS - COPIER_REGISTERS) / CONSUMERS / 8 * 8;
 
 struct Arguments {
   Problem problem;
-  TensorMap tokens, out;
+  TensorMap tokens;
+  TensorMap last_tokens;  // boxes as tall as the last tile: the copy engine is slow to fill an overhang with zeros
+  TensorMap out;
 };
 
 struct alignas(16) Stage {
@@ -53,36 +52,34 @@ struct alignas(16) Stage {
 };
 
 using Splits = SplitSum<SPLITS, WARPS, VALUES>;
-using Out = Outbox<BOX_COLUMNS, OUT_BOXES ? OUT_BOXES : 1>;
-constexpr int OUT_BYTES = OUT_BOXES ? WARPS * sizeof(Out) : 16;
-constexpr int STAGES = (SHARED_BYTES - OUT_BYTES - sizeof(Splits) - 16) / ((TILE_M + TILE_N) * GROUP + sizeof(Stage));
+using Out = Outbox<BOX_COLUMNS, WIDTH>;
+constexpr int STAGE_BYTES = (TILE_M + TILE_N) * GROUP + sizeof(Stage);
+constexpr int STAGES = (SHARED_BYTES - WARPS * sizeof(Out) - sizeof(Splits) - 32) / STAGE_BYTES;
 
 struct Shared {
   u8 tokens[STAGES][TILE_M * GROUP];
   u8 weights[STAGES][TILE_N * GROUP];
-  u8 outboxes[OUT_BYTES];
+  Out outboxes[WARPS];
   Stage stages[STAGES];
   Splits splits;
 };
-static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
+static_assert(STAGES >= 3 && sizeof(Shared) <= SHARED_BYTES);
 
 // This block's place in its cluster, and the tiles that it takes.
 struct Schedule {
-  int cluster_m, cluster_n, split, down, across, band;
+  int sharer, split, down, across, band;
 
   INLINE explicit Schedule(const Problem& problem)
-      : cluster_m(blockIdx.x % CLUSTER_M),
-        cluster_n(blockIdx.x / CLUSTER_M % CLUSTER_N),
+      : sharer(blockIdx.x % SHARERS),
         split(blockIdx.x / SHARERS % SPLITS),
-        down(ceil_div(problem.tokens.rows, TILE_M * CLUSTER_M)),
-        across(ceil_div(problem.n, TILE_N * CLUSTER_N)),
+        down(ceil_div(problem.tokens.rows, TILE_M * SHARERS)),
+        across(ceil_div(problem.n, TILE_N)),
         band(problem.band) {}
 
-  // Going down a band before going across keeps the tokens and weights that are in use at one time within L2.
+  // A tile's first token and first weight row. Going down a band before going across keeps the band's tokens in L2.
   INLINE int2 corner(u32 turn) const {
     const u32 top = turn / (band * across) * band, within = turn - top * across, height = min(band, down - int(top));
-    return {int((top + within % height) * CLUSTER_M + cluster_m) * TILE_M,
-            int(within / height * CLUSTER_N + cluster_n) * TILE_N};
+    return {int((top + within % height) * SHARERS + sharer) * TILE_M, int(within / height) * TILE_N};
   }
 
   template <class Visit>
@@ -96,39 +93,33 @@ struct Schedule {
   }
 };
 
-constexpr int TOKEN_SLICE = TILE_M / CLUSTER_N, WEIGHT_SLICE = TILE_N / CLUSTER_M;
-
-INLINE void copy_codes(const Arguments& arguments, Shared& shared, const Schedule& schedule) {
+INLINE void copy_tiles(const Arguments& arguments, Shared& shared, const Schedule& schedule) {
   const Problem& problem = arguments.problem;
-  const u64 policy = cache_policy(schedule.down == 1);
-  const int token_slice = schedule.cluster_n * TOKEN_SLICE, weight_slice = schedule.cluster_m * WEIGHT_SLICE;
-  constexpr int ROW_OF_CLUSTER = ((1 << SHARERS) - 1) / ((1 << CLUSTER_M) - 1), COLUMN_OF_CLUSTER = (1 << CLUSTER_M) - 1;
-  const u16 token_ranks = ROW_OF_CLUSTER << (schedule.split * SHARERS + schedule.cluster_m);
-  const u16 weight_ranks = COLUMN_OF_CLUSTER << (schedule.split * SHARERS + schedule.cluster_n * CLUSTER_M);
+  const u64 weight_policy = cache_policy(schedule.down == 1), keep = cache_policy(false);
+  const int slice = schedule.sharer * WEIGHT_SLICE;
+  const u16 ranks = ((1 << SHARERS) - 1) << schedule.split * SHARERS;
 
   Cursor<STAGES> at;
-  const u64 keep = cache_policy(false);
   schedule.for_each_tile([&](int first_token, int first_row) {
+    const int tokens = max(0, min(TILE_M, problem.tokens.rows - first_token));
+    const TensorMap& token_map = tokens == TILE_M ? arguments.tokens : arguments.last_tokens;
     const int first_scale = first_row / PACKED_ROWS & ~3;
     const u32 weight_scale_bytes = problem.weight_scale_bytes(first_scale, WEIGHT_SCALES);
-    const u32 token_scale_bytes = 16 * ceil_div(max(0, min(TILE_M, problem.tokens.rows - first_token)), 4);
-    const u32 fixed_bytes = TILE_M * GROUP + token_scale_bytes + weight_scale_bytes;
+    const u32 token_scale_bytes = 16 * ceil_div(tokens, 4);
+    const u32 other_bytes = tokens * GROUP + token_scale_bytes + weight_scale_bytes;
 #pragma unroll 1
     for (int group = schedule.split; group < problem.groups; group += SPLITS, at.advance()) {
       Stage& stage = shared.stages[at.stage];
       stage.empty.wait(at.lap ^ 1);
-      stage.full.arrive_expecting(fixed_bytes + problem.weight_bytes(group, first_row, TILE_N));
-      problem.load_weights<(CLUSTER_M > 1)>(shared.weights[at.stage] + weight_slice * GROUP, group,
-                                            first_row + weight_slice, WEIGHT_SLICE, stage.full, policy, weight_ranks);
-      load_box<(CLUSTER_N > 1)>(shared.tokens[at.stage] + token_slice * GROUP, arguments.tokens, group * GROUP,
-                                first_token + token_slice, stage.full, token_ranks);
-      if (weight_scale_bytes) {
-        const float* from = problem.weight_scales_at(group, first_scale);
-        load_bytes<false>(stage.weight_scales, from, weight_scale_bytes, stage.full, keep, 0);
-      }
-      if (token_scale_bytes) {
-        const float* from = problem.token_scales + group * problem.token_scale_group_stride + first_token;
-        load_bytes<false>(stage.token_scales, from, token_scale_bytes, stage.full, keep, 0);
+      stage.full.arrive_expecting(problem.weight_bytes(group, first_row, TILE_N) + other_bytes);
+      problem.load_weights<(SHARERS > 1)>(shared.weights[at.stage] + slice * GROUP, group, first_row + slice,
+                                          WEIGHT_SLICE, stage.full, weight_policy, ranks);
+      const float* weight_scales = problem.weight_scales_at(group, first_scale);
+      load_bytes<false>(stage.weight_scales, weight_scales, weight_scale_bytes, stage.full, keep, 0);
+      if (tokens > 0) {
+        const float* token_scales = problem.token_scales + group * problem.token_scale_group_stride + first_token;
+        load_box<false>(shared.tokens[at.stage], token_map, group * GROUP, first_token, stage.full, 0);
+        load_bytes<false>(stage.token_scales, token_scales, token_scale_bytes, stage.full, keep, 0);
       }
     }
   });
@@ -141,48 +132,43 @@ INLINE void copy_codes(const Arguments& arguments, Shared& shared, const Schedul
 
 // One warp's product over its share of K.
 //
-// While a warpgroup adds a step to its totals, the tensor cores have only the other's step to work on, and idle if
-// this one is late with its next. So all else that a step needs is done in the shadow of the group's last wgmmas:
-// waiting for the next stage, and reading scales.
+// While a warpgroup adds a pass to its totals, the tensor cores have only the other's pass to work on, and idle if
+// this one is late with its next. So all else that a pass needs is done in the shadow of the group's last wgmmas:
+// waiting for the next stage, reading scales and working out descriptors.
 struct Multiplier {
-  static constexpr int RUNS = WIDTH / gcd(WIDTH, SCALE_RUN == 1 ? WIDTH : SCALE_RUN);  // of columns, in a step
+  static constexpr int RUNS = SCALE_ROWS == 1 ? 1 : WIDTH / SCALE_RUN;
 
   Shared& shared;
-  const int first_slab_row, strip, first_sharer;
+  const int warp, first_sharer;
   Cursor<STAGES> at;
-  int scale_skip;                // scales at the start of a stage that belong to the tile before
-  float scales[STEPS][RUNS][2];  // for this lane's two rows: the token's scale, times the weights' if they share one
+  int scale_skip;                 // scales at the start of a stage that belong to the tile before
+  float scales[PASSES][RUNS][2];  // for this lane's two tokens: their scale, times the weights' if a run shares one
   u32 tokens, weights;
 
-  INLINE Multiplier(Shared& shared, int warp, int first_sharer)
-      : shared(shared), first_slab_row(warp / 4 * SLABS * 64), strip(first_slab_row + warp % 4 * 16),
-        first_sharer(first_sharer) {}
-
-  INLINE void read_scales(const Stage& stage, int step) {
+  INLINE void read_scales(const Stage& stage, int pass) {
 #pragma unroll
     for (int i = 0; i < 2 * RUNS; ++i) {
-      const int column = (step % PASSES * WIDTH + i / 2 * (WIDTH / RUNS)) / SCALE_RUN * SCALE_RUN;
-      const float token = stage.token_scales[step / PASSES * 64 + strip + lane_index() / 4 + i % 2 * 8];
-      scales[step][i / 2][i % 2] = SCALE_RUN == 1 ? token : token * stage.weight_scales[scale_skip + column / PACKED_ROWS];
+      float& scale = scales[pass][i / 2][i % 2];
+      scale = stage.token_scales[warp * 16 + lane_index() / 4 + i % 2 * 8];
+      if (SCALE_ROWS > 1) scale *= stage.weight_scales[scale_skip + (pass * WIDTH + i / 2 * SCALE_RUN) / PACKED_ROWS];
     }
   }
 
-  // Readies the stage at the cursor, which is full, for all but its last step.
+  // Waits for the stage at the cursor, and readies it for all but its last pass.
   INLINE void enter_stage() {
-    tokens = describe_tile(shared.tokens[at.stage] + first_slab_row * GROUP);
+    shared.stages[at.stage].full.wait(at.lap);
+    tokens = describe_tile(shared.tokens[at.stage] + warp / 4 * 64 * GROUP);
     weights = describe_tile(shared.weights[at.stage]);
     asm volatile("" : "+r"(tokens), "+r"(weights));  // or the compiler works them out at the top of the loop
 #pragma unroll
-    for (int step = 0; step < STEPS - 1; ++step) read_scales(shared.stages[at.stage], step);
+    for (int pass = 0; pass < PASSES - 1; ++pass) read_scales(shared.stages[at.stage], pass);
   }
 
-  INLINE void start(Sum<CODE> (&sums)[WIDTH / 2], int step) {
+  INLINE void start(Sum<CODE> (&sums)[WIDTH / 2], int pass) {
     pin(sums);
     wgmma_begin();
 #pragma unroll
-    for (int k = 0; k < GROUP; k += 32) {
-      wgmma(sums, tokens + (step / PASSES * 64 * GROUP + k) / 16, weights + (step % PASSES * WIDTH * GROUP + k) / 16, k);
-    }
+    for (int k = 0; k < GROUP; k += 32) wgmma(sums, tokens + k / 16, weights + (pass * WIDTH * GROUP + k) / 16, k);
     wgmma_commit();
   }
 
@@ -195,71 +181,60 @@ struct Multiplier {
     }
   }
 
+  // Waits for a pass and adds it to `totals`. After the group's last, frees the stage.
+  INLINE void finish(Sum<CODE> (&sums)[WIDTH / 2], int pass, Stage& stage, float* totals) {
+    constexpr int AHEAD = 2;  // scales of single rows are read this many 16-column steps before their use
+    const float4* row_scales = reinterpret_cast<float4*>(stage.weight_scales + pass * WIDTH) + lane_index() % 4;
+    float4 own[WIDTH / 16];
+#pragma unroll
+    for (int j = 0; SCALE_ROWS == 1 && j < AHEAD; ++j) own[j] = row_scales[4 * j];
+    wgmma_wait<0>();
+    pin(sums);
+    if (pass == PASSES - 1 && SCALE_ROWS > 1) free(stage);
+#pragma unroll
+    for (int j = 0; j < WIDTH / 16; ++j) {
+      if (SCALE_ROWS == 1 && j + AHEAD < WIDTH / 16) own[j + AHEAD] = row_scales[4 * (j + AHEAD)];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float scale = scales[pass][16 * j * RUNS / WIDTH][i / 2 % 2];
+        if constexpr (SCALE_ROWS == 1) scale *= i < 4 ? (i % 2 ? own[j].y : own[j].x) : (i % 2 ? own[j].w : own[j].z);
+        totals[8 * j + i] = fmaf(float(sums[8 * j + i]), scale, totals[8 * j + i]);
+      }
+    }
+    if (pass == PASSES - 1 && SCALE_ROWS == 1) free(stage);
+  }
+
   INLINE void multiply(float (&totals)[VALUES], int first_row, int groups) {
     scale_skip = SCALES_ALIGNED ? 0 : first_row / PACKED_ROWS % 4;
-    shared.stages[at.stage].full.wait(at.lap);
     enter_stage();
 #pragma unroll 1
     for (; groups > 0; --groups) {
       Stage& stage = shared.stages[at.stage];
 #pragma unroll
-      for (int step = 0; step < STEPS; ++step) {
-        const bool last = step == STEPS - 1;
+      for (int pass = 0; pass < PASSES; ++pass) {
         Sum<CODE> sums[WIDTH / 2];
-        start(sums, step);
-        if (last) {
+        start(sums, pass);
+        if (pass == PASSES - 1) {
           at.advance();
-          if (groups > 1) shared.stages[at.stage].full.wait(at.lap);
-          read_scales(stage, step);
-          enter_stage();
+          if (groups > 1) enter_stage();
+          read_scales(stage, pass);
         }
-        const float4* own_scales = reinterpret_cast<float4*>(stage.weight_scales + step % PASSES * WIDTH) + lane_index() % 4;
-        float4 own[WIDTH / 16];
-        if constexpr (SCALE_RUN == 1) {
-#pragma unroll
-          for (int j = 0; j < least(EARLY, WIDTH / 16); ++j) own[j] = own_scales[4 * j];
-        }
-        wgmma_wait<0>();
-        pin(sums);
-        if (last && SCALE_RUN > 1) free(stage);
-
-#pragma unroll
-        for (int j = 0; j < WIDTH / 16; ++j) {
-          if (SCALE_RUN == 1 && j + EARLY < WIDTH / 16) own[j + EARLY] = own_scales[4 * (j + EARLY)];
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            float scale = scales[step][16 * j / (WIDTH / RUNS)][i / 2 % 2];
-            if constexpr (SCALE_RUN == 1) scale *= i < 4 ? (i % 2 ? own[j].y : own[j].x) : (i % 2 ? own[j].w : own[j].z);
-            float& total = totals[step * WIDTH / 2 + 8 * j + i];
-            total = fmaf(float(sums[8 * j + i]), scale, total);
-          }
-        }
-        if (last && SCALE_RUN == 1) free(stage);
+        finish(sums, pass, stage, totals + pass * WIDTH / 2);
       }
     }
   }
 };
 
-template <int BOXES = OUT_BOXES>
 INLINE void consume(const Arguments& arguments, Shared& shared, const Schedule& schedule, int warp) {
   const Problem& problem = arguments.problem;
-  auto& outbox = reinterpret_cast<Outbox<BOX_COLUMNS, BOXES ? BOXES : 1>*>(shared.outboxes)[BOXES ? warp : 0];
-  Multiplier multiplier(shared, warp, schedule.split * SHARERS);
+  Multiplier multiplier{shared, warp, schedule.split * SHARERS};
   schedule.for_each_tile([&](int first_token, int first_row) {
     float totals[VALUES] = {};
     multiplier.multiply(totals, first_row, ceil_div(problem.groups - schedule.split, SPLITS));
-    if (!shared.splits.add(totals, warp, schedule.split, blockIdx.x % SHARERS, SHARERS)) return;
-
-    const int strip = first_token + warp / 4 * SLABS * 64 + warp % 4 * 16;
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab) {
-      float* values = totals + slab * TILE_N / 2;
-      if constexpr (HAS_BIAS) add_bias<TILE_N>(problem, values, first_row);
-      if constexpr (BOXES == 0) store_directly<TILE_N, PAIRS>(problem, values, strip + slab * 64, first_row);
-    }
-    if constexpr (BOXES > 0) outbox.template store<SLABS, TILE_N>(arguments.out, totals, strip, first_row);
+    if (!shared.splits.add(totals, warp, schedule.split, schedule.sharer, SHARERS)) return;
+    shared.outboxes[warp].store<TILE_N>(problem, arguments.out, totals, first_token + 16 * warp, first_row);
   });
-  if constexpr (BOXES > 0) outbox.drain();
+  shared.outboxes[warp].drain();
 }
 
 extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void hopper_prefill(const __grid_constant__ Arguments arguments) {
@@ -278,7 +253,8 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void hopper_prefill(const __g
     publish_barriers();
   } else if (warp == 1 && elect_one()) {
     prefetch_map(arguments.tokens);
-    if constexpr (OUT_BOXES > 0) prefetch_map(arguments.out);
+    prefetch_map(arguments.last_tokens);
+    if constexpr (BOX_COLUMNS > 0) prefetch_map(arguments.out);
   }
   __syncthreads();
   if constexpr (CLUSTER > 1) {
@@ -294,7 +270,7 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void hopper_prefill(const __g
     shrink_registers<COPIER_REGISTERS>();
     if (warp == WARPS) {
       wait_for_previous_kernel();
-      if (elect_one()) copy_codes(arguments, shared, schedule);
+      if (elect_one()) copy_tiles(arguments, shared, schedule);
     } else if (warp == WARPS + 1) {
       const int2 first = schedule.corner(blockIdx.x / CLUSTER);
       if (first.x == 0) problem.prefetch_weights(schedule.split, SPLITS, first.y, TILE_N);

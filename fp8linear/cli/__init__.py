@@ -9,6 +9,7 @@ import typer
 
 from ..errors import Error
 from ..version import __version__
+from .bench import bench
 from .compare import compare
 from .convert import convert
 from .generate import generate
@@ -16,7 +17,7 @@ from .inspect import inspect
 from .output import warn
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (convert, generate, inspect, compare):
+for _command in (convert, generate, inspect, compare, bench):
     app.command()(_command)
 
 

@@ -63,9 +63,13 @@ class Quantizer:
         jobs = strips * ceil_div(self._groups, _DEPTHS[deep])
         return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS)
 
-    def arguments(self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int, scale_stride: int = 0) -> bytes:
-        """`codes` is [m][groups × 128] and `scales` [groups][scale_stride or m]. `prefetch` is two address, size pairs."""
-        return _ARGUMENTS.pack(x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._groups, scale_stride or m)
+    def arguments(
+        self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int, scale_stride: int = 0
+    ) -> bytes:
+        """`codes` is [m][groups × 128] and `scales` [groups][scale_stride or m]. `prefetch` is two spans."""
+        return _ARGUMENTS.pack(
+            x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._groups, scale_stride or m
+        )
 
     def __call__(self, x: torch.Tensor) -> Quantized:
         m, k, offset = len(x), self._k, self._offset

@@ -16,6 +16,7 @@ from ...checkpoint.reader import Checkpoint, open_checkpoint
 from ...checkpoint.staging import staged
 from ...errors import Error
 from ...linear import QuantLinear
+from ...model import find_layers, replaceable_weights
 from ...paths import select_path
 from ...schemes import check_float, get_scheme
 from .quantizer import Fp8LinearConfig, LoadRequest, make_saveable
@@ -107,6 +108,15 @@ def read_config(folder: Path) -> Any:
         return config_class.from_dict(config_class._decode_special_floats(data))
     except Exception as error:  # each family validates in its own way
         raise Error(f"{file}: transformers rejects it ({' '.join(str(error).split())[:200]}); correct it") from None
+
+
+def layer_shapes(source: files.Source) -> list[tuple[int, int]]:
+    """The distinct N×K of the weights that would be quantized in a model, from its config alone."""
+    config = read_config(files.locate(source, weights=False))
+    with torch.device("meta"):
+        model = _model_class(config)(config)
+    weights = (replaceable_weights(model.get_submodule(aliases[0])).values() for aliases in find_layers(model))
+    return list(dict.fromkeys((weight.shape[-2], weight.shape[-1]) for held in weights for weight in held))
 
 
 def _quantization(checkpoint: Checkpoint, path: str, scheme: str | None, ignore: list[str]) -> Fp8LinearConfig | None:

@@ -25,7 +25,9 @@ def _decode(form: Decode, m: int, n: int, groups: int, sms: int) -> float:
     waves, crowd = ceil_div(blocks, sms * form.blocks_an_sm), ceil_div(blocks, sms)
     latency = 0.147 * waves  # of one group in one block
     throughput = (0.088 * form.slabs + 0.0059 * form.tokens) * crowd  # of the blocks that share an SM
-    ends = 0.61 + 0.39 * (form.splits > 1) + 0.0265 * form.tokens * form.slabs + 1.96 * (waves - 1) + 0.41 * blocks / sms
+    ends = (
+        0.61 + 0.39 * (form.splits > 1) + 0.0265 * form.tokens * form.slabs + 1.96 * (waves - 1) + 0.41 * blocks / sms
+    )
     dram = n * groups * GROUP / _DRAM_BYTES * (1.14 if form.splits > 2 else 1)
     return _slowest(4, dram, ends + ceil_div(groups, form.splits) * _slowest(3, latency, throughput))
 
@@ -38,7 +40,7 @@ def _prefill(form: Prefill, m: int, n: int, groups: int, sms: int) -> float:
     busy = clusters * form.cluster / waves / sms
 
     latency, tensor_cores = 0.209 * form.passes, 0.172 * area
-    into_sm, from_l2 = 0.165 * (rows + columns) / 128, 0.233 * (rows + columns / form.cluster_m) / 128 * busy
+    into_sm, from_l2 = 0.165 * (rows + columns) / 128, 0.233 * (rows + columns / form.sharers) / 128 * busy
     loop = ceil_div(groups, form.splits) * _slowest(8, latency, tensor_cores, into_sm, from_l2)
     epilogue = 0.54 * area + (0.785 + 0.537 * area) * (form.splits > 1)
     quantize = 2.46 + 0.674e-6 * m * groups * GROUP

@@ -66,7 +66,7 @@ class Prefill:
 
     consumers: int
     columns: int
-    cluster_m: int = 1
+    sharers: int = 1
     splits: int = 1
 
     kernel = "hopper_prefill"
@@ -81,11 +81,11 @@ class Prefill:
 
     @property
     def cluster(self) -> int:
-        return self.cluster_m * self.splits
+        return self.sharers * self.splits
 
     @property
     def weight_slice(self) -> int:
-        return self.columns // self.cluster_m
+        return self.columns // self.sharers
 
     @property
     def threads(self) -> int:
@@ -101,19 +101,15 @@ class Prefill:
         return next(columns for columns in (64, 32, 16) if self.columns % columns == 0)
 
     def clusters(self, m: int, n: int) -> int:
-        return ceil_div(m, 64 * self.consumers * self.cluster_m) * ceil_div(n, self.columns)
+        return ceil_div(m, 64 * self.consumers * self.sharers) * ceil_div(n, self.columns)
 
     def defines(self) -> dict[str, int]:
         return {
             "CONSUMERS": self.consumers,
-            "SLABS": 1,
-            "CLUSTER_N": 1,
-            "EARLY": 2,
             "PASSES": self.passes,
             "WIDTH": self.columns // self.passes,
-            "CLUSTER_M": self.cluster_m,
+            "SHARERS": self.sharers,
             "SPLITS": self.splits,
-            "OUT_BOXES": self.columns // self.passes // self.box_columns,
             "BOX_COLUMNS": self.box_columns,
             "SHARED_BYTES": self.shared,
         }
@@ -126,9 +122,10 @@ FORMS: tuple[Form, ...] = (
         Decode(tokens, slabs, splits)
         for tokens, slabs in ((8, 1), (8, 2), (16, 1), (16, 2), (32, 1))
         for splits in (1, 2, 4, 8)
+        if tokens * slabs * splits <= 128  # more would spill registers
     ),
-    *(Prefill(1, columns, cluster_m) for columns in (32, 64, 96, 128, 192) for cluster_m in (1, 2)),
-    *(Prefill(2, columns, cluster_m) for columns in (64, 96, 128, 144, 160, 192, 256) for cluster_m in (1, 2)),
+    *(Prefill(1, columns, sharers) for columns in (32, 64, 96, 128, 192) for sharers in (1, 2)),
+    *(Prefill(2, columns, sharers) for columns in (64, 96, 128, 144, 160, 192, 256) for sharers in (1, 2)),
     *(Prefill(consumers, columns, 1, splits) for consumers in (1, 2) for columns in (64, 96, 128) for splits in (2, 4)),
     *(Prefill(2, columns, 2, 2) for columns in (128, 160)),
 )

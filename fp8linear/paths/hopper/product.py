@@ -51,7 +51,7 @@ def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
     else:
         defines["PAIRS"] = layout.n % 2 == 0
         if not _has_outbox(layout, signature):
-            defines["OUT_BOXES"] = 0
+            defines["BOX_COLUMNS"] = 0
     return Source.of(form.kernel, TARGET, defines)
 
 
@@ -99,7 +99,9 @@ class HopperProduct(Product):
         x_codes = scratch.data_ptr()
         x_scales = x_codes + m * width
         prefetch = weights[0], step.prefetch_bytes[0], weights[1], step.prefetch_bytes[1]
-        step.quantize(self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, *prefetch, scale_stride=height))
+        step.quantize(
+            self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, *prefetch, scale_stride=height)
+        )
         self._multiply(step, (x_codes, width, m, width, 0, x_scales, 1, height), weights, bias, out)
 
     def linear_quantized(
@@ -152,10 +154,12 @@ class HopperProduct(Product):
         if step.boxes:
             address, stride, m, width = tokens[:4]
             box_rows, box_columns = step.boxes
-            arguments += driver.tensor_map(index, address, 1, m, width, stride, box_rows, GROUP)
-            arguments += (
-                driver.tensor_map(index, out_address, 2, m, n, 2 * n, 16, box_columns) if box_columns else _NO_MAP
-            )
+            whole = driver.tensor_map(index, address, 1, m, width, stride, min(m, box_rows), GROUP)
+            last = whole
+            if m > box_rows and m % box_rows:
+                last = driver.tensor_map(index, address, 1, m, width, stride, m % box_rows, GROUP)
+            boxed = driver.tensor_map(index, out_address, 2, m, n, 2 * n, 16, box_columns) if box_columns else _NO_MAP
+            arguments += whole + last + boxed
         step.launch(arguments)
 
     def _step(self, m: int) -> _Step:
@@ -170,7 +174,7 @@ class HopperProduct(Product):
             clusters = form.clusters(m, self._n)
             if form.splits == 1:
                 clusters = min(clusters, kernel.resident_clusters(form.threads, form.shared, form.cluster))
-            grid, band = (clusters * form.cluster, 1), _BAND_TOKENS // (tile_m * form.cluster_m)
+            grid, band = (clusters * form.cluster, 1), _BAND_TOKENS // (tile_m * form.sharers)
             boxes = tile_m, form.box_columns * _has_outbox(self._layout, self._signature)
             quantize = None if self._takes_codes else self._quantizer.launch_for(m, deep=False)
         launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)

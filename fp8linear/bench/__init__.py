@@ -1,0 +1,1 @@
+"""Times a layer beside BF16 cuBLAS and whichever rivals are installed."""

@@ -1,0 +1,141 @@
+"""What is timed, and the figures that come of it."""
+
+import copy
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+import torch
+
+from ..errors import Error
+from ..functional import quantize
+from ..linear import QuantLinear, layer_class
+from ..paths import select_path
+from ..schemes import Block, get_scheme
+from ..version import __version__
+from . import timing
+
+SHAPES = (
+    (6144, 4096),  # the four layers of Qwen3-8B
+    (4096, 4096),
+    (24576, 4096),
+    (4096, 12288),
+    (2112, 7168),  # three of DeepSeek-V3
+    (24576, 1536),
+    (7168, 16384),
+    (1024, 1024),
+)
+TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
+
+Builder = Callable[[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
+"""Makes a layer with its own copy of a BF16 weight."""
+
+
+@dataclass
+class Timing:
+    microseconds: float
+    error: float  # the norm of the difference from the unquantized product, over that product's
+
+
+@dataclass
+class Case:
+    n: int
+    k: int
+    m: int
+    microseconds: float
+    error: float
+    tflops: float
+    gbps: float  # weights at a byte each, tokens in and results out
+    others: dict[str, Timing] = field(default_factory=dict)  # "bf16", and each rival that ran
+    refusals: dict[str, str] = field(default_factory=dict)
+
+    def speedup(self, over: str) -> float | None:
+        """The time of another contender, or of the "best" rival, over ours."""
+        if over == "best":
+            rivals = [other.microseconds for name, other in self.others.items() if name != "bf16"]
+            return min(rivals) / self.microseconds if rivals else None
+        return self.others[over].microseconds / self.microseconds if over in self.others else None
+
+
+@dataclass
+class Report:
+    device: str
+    versions: dict[str, str]
+    scheme: str
+    block: Block
+    path: str
+    rivals: list[str]
+    peak_gbps: float
+    peak_tflops: float
+    cases: list[Case] = field(default_factory=list)
+
+    def mean_speedups(self, over: str) -> dict[int, float]:
+        """The geometric mean over shapes, for each number of tokens."""
+        ratios: dict[int, list[float]] = {}
+        for case in self.cases:
+            if ratio := case.speedup(over):
+                ratios.setdefault(case.m, []).append(ratio)
+        return {m: statistics.geometric_mean(values) for m, values in ratios.items()}
+
+
+class Benchmark(ExitStack):
+    """Use as a context, which holds the rivals' settings. `report` grows as `run` goes."""
+
+    def __init__(self, scheme: str, block: Block | None = None, path: str = "auto", rivals: bool = True) -> None:
+        super().__init__()
+        self._scheme, self._path = get_scheme(scheme), path
+        if not torch.cuda.is_available():
+            raise Error("timing kernels needs a CUDA GPU, and PyTorch sees none; run this on a machine that has one")
+        chosen = select_path(scheme, path=path).name
+        versions = {"fp8linear": __version__, "torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
+        self._others: dict[str, Builder] = {"bf16": _bf16}
+        if rivals and find_spec("vllm"):
+            from ..integrations.vllm import rivals as installed
+
+            self._others |= self.enter_context(installed.builders())
+            versions["vllm"] = installed.VERSION
+        name, block = torch.cuda.get_device_name(), block or self._scheme.block
+        self.report = Report(name, versions, scheme, block, chosen, list(self._others)[1:], *timing.ceilings())
+
+    def run(self, shapes: Iterable[tuple[int, int]], tokens: Sequence[int]) -> Iterator[Case]:
+        for n, k in shapes:
+            try:
+                yield from self._run_shape(n, k, tokens)
+            except torch.OutOfMemoryError:
+                raise Error(f"copies of a {n}×{k} weight do not fit the GPU; free it, or choose other shapes") from None
+
+    def _run_shape(self, n: int, k: int, tokens: Sequence[int]) -> Iterator[Case]:
+        generator = torch.Generator("cuda").manual_seed(0)
+        weight = 0.02 * torch.randn(n, k, device="cuda", dtype=torch.bfloat16, generator=generator)
+        copies = timing.copies_needed(n * k)
+        first = layer_class(self._scheme)(quantize(weight, self._scheme, block=self.report.block), path=self._path)
+        ours: list[QuantLinear] = [first, *(copy.deepcopy(first) for _ in range(copies - 1))]
+        built: dict[str, list] = {}
+        for m in tokens:
+            x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16, generator=generator)
+            exact = x.float() @ weight.float().T
+            own = _time(ours, x, exact)
+            moved = n * k + 2 * m * (n + k)
+            tflops, gbps = 2e-6 * m * n * k / own.microseconds, 1e-3 * moved / own.microseconds
+            case = Case(n, k, m, own.microseconds, own.error, tflops, gbps)
+            for name, build in self._others.items():
+                try:
+                    if name not in built:
+                        built[name] = [build(weight) for _ in range(copies)]
+                    case.others[name] = _time(built[name], x, exact)
+                except Exception as refusal:  # each rival turns shapes and cards down in its own way
+                    case.refusals[name] = f"{type(refusal).__name__}: {refusal}".splitlines()[0][:200]
+            self.report.cases.append(case)
+            yield case
+
+
+def _time(layers: Sequence[Callable[[torch.Tensor], torch.Tensor]], x: torch.Tensor, exact: torch.Tensor) -> Timing:
+    error = ((layers[0](x) - exact).norm() / exact.norm()).item()
+    return Timing(timing.microseconds(layers, x), error)
+
+
+def _bf16(weight: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    own = weight.clone()
+    return lambda x: torch.nn.functional.linear(x, own)

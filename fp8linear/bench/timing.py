@@ -1,0 +1,54 @@
+"""The method: whole layers, replayed in a CUDA graph, with weights that come from DRAM."""
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+Layer = Callable[[torch.Tensor], object]
+
+_SAMPLES = 9
+
+
+def copies_needed(weight_bytes: int) -> int:
+    """Enough distinct weights to overflow L2 four times. Tiny layers stop short of that, and are partly warm."""
+    cache = torch.cuda.get_device_properties().L2_cache_size
+    return min(1024, max(8, 4 * cache // weight_bytes))
+
+
+def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:
+    """The median time of one layer, when all of them run in a row."""
+    layers[0](x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for layer in layers:
+            layer(x)
+    samples = []
+    for _ in range(_SAMPLES):
+        before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # the timed replay is queued behind this one, so its launch costs nothing
+        before.record()
+        graph.replay()
+        after.record()
+        after.synchronize()
+        samples.append(before.elapsed_time(after))
+    return 1e3 * statistics.median(samples) / len(layers)
+
+
+def ceilings() -> tuple[float, float]:
+    """This card's roofline: GB/s of a large copy, and TFLOPS of cuBLAS's fastest 8-bit product at 8192³."""
+    side, source = 8192, torch.ones(2**28, dtype=torch.uint8, device="cuda")
+    gbps = 2 * len(source) / microseconds([torch.empty_like(source).copy_] * 4, source) / 1e3
+    values = torch.randn(side, side, device="cuda") * 32
+    if torch.cuda.get_device_capability() >= (8, 9):
+        one, codes = values.new_ones(()), values.to(torch.float8_e4m3fn)
+
+        def multiply(a: torch.Tensor) -> torch.Tensor:
+            return torch._scaled_mm(a, a.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    else:
+        codes = values.to(torch.int8)
+
+        def multiply(a: torch.Tensor) -> torch.Tensor:
+            return torch._int_mm(a, a.T)
+
+    return gbps, 2 * side**3 / microseconds([multiply] * 2, codes) / 1e6

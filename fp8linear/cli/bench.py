@@ -1,0 +1,87 @@
+import re
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..bench.cases import SHAPES, TOKENS, Benchmark, Case, Report
+from ..bench.plot import check_can_plot, save_plot
+from ..errors import Error
+from ..schemes import SCHEMES
+from .output import Json, print_json, progress_bar
+
+
+def bench(
+    shape: Annotated[list[str] | None, typer.Option(help="A weight's NxK, such as 4096x12288. May repeat.")] = None,
+    model: Annotated[str | None, typer.Option(help="Take the shapes of this model: a folder or Hub id.")] = None,
+    tokens: Annotated[str, typer.Option(help="The values of M.")] = ",".join(map(str, TOKENS)),
+    scheme: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")] = "fp8-block",
+    block: Annotated[str | None, typer.Option(help="The weights that share a scale, such as 1x128.")] = None,
+    path: Annotated[str, typer.Option(help="Force a path.")] = "auto",
+    rivals: Annotated[bool, typer.Option(help="Time vLLM's FP8 kernels too, if it is installed.")] = True,
+    plot: Annotated[Path | None, typer.Option(help="Draw the results against the roofline in this file.")] = None,
+    json: Json = False,
+) -> None:
+    """Time whole layers on this GPU, beside BF16 cuBLAS and the rivals that are installed."""
+    shapes = [_pair(text, "--shape") for text in shape or ()]
+    if not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", tokens):
+        raise Error(f"--tokens is {tokens!r}; give positive numbers with commas between, such as 1,16,256")
+    counts = [int(count) for count in tokens.split(",")]
+    scale_block = _pair(block, "--block") if block else None
+    if plot:
+        check_can_plot(plot)
+    if model:
+        from ..integrations.transformers.loading import layer_shapes
+
+        shapes += layer_shapes(model)
+    shapes = shapes or list(SHAPES)
+
+    with Benchmark(scheme, scale_block, path, rivals) as benchmark, progress_bar("Timing") as advance:
+        report = benchmark.report
+        if not json:
+            print(_heading(report))
+        for done, case in enumerate(benchmark.run(shapes, counts), 1):
+            advance(done, len(shapes) * len(counts))
+            if not json:
+                print(_line(case, report), flush=True)
+    if json:
+        print_json(report)
+    else:
+        _print_means(report)
+    for name, reason in {name: why for case in report.cases for name, why in case.refusals.items()}.items():
+        print(f"{name} refused some cases: {reason}", file=sys.stderr)
+    if plot:
+        save_plot(report, plot)
+
+
+def _pair(text: str, option: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d*)[xX×]([1-9]\d*)", text)
+    if not found:
+        raise Error(f"{option} is {text!r}; give two positive numbers with an x between, such as 128x128")
+    return int(found[1]), int(found[2])
+
+
+def _heading(report: Report) -> str:
+    columns = ("us", "TFLOPS", "GB/s", "error", "bf16", *report.rivals)
+    return (
+        f"{report.scheme} in {report.block[0]}×{report.block[1]} blocks, path {report.path}, on {report.device}\n"
+        "Under each other kernel's name is its time over ours.\n"
+        f"{'N':>6}{'K':>7}{'M':>7}{''.join(f'{column:>10}' for column in columns)}"
+    )
+
+
+def _ratio(value: float | None) -> str:
+    return f"{value:>9.2f}×" if value else f"{'-':>10}"
+
+
+def _line(case: Case, report: Report) -> str:
+    own = f"{case.microseconds:>10.1f}{case.tflops:>10.1f}{case.gbps:>10.0f}{case.error:>10.2%}"
+    others = "".join(_ratio(case.speedup(name)) for name in ("bf16", *report.rivals))
+    return f"{case.n:>6}{case.k:>7}{case.m:>7}{own}{others}"
+
+
+def _print_means(report: Report) -> None:
+    for over, label in (("bf16", "BF16 cuBLAS"), ("best", "the best rival")):
+        if means := report.mean_speedups(over):
+            print(f"Geometric mean over {label}:", ", ".join(f"{mean:.2f}× at M={m}" for m, mean in means.items()))

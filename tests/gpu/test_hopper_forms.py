@@ -1,0 +1,68 @@
+"""Every form of both Hopper kernels, whether or not the planner would pick it for the shape."""
+
+import pytest
+import torch
+
+import fp8linear as fl
+from fp8linear import ops
+from fp8linear.cuda import compiler
+from fp8linear.paths import Signature
+from fp8linear.paths.hopper.forms import FORMS, Decode, Prefill
+from fp8linear.paths.hopper.product import HopperProduct, source_of
+
+from ..oracle import FP8, Guarded, assert_product, uneven
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        "not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)", reason="Hopper"
+    ),
+]
+
+
+def check_forms(forms, weight, tokens, dtype, bias):
+    codes, scales, layout = ops.pack(weight, path="hopper")
+    signature = Signature(dtype, dtype, None if bias is None else bias.dtype)
+    compiler.build_all(source_of(form, layout, signature) for form in forms)
+    for form in forms:
+        for m in tokens:
+            x, guarded = uneven(m, layout.k, "cuda", dtype), Guarded(m, layout.n, dtype, "cuda")
+            HopperProduct(layout, signature, x.device.index, form).linear(x, codes, scales, bias, guarded.out)
+            try:
+                assert_product(guarded.out, x, weight, bias)
+                guarded.assert_intact()
+            except AssertionError as error:
+                error.add_note(f"{form} with {m} tokens")
+                raise
+
+
+@pytest.mark.parametrize(
+    ("scheme", "block", "n", "k", "dtype", "has_bias"),
+    [
+        ("fp8-block", (128, 128), 584, 4304, torch.bfloat16, False),
+        ("fp8-block", (1, 128), 584, 2344, torch.float16, True),
+        ("int8-block", (128, 128), 333, 1101, torch.float32, True),
+    ],
+)
+def test_ragged_edges(scheme, block, n, k, dtype, has_bias):
+    weight = fl.quantize(uneven(n, k, "cuda"), scheme, block=block)
+    bias = torch.randn(n, device="cuda", dtype=dtype) if has_bias else None
+    check_forms(FORMS, weight, (5, 301), dtype, bias)
+
+
+def test_many_tiles_a_block_and_more_than_one_band():
+    weight = fl.quantize(uneven(2120, 656, "cuda"), "fp8-block")
+    check_forms([form for form in FORMS if isinstance(form, Prefill)], weight, (4500,), torch.bfloat16, None)
+
+
+def test_many_laps_of_the_decode_ring():
+    weight = fl.quantize(uneven(200, 40_000, "cuda"), "fp8-block")
+    check_forms([form for form in FORMS if isinstance(form, Decode)], weight, (16,), torch.bfloat16, None)
+
+
+@pytest.mark.parametrize("code", [FP8, torch.int8])
+@pytest.mark.parametrize("m", [3, 40, 700])
+def test_small_integers_multiply_exactly(code, m):
+    a, b = (torch.randint(-4, 5, (rows, 1300), device="cuda").float() for rows in (m, 392))
+    operands = (fl.Quantized(x.to(code), x.new_ones(len(x), 11), (1, 128)) for x in (a, b))
+    assert torch.equal(fl.matmul(*operands, out_dtype=torch.float32, path="hopper").double(), a.double() @ b.double().T)

@@ -1,0 +1,36 @@
+"""Reading a kernel's machine code, with the disassembler in Triton's wheel."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from fp8linear.cuda import compiler
+
+needs_compiler = pytest.mark.skipif(
+    compiler.version() is None or find_spec("triton") is None, reason="needs NVRTC, and Triton for its cuobjdump"
+)
+
+
+@dataclass
+class Machine:
+    code: str
+    registers: int
+    stack_bytes: int
+
+    def count(self, opcode):
+        return len(re.findall(rf"\s{opcode}\b", self.code))
+
+
+def disassemble(source):
+    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(compiler.build(source))
+        command = [tools / "cuobjdump", "-res-usage", "-sass", cubin.name]
+        text = subprocess.check_output(command, text=True, env={"PATH": str(tools)})
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", text)
+    return Machine(text, int(usage[1]), int(usage[2]))
