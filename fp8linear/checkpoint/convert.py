@@ -19,7 +19,7 @@ from .devices import choose_device
 from .plan import Plan, Step, make_plan, output_specs
 from .reader import Checkpoint, layer_name, open_checkpoint
 from .shards import ShardWriter, total_size
-from .staging import Staging, staged
+from .staging import OLD_MODEL, Staging, staged
 from .transcode import Transcoder
 
 DEQUANTIZE = "bf16"
@@ -90,7 +90,7 @@ def convert(
         except torch.OutOfMemoryError:
             raise Error(f"{place} is out of memory; free some, or convert with --device cpu") from None
         skipped = _write_other_files(checkpoint, plan, target, staging.new)
-        staging.publish()
+        staging.publish(OLD_MODEL)
     summary = _summarize(checkpoint, plan, errors, staging.dest, scheme, place)
     return replace(summary, skipped_files=skipped, resumed_shards=resumed)
 

@@ -57,7 +57,7 @@ def make_plan(
     """`scheme` None dequantizes."""
     tensors = [tensor for name, tensor in checkpoint.tensors.items() if name not in checkpoint.companions]
     for pattern in ignore:
-        if not any(names.matches(pattern, tensor.name) for tensor in tensors):
+        if pattern != "lm_head" and not any(_picks(pattern, t.name) for t in tensors):  # a tied head has no tensor
             example = next((t.name for t in tensors if not roles.why_left(t.name, t.shape)), tensors[0].name)
             raise Error(f"--ignore {pattern!r} matches no tensor; use whole parts of a name like {layer_name(example)}")
     specs = {tensor.name: tensor.spec for tensor in tensors}
@@ -69,7 +69,11 @@ def make_plan(
         steps = [_step(checkpoint, specs, tensor, None, None) for tensor in tensors]
         return Plan(_split(steps, shard_bytes), [], True)
 
-    steps = [_step(checkpoint, specs, tensor, scheme, _why_left(checkpoint, tensor, ignore)) for tensor in tensors]
+    ignored = {name for name in specs if any(_picks(pattern, name) for pattern in ignore)}
+    # Every engine holds a layer's experts in one tensor, so one ignored expert takes the others with it.
+    blocks = {roles.fusion_group(name) for name in ignored if roles.is_expert(name)}
+    ignored |= {name for name in specs if blocks and roles.fusion_group(name) in blocks}
+    steps = [_step(checkpoint, specs, t, scheme, _why_left(checkpoint, t, t.name in ignored)) for t in tensors]
     if aligned_only:
         groups = {roles.fusion_group(step.source.name) for step in steps if _is_ragged(step, scheme)}
         for place, step in enumerate(steps):
@@ -81,7 +85,11 @@ def make_plan(
     return Plan(_split(steps, shard_bytes), *_warnings(checkpoint, steps, scheme))
 
 
-def _why_left(checkpoint: Checkpoint, tensor: StoredTensor, ignore: Sequence[str]) -> str | None:
+def _picks(pattern: str, tensor: str) -> bool:
+    return names.matches(pattern, layer_name(tensor)) or names.matches(pattern, tensor)
+
+
+def _why_left(checkpoint: Checkpoint, tensor: StoredTensor, ignored: bool) -> str | None:
     default = roles.why_left(tensor.name, tensor.shape)
     if tensor.name in checkpoint.weights:  # its publisher chose to quantize it, even if it is a head or in a tower
         default = roles.why_not_linear(tensor.name, tensor.shape)
@@ -89,7 +97,7 @@ def _why_left(checkpoint: Checkpoint, tensor: StoredTensor, ignore: Sequence[str
         default = "unquantized in the source"
     elif default is None and tensor.dtype not in FLOAT_DTYPES:
         default = f"stored as {tensor.dtype}"
-    return default or ("matched by --ignore" if names.matches_any(ignore, tensor.name) else None)
+    return default or ("matched by --ignore" if ignored else None)
 
 
 def _step(
@@ -166,8 +174,8 @@ def _warnings(checkpoint: Checkpoint, steps: list[Step], scheme: Scheme) -> tupl
         f"{roles.UNKNOWN_EXPERTS}; NOT quantized.",
     )
     if scheme == MXFP8:
-        fused = [step for step in quantized if len(step.source.shape) == 3]
-        warn(fused, "stock transformers does not read the scales of fused MXFP8 experts; use fp8linear.load_model.")
+        experts = [step for step in quantized if roles.is_expert(step.source.name)]
+        warn(experts, "stock transformers cannot read MXFP8 experts; use fp8linear.load_model.")
 
     groups = defaultdict(list)
     for step in steps:

@@ -18,16 +18,24 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import Error
-from .files import Source, is_other_format
+from .files import INDEX, MODELOPT_CONFIG, OTHER_FORMATS, Source
 
-_WEIGHTS = ("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack")
-_DESCRIBES_WEIGHTS = ("hf_quant_config.json", "quantize_config.json", "adapter_config.json", "recipe.yaml")
-_TOKENIZER = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "generation_config.json")
+OLD_WEIGHTS = ("model*.safetensors", INDEX, "pytorch_model*", MODELOPT_CONFIG)
+"""What a loader could mistake for a part of the new model."""
+
+OLD_MODEL = (
+    *OLD_WEIGHTS,
+    *OTHER_FORMATS,
+    *("*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.ckpt"),
+    *("quantize_config.json", "adapter_config.json", "generation_config.json", "recipe.yaml"),
+    *("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*"),
+)
+"""Every file of an earlier model."""
 
 
 class Staging:
-    def __init__(self, dest: Path) -> None:
-        self.dest = dest
+    def __init__(self, dest: Path, force: bool) -> None:
+        self.dest, self.force = dest, force
         self.root = dest.with_name(f".{dest.name}.partial")
         self.new, self.receipts, self.old = (self.root / name for name in ("new", "receipts", "old"))
 
@@ -38,16 +46,21 @@ class Staging:
             if path.name not in kept:
                 _delete(path)
 
+    def check_vacant(self) -> None:
+        if not self.force and self.dest.exists() and any(self.dest.iterdir()):
+            raise Error(f"{self.dest}: the folder is not empty; choose another, or replace its model with --force")
+
     def check_room(self, needed: int) -> None:
         if needed > (free := shutil.disk_usage(self.root).free):
             raise Error(f"{self.dest}: {needed:,} more bytes are needed and {free:,} are free; make room and run again")
 
-    def publish(self, *, keep_tokenizer: bool = False) -> None:
-        """Put the new folder in DEST's place. The user's own files in DEST stay; the earlier model's do not."""
+    def publish(self, stale: tuple[str, ...]) -> None:
+        """Put the new folder in DEST's place. DEST's other files stay, but for top-level ones that match `stale`."""
         for path in self.new.rglob("*"):
             _sync(path)
+        self.check_vacant()
         if self.dest.exists():
-            self._adopt(_WEIGHTS + _DESCRIBES_WEIGHTS + (() if keep_tokenizer else _TOKENIZER))
+            self._adopt(stale)
             shutil.copymode(self.dest, self.new)
             self.dest.rename(self.old)
         _sync(self.new)
@@ -69,7 +82,7 @@ class Staging:
             if relative.parts:
                 return taken
             files = [name for name in entries if not Path(parent, name).is_dir()]
-            return taken + [name for name in files if is_other_format(name) or any(fnmatchcase(name, p) for p in stale)]
+            return taken + [name for name in files if any(fnmatchcase(name, p) for p in stale)]
 
         shutil.copytree(self.dest, self.new, symlinks=True, ignore=skipped, copy_function=_link, dirs_exist_ok=True)
 
@@ -82,13 +95,12 @@ def staged(destination: Source, *, force: bool, sources: Iterable[Path] = ()) ->
     try:
         dest = Path(os.path.realpath(Path(destination).expanduser()))
         _check_place(dest, sources)
-        staging = Staging(dest)
+        staging = Staging(dest, force)
         staging.root.mkdir(parents=True, exist_ok=True)
         with FileLock(staging.root / "lock", timeout=0):
             try:
                 staging.recover()
-                if not force and dest.exists() and any(dest.iterdir()):
-                    raise Error(f"{dest}: the folder is not empty; choose another, or replace its model with --force")
+                staging.check_vacant()
                 staging.new.mkdir(exist_ok=True)
                 staging.receipts.mkdir(exist_ok=True)
                 yield staging

@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from ..api import load_model
 from ..checkpoint.files import locate
 from .output import Device, Json, print_json, print_rows, progress_bar
 
@@ -16,16 +15,16 @@ def compare(
     device: Device = "auto",
 ) -> None:
     """Measure how far a quantized model's predictions lie from the original's."""
-    from ..integrations.transformers.comparison import compare_models, read_text
+    from ..integrations.transformers.comparison import compare_models, load_for_comparison, read_text
     from ..integrations.transformers.text import load_tokenizer, quiet
 
     quiet()
     content = read_text(text)
     folders = locate(original), locate(quantized)
+    first, second = (load_for_comparison(folder, device) for folder in folders)
     tokens = load_tokenizer(folders[0])(content)["input_ids"]
-    first, second = (load_model(folder, device=device) for folder in folders)
     with progress_bar("Comparing") as progress:
-        result = compare_models(first, second, tokens, progress)
+        (result,) = compare_models(first, [second], tokens, progress)
     if json:
         print_json(result)
         return

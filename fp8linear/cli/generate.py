@@ -25,10 +25,10 @@ def generate(
 
     text.quiet()
     folder = locate(model)
-    tokenizer = text.load_tokenizer(folder)
     loaded = load_model(folder, device=device, scheme=scheme)
+    reply = text.generate_text(loaded, text.load_tokenizer(folder), prompt, max_new_tokens)
     if quantization := getattr(loaded.config, "quantization_config", None):
         print(f"{quantization.scheme} on {loaded.device}, path {comparison.paths_of(loaded)}", file=sys.stderr)
     else:
         warn("the model is not quantized and runs in 16 bits; add --scheme fp8-block to quantize it")
-    print(text.generate_text(loaded, tokenizer, prompt, max_new_tokens))
+    print(reply)

@@ -14,6 +14,8 @@ def inspect(model: Annotated[str, typer.Argument(help="A model's folder or Hub i
         print_json(result)
     elif result.tensors:
         print_rows(_summary(result))
+    elif result.faults[1:]:
+        print_rows(listed("Faults", result.faults))
     if result.faults:
         raise Error(result.faults[0])
 

@@ -1,7 +1,7 @@
 """How far a quantized language model's predictions lie from the original's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from ...checkpoint.files import file_errors
+from ...checkpoint.devices import choose_device
+from ...checkpoint.files import Source, file_errors
 from ...errors import Error
 from ...linear import QuantLinear
+from .loading import load
 from .text import check_tokens, context_length
 
 WINDOW = 512
@@ -51,35 +53,47 @@ def paths_of(model: torch.nn.Module) -> str:
     return ", ".join(sorted(paths)) or "unquantized"
 
 
+def load_for_comparison(folder: Source, device: str) -> Any:
+    """In BF16 on a GPU. In FP32 on a CPU, most of which multiply BF16 far more slowly."""
+    place = choose_device(device)
+    return load(folder, place, torch.float32 if place.type == "cpu" else torch.bfloat16, "auto", None, ())
+
+
 @torch.no_grad()
 def compare_models(
-    original: Any, quantized: Any, tokens: list[int], progress: Callable[[int, int], None] | None = None
-) -> Comparison:
-    for model in (original, quantized):
-        if not model.can_generate() or model.config.is_encoder_decoder:
-            raise Error(f"a {type(model).__name__} does not predict next tokens; compare causal language models")
+    original: Any, others: Sequence[Any], tokens: list[int], progress: Callable[[int, int], None] | None = None
+) -> list[Comparison]:
+    """Each of `others` against `original`, on the same tokens."""
     if len(tokens) < 2:
         raise Error(f"the text has {len(tokens)} tokens; pass a longer one")
-    ids = torch.tensor(tokens)
-    check_tokens(original, ids)
-    check_tokens(quantized, ids)
-    size = min(WINDOW, context_length(original) or WINDOW, context_length(quantized) or WINDOW)
-    sums = torch.zeros(4, dtype=torch.float64)
-    for start in range(0, len(ids) - 1, size):
+    ids, count, size = torch.tensor(tokens), len(tokens) - 1, WINDOW
+    for model in (original, *others):
+        if not model.can_generate() or model.config.is_encoder_decoder:
+            raise Error(f"a {type(model).__name__} does not predict next tokens; compare causal language models")
+        check_tokens(model, ids)
+        size = min(size, context_length(model) or size)
+    sums = torch.zeros(len(others), 4, dtype=torch.float64)
+    for start in range(0, count, size):
         targets = ids[start + 1 : start + 1 + size]
         window = ids[None, start : start + len(targets)]
-        ours, theirs = (model(window.to(model.device), use_cache=False).logits[0] for model in (original, quantized))
-        if ours.shape != theirs.shape:
-            raise Error(f"the models have {ours.shape[1]} and {theirs.shape[1]} words; pass two forms of one model")
-        for piece in zip(*(tensor.split(_POSITIONS_AT_ONCE) for tensor in (ours, theirs, targets)), strict=True):
-            sums += _sums(*(tensor.to(ours.device) for tensor in piece)).cpu()
+        logits = (model(window.to(model.device), use_cache=False).logits[0] for model in (original, *others))
+        expected = next(logits)
+        for total, actual in zip(sums, logits, strict=True):
+            if actual.shape != expected.shape:
+                raise Error("the models differ in the size of their vocabulary; pass two forms of one model")
+            parts = (tensor.to(expected.device).split(_POSITIONS_AT_ONCE) for tensor in (expected, actual, targets))
+            for piece in zip(*parts, strict=True):
+                total += _sums(*piece).cpu()
         if progress is not None:
-            progress(start + len(targets), len(ids) - 1)
+            progress(start + len(targets), count)
     if not sums.isfinite().all():
-        raise Error("a model's predictions hold NaN or infinity; look for a NaN weight with `fp8linear convert`")
-    kl, agreement, original_loss, quantized_loss = (sums / (len(ids) - 1)).tolist()
-    perplexities = (math.exp(min(loss, 700)) for loss in (original_loss, quantized_loss))
-    return Comparison(len(ids) - 1, kl, agreement, next(perplexities), next(perplexities), paths_of(quantized))
+        raise Error("a model's predictions hold NaN or infinity; `fp8linear convert` names any NaN weight")
+    sums /= count
+    sums[:, 2:].exp_()
+    return [
+        Comparison(count, kl, agreement, before, after, paths_of(model))
+        for (kl, agreement, before, after), model in zip(sums.tolist(), others, strict=True)
+    ]
 
 
 def _sums(original: torch.Tensor, quantized: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

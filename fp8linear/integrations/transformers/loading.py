@@ -13,7 +13,7 @@ from ...checkpoint import files
 from ...checkpoint.devices import choose_device
 from ...checkpoint.formats import without_quantization
 from ...checkpoint.reader import Checkpoint, open_checkpoint
-from ...checkpoint.staging import staged
+from ...checkpoint.staging import OLD_WEIGHTS, staged
 from ...errors import Error
 from ...linear import QuantLinear
 from ...model import find_layers, replaceable_weights
@@ -90,7 +90,7 @@ def save(model: torch.nn.Module, folder: files.Source) -> None:
         ordinary = (staging.new / files.CONFIG).stat().st_mode  # safetensors can leave its files private
         for shard in staging.new.glob("*.safetensors"):
             shard.chmod(ordinary)
-        staging.publish(keep_tokenizer=True)
+        staging.publish(OLD_WEIGHTS)
 
 
 def read_config(folder: Path) -> Any:

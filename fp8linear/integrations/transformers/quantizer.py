@@ -27,7 +27,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...checkpoint.dialects import parse_dialect
 from ...checkpoint.reader import Checkpoint, open_checkpoint
-from ...errors import Error, UnquantizedWarning, about
+from ...errors import Error, UnquantizedWarning
 from ...experts import QuantExperts, quantize_experts, stores_transposed
 from ...functional import quantize_weight
 from ...linear import QuantLinear
@@ -60,7 +60,7 @@ class Fp8LinearConfig(QuantizationConfigMixin):
 
 
 class LoadRequest(Fp8LinearConfig):
-    """What `load_model` tells the quantizer besides. With `device` here, no `device_map` and no accelerate is needed."""
+    """What `load_model` tells the quantizer besides. `device` is here because a `device_map` needs accelerate."""
 
     def __init__(self, options: Fp8LinearConfig, checkpoint: Checkpoint, device: torch.device) -> None:
         super().__init__(options.scheme, ignore=options.ignore, path=options.path)
@@ -85,6 +85,7 @@ class Fp8LinearQuantizer(HfQuantizer):
         self._layers: dict[str, list[str]] = {}  # each module to replace, with all its names
         self._to_quantize: set[str] = set()
         self._quantized: dict[str, list[Quantized]] = {}
+        self._faults: list[str] = []
         self._recipes: dict[str, list[Recipe]] = {}
         self._shapes: dict[str, torch.Size] = {}
         self._conversions: list[Any] | None = None
@@ -153,6 +154,8 @@ class Fp8LinearQuantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self._faults:
+            raise Error(self._faults[0])
         self.validate_environment(device_map=getattr(model, "hf_device_map", None))
         for name, parameter in model.named_parameters():  # transformers 5.17 does not check when it has a quantizer
             if name not in self._to_quantize and self._shapes.get(name, parameter.shape) != parameter.shape:
@@ -222,11 +225,13 @@ class _Quantize(ConversionOps):
             module = model.get_submodule(name)
             weight = results[key].to(quantizer._device)
             weight = weight.mT if _holds_transposed(module) else weight
-            with about(key):
+            try:
                 if weight.dim() == 3:
                     quantizer._quantized[key] = quantize_experts(module, parameter, weight, scheme)
                 else:
                     quantizer._quantized[key] = [quantize_weight(weight, scheme)]
+            except Error as error:  # raised here, it would reach the user as a failed conversion with no name
+                quantizer._faults.append(f"{key}: {error}")
             results[key] = results[key].new_empty((0,) * weight.dim(), dtype=getattr(module, parameter).dtype)
         return results
 
@@ -234,7 +239,8 @@ class _Quantize(ConversionOps):
 def make_saveable(model: nn.Module) -> None:
     """Let `save_pretrained` write a proper checkpoint of a model that `quantize_model` has changed."""
     for module in model.modules():
-        if isinstance(module, PreTrainedModel) and getattr(module, "hf_quantizer", None) is None:
+        is_ready = isinstance(getattr(module, "hf_quantizer", None), Fp8LinearQuantizer)
+        if isinstance(module, PreTrainedModel) and not is_ready:
             layer = next((layer for layer in module.modules() if isinstance(layer, QuantLinear)), None)
             if layer is not None:
                 quantizer = Fp8LinearQuantizer(Fp8LinearConfig(layer.scheme.name), pre_quantized=False)

@@ -1,8 +1,8 @@
 """Following quantized matrices through transformers' weight conversions without computing with them.
 
 Between a checkpoint and a model, transformers splits, joins, stacks and permutes weights, which would tear codes from
-their scales. But all of that only moves whole rows. So each row gets a number, the conversions run on a column of
-those numbers, and the result says which rows to gather.
+their scales. But all of that only moves whole rows. So each row gets a number, the conversions run on a narrow
+matrix of those numbers, and the result says which rows to gather.
 """
 
 from bisect import bisect_right
@@ -14,6 +14,8 @@ import torch
 
 from ...errors import Error
 from ...quantized import Quantized, concatenate
+
+_WIDTH = 2  # some conversions squeeze away a dimension of 1
 
 Fetch = Callable[[], Quantized]
 
@@ -34,19 +36,20 @@ class RowNumbers:
         self._fetches: list[Fetch] = []
 
     def assign(self, fetches: Sequence[Fetch], rows: int) -> torch.Tensor:
-        """Numbers for matrices of `rows` rows each, in shape (matrices, rows, 1)."""
+        """Numbers for matrices of `rows` rows each, indexed by matrix, row and a dummy column."""
         firsts = []
         for fetch in fetches:
             firsts.append(self._firsts[-1])
             self._firsts.append(firsts[-1] + rows + 1)  # the gap keeps a run from crossing into the next matrix
             self._fetches.append(fetch)
-        return (torch.tensor(firsts, device="cpu")[:, None] + torch.arange(rows, device="cpu")).int()[..., None]
+        numbers = (torch.tensor(firsts, device="cpu")[:, None] + torch.arange(rows, device="cpu")).int()
+        return numbers[..., None].expand(-1, -1, _WIDTH)
 
     def recipes(self, numbers: torch.Tensor) -> list[Recipe]:
         """One recipe for each matrix of converted numbers."""
-        if numbers.dim() not in (2, 3) or numbers.shape[-1] != 1:
+        if numbers.dim() not in (2, 3) or not is_upright(numbers):
             raise Error("transformers rearranges the columns of this weight, which would part codes from their scales")
-        return [self._recipe(column) for column in numbers.reshape(-1, numbers.shape[-2])]
+        return [self._recipe(column) for column in numbers[..., 0].reshape(-1, numbers.shape[-2])]
 
     def _recipe(self, column: torch.Tensor) -> Recipe:
         starts = [0, *((column.diff() != 1).nonzero().flatten() + 1).tolist()]
@@ -58,13 +61,17 @@ class RowNumbers:
         return recipe
 
 
+def is_upright(numbers: torch.Tensor) -> bool:
+    """Whether the dummy columns are still the last dimension."""
+    return numbers.shape[-1] == _WIDTH and torch.equal(numbers[..., 0], numbers[..., 1])
+
+
 def gather(recipe: Recipe) -> Quantized:
     """The matrix that a recipe describes, in blocks of 128 rows wherever its scales allow them."""
     sources = {fetch: fetch() for fetch in dict.fromkeys(run.fetch for run in recipe)}
     parts = [sources[run.fetch].rows(run.start, run.stop) for run in recipe]
-    if len(parts) == 1 and parts[0].shape == sources[recipe[0].fetch].shape:
-        return coarsen(parts[0])
-    return coarsen(concatenate(parts))
+    is_whole = len(parts) == 1 and parts[0].shape == sources[recipe[0].fetch].shape
+    return coarsen(parts[0] if is_whole else concatenate(parts))  # a part is copied, so that it frees its source
 
 
 def coarsen(weight: Quantized) -> Quantized:

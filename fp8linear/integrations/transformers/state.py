@@ -17,7 +17,7 @@ from ...experts import QuantExperts
 from ...linear import QuantLinear
 from ...quantized import Quantized
 from .placement import transposes
-from .rows import RowNumbers, gather
+from .rows import RowNumbers, gather, is_upright
 
 
 def default_conversions(model: Any) -> list[Any]:
@@ -47,7 +47,7 @@ def checkpoint_state(model: Any, conversions: list[Any]) -> tuple[dict[str, Tens
         with about(name):
             if name in state:
                 raise Error("checkpoints hold this as one tensor, but only part of it is quantized; change `ignore`")
-            transposed = value.dim() == 3 and value.shape[-1] != 1
+            transposed = value.dim() == 3 and not is_upright(value)
             matrices = [gather(recipe) for recipe in numbers.recipes(value.mT if transposed else value)]
         weights[name] = matrices, value.dim() == 3, transposed
     by_row = any(matrix.block != scheme.block for matrices, _, _ in weights.values() for matrix in matrices)
