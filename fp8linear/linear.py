@@ -283,7 +283,8 @@ def layer_class(scheme: Scheme) -> type[QuantLinear]:
 
 def float_weight(module: nn.Module) -> Tensor | None:
     """The N×K weight of a module that computes nothing but `x @ W.T + bias`; None for any other module."""
-    if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
+    is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
+    if isinstance(module, nn.Linear) and is_plain:
         return module.weight
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # transformers' class, which stores K×N
         return cast(Tensor, module.weight).T
