@@ -8,7 +8,10 @@ from .errors import Error
 
 _HEADS = ("lm_head", "embed_out", "output_projection", "proj_out", "classifier", "score", "qa_outputs", "cls", "head")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
-_TOWER = re.compile(r"vision|visual|audio_(tower|encoder|model)|projector|^(connector|aligner|resampler|mlp1|vpm)$")
+_TOWER = re.compile(
+    r"(^|_)(vision|visual|projector)|audio_(tower|encoder|model)"
+    r"|^(image_embed|audio_embed|connector|aligner|resampler|mlp1|vpm)$"
+)
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -42,8 +45,8 @@ def sensitive_role(name: str) -> str | None:
     parts = name.split(".")
     if tower_of(name):
         return "vision or audio tower"
-    if parts[0] in _HEADS or "lm_head" in parts:
+    if parts[0] in _HEADS or "lm_head" in parts or "pooler" in parts or name in ("output", "language_model.output"):
         return "output head"
-    if parts[-1] in _ROUTERS or "router" in parts:
+    if parts[-1] in _ROUTERS or "router" in parts or parts[-2:-1] == ["gate"]:
         return "router"
     return None

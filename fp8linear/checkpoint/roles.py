@@ -44,7 +44,7 @@ def why_not_linear(name: str, shape: tuple[int, ...]) -> str | None:
     parts = [part for part in name.split(".")[:-1] if not part.isdigit()]
     if 0 in shape:
         return "empty"
-    if parts and parts[-1] != "embed_out" and _EMBEDDING.search(parts[-1]):
+    if parts == ["transformer", "w"] or (parts and parts[-1] != "embed_out" and _EMBEDDING.search(parts[-1])):
         return "embedding"
     return "norm, bias or other parameter" if parts and re.search("norm|^ln", parts[-1], re.IGNORECASE) else None
 

@@ -59,6 +59,10 @@ FAMILIES = {
     "llama4": ("Llama4ForCausalLM", _LOCAL_MOE | {"intermediate_size_mlp": 128}),
     "deepseek-v3": ("DeepseekV3ForCausalLM", _TEXT | _DEEPSEEK),
     "gpt2": ("GPT2LMHeadModel", {"vocab_size": 96, "n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 64}),
+    "falcon": (
+        "FalconForCausalLM",
+        {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2},
+    ),
     "bert": ("BertForMaskedLM", _TEXT),
     "nomic-bert": ("NomicBertModel", _TEXT),
     "llava": (

@@ -87,6 +87,12 @@ def test_ignore_takes_the_patterns_of_other_tools(tmp_path, pattern):
     assert quantized(run(tmp_path, tensors, ignore=[pattern, "lm_head"])[1]) == {"model.mlp.up_proj"}
 
 
+def test_heads_routers_and_embeddings_are_known_by_many_names(tmp_path):
+    left = ["output", "embed_out", "pooler.dense", "mlp.gate.wg", "mlp.router.layer", "shared", "tok_embeddings"]
+    done = ["layer.0.output.dense", "mlp.gate_proj", "layer.0.supervision"]
+    assert quantized(run(tmp_path, {f"{name}.weight": random(8, 8) for name in left + done})[1]) == set(done)
+
+
 def test_ignoring_half_of_a_fused_layer_warns(tmp_path):
     tensors = {f"attn.{name}_proj.weight": random(128, 128) for name in "qkv"}
     result, _ = run(tmp_path, tensors, ignore="k_proj")
