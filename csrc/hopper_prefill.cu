@@ -102,7 +102,9 @@ INLINE void copy_tiles(const Arguments& arguments, Shared& shared, const Schedul
   Cursor<STAGES> at;
   schedule.for_each_tile([&](int first_token, int first_row) {
     const int tokens = max(0, min(TILE_M, problem.tokens.rows - first_token));
-    const TensorMap& token_map = tokens == TILE_M ? arguments.tokens : arguments.last_tokens;
+    // Not `tokens < TILE_M`: ptxas 13.0 folds that test into the clamp above, and the result picks the wrong map.
+    const bool last = u32(first_token) / TILE_M == u32(problem.tokens.rows) / TILE_M;
+    const TensorMap& token_map = last ? arguments.last_tokens : arguments.tokens;
     const int first_scale = first_row / PACKED_ROWS & ~3;
     const u32 weight_scale_bytes = problem.weight_scale_bytes(first_scale, WEIGHT_SCALES);
     const u32 token_scale_bytes = 16 * ceil_div(tokens, 4);
@@ -154,9 +156,8 @@ struct Multiplier {
     }
   }
 
-  // Waits for the stage at the cursor, and readies it for all but its last pass.
+  // Readies the stage at the cursor for all but its last pass.
   INLINE void enter_stage() {
-    shared.stages[at.stage].full.wait(at.lap);
     tokens = describe_tile(shared.tokens[at.stage] + warp / 4 * 64 * GROUP);
     weights = describe_tile(shared.weights[at.stage]);
     asm volatile("" : "+r"(tokens), "+r"(weights));  // or the compiler works them out at the top of the loop
@@ -206,6 +207,7 @@ struct Multiplier {
 
   INLINE void multiply(float (&totals)[VALUES], int first_row, int groups) {
     scale_skip = SCALES_ALIGNED ? 0 : first_row / PACKED_ROWS % 4;
+    shared.stages[at.stage].full.wait(at.lap);
     enter_stage();
 #pragma unroll 1
     for (; groups > 0; --groups) {
@@ -216,8 +218,9 @@ struct Multiplier {
         start(sums, pass);
         if (pass == PASSES - 1) {
           at.advance();
-          if (groups > 1) enter_stage();
+          if (groups > 1) shared.stages[at.stage].full.wait(at.lap);
           read_scales(stage, pass);
+          enter_stage();  // unused after the last group, but inside the branch it costs 3%
         }
         finish(sums, pass, stage, totals + pass * WIDTH / 2);
       }

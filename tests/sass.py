@@ -32,5 +32,7 @@ def disassemble(source):
         Path(cubin.name).write_bytes(compiler.build(source))
         command = [tools / "cuobjdump", "-res-usage", "-sass", cubin.name]
         text = subprocess.check_output(command, text=True, env={"PATH": str(tools)})
+    # ptxas 13.0 can fold a comparison into max(0, min(a, b)), and a kernel with that predicate took the wrong branch.
+    assert not re.search(r"VIMNMX\.RELU R\d+, P\d", text), f"{source} compares with a bound of a clamp"
     usage = re.search(r"REG:(\d+) STACK:(\d+)", text)
     return Machine(text, int(usage[1]), int(usage[2]))

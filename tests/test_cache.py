@@ -18,7 +18,7 @@ pytestmark = needs_compiler
 
 SOURCE = Quantizer("sm_90a", torch.bfloat16, FP8, 256, 0, 0).sources[0]
 
-# Each worker is a fork, so PyTorch is imported once. On a GPU it runs a layer; elsewhere it builds a kernel.
+# Each worker is a fork, so PyTorch is imported once. It builds a kernel, and on a GPU runs it too.
 WORKERS = """
 import hashlib, os, sys, torch, fp8linear as fl
 from fp8linear.cuda import compiler
@@ -29,6 +29,8 @@ def work():
     if device == "cpu":
         cubin = compiler.build(Quantizer("sm_90a", torch.bfloat16, torch.float8_e4m3fn, 256, 0, 0).sources[0])
         return hashlib.sha256(cubin).hexdigest()
+    if count > 1:  # one kernel is enough to race for
+        return fl.quantize(torch.full((1, 128), 32 * 448.0).to(device), "fp8-block", block=(1, 128)).scales.item()
     codes, scales = torch.ones(128, 128).to(device, torch.float8_e4m3fn), torch.full((1, 1), 0.25).to(device)
     layer = fl.BlockFP8Linear.from_quantized(codes, scales)
     return layer(torch.ones(1, 128).to(device, torch.bfloat16)).cpu().unique().item()
@@ -67,6 +69,11 @@ def test_workers_share_an_empty_cache_and_then_a_damaged_one(tmp_path, device):
         entry.write_bytes(entry.read_bytes()[:1000])
     again, compiled = run_workers(tmp_path, device, 8)
     assert again == results
+    assert compiled > 0
+
+
+def test_a_second_start_compiles_nothing(tmp_path, device):
+    results, compiled = run_workers(tmp_path, device, 1)
     assert compiled > 0
     assert run_workers(tmp_path, device, 1) == (results, 0)
 

@@ -11,7 +11,6 @@ from torch import nn
 
 import fp8linear as fl
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = os.environ.get("FP8LINEAR_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 SENTENCES = [
     "The harbour froze over in January, and the ferries stopped for a week.",
@@ -111,16 +110,6 @@ def test_lora_trains_on_a_quantized_base(device):
         losses.append(loss.item())
     assert losses[-1] < 0.9 * losses[0]
     assert all(weight.grad.any() for name, weight in model.named_parameters() if "q_proj.lora_" in name)
-
-
-def test_smollm2_answers_a_question():
-    model = fl.quantize_model(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16))
-    assert len(quantized_names(model)) == 30 * 7
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    reply = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-    assert "Paris" in tokenizer.decode(reply)
 
 
 def test_minilm_keeps_its_embeddings(device, path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.cuda import compiler, driver
+from fp8linear.cuda import compiler
 
 from ..oracle import assert_product, uneven
 
@@ -118,13 +118,11 @@ def test_another_stream(m):
 
 def test_a_thread_that_has_not_used_cuda():
     layer, x, results = make(512, 512), uneven(300, 512, "cuda"), []
-    expected = layer(x)
     layer(x)  # leaves free blocks, so that the thread's allocations need no CUDA call
-    driver.tensor_map.cache_clear()
-    thread = threading.Thread(target=lambda: results.append(layer(x)))
+    thread = threading.Thread(target=lambda: results.append(layer(x[:299])))
     thread.start()
     thread.join()
-    assert torch.equal(results[0], expected)
+    assert torch.equal(results[0], layer(x[:299]))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

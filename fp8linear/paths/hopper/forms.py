@@ -121,8 +121,7 @@ FORMS: tuple[Form, ...] = (
     *(
         Decode(tokens, slabs, splits)
         for tokens, slabs in ((8, 1), (8, 2), (16, 1), (16, 2), (32, 1))
-        for splits in (1, 2, 4, 8)
-        if tokens * slabs * splits <= 128  # more would spill registers
+        for splits in (1, 2, 4)
     ),
     *(Prefill(1, columns, sharers) for columns in (32, 64, 96, 128, 192) for sharers in (1, 2)),
     *(Prefill(2, columns, sharers) for columns in (64, 96, 128, 144, 160, 192, 256) for sharers in (1, 2)),

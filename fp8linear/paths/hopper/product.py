@@ -1,6 +1,7 @@
 """Turns the planner's choice into launches."""
 
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,17 @@ def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
 
 def _has_outbox(layout: Layout, signature: Signature) -> bool:
     return signature.output.itemsize == 2 and layout.n % 8 == 0
+
+
+@lru_cache(maxsize=4096)
+def _prefill_maps(index: int, tokens: tuple[int, ...], out: int, n: int, boxes: tuple[int, int]) -> bytes:
+    """The maps of whole tiles of tokens, of the last tile, and of the output."""
+    address, stride, m, width = tokens
+    rows, columns = boxes
+    maps = [
+        driver.tensor_map(index, address, 1, m, width, stride, min(m, tall), GROUP) for tall in (rows, m % rows or rows)
+    ]
+    return b"".join([*maps, driver.tensor_map(index, out, 2, m, n, 2 * n, 16, columns) if columns else _NO_MAP])
 
 
 class HopperProduct(Product):
@@ -152,14 +164,7 @@ class HopperProduct(Product):
             self._scale_stride,
         )
         if step.boxes:
-            address, stride, m, width = tokens[:4]
-            box_rows, box_columns = step.boxes
-            whole = driver.tensor_map(index, address, 1, m, width, stride, min(m, box_rows), GROUP)
-            last = whole
-            if m > box_rows and m % box_rows:
-                last = driver.tensor_map(index, address, 1, m, width, stride, m % box_rows, GROUP)
-            boxed = driver.tensor_map(index, out_address, 2, m, n, 2 * n, 16, box_columns) if box_columns else _NO_MAP
-            arguments += whole + last + boxed
+            arguments += _prefill_maps(index, tokens[:4], out_address, n, step.boxes)
         step.launch(arguments)
 
     def _step(self, m: int) -> _Step:

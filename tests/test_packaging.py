@@ -1,0 +1,48 @@
+"""An installed copy works outside the checkout, with its CUDA sources inside it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .sass import needs_compiler
+
+ROOT = Path(__file__).parents[1]
+UV = [sys.executable, "-m", "uv", "--quiet"]
+CHECK = """
+import sys, torch, fp8linear as fl
+from fp8linear.cuda import compiler
+from fp8linear.paths import Layout, Signature
+from fp8linear.paths.hopper.forms import FORMS
+from fp8linear.paths.hopper.product import source_of
+assert fl.__file__.startswith(sys.argv[1]), fl.__file__
+layout = Layout("hopper", fl.BlockFP8Linear.scheme, 256, 256, (128, 128))
+assert compiler.build(source_of(FORMS[-1], layout, Signature(torch.bfloat16, torch.bfloat16))).startswith(b"\\x7fELF")
+assert compiler.compiled
+"""
+
+
+def wheel(folder):
+    subprocess.run([*UV, "build", "--out-dir", folder, ROOT], check=True)  # by way of the source archive
+    return next(folder.glob("fp8linear-*-py3-none-any.whl"))
+
+
+def git_url(folder):
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@needs_compiler
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_an_installed_copy_compiles_its_kernels(tmp_path, source):
+    pytest.importorskip("uv")
+    site = tmp_path / "site"
+    install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", site, source(tmp_path / "dist")]
+    subprocess.run([*UV, *install], check=True)
+    environment = os.environ | {"PYTHONPATH": str(site), "FP8LINEAR_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", CHECK, site], cwd=tmp_path, env=environment, check=True)
+    usage = subprocess.check_output([site / "bin/fp8linear", "--help"], cwd=tmp_path, env=environment, text=True)
+    assert "generate" in usage
