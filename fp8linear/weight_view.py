@@ -45,7 +45,7 @@ class WeightView(torch.Tensor):
             _refuse()
         super().__setattr__(name, value)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._dequantize())
 
 

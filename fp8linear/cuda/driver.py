@@ -67,7 +67,8 @@ class Kernel:
         with _on_device(index):
             self._module = _call("cuModuleLoadData", cubin)
             function = _call("cuModuleGetFunction", self._module, source.name.encode())
-            most = torch.cuda.get_device_properties(index).shared_memory_per_block_optin
+            limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+            most = _call("cuDeviceGetAttribute", limit, _call("cuDeviceGet", index))
             attributes = api.CUfunction_attribute
             _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
             # Kernels that divide an SM's memory differently cannot overlap on it.
