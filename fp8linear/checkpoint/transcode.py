@@ -16,7 +16,7 @@ from .search import quantize_searched
 from .shards import ShardWriter
 
 _COPY_BYTES = 2**24
-_STRIP_ELEMENTS = {"cpu": 2**18, "cuda": 2**24}  # a CPU wants its cache to hold the temporaries; a GPU wants work
+_STRIP_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}  # a CPU wants its cache to hold the temporaries; a GPU wants work
 
 
 @dataclass(frozen=True)
