@@ -163,15 +163,20 @@ INLINE void multiply(const Problem& problem, Shared& shared, Work work, int warp
 
     float weight_scales[SLABS][2];
     float2 token_scales[PARTS];
+    Reads reads;
 #pragma unroll
     for (int i = 0; i < 2 * SLABS; ++i) {
       weight_scales[i / 2][i % 2] = stage.weight_scales[scale_place(row(i / 2, SCALE_ROWS == 1 ? i % 2 : 0))];
+      reads.add(weight_scales[i / 2][i % 2]);
     }
 #pragma unroll
-    for (int j = 0; j < PARTS; ++j) token_scales[j] = reinterpret_cast<float2*>(stage.token_scales)[4 * j + lane % 4];
+    for (int j = 0; j < PARTS; ++j) {
+      token_scales[j] = reinterpret_cast<float2*>(stage.token_scales)[4 * j + lane % 4];
+      reads.add(token_scales[j].x);
+    }
     wgmma_wait<0>();
     __syncwarp();
-    if (lane == 0) stage.empty.arrive();
+    if (lane == 0) stage.empty.arrive(reads);
 
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {

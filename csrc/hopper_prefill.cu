@@ -173,12 +173,12 @@ struct Multiplier {
     wgmma_commit();
   }
 
-  INLINE void free(Stage& stage) {
+  INLINE void free(Stage& stage, Reads reads) {
     __syncwarp();
     if constexpr (SHARERS == 1) {
-      if (lane_index() == 0) stage.empty.arrive();
+      if (lane_index() == 0) stage.empty.arrive(reads);
     } else {
-      if (lane_index() < SHARERS) stage.empty.arrive_at(first_sharer + lane_index());
+      if (lane_index() < SHARERS) stage.empty.arrive_at(first_sharer + lane_index(), reads);
     }
   }
 
@@ -189,12 +189,16 @@ struct Multiplier {
     float4 own[WIDTH / 16];
 #pragma unroll
     for (int j = 0; SCALE_ROWS == 1 && j < AHEAD; ++j) own[j] = row_scales[4 * j];
+    Reads reads;  // earlier passes have used up theirs
+#pragma unroll
+    for (int i = 0; i < 2 * RUNS; ++i) reads.add(scales[pass][i / 2][i % 2]);
     wgmma_wait<0>();
     pin(sums);
-    if (pass == PASSES - 1 && SCALE_ROWS > 1) free(stage);
+    if (pass == PASSES - 1 && SCALE_ROWS > 1) free(stage, reads);
 #pragma unroll
     for (int j = 0; j < WIDTH / 16; ++j) {
       if (SCALE_ROWS == 1 && j + AHEAD < WIDTH / 16) own[j + AHEAD] = row_scales[4 * (j + AHEAD)];
+      if (SCALE_ROWS == 1) reads.add(own[j].x);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float scale = scales[pass][16 * j * RUNS / WIDTH][i / 2 % 2];
@@ -202,7 +206,7 @@ struct Multiplier {
         totals[8 * j + i] = fmaf(float(sums[8 * j + i]), scale, totals[8 * j + i]);
       }
     }
-    if (pass == PASSES - 1 && SCALE_ROWS == 1) free(stage);
+    if (pass == PASSES - 1 && SCALE_ROWS == 1) free(stage, reads);
   }
 
   INLINE void multiply(float (&totals)[VALUES], int first_row, int groups) {

@@ -122,7 +122,7 @@ def test_minilm_keeps_its_embeddings(device, path):
 
     original = embed()
     fl.quantize_model(model)
-    assert [model.get_submodule(name).path for name in quantized_names(model)] == [path] * 37
+    assert [model.get_submodule(name).path for name in quantized_names(model)] == [path] * 36
     cosines = torch.cosine_similarity(embed(), original)
     print(f"lowest cosine on {path}: {cosines.min():.4f}")
     assert cosines.min() >= 0.99

@@ -2,6 +2,18 @@
 #pragma once
 #include "types.cuh"
 
+// Values read from shared memory that the copy engine may overwrite once a barrier is told so.
+//
+// An arrival does not wait for the thread's earlier loads, and those can queue behind other warps' global loads for
+// longer than a copy takes. So the arrival's address is made to depend on the values, through a zero that the
+// compiler cannot see: grids here have no third dimension.
+struct Reads {
+  u32 bits = 0;
+
+  INLINE void add(float value) { bits |= __float_as_uint(value); }
+  INLINE u32 zero() const { return bits & blockIdx.z; }
+};
+
 struct Barrier {
   u64 state;
 
@@ -9,8 +21,11 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
 
-  INLINE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  INLINE void arrive() { arrive_at_address(shared_address(this)); }
+  INLINE void arrive(Reads after) { arrive_at_address(shared_address(this) + after.zero()); }
+
+  static INLINE void arrive_at_address(u32 address) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
   INLINE void arrive_expecting(u32 bytes) {
@@ -19,17 +34,12 @@ struct Barrier {
   }
 
   // Arrives at this barrier's twin in another block of the cluster.
-  INLINE void arrive_at(u32 rank) {
+  INLINE void arrive_at(u32 rank, Reads after) {
     asm volatile(
         "{ .reg .b32 remote;\n"
         "mapa.shared::cluster.u32 remote, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)), "r"(rank)
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this) + after.zero()), "r"(rank)
         : "memory");
-  }
-
-  // Arrives once all of this thread's `copy_word`s so far have landed.
-  INLINE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 passes at once.
@@ -55,9 +65,4 @@ INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" :::
 template <int THREADS>
 INLINE void named_wait(int name) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
-}
-
-template <int THREADS>
-INLINE void named_arrive(int name) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(THREADS) : "memory");
 }

@@ -12,12 +12,6 @@ INLINE u64 cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-INLINE void copy_word(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
-INLINE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 // With MULTICAST the bytes land, and are counted, at the same addresses in each block whose bit is set in `ranks`.
 template <bool MULTICAST>
 INLINE void load_bytes(void* to, const void* from, u32 bytes, Barrier& barrier, u64 policy, u16 ranks) {

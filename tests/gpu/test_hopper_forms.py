@@ -60,6 +60,18 @@ def test_many_laps_of_the_decode_ring():
     check_forms([form for form in FORMS if isinstance(form, Decode)], weight, (16,), torch.bfloat16, None)
 
 
+@pytest.mark.parametrize("form", [Decode(8, 1, 1), Decode(8, 1, 2), Decode(16, 2, 1)], ids=str)
+def test_a_stage_is_not_refilled_before_its_scales_are_read(form):
+    """Crowded SMs and scalar loads of tokens hold up reads of shared memory, while the copy engine is not held up."""
+    codes, scales, layout = ops.pack(fl.quantize(uneven(584, 2349, "cuda"), "fp8-block", block=(1, 128)), path="hopper")
+    x, bias = uneven(301, 2349, "cuda", torch.float32), torch.randn(584, device="cuda")
+    product = HopperProduct(layout, Signature(x.dtype, x.dtype, bias.dtype), x.device.index, form)
+    results = x.new_empty(200, 301, 584)
+    for out in results:
+        product.linear(x.clone(), codes, scales, bias.clone(), out)
+    assert (results == results[0]).all()
+
+
 @pytest.mark.parametrize("code", [FP8, torch.int8])
 @pytest.mark.parametrize("m", [3, 40, 700])
 def test_small_integers_multiply_exactly(code, m):
