@@ -3,6 +3,7 @@
 // Eight neighbouring lanes share a group. Lane i of them holds columns 8i to 8i + 7 of each half, so that every load
 // of a 16-bit input covers whole cache lines.
 #pragma once
+#include "load_eight.cuh"
 #include "ptx/convert.cuh"
 
 constexpr int GROUP_LANES = 8;
@@ -28,31 +29,10 @@ struct GroupShare {
   INLINE void load(const Tokens<T>& tokens, int row, int group) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) words[half][i] = 0;
       const int first = group * GROUP + column(half) - tokens.offset;
-      const T* from = tokens.values + row * tokens.stride + first;
-      auto inside = [&](int i) { return row < tokens.rows && u32(first + i) < u32(tokens.columns); };
-      u32* to = words[half];
-#pragma unroll
-      for (int i = 0; i < WORDS; ++i) to[i] = 0;
-
-      if constexpr (!VECTORS) {
-        using Bits = Choose<sizeof(T) == 2, u16, u32>;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          if (inside(i)) to[i * sizeof(T) / 4] |= u32(reinterpret_cast<const Bits*>(from)[i]) << (i * sizeof(T) % 4 * 8);
-        }
-      } else if (inside(0)) {
-        if constexpr (sizeof(T) == 1) {
-          const uint2 loaded = *reinterpret_cast<const uint2*>(from);
-          to[0] = loaded.x, to[1] = loaded.y;
-        } else {
-#pragma unroll
-          for (int i = 0; i < WORDS; i += 4) {
-            const uint4 loaded = reinterpret_cast<const uint4*>(from)[i / 4];
-            to[i] = loaded.x, to[i + 1] = loaded.y, to[i + 2] = loaded.z, to[i + 3] = loaded.w;
-          }
-        }
-      }
+      if (row < tokens.rows) load_eight<VECTORS>(words[half], tokens.values + row * tokens.stride, first, tokens.columns);
     }
   }
 

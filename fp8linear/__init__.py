@@ -5,6 +5,7 @@ from .errors import Error, SlowPathWarning, UnquantizedWarning
 from .experts import QuantExperts
 from .functional import matmul, quantize
 from .linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear
+from .mx import Swizzled, quantize_mxfp8
 from .paths import Selection, select_path
 from .quantized import Quantized, concatenate
 from .version import __version__
@@ -19,6 +20,7 @@ __all__ = [
     "Quantized",
     "Selection",
     "SlowPathWarning",
+    "Swizzled",
     "UnquantizedWarning",
     "__version__",
     "concatenate",
@@ -26,6 +28,7 @@ __all__ = [
     "matmul",
     "quantize",
     "quantize_model",
+    "quantize_mxfp8",
     "save_model",
     "select_path",
 ]

@@ -47,6 +47,8 @@ def encode(blocks: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> torch.
     scaled.clamp_(-scheme.largest_code, scheme.largest_code)
     if scheme.code_dtype == torch.int8:
         scaled.round_().nan_to_num_(0.0)
+    elif scheme.scale_dtype == torch.uint8:
+        scaled.nan_to_num_(float("nan"))  # the one NaN code that GPUs write, whatever the input's sign
     return scaled.to(scheme.code_dtype)
 
 

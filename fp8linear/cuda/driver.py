@@ -70,6 +70,8 @@ class Kernel:
             limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
             most = _call("cuDeviceGetAttribute", limit, _call("cuDeviceGet", index))
             attributes = api.CUfunction_attribute
+            static = _call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            most -= static
             _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
             # Kernels that divide an SM's memory differently cannot overlap on it.
             _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)

@@ -1,0 +1,111 @@
+// Quantizes a matrix to MXFP8 along its rows, along its columns, or both from one read.
+//
+//             64 columns   64 columns
+//           +------------+------------+     A block takes 128 x 128 values and a warp 32 x 64. A lane holds a square
+//   32 rows |   warp 0   |   warp 1   |     of 8 x 8 in registers, so a run of 32 in either direction spans four
+//           +------------+------------+     lanes, and transposing the codes costs nothing.
+//           :  four times this tall   :
+//
+// Codes go straight to global memory. Scales are single bytes, so they gather in shared memory behind the block's one
+// barrier, and leave as words.
+//
+// Macros: INPUT; BY_ROWS, BY_COLUMNS; ROUND_UP; SWIZZLED; ALIGNED, if every line can be read and written in vectors.
+#include "load_eight.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/grid.cuh"
+
+constexpr int TILE = 128, RUN = 32, RUNS = TILE / RUN, WORDS = 2 * sizeof(INPUT);
+
+// One direction's result: `lines` runs of `length` codes. For columns that is the transpose of the input.
+struct Result {
+  u8* codes;
+  u8* scales;  // [lines][runs], or in swizzled tiles of 128 lines by 4 runs
+  int lines, length;
+};
+
+struct Arguments {
+  const INPUT* values;
+  i64 stride;
+  Result rows, columns;
+};
+
+// The E8M0 byte for a run's largest magnitude. 448 is 1.75 x 2^8.
+INLINE u32 exponent_of(float maximum) {
+  const int bits = __float_as_int(maximum) & 0x7fffffff;
+  if (bits >= 0x7f800000) return bits == 0x7f800000 ? 254 : 255;
+  return max(0, ((bits + (ROUND_UP ? 0x1fffff : 0)) >> 23) - 8);
+}
+
+INLINE float inverse_of(u32 exponent) {
+  return __uint_as_float(exponent < 254 ? (254 - exponent) << 23 : exponent == 254 ? 0x00400000 : 0x7fffffff);
+}
+
+// Encodes this lane's eight values of each of eight lines. The lanes that share a run are LANE_STEP apart.
+template <int LANE_STEP, class Value>
+INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_line, int first, Value value) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    float maximum = 0.0f;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) maximum = max_or_nan(maximum, fabsf(value(i, j)));
+    maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, LANE_STEP));
+    maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, 2 * LANE_STEP));
+    const u32 exponent = exponent_of(maximum);
+    const float r = inverse_of(exponent);
+    const uint2 codes = {narrow_codes<e4m3>(value(i, 0) * r, value(i, 1) * r, value(i, 2) * r, value(i, 3) * r),
+                         narrow_codes<e4m3>(value(i, 4) * r, value(i, 5) * r, value(i, 6) * r, value(i, 7) * r)};
+
+    const int line = first_line + i;
+    if (first % RUN == 0) scales[line % TILE][first % TILE / RUN] = exponent;
+    if (line >= result.lines || first >= result.length) continue;
+    u8* to = result.codes + i64(line) * result.length + first;
+    if constexpr (ALIGNED) {
+      *reinterpret_cast<uint2*>(to) = codes;
+    } else {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        if (first + j < result.length) to[j] = (j < 4 ? codes.x : codes.y) >> j % 4 * 8;
+      }
+    }
+  }
+}
+
+// 128 threads store a tile's scales. Beyond the matrix they are zero, as the swizzled order wants its padding.
+INLINE void store_scales(const Result& result, const u8 (&scales)[TILE][RUNS], int line_tile, int run_tile) {
+  const int thread = threadIdx.x % TILE, runs = ceil_div(result.length, RUN);
+  const int own = SWIZZLED ? thread % 4 * 32 + thread / 4 : thread, line = line_tile * TILE + own;
+  const u32 four = *reinterpret_cast<const u32*>(scales[own]);
+  if constexpr (SWIZZLED) {
+    reinterpret_cast<u32*>(result.scales)[(i64(line_tile) * ceil_div(runs, RUNS) + run_tile) * TILE + thread] = four;
+  } else if (line < result.lines) {
+    u8* to = result.scales + i64(line) * runs + run_tile * RUNS;
+    if (runs % RUNS == 0) {
+      *reinterpret_cast<u32*>(to) = four;
+    } else {
+      for (int i = 0; i < min(RUNS, runs - run_tile * RUNS); ++i) to[i] = four >> 8 * i;
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(256) void quantize_mx(const __grid_constant__ Arguments arguments) {
+  __shared__ alignas(4) u8 scales[2][TILE][RUNS];
+  const int height = arguments.rows.lines, width = arguments.rows.length, warp = threadIdx.x / 32, lane = lane_index();
+  const u32 across = ceil_div(width, TILE), tile_row = blockIdx.x / across, tile_column = blockIdx.x % across;
+  const u32 row = tile_row * TILE + warp / 2 * 32 + lane / 8 * 8, column = tile_column * TILE + warp % 2 * 64 + lane % 8 * 8;
+  wait_for_previous_kernel();
+  release_next_kernel();
+
+  u32 words[8][WORDS] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (row + i < height) load_eight<ALIGNED>(words[i], arguments.values + (row + i) * arguments.stride, column, width);
+  }
+  auto along = [&](int i, int j) { return widen_element<INPUT>(words[i], j); };
+  auto down = [&](int i, int j) { return widen_element<INPUT>(words[j], i); };
+  if constexpr (BY_ROWS) encode<1>(arguments.rows, scales[0], row, column, along);
+  if constexpr (BY_COLUMNS) encode<8>(arguments.columns, scales[1], column, row, down);
+
+  __syncthreads();
+  if (BY_ROWS && warp < 4) store_scales(arguments.rows, scales[0], tile_row, tile_column);
+  if (BY_COLUMNS && warp >= 4) store_scales(arguments.columns, scales[1], tile_column, tile_row);
+}
