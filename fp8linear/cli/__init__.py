@@ -12,12 +12,13 @@ from ..version import __version__
 from .bench import bench
 from .compare import compare
 from .convert import convert
+from .doctor import doctor
 from .generate import generate
 from .inspect import inspect
 from .output import warn
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (convert, generate, inspect, compare, bench):
+for _command in (convert, generate, inspect, compare, doctor, bench):
     app.command()(_command)
 
 

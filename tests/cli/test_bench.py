@@ -6,14 +6,7 @@ import transformers
 
 from fp8linear.bench.cases import Case, Report, Timing
 from fp8linear.bench.plot import save_plot
-from fp8linear.cli import main
 from fp8linear.integrations.transformers.loading import layer_shapes
-
-
-def run(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(["bench", *arguments])
-    return stop.value.code, *capsys.readouterr()
 
 
 def made_up_report():
@@ -50,18 +43,18 @@ def test_a_models_shapes_come_from_its_config(tmp_path):
         ([], "needs a CUDA GPU"),
     ],
 )
-def test_bad_input_is_one_line(capsys, monkeypatch, arguments, message):
+def test_bad_input_is_one_line(run, monkeypatch, arguments, message):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    status, out, err = run(capsys, *arguments)
+    status, out, err = run("bench", *arguments)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert message in err
 
 
 @pytest.mark.gpu
-def test_a_short_run(capsys, tmp_path):
+def test_a_short_run(run, tmp_path):
     options = ["--shape", "2112x7168", "--tokens", "1,100", "--no-rivals"]
-    status, out, _ = run(capsys, *options, "--json", "--plot", str(tmp_path / "plot.png"))
+    status, out, _ = run("bench", *options, "--json", "--plot", str(tmp_path / "plot.png"))
     assert status == 0
     assert [(case["m"], 0.03 < case["error"] < 0.04) for case in json.loads(out)["cases"]] == [(1, True), (100, True)]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    assert "Geometric mean over BF16 cuBLAS" in run(capsys, *options)[1]
+    assert "Geometric mean over BF16 cuBLAS" in run("bench", *options)[1]
