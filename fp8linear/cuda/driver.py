@@ -61,7 +61,7 @@ def _on_device(index: int) -> Iterator[None]:
 class Kernel:
     """A kernel loaded on one device. It takes one struct, and must wait for its predecessor in the stream itself."""
 
-    def __init__(self, source: Source, cubin: bytes, index: int) -> None:
+    def __init__(self, source: Source, cubin: bytes, index: int, wants_l1: bool) -> None:
         self.name, self.index = source.name, index
         api = _api()
         with _on_device(index):
@@ -70,11 +70,12 @@ class Kernel:
             limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
             most = _call("cuDeviceGetAttribute", limit, _call("cuDeviceGet", index))
             attributes = api.CUfunction_attribute
-            static = _call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-            most -= static
+            most -= _call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
             _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
-            # Kernels that divide an SM's memory differently cannot overlap on it.
-            _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+            if not wants_l1:  # kernels that divide an SM's memory differently cannot overlap on it
+                _call(
+                    "cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
+                )
         self.handle = ctypes.c_void_p(int(function))
 
     def resident_clusters(self, threads: int, shared: int, cluster: int) -> int:
@@ -117,12 +118,15 @@ class Launch:
 _loaded: dict[tuple[Source, int], Kernel] = {}
 
 
-def load(sources: Iterable[Source], index: int) -> list[Kernel]:
-    """The kernels on device `index`, compiling side by side those that are neither loaded nor cached."""
+def load(sources: Iterable[Source], index: int, wants_l1: bool = False) -> list[Kernel]:
+    """The kernels on device `index`, compiling side by side those that are neither loaded nor cached.
+
+    Unless they want L1, they ask for an SM's memory to be shared memory, as the products need it.
+    """
     sources = list(sources)
     if missing := [source for source in sources if (source, index) not in _loaded]:
         for source, cubin in compiler.build_all(missing).items():
-            _loaded.setdefault((source, index), Kernel(source, cubin, index))
+            _loaded.setdefault((source, index), Kernel(source, cubin, index, wants_l1))
     return [_loaded[source, index] for source in sources]
 
 

@@ -39,6 +39,7 @@ def quantize(
             scales = x.new_empty((512 * tiles,) if swizzled else (lines, ceil_div(length, _RUN)), dtype=torch.uint8)
         results.append((codes, scales) if wanted else None)
         fields += (codes.data_ptr(), scales.data_ptr(), lines, length) if wanted else (0, 0, lines, length)
-    (kernel,) = driver.load([source_for(target, x.dtype, rows, columns, round_up, swizzled, aligned)], x.device.index)
+    source = source_for(target, x.dtype, rows, columns, round_up, swizzled, aligned)
+    (kernel,) = driver.load([source], x.device.index, wants_l1=True)
     driver.Launch(kernel, (tiles, 1), _THREADS)(_ARGUMENTS.pack(x.data_ptr(), stride, *fields))
     return results[0], results[1]
