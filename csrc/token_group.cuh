@@ -2,9 +2,15 @@
 //
 // Eight neighbouring lanes share a group. Lane i of them holds columns 8i to 8i + 7 of each half, so that every load
 // of a 16-bit input covers whole cache lines.
+//
+// Macro: ROTATED, if defined and true, rotates each group before it is quantized. Such tokens have no offset.
 #pragma once
 #include "load_eight.cuh"
 #include "ptx/convert.cuh"
+
+#ifndef ROTATED
+#define ROTATED false
+#endif
 
 constexpr int GROUP_LANES = 8;
 constexpr int GROUPS_A_WARP = 32 / GROUP_LANES;
@@ -21,12 +27,14 @@ template <class T>
 struct GroupShare {
   static constexpr int WORDS = 2 * sizeof(T);  // for eight values
   u32 words[2][WORDS];
+  int width;  // of the group, if ROTATED
 
   static INLINE int column(int half) { return half * 64 + lane_index() % GROUP_LANES * 8; }
 
   // VECTORS promises that the address, stride, width and offset are all multiples of eight values.
   template <bool VECTORS>
   INLINE void load(const Tokens<T>& tokens, int row, int group) {
+    if constexpr (ROTATED) width = tokens.columns - group * GROUP;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -36,19 +44,40 @@ struct GroupShare {
     }
   }
 
+  // The Hadamard transform of fp8linear/rotation.py. A short group is transformed in runs of powers of two, and a
+  // column's run is as long as the highest bit in which the column differs from the width.
+  template <bool WHOLE>
+  INLINE void rotate(float (&values)[16]) const {
+    auto levels = [&](int i) { return WHOLE ? 7 : 31 - __clz(((column(i / 8) + i % 8) ^ width) | 1); };
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {  // by 2^(-levels / 2)
+      values[i] *= __int_as_float((levels(i) % 2 ? 0x3f3504f3 : 0x3f800000) - (levels(i) / 2 << 23));
+    }
+#pragma unroll
+    for (int level = 0; level < 7; ++level) {
+      const bool across_lanes = level >= 3 && level < 6;
+      const int bit = across_lanes ? 1 << (level - 3) : level < 3 ? 1 << level : 8;
+      float next[16];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const float partner = across_lanes ? __shfl_xor_sync(~0u, values[i], bit) : values[i ^ bit];
+        next[i] = fmaf(values[i], (across_lanes ? lane_index() : i) & bit ? -1.0f : 1.0f, partner);
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) values[i] = level < levels(i) ? next[i] : values[i];
+    }
+  }
+
   // Gives this lane's codes and returns the group's scale, which is NaN if the group holds a NaN or an infinity.
   template <class Code>
   INLINE float quantize(uint2 (&codes)[2]) const {
     constexpr float LARGEST_CODE = same<Code, s8> ? 127.0f : 448.0f, SMALLEST_MAXIMUM = 0x1p-100f;
-    float values[2][8], maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
+    float values[16], maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int i = 0; i < 16; ++i) values[i] = widen_element<T>(words[i / 8], i % 8);
+    if constexpr (ROTATED) width >= GROUP ? rotate<true>(values) : rotate<false>(values);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        values[half][i] = widen_element<T>(words[half], i);
-        maxima[half] = max_or_nan(maxima[half], fabsf(values[half][i]));
-      }
-    }
+    for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));
     float maximum = max_or_nan(maxima[0], maxima[1]);
 #pragma unroll
     for (int step = 1; step < GROUP_LANES; step *= 2) maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
@@ -59,7 +88,7 @@ struct GroupShare {
     const float r = reciprocal(scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float* v = values[half];
+      const float* v = values + 8 * half;
       codes[half] = {narrow_codes<Code>(v[0] * r, v[1] * r, v[2] * r, v[3] * r),
                      narrow_codes<Code>(v[4] * r, v[5] * r, v[6] * r, v[7] * r)};
     }

@@ -4,7 +4,7 @@ from .api import load_model, quantize_model, save_model
 from .errors import Error, SlowPathWarning, UnquantizedWarning
 from .experts import QuantExperts
 from .functional import matmul, quantize
-from .linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear
+from .linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear, RotatedInt8Linear
 from .mx import Swizzled, quantize_mxfp8
 from .paths import Selection, select_path
 from .quantized import Quantized, concatenate
@@ -18,6 +18,7 @@ __all__ = [
     "QuantExperts",
     "QuantLinear",
     "Quantized",
+    "RotatedInt8Linear",
     "Selection",
     "SlowPathWarning",
     "Swizzled",

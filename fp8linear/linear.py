@@ -12,7 +12,7 @@ from .errors import Error, about
 from .functional import quantize_weight
 from .paths import Layout
 from .quantized import Quantized
-from .schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8, Block, Scheme, check_float
+from .schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, check_float
 from .weight_view import WeightView
 
 
@@ -20,7 +20,7 @@ class QuantLinear(nn.Module):
     """`x @ W.T + bias` with a frozen 8-bit `W`. The result has the input's type.
 
     The weight is held once, arranged for the path that serves its device. `state_dict()` and pickles hold it as a
-    checkpoint does.
+    checkpoint does. If the path re-encodes the weight, the layer changes its class to that of the new scheme.
     """
 
     scheme: ClassVar[Scheme]
@@ -28,6 +28,7 @@ class QuantLinear(nn.Module):
     packed_scales: Tensor
     bias: nn.Parameter | None
     layout: Layout
+    reencoded_from: Scheme | None = None
 
     def __init__(
         self,
@@ -156,7 +157,7 @@ class QuantLinear(nn.Module):
     @classmethod
     def _own_scheme(cls) -> Scheme:
         if not hasattr(cls, "scheme"):
-            raise Error("QuantLinear has no scheme of its own; use BlockFP8Linear, BlockInt8Linear or MXFP8Linear")
+            raise Error("QuantLinear has no scheme of its own; use a subclass, such as BlockFP8Linear")
         return cls.scheme
 
     @property
@@ -170,6 +171,9 @@ class QuantLinear(nn.Module):
         self.register_buffer("packed_codes", packed.codes, persistent=False)
         self.register_buffer("packed_scales", packed.scales, persistent=False)
         self.layout, self._key = packed.layout, packed.layout.key
+        if packed.layout.scheme != self.scheme:
+            self.reencoded_from = None if packed.layout.scheme == self.reencoded_from else self.scheme
+            self.__class__ = layer_class(packed.layout.scheme)
         self._prepare()
 
     def _prepare(self) -> None:
@@ -217,22 +221,27 @@ class QuantLinear(nn.Module):
         missing_keys: list[str],
         *other_faults: Any,
     ) -> None:
-        keys = [prefix + "weight", prefix + self.scheme.scale_name]
+        scheme, source = self.scheme, self.reencoded_from
+        if source and getattr(state_dict.get(prefix + "weight"), "dtype", None) == source.code_dtype:
+            scheme = source  # the checkpoint that the layer came from still loads
+        keys = [prefix + "weight", prefix + scheme.scale_name]
         absent = [key for key in keys if key not in state_dict]
         with about(prefix.rstrip(".") or self._label):
             if len(absent) == 1:
                 raise Error(f"the state dict lacks {absent[0]}; load codes and scales together, from a quantized model")
             if not absent:
                 assign = local_metadata.get("assign_to_params_buffers", False)
-                self._load_weight(state_dict[keys[0]], state_dict[keys[1]], assign)
+                self._load_weight(scheme, state_dict[keys[0]], state_dict[keys[1]], assign)
         missing_keys.extend(absent)
         rest = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, *other_faults)
 
-    def _load_weight(self, codes: Tensor, scales: Tensor, assign: bool) -> None:
-        weight = Quantized.from_checkpoint(self.scheme, codes, scales, self.layout.offset)
+    def _load_weight(self, scheme: Scheme, codes: Tensor, scales: Tensor, assign: bool) -> None:
+        weight = Quantized.from_checkpoint(scheme, codes, scales, self.layout.offset)
+        if weight.shape[1] == self.layout.k:
+            weight = replace(weight, margins=self.layout.margins)
         shape = (self.out_features, self.in_features)
-        if weight.shape != shape:
+        if weight.shape != shape or weight.margins != self.layout.margins:
             raise Error(f"the stored weight is {tuple(weight.shape)} and this layer {shape}; load the matching model")
         weight.check_finite()
         if assign:
@@ -251,7 +260,8 @@ class QuantLinear(nn.Module):
         weight = self.quantized()
         state = {key: value for key, value in super().__getstate__().items() if key not in ("layout", "_key")}
         state["_buffers"] = {key: value for key, value in self._buffers.items() if not key.startswith("packed_")}
-        return state | {"_stored": (weight.codes.view(torch.uint8), weight.scales, weight.block, weight.offset)}
+        codes, *rest = vars(weight).values()
+        return state | {"_stored": (codes.view(torch.uint8), *rest)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         codes, *rest = state.pop("_stored")
@@ -271,6 +281,12 @@ class BlockInt8Linear(QuantLinear):
     scheme = INT8_BLOCK
 
 
+class RotatedInt8Linear(QuantLinear):
+    """INT8 weights with an FP32 scale for each 1×128 block, after a Hadamard rotation that the input gets too."""
+
+    scheme = INT8_ROTATED
+
+
 class MXFP8Linear(QuantLinear):
     """E4M3 weights with a power-of-two scale for each 32 along K."""
 
@@ -278,7 +294,7 @@ class MXFP8Linear(QuantLinear):
 
 
 def layer_class(scheme: Scheme) -> type[QuantLinear]:
-    return {layer.scheme: layer for layer in (BlockFP8Linear, BlockInt8Linear, MXFP8Linear)}[scheme]
+    return {layer.scheme: layer for layer in (BlockFP8Linear, BlockInt8Linear, RotatedInt8Linear, MXFP8Linear)}[scheme]
 
 
 def float_weight(module: nn.Module) -> Tensor | None:

@@ -6,9 +6,13 @@ so one traced graph serves every batch.
     torch.ops.fp8linear.linear(x, codes, scales, bias, layout)
     torch.ops.fp8linear.linear_quantized(x_codes, x_scales, codes, scales, bias, layout, out_dtype)
     torch.ops.fp8linear.linear_quantized_into(x_codes, x_scales, codes, scales, bias, layout, out, accumulate)
+
+`x_scales` has a row for each token, or for each 128. On a path that does not quantize its input, the last operator
+also takes plain values with `x_scales=None`.
 """
 
 import warnings
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,7 +22,7 @@ from torch import Tensor
 from .errors import Error, SlowPathWarning
 from .paths import PATHS, Layout, Product, Signature, parse_layout, select_path
 from .quantized import Quantized
-from .schemes import GROUP, SCHEMES, check_float
+from .schemes import GROUP, SCHEMES, Scheme, check_float
 
 
 class Packed(NamedTuple):
@@ -29,8 +33,11 @@ class Packed(NamedTuple):
     layout: Layout
 
 
-def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False) -> Packed:
-    """Choose the path for the weight's device, and arrange the weight for it."""
+def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False, exact: bool = False) -> Packed:
+    """Choose the path for the weight's device, and arrange the weight for it.
+
+    Unless `exact`, a path may re-encode the weight for its tensor cores: the layout tells what it then is.
+    """
     scheme = weight.scheme
     if weight.block not in scheme.blocks:
         raise Error(
@@ -42,14 +49,18 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
     if weight.codes.is_cuda and selection.name == "reference" and not selection.forced:
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
-    n, k = weight.shape
-    layout = Layout(selection.name, scheme, n, k, weight.block, weight.offset, batch_invariant)
-    return Packed(*PATHS[selection.name].pack(weight), layout)
+    chosen = PATHS[selection.name]
+    if not exact:
+        weight = chosen.adapt(weight)
+    n, k = weight.codes.shape
+    layout = Layout(chosen.name, weight.scheme, n, k, weight.block, weight.offset, batch_invariant, weight.margins)
+    return Packed(*chosen.pack(replace(weight, margins=(0, 0))), layout)
 
 
 def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
     """The weight as a checkpoint holds it."""
-    return PATHS[layout.path].unpack(layout, codes, scales)
+    weight = PATHS[layout.path].unpack(layout, codes, scales)
+    return replace(weight, rotated=layout.scheme.rotated, margins=layout.margins)
 
 
 def prepare(
@@ -78,9 +89,9 @@ def _bind(
     return PATHS[layout.path].bind(layout, Signature(source, output, bias, accumulate), device)
 
 
-def _check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout) -> None:
-    if x.dim() == 0 or x.shape[-1] != layout.k:
-        raise Error(f"the input has shape {tuple(x.shape)}; its last dimension must be {layout.k}")
+def _check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout, width: int) -> None:
+    if x.dim() == 0 or x.shape[-1] != width:
+        raise Error(f"the input has shape {tuple(x.shape)}; its last dimension must be {width}")
     device = codes.device
     if x.device != device:
         raise Error(f"the input is on {x.device} and the weight on {device}; move one of them with .to()")
@@ -88,21 +99,28 @@ def _check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layou
         raise Error(f"the bias is {tuple(bias.shape)} on {bias.device}; pass {layout.n} values on {device}")
 
 
+def check_input_scheme(given: Scheme, weights: Scheme) -> None:
+    if given.name != weights.activations:
+        raise Error(f"the input is {given.name}; {weights.name} weights need it quantized as {weights.activations}")
+
+
 def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
     """The body of the operator `linear`. Calling it directly skips the dispatcher, and with it autograd and tracing."""
     layout = parse_layout(key)
-    _check_operands(x, codes, bias, layout)
+    _check_operands(x, codes, bias, layout, layout.inputs)
     dtype = x.dtype
     product = _bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
     out = x.new_empty((*x.shape[:-1], layout.n))
     if out.numel():
+        if layout.inputs != layout.k:
+            x = torch.nn.functional.pad(x, layout.margins)
         product.linear(x, codes, scales, bias, out)
     return out
 
 
 def _linear_quantized_into(
     x_codes: Tensor,
-    x_scales: Tensor,
+    x_scales: Tensor | None,
     codes: Tensor,
     scales: Tensor,
     bias: Tensor | None,
@@ -111,11 +129,17 @@ def _linear_quantized_into(
     accumulate: bool,
 ) -> None:
     layout = parse_layout(key)
-    _check_operands(x_codes, codes, bias, layout)
-    wanted = SCHEMES[layout.scheme.activations]
-    x = Quantized(x_codes, x_scales, (1, GROUP), layout.offset)
-    if x.scheme != wanted:
-        raise Error(f"the input is {x.scheme.name}; {layout.scheme.name} weights need it quantized as {wanted.name}")
+    _check_operands(x_codes, codes, bias, layout, layout.k)
+    x: Quantized | Tensor = x_codes
+    if x_scales is None:
+        check_float(x_codes.dtype, "an input without scales")
+        if PATHS[layout.path].quantizes_input or x_codes.dim() != 2:
+            raise Error(f"the input has no scales; on the path {layout.path!r}, pass a quantized matrix")
+    else:
+        rotated = layout.scheme.rotated and x_codes.dtype == torch.int8
+        height = 1 if x_scales.shape[:1] == x_codes.shape[:1] else GROUP
+        x = Quantized(x_codes, x_scales, (height, GROUP), layout.offset, rotated)
+        check_input_scheme(x.scheme, layout.scheme)
     shape = (x.shape[0], layout.n)
     if out.shape != shape or out.device != x.device:
         raise Error(f"out is {tuple(out.shape)} on {out.device}; pass a tensor of shape {shape} on {x.device}")
@@ -124,7 +148,10 @@ def _linear_quantized_into(
     product = _bind(key, x.device, x_codes.dtype, out.dtype, None if bias is None else bias.dtype, accumulate)
     if out.numel():
         dense = out.contiguous()
-        product.linear_quantized(x, codes, scales, bias, dense)
+        if isinstance(x, Quantized):
+            product.linear_quantized(x, codes, scales, bias, dense)
+        else:
+            product.linear(x, codes, scales, bias, dense)
         if dense is not out:
             out.copy_(dense)
 
@@ -146,13 +173,14 @@ def _empty_product(x: Tensor, key: str, dtype: torch.dtype) -> Tensor:
 
 
 def _fake_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
-    _check_operands(x, codes, bias, parse_layout(key))
+    layout = parse_layout(key)
+    _check_operands(x, codes, bias, layout, layout.inputs)
     return _empty_product(x, key, x.dtype)
 
 
 def _empty_weight(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     layout = parse_layout(key)
-    return codes.new_empty((layout.n, layout.k), dtype=dtype)
+    return codes.new_empty((layout.n, layout.inputs), dtype=dtype)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -188,7 +216,7 @@ _define(
     lambda x_codes, x_scales, codes, scales, bias, key, dtype: _empty_product(x_codes, key, dtype),
 )
 _define(
-    f"linear_quantized_into(Tensor x_codes, Tensor x_scales, {_WEIGHT}, Tensor(a!) out, bool accumulate) -> ()",
+    f"linear_quantized_into(Tensor x_codes, Tensor? x_scales, {_WEIGHT}, Tensor(a!) out, bool accumulate) -> ()",
     _linear_quantized_into,
     lambda *arguments: None,
 )

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from .errors import Error
-from .schemes import FP8_BLOCK, INT8_BLOCK, MXFP8, Block, Scheme, ceil_div
+from .rotation import rotate
+from .schemes import FP8_BLOCK, GROUP, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
@@ -17,12 +18,18 @@ class Quantized:
 
     Blocks at the far edges may be short. So may the first block of each row: `offset` counts the columns that it
     lacks, which is how a shard that starts inside a block keeps its codes and scales.
+
+    If `rotated`, the codes stand for the matrix after `rotation.rotate` along its blocks. Every value then depends on
+    its whole block, so a shard keeps whole blocks, and `margins` counts the columns before and after it that belong to
+    other shards.
     """
 
     codes: torch.Tensor
     scales: torch.Tensor
     block: Block
     offset: int = 0
+    rotated: bool = False
+    margins: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         if self.codes.dtype not in (torch.float8_e4m3fn, torch.int8):
@@ -34,6 +41,15 @@ class Quantized:
         if self.scales.device != self.codes.device:
             raise Error(f"the codes are on {self.codes.device} and the scales on {self.scales.device}; move one")
         check_block(self.block, self.offset)
+        if self.rotated and (self.codes.dtype != torch.int8 or sorted(self.block) != [1, GROUP] or self.offset):
+            raise Error(
+                f"rotated codes are INT8 in whole blocks of 1×{GROUP}, not {self.codes.dtype} in blocks of "
+                f"{self.block} at offset {self.offset}; quantize the whole matrix, then cut it with .columns()"
+            )
+        if any(self.margins) and not (
+            self.rotated and self.block[0] == 1 and min(self.margins) >= 0 and self.shape[1] >= 0
+        ):
+            raise Error(f"the margins are {self.margins}; only .columns() of a rotated matrix should set them")
         grid = scale_grid(self.codes.shape, self.block, self.offset)
         if tuple(self.scales.shape) != grid:
             raise Error(
@@ -59,13 +75,13 @@ class Quantized:
         grids = {block: scale_grid(codes.shape, block, offset) for block in scheme.blocks}
         for block, grid in grids.items():
             if tuple(scales.shape) == grid:
-                return cls(codes.detach(), scales.detach(), block, offset)
+                return cls(codes.detach(), scales.detach(), block, offset, scheme.rotated)
         wanted = " or ".join(f"{grid} for {block[0]}×{block[1]} blocks" for block, grid in grids.items())
         raise Error(f"the scales have shape {tuple(scales.shape)}; a {tuple(codes.shape)} weight needs {wanted}")
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        return torch.Size((self.codes.shape[0], self.codes.shape[1] - sum(self.margins)))
 
     @property
     def device(self) -> torch.device:
@@ -74,25 +90,32 @@ class Quantized:
     @property
     def scheme(self) -> Scheme:
         if self.codes.dtype == torch.int8:
-            return INT8_BLOCK
+            return INT8_ROTATED if self.rotated else INT8_BLOCK
         return MXFP8 if self.scales.dtype == torch.uint8 else FP8_BLOCK
 
     @property
     def T(self) -> "Quantized":
         """The transpose, as a view."""
-        if self.offset:
+        if self.offset or any(self.margins):
             raise Error("a matrix that starts inside a block has no transpose; transpose it before cutting it")
-        return Quantized(self.codes.T, self.scales.T, (self.block[1], self.block[0]))
+        return replace(self, codes=self.codes.T, scales=self.scales.T, block=(self.block[1], self.block[0]))
 
     def to(self, device: torch.device | str) -> "Quantized":
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Codes times scales, multiplied in FP32 (in FP64 if that is `dtype`)."""
-        wide = torch.promote_types(dtype, torch.float32)
-        values = to_blocks(code_values(self.codes).to(wide), self.block, self.offset)
-        values *= scale_values(self.scales).to(wide)[:, None, :, None]
-        return from_blocks(values, self.shape, self.offset).to(dtype).contiguous()
+        """The matrix, worked out in FP32 (in FP64 if that is `dtype`)."""
+        values = self.scaled_codes(torch.promote_types(dtype, torch.float32))
+        if self.rotated:
+            values = rotate(values) if self.block[0] == 1 else rotate(values.T).T
+            values = values.narrow(1, self.margins[0], self.shape[1])
+        return values.to(dtype).contiguous()
+
+    def scaled_codes(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Codes times scales, with any rotation and margins still in them."""
+        values = to_blocks(code_values(self.codes).to(dtype), self.block, self.offset)
+        values *= scale_values(self.scales).to(dtype)[:, None, :, None]
+        return from_blocks(values, self.codes.shape, self.offset)
 
     def check_finite(self) -> None:
         """Raise unless every code and scale is a number."""
@@ -115,22 +138,30 @@ class Quantized:
 
     def rows(self, start: int, stop: int) -> "Quantized":
         """Rows `start` to `stop`. A cut inside a block gives each row its own scales."""
+        if self.rotated and self.block[0] > 1:
+            return self.T.columns(start, stop).T
         whole = self.per_row() if start % self.block[0] else self
         height = whole.block[0]
         scales = whole.scales[start // height : ceil_div(stop, height)]
         return replace(whole, codes=whole.codes[start:stop], scales=scales)
 
     def columns(self, start: int, stop: int) -> "Quantized":
-        """Columns `start` to `stop`. A cut inside a block becomes the offset."""
+        """Columns `start` to `stop`. A cut inside a block becomes the offset, or for a rotated matrix a margin."""
+        if self.rotated and self.block[0] == 1:
+            start, stop = start + self.margins[0], min(stop, self.shape[1]) + self.margins[0]
+            first, last = start // GROUP, ceil_div(stop, GROUP)
+            codes = self.codes[:, first * GROUP : last * GROUP]
+            margins = (start - first * GROUP, first * GROUP + codes.shape[1] - stop)
+            return replace(self, codes=codes, scales=self.scales[:, first:last], margins=margins)
         first, offset = divmod(self.offset + start, self.block[1])
         scales = self.scales[:, first : ceil_div(self.offset + stop, self.block[1])]
-        return Quantized(self.codes[:, start:stop], scales, self.block, offset)
+        return replace(self, codes=self.codes[:, start:stop], scales=scales, offset=offset)
 
 
 def concatenate(parts: Sequence[Quantized]) -> Quantized:
     """Stack the parts of a fused layer. Each keeps its own scales, even if it ends inside a block."""
     first = parts[0]
-    if len({(part.scheme, part.shape[1], part.block[1], part.offset) for part in parts}) > 1:
+    if len({(part.scheme, part.shape[1], part.block[1], part.offset, part.margins) for part in parts}) > 1:
         raise Error("the parts of a fused layer differ in scheme, width or offset; quantize them alike")
     if any(part.block != first.block for part in parts) or any(part.shape[0] % first.block[0] for part in parts[:-1]):
         parts = [part.per_row() for part in parts]

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 
 from .quantized import Quantized, from_blocks, scale_grid, scale_values, to_blocks
+from .rotation import rotate
 from .schemes import GROUP, SCHEMES, Block, Scheme, round_up
 
 Rounding = Literal["up", "down"]
@@ -23,11 +24,11 @@ def quantize(x: torch.Tensor, scheme: Scheme, block: Block, offset: int = 0, rou
     step = round_up(max(1, _ELEMENTS_AT_ONCE // max(1, x.shape[1])), block[0])
     for start in range(0, x.shape[0] if x.numel() else 0, step):
         rows = x[start : start + step]
-        blocks = to_blocks(rows.float(), block, offset)
+        blocks = to_blocks(rotate(rows.float()) if scheme.rotated else rows.float(), block, offset)
         chosen = choose_scales(blocks.abs().amax((1, 3)), scheme, rounding)
         scales[start // block[0] : (start + step) // block[0]] = chosen
         codes[start : start + step] = from_blocks(encode(blocks, chosen, scheme), rows.shape, offset)
-    return Quantized(codes, scales, block, offset)
+    return Quantized(codes, scales, block, offset, scheme.rotated)
 
 
 def choose_scales(maxima: torch.Tensor, scheme: Scheme, rounding: Rounding = "up") -> torch.Tensor:
@@ -57,12 +58,17 @@ def quantize_activations(x: torch.Tensor, scheme: Scheme, offset: int = 0) -> Qu
     return quantize(x, SCHEMES[scheme.activations], (1, GROUP), offset)
 
 
+def tokens_for(x: torch.Tensor, weight: Quantized) -> Quantized:
+    """A matrix of tokens, quantized to multiply `weight`. Columns that belong to other shards count as zeros."""
+    return quantize_activations(torch.nn.functional.pad(x, weight.margins), weight.scheme, weight.offset)
+
+
 def matmul(
     a: Quantized, b: Quantized, bias: torch.Tensor | None = None, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
     """`a @ b.T + bias`, computed and returned in `dtype`: FP32, or FP64 for an oracle."""
     with torch.autocast(a.device.type if a.device.type != "meta" else "cpu", enabled=False):
-        product = a.dequantize(dtype) @ b.dequantize(dtype).T
+        product = a.scaled_codes(dtype) @ b.scaled_codes(dtype).T  # a rotation of both cancels
     return product if bias is None else product + bias.to(dtype)
 
 
@@ -70,4 +76,4 @@ def linear(
     x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None = None, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
     """What a layer computes for a matrix of tokens, before its result is rounded to the input's type."""
-    return matmul(quantize_activations(x, weight.scheme, weight.offset), weight, bias, dtype)
+    return matmul(tokens_for(x, weight), weight, bias, dtype)

@@ -23,6 +23,7 @@ class Scheme:
     blocks: tuple[Block, ...]  # the weight blocks that a layer accepts, the default first
     scale_name: str  # the scales' key beside "weight" in a state dict
     activations: str  # the scheme whose 1×128 form quantizes the layer's input
+    rotated: bool = False  # weights and inputs pass through `rotation.rotate` before they are quantized
 
     @property
     def block(self) -> Block:
@@ -37,7 +38,11 @@ _BLOCKWISE = ((GROUP, GROUP), (1, GROUP))
 FP8_BLOCK = Scheme("fp8-block", torch.float8_e4m3fn, torch.float32, _BLOCKWISE, "weight_scale_inv", "fp8-block")
 INT8_BLOCK = Scheme("int8-block", torch.int8, torch.float32, _BLOCKWISE, "weight_scale_inv", "int8-block")
 MXFP8 = Scheme("mxfp8", torch.float8_e4m3fn, torch.uint8, ((1, 32),), "weight_scale", "fp8-block")
-SCHEMES = {scheme.name: scheme for scheme in (FP8_BLOCK, INT8_BLOCK, MXFP8)}
+# Its scales have a name of their own, so that nothing loads them as plain INT8's.
+INT8_ROTATED = Scheme(
+    "int8-rotated", torch.int8, torch.float32, ((1, GROUP),), "weight_scale_rotated", "int8-rotated", rotated=True
+)
+SCHEMES = {scheme.name: scheme for scheme in (FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8)}
 
 
 def get_scheme(scheme: str | Scheme) -> Scheme:

@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import fp8linear as fl
+from fp8linear.paths import PATHS
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
 
@@ -12,6 +13,21 @@ settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--path", choices=list(PATHS), help="on the GPU, pass over the paths that come before this one")
+
+
+@pytest.fixture(autouse=True)
+def _chosen_path(request, monkeypatch):
+    """Unlike FP8LINEAR_PATH, `--path` leaves layers on the CPU alone, so that tests can move them to and fro."""
+    chosen = request.config.getoption("--path")
+    if chosen and request.node.get_closest_marker("gpu"):
+        for name in list(PATHS)[: list(PATHS).index(chosen) + 1]:
+            monkeypatch.setattr(PATHS[name], "suits", lambda capability, name=name: name == chosen)
+        if fl.select_path("fp8-block").name != chosen:
+            pytest.skip(f"this GPU cannot run the path {chosen}")
 
 
 def pytest_collection_modifyitems(items):

@@ -4,6 +4,8 @@ import torch
 
 import fp8linear as fl
 from fp8linear import reference
+from fp8linear.paths import PATHS
+from fp8linear.rotation import rotate
 
 FP8 = torch.float8_e4m3fn
 
@@ -24,14 +26,26 @@ def ones_layer(scales, n, k, device, **options):
     return fl.BlockFP8Linear.from_quantized(codes, torch.as_tensor(scales).to(device), **options)
 
 
-def assert_product(result, x, weight, bias=None, start=None):
-    """Every element is the FP64 product of the same quantized operands, but for accumulation and one rounding."""
-    if not isinstance(x, fl.Quantized):
-        x = reference.quantize_activations(x.reshape(-1, x.shape[-1]), weight.scheme, weight.offset)
-    exact = reference.matmul(x, weight, bias, torch.float64) + (0 if start is None else start.double())
-    magnitude = x.dequantize(torch.float64).abs() @ weight.dequantize(torch.float64).abs().T
-    # Hopper's FP8 tensor cores keep about 14 bits within a group; everything else sums in FP32 or exactly.
-    accumulation = 2.0**-10 if result.is_cuda and weight.codes.dtype == FP8 else 2.0**-19
+def held(weight):
+    """What a layer on the weight's device holds in its place: the weight itself, unless the path re-encodes it."""
+    return PATHS[fl.select_path(weight.scheme, device=weight.device).name].adapt(weight)
+
+
+def assert_product(result, x, weight, bias=None, start=None, path="auto"):
+    """Every element is the FP64 product of the operands as `path` takes them, but for accumulation and one rounding."""
+    path = fl.select_path(weight.scheme, device=result.device, path=path).name
+    if isinstance(x, fl.Quantized):
+        a = x.scaled_codes(torch.float64)
+    elif PATHS[path].quantizes_input:
+        a = reference.tokens_for(x.reshape(-1, x.shape[-1]), weight).scaled_codes(torch.float64)
+    else:
+        a = torch.nn.functional.pad(x.reshape(-1, x.shape[-1]), weight.margins).double()
+        a = rotate(a) if weight.rotated else a
+    b = weight.scaled_codes(torch.float64)
+    exact = a @ b.T + sum(term.double() for term in (bias, start) if term is not None)
+    magnitude = a.abs() @ b.abs().T
+    # FP8 tensor cores keep about 14 bits within a group; everything else sums in FP32 or exactly.
+    accumulation = 2.0**-10 if path in ("hopper", "ada") and weight.codes.dtype == FP8 else 2.0**-19
     info = torch.finfo(result.dtype)
     bound = accumulation * magnitude + 0.51 * info.eps * (exact.abs() + info.smallest_normal)
     wrong = ~((result.reshape(exact.shape).double() - exact).abs() <= bound)
@@ -40,7 +54,7 @@ def assert_product(result, x, weight, bias=None, start=None):
 
 def assert_same(a, b):
     """Two `Quantized` hold the same bytes."""
-    assert (a.block, a.offset, a.codes.dtype) == (b.block, b.offset, b.codes.dtype)
+    assert (a.scheme, a.block, a.offset, a.margins) == (b.scheme, b.block, b.offset, b.margins)
     assert torch.equal(a.codes.view(torch.uint8).cpu(), b.codes.view(torch.uint8).cpu())
     assert torch.equal(a.scales.cpu(), b.scales.cpu())
 

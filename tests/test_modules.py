@@ -9,7 +9,7 @@ from torch import nn
 
 import fp8linear as fl
 
-from .oracle import assert_same, ones_layer, uneven
+from .oracle import assert_same, held, ones_layer, uneven
 
 
 def make(device, n=192, k=320, dtype=torch.bfloat16):
@@ -21,7 +21,7 @@ def test_the_state_dict_has_the_checkpoints_layout(device):
     layer, other = fl.BlockFP8Linear(weight, torch.randn(192, device=device).bfloat16()), make(device)
     state = layer.state_dict()
     assert list(state) == ["weight", "weight_scale_inv", "bias"]
-    assert_same(fl.Quantized(state["weight"], state["weight_scale_inv"], (128, 128)), weight)
+    assert_same(fl.Quantized(state["weight"], state["weight_scale_inv"], layer.layout.block), held(weight))
     address, x = other.packed_codes.data_ptr(), uneven(5, 320, device)
     other.load_state_dict({key: value.cpu() for key, value in state.items()})
     assert torch.equal(other(x), layer(x))
@@ -39,16 +39,17 @@ def test_a_bad_state_dict_changes_nothing():
 
 
 def test_loading_into_a_meta_layer(device, path):
-    layer = make(device)
+    weight = fl.quantize(uneven(192, 320, device), "fp8-block")
+    source = fl.BlockFP8Linear(weight, torch.ones(192, device=device).bfloat16(), path="reference")
     for empty, assign in [(make("cpu").to("meta"), True), (make("cpu").to("meta").to_empty(device=device), False)]:
-        empty.load_state_dict(layer.state_dict(), assign=assign)
+        empty.load_state_dict(source.state_dict(), assign=assign)
         assert empty.path == path
-        assert_same(empty.quantized(), layer.quantized())
+        assert_same(empty.quantized(), held(weight))
 
 
 def test_moves_and_casts_keep_codes_and_scales(device, path):
     layer = make("cpu", dtype=torch.float32)
-    stored = layer.quantized()
+    stored = held(layer.quantized().to(device))
     assert layer.to(device, torch.bfloat16).path == path
     assert layer.bias.dtype == layer.weight.dtype == torch.bfloat16
     assert_same(layer.half().type(torch.float32).quantized(), stored)
@@ -93,7 +94,7 @@ def test_the_input_gradient_beside_a_residual(device, compiled):
     x = torch.ones(3, 128, device=device, requires_grad=True)
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
     (run(x).sum() + x.sum()).backward()
-    assert (x.grad == 128 + 1).all()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 128 + 1), rtol=1e-5, atol=0)
     assert (layer.bias.grad == 3).all()
 
 

@@ -4,18 +4,18 @@ import pytest
 import torch
 
 import fp8linear as fl
+from fp8linear.linear import layer_class
 
-from .oracle import FP8, Guarded, assert_product, ones_layer, uneven
+from .oracle import FP8, Guarded, assert_product, held, ones_layer, uneven
 
-BLOCKWISE = [fl.BlockFP8Linear, fl.BlockInt8Linear]
+BLOCKWISE = [fl.BlockFP8Linear, fl.BlockInt8Linear, fl.RotatedInt8Linear]
 
 
 def ones(m, k, device):
     return torch.ones(m, k, device=device, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("cls", BLOCKWISE)
-@pytest.mark.parametrize("block", [(128, 128), (1, 128)])
+@pytest.mark.parametrize(("cls", "block"), [(cls, block) for cls in BLOCKWISE for block in cls.scheme.blocks])
 @pytest.mark.parametrize(("n", "k"), [(1, 64), (16, 4304), (576, 576), (192, 1536), (333, 77), (1, 1)])
 def test_ragged_shapes(device, path, cls, block, n, k):
     weight = fl.quantize(uneven(n, k, device), cls.scheme, block=block)
@@ -25,7 +25,7 @@ def test_ragged_shapes(device, path, cls, block, n, k):
         x = uneven(m, k, device)
         y = layer(x)
         assert y.shape == (m, n)
-        assert_product(y, x, weight)
+        assert_product(y, x, held(weight))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -56,13 +56,24 @@ def test_inputs_that_are_views(device, m):
     for x in views:
         y = layer(x)
         assert y.shape == (*x.shape[:-1], 136)
-        assert_product(y, x, weight)
+        assert_product(y, x, held(weight))
 
 
 @pytest.mark.parametrize(("start", "stop"), [(64, 448), (100, 120), (131, 700)])
 def test_shards_that_start_inside_a_block(device, start, stop):
     shard = fl.quantize(uneven(200, 700, device), "fp8-block").columns(start, stop)
     layer = fl.BlockFP8Linear(shard)
+    assert torch.equal(layer.dequantize(), held(shard).dequantize())
+    for m in (2, 150):
+        x = uneven(m, stop - start, device)
+        assert_product(layer(x), x, held(shard))
+        assert_product(fl.matmul(x, shard), x, shard)
+
+
+@pytest.mark.parametrize(("start", "stop"), [(64, 448), (100, 120), (256, 512), (131, 717), (650, 700)])
+def test_shards_of_a_rotated_weight(device, start, stop):
+    shard = fl.quantize(uneven(200, 717, device), "int8-rotated").columns(start, stop)
+    layer = fl.RotatedInt8Linear(shard)
     assert torch.equal(layer.dequantize(), shard.dequantize())
     for m in (2, 150):
         x = uneven(m, stop - start, device)
@@ -82,10 +93,9 @@ def test_fused_parts_keep_their_own_scales(device, m):
     parts = [(256, [[1.0], [2]]), (192, [[4.0], [8]]), (128, [[16.0]])]
     fused = fl.concatenate([ones_layer(scales, n, 128, device).quantized() for n, scales in parts])
     expected = torch.tensor([128, 256, 512, 1024, 2048]).repeat_interleave(torch.tensor([128, 128, 128, 64, 128]))
-    assert (fl.BlockFP8Linear(fused)(ones(m, 128, device)).cpu() == expected).all()
+    assert (layer_class(fused.scheme)(fused)(ones(m, 128, device)).cpu() == expected).all()
 
 
-@pytest.mark.filterwarnings("ignore::fp8linear.SlowPathWarning")
 @pytest.mark.parametrize("cls", [*BLOCKWISE, fl.MXFP8Linear])
 @pytest.mark.parametrize("m", [2, 200])
 def test_blocks_of_zeros_stay_zero(device, cls, m):
@@ -93,7 +103,7 @@ def test_blocks_of_zeros_stay_zero(device, cls, m):
     linear.weight.zero_()[0, 0] = 1
     layer, x = cls.from_linear(linear), ones(m, 256, device)
     x[0], x[1, 128:] = 0, 0
-    torch.testing.assert_close(layer.dequantize(), linear.weight.float(), rtol=1e-6, atol=0)
+    torch.testing.assert_close(layer.dequantize(), linear.weight.float(), rtol=1e-6, atol=1e-7 * cls.scheme.rotated)
     y = layer(x)
     assert torch.equal(y[0], linear.bias)
     assert torch.equal(y[1, 1:], linear.bias[1:])
@@ -120,7 +130,8 @@ def test_nan_and_infinity_reach_their_own_rows_only(device, cls, m):
     clean = layer(x)
     x[1, 5], x[2, 300] = float("nan"), float("inf")
     y = layer(x)
-    assert y[1:3].isnan().all()
+    assert y[1].isnan().all()
+    assert (~y[2].isfinite() if layer.path == "weight-only" else y[2].isnan()).all()
     assert torch.equal(y[0], clean[0])
     assert torch.equal(y[3:], clean[3:])
 
@@ -151,7 +162,7 @@ def test_matmul_of_transposed_operands(device, a_transposed, b_transposed, m):
     assert_product(fl.matmul(a, b), a, b)
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block"])
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block", "int8-rotated"])
 @pytest.mark.parametrize(("m", "n"), [(3, 130), (260, 130), (260, 131)])
 def test_matmul_accumulates(device, scheme, m, n):
     a, b = fl.quantize(uneven(m, 300, device), scheme), fl.quantize(uneven(n, 300, device), scheme, block=(1, 128))
@@ -173,7 +184,8 @@ def test_matmul_into_views(device, m):
 @pytest.mark.parametrize("m", [3, 261])
 def test_the_operator_takes_scales_in_either_order(device, m):
     weight = fl.quantize(uneven(256, 512, device), "fp8-block")
-    layer, x = fl.BlockFP8Linear(weight), fl.quantize(uneven(m, 512, device), "fp8-block", block=(1, 128))
+    layer, weight = fl.BlockFP8Linear(weight), held(weight)
+    x = fl.quantize(uneven(m, 512, device), weight.scheme, block=(1, 128))
     padded_columns = torch.zeros(4, m + 3, device=device)[:, :m].T.copy_(x.scales)
     for scales in (x.scales.contiguous(), x.scales.T.contiguous().T, padded_columns):
         packed = (layer.packed_codes, layer.packed_scales, None, layer.layout.key)

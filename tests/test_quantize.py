@@ -11,10 +11,11 @@ from fp8linear.schemes import SCHEMES
 from .oracle import FP8, assert_same, uneven
 
 FORMATS = [(name, block) for name, scheme in SCHEMES.items() for block in scheme.blocks]
+UNROTATED = [form for form in FORMATS if not SCHEMES[form[0]].rotated]
 sizes = st.integers(1, 300)
 
 
-@given(st.sampled_from(FORMATS), sizes, sizes, st.integers(0, 31))
+@given(st.sampled_from(UNROTATED), sizes, sizes, st.integers(0, 31))
 def test_error_is_at_most_half_a_step(form, rows, columns, offset):
     scheme, block = form
     x = uneven(rows, columns, "cpu", torch.float32)
@@ -63,10 +64,12 @@ def test_mx_exponents_round_up(maximum, byte):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block"])
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block", "int8-rotated"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_kernel_gives_the_reference_bytes(scheme, dtype):
     for rows, columns, offset in [(1, 1, 0), (37, 576, 0), (5, 301, 0), (9, 200, 64), (9, 200, 3), (3001, 4304, 0)]:
+        if SCHEMES[scheme].rotated:
+            columns, offset = columns + offset, 0
         x = uneven(rows, columns, "cuda", dtype)
         x[0, :128] = 0
         x[1:2] *= torch.finfo(dtype).smallest_normal

@@ -62,7 +62,7 @@ INLINE void wait_for_stores() {
 
 // L2 is where all writes meet, so a prefetch can never make a later read stale.
 INLINE void prefetch_bytes(const void* from, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }

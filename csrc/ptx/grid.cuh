@@ -3,10 +3,15 @@
 #include "ptx/barrier.cuh"
 
 // Until this returns, the stream's previous kernel may still be running: touch no global memory but to prefetch it.
-INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Before sm_90 kernels never overlap.
+INLINE void wait_for_previous_kernel() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Lets the stream's next kernel start, once every block has said so. That kernel still waits for this one's results.
-INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void release_next_kernel() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
 
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }

@@ -59,7 +59,7 @@ def _on_device(index: int) -> Iterator[None]:
 
 
 class Kernel:
-    """A kernel loaded on one device. It takes one struct, and must wait for its predecessor in the stream itself."""
+    """A kernel loaded on one device. It takes one struct, and after a dependent launch waits for its predecessor."""
 
     def __init__(self, source: Source, cubin: bytes, index: int, wants_l1: bool) -> None:
         self.name, self.index = source.name, index
@@ -99,10 +99,19 @@ def _attributes(cluster: int) -> ctypes.Array[ctypes.c_char]:
 class Launch:
     """A kernel with its grid. Calling it queues the kernel on PyTorch's current stream for the kernel's device."""
 
-    def __init__(self, kernel: Kernel, grid: tuple[int, int], threads: int, shared: int = 0, cluster: int = 1) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        grid: tuple[int, int],
+        threads: int,
+        shared: int = 0,
+        cluster: int = 1,
+        dependent: bool = True,
+    ) -> None:
+        """A `dependent` launch may start before its predecessor ends. It needs sm_90, and only it can have clusters."""
         self._handle, self._index, self._name = kernel.handle, kernel.index, kernel.name
         self._shape = (*grid, 1, threads, 1, 1, shared)
-        self._attributes = (ctypes.addressof(_attributes(cluster)), 1 if cluster == 1 else 2)
+        self._attributes = (ctypes.addressof(_attributes(cluster)), (1 if cluster == 1 else 2) if dependent else 0)
         self._launch = _library().cuLaunchKernelEx
 
     def __call__(self, arguments: bytes) -> None:

@@ -43,13 +43,25 @@ def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]
 class Quantizer:
     """Quantizes tokens of one type and width on one device."""
 
-    def __init__(self, target: str, source: torch.dtype, code: torch.dtype, k: int, offset: int, index: int) -> None:
+    def __init__(
+        self,
+        target: str,
+        source: torch.dtype,
+        code: torch.dtype,
+        k: int,
+        offset: int,
+        index: int,
+        rotated: bool = False,
+        dependent: bool = True,
+    ) -> None:
+        self._rotated, self._dependent = rotated, dependent
         self._code, self._k, self._offset, self._index = code, k, offset, index
         self._groups = ceil_div(offset + k, GROUP)
         common: dict[str, int | str] = {
             "INPUT": C_TYPES[source],
             "CODE": C_TYPES[code],
             "ALIGNED": is_aligned(k, offset),
+            "ROTATED": rotated,
             "WARPS": _WARPS,
         }
         self.sources = [Source.of("quantize_tokens", target, common | {"DEPTH": depth}) for depth in _DEPTHS]
@@ -61,7 +73,7 @@ class Quantizer:
             deep = strips * self._groups > 64 * torch.cuda.get_device_properties(self._index).multi_processor_count
         kernel = driver.load(self.sources, self._index)[deep]
         jobs = strips * ceil_div(self._groups, _DEPTHS[deep])
-        return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS)
+        return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=self._dependent)
 
     def arguments(
         self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int, scale_stride: int = 0
@@ -77,4 +89,4 @@ class Quantizer:
         codes = x.new_empty((m, self._groups * GROUP), dtype=self._code)
         scales = x.new_empty((self._groups, m), dtype=torch.float32)
         self.launch_for(m)(self.arguments(x.data_ptr(), stride, m, codes.data_ptr(), scales.data_ptr(), 0, 0, 0, 0))
-        return Quantized(codes[:, offset : offset + k], scales.T, (1, GROUP), offset)
+        return Quantized(codes[:, offset : offset + k], scales.T, (1, GROUP), offset, self._rotated)

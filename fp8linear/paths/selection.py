@@ -11,9 +11,12 @@ from ..errors import Error
 from ..schemes import Scheme, get_scheme
 from .base import Path, Version
 from .hopper import HopperPath
+from .mma import AdaPath, AmperePath, WeightOnlyPath
 from .reference import ReferencePath
 
-PATHS: dict[str, Path] = {path.name: path for path in (HopperPath(), ReferencePath())}
+PATHS: dict[str, Path] = {
+    path.name: path for path in (HopperPath(), AdaPath(), AmperePath(), WeightOnlyPath(), ReferencePath())
+}
 """In order of preference."""
 
 
@@ -56,7 +59,7 @@ def select_path(
     if capability is None:
         return Selection("reference", None, "the layer is not on an NVIDIA GPU")
     refusals = {name: candidate.refusal(scheme, capability, nvrtc) for name, candidate in PATHS.items()}
-    name = next(name for name, refusal in refusals.items() if refusal is None)
+    name = next(name for name, refusal in refusals.items() if refusal is None and PATHS[name].suits(capability))
     if name == "reference":
         reason = "; ".join(f"{other}: {refusal}" for other, refusal in refusals.items() if refusal)
     else:

@@ -4,10 +4,11 @@ import torch
 
 from ...cuda.compiler import INSTALL_HINT
 from ...quantized import Quantized
-from ...schemes import FP8_BLOCK, INT8_BLOCK, Scheme
+from ...schemes import FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, Scheme
+from .. import packing
 from ..base import Layout, Path, Product, Signature, Version
 from ..quantizer import Quantizer
-from . import packing, weight_scales
+from . import weight_scales
 from .product import TARGET, HopperProduct
 
 
@@ -19,7 +20,7 @@ class HopperPath(Path):
             return "the layer is not on an NVIDIA GPU"
         if tuple(capability) != (9, 0):
             return f"it needs compute capability 9.0 and the GPU has {capability[0]}.{capability[1]}"
-        if scheme not in (FP8_BLOCK, INT8_BLOCK):
+        if scheme not in (FP8_BLOCK, INT8_BLOCK, INT8_ROTATED):
             return f"it has no kernel for {scheme.name}"
         if nvrtc is None or tuple(nvrtc) < (12, 8):
             return f"it needs the compiler NVRTC 12.8 or later ({INSTALL_HINT})"
@@ -41,4 +42,4 @@ class HopperPath(Path):
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
         if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address
             return super().quantize_activations(x, scheme, offset)
-        return Quantizer(TARGET, x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index)(x)
+        return Quantizer(TARGET, x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index, scheme.rotated)(x)

@@ -2,11 +2,10 @@
 
 from functools import cache
 
+from ..shortlist import shortlist
 from . import cost
 from .forms import FORMS, Decode, Form
 
-_SAMPLES = (8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
-_WORTH_A_KERNEL = 1.02  # a form is left out if those already chosen are within this factor of it
 _MOST_DECODE_TOKENS = 1024
 
 
@@ -20,13 +19,7 @@ def _time(form: Form, m: int, n: int, groups: int, sms: int) -> float:
 def forms_for(n: int, groups: int, sms: int, batch_invariant: bool) -> tuple[Form, ...]:
     """Forms that do not split K all add the groups in the same order, and so give the same bits."""
     allowed = [form for form in FORMS if form.splits <= (1 if batch_invariant else groups)]
-    chosen: list[Form] = []
-    for m in _SAMPLES:
-        times = {form: _time(form, m, n, groups, sms) for form in allowed}
-        best = min(allowed, key=times.__getitem__)
-        if all(times[form] > _WORTH_A_KERNEL * times[best] for form in chosen):
-            chosen.append(best)
-    return tuple(chosen)
+    return shortlist(allowed, lambda form, m: _time(form, m, n, groups, sms))
 
 
 def form_for(m: int, n: int, groups: int, sms: int, batch_invariant: bool) -> Form:

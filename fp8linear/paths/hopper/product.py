@@ -11,10 +11,10 @@ from ...cuda.compiler import Source
 from ...quantized import Quantized
 from ...schemes import GROUP, ceil_div, round_up
 from ..base import Layout, Product, Signature
+from ..packing import split_width
 from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
 from . import planner, weight_scales
 from .forms import Decode, Form
-from .packing import split_width
 
 TARGET = "sm_90a"
 
@@ -38,17 +38,19 @@ class _Step(NamedTuple):
 def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
     """The kernel for `form`. N and K are arguments, so layers of all shapes share it."""
     code = layout.scheme.code_dtype
+    source = signature.input if isinstance(form, Decode) else code
     defines: dict[str, int | str] = {
-        "INPUT": C_TYPES[signature.input if isinstance(form, Decode) else code],
+        "INPUT": C_TYPES[source],
         "CODE": C_TYPES[code],
         "OUTPUT": C_TYPES[signature.output],
         "BIAS": C_TYPES[signature.bias],
         "ACCUMULATE": signature.accumulate,
+        "ROTATED": layout.scheme.rotated and source != code,
         "SCALE_ROWS": layout.block[0],
         **form.defines(),
     }
     if isinstance(form, Decode):
-        defines["ALIGNED"] = signature.input == code or is_aligned(layout.k, layout.offset)
+        defines["ALIGNED"] = source == code or is_aligned(layout.k, layout.offset)
     else:
         defines["PAIRS"] = layout.n % 2 == 0
         if not _has_outbox(layout, signature):
@@ -82,7 +84,9 @@ class HopperProduct(Product):
         self._aligned = is_aligned(layout.k, layout.offset)
         self._takes_codes = signature.input.itemsize == 1
         source = torch.bfloat16 if self._takes_codes else signature.input
-        self._quantizer = Quantizer(TARGET, source, layout.scheme.code_dtype, layout.k, layout.offset, index)
+        self._quantizer = Quantizer(
+            TARGET, source, layout.scheme.code_dtype, layout.k, layout.offset, index, layout.scheme.rotated
+        )
         sms = torch.cuda.get_device_properties(index).multi_processor_count
         self._problem = (layout.n, self._groups, sms, layout.batch_invariant)
         self._steps: dict[int, _Step] = {}
@@ -119,6 +123,7 @@ class HopperProduct(Product):
     def linear_quantized(
         self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
+        x = x.per_row()
         m, x_codes = x.shape[0], x.codes.view(torch.uint8)
         step = self._steps.get(m) or self._step(m)
         stride, across = x_codes.stride()

@@ -1,4 +1,4 @@
-"""The arrangement of weights that both Hopper kernels read; csrc/hopper/problem.cuh is the other side of it.
+"""The arrangement of weights that the kernels read; csrc/hopper/problem.cuh and csrc/mma/tile.cuh are its other side.
 
 Codes are [whole group of K][row][128 bytes], each row's 16-byte chunks swizzled as the tensor cores expect them in
 shared memory. A last, short group follows row-major, its rows zero-filled to 16 bytes. Scales are [group][row block].
@@ -6,9 +6,9 @@ shared memory. A last, short group follows row-major, its rows zero-filled to 16
 
 import torch
 
-from ...quantized import Quantized
-from ...schemes import GROUP, round_up
-from ..base import Layout
+from ..quantized import Quantized
+from ..schemes import GROUP, round_up
+from .base import Layout
 
 _CHUNK = 16
 

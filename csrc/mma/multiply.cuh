@@ -1,0 +1,183 @@
+// One warp's product over one group of K.
+//
+// The warp holds its weights for a span of K in registers, and takes the tokens past them in rounds of a few tiles.
+// Each result is summed over the span by the tensor cores, then scaled and added to its FP32 total.
+//
+// Row g + 8h of the warp's tile r of weights is weight row g * RUN + 2r + h, so a lane ends with neighbouring columns
+// of the output and can store them as one vector.
+#pragma once
+#include "mma/tile.cuh"
+#include "ptx/matrix.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/widen.cuh"
+
+using Operand = Choose<same<Token, f32>, bf16, Token>;
+using Accumulator = Choose<same<Operand, s8>, int, float>;
+constexpr int TERMS = same<Token, f32> ? 3 : 1;  // operands that add up to a token
+constexpr int SPAN = MX ? 32 : GROUP;            // the columns that share a weight scale
+constexpr int DEPTH = 32 / sizeof(Operand), STEPS = SPAN / DEPTH;
+constexpr int BATCH = gcd(TOKEN_TILES, ceil_div(4, ROW_TILES));  // token tiles a round: four sums hide the latency
+constexpr int ROUNDS = TOKEN_TILES / BATCH;
+static_assert(WIDENED || !MX, "an 8-bit product of MX weights needs a block-scaled instruction in `mma`");
+
+// With 128 totals, or 64 and short spans, ptxas starts so many rounds at once that it spills. It cannot move work out
+// of a loop, so every FENCE rounds one is the body of a loop that runs once. A round then loads the next one's tokens.
+constexpr int FENCE = MX && RUN * TOKEN_TILES >= 32 ? ROUNDS : RUN * TOKEN_TILES < 64 ? 0 : SCALE_RUN == 1 ? 1 : 2;
+
+// Aligned to 16 bytes, or to all of `to` if that is less.
+template <int COUNT, class T>
+INLINE void read(T (&to)[COUNT], const void* stage, u32 place) {
+  struct alignas(4 * least(COUNT, 4)) Vector { T values[COUNT]; };
+  const Vector vector = *reinterpret_cast<const Vector*>(static_cast<const u8*>(stage) + place);
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) to[i] = vector.values[i];
+}
+
+struct Multiplier {
+  using Weights = u32[STEPS][ROW_TILES][4];
+  using TokenPair = u32[2][TERMS][2];  // two steps of one tile
+
+  Totals totals = {};
+  Accumulator empty[4];
+  u32 weights_at, tokens_at, weight_scales_at, token_scales_at;  // where in a stage this lane starts to read
+  int never_negative;                                            // which the compiler does not know
+
+  INLINE Multiplier(const Problem& problem, const Work& work) : never_negative(problem.tail_bytes) {
+    const int lane = lane_index();
+    empty_sums(empty);
+    weights_at = kept(weight_place(work.warp_row + lane % 8 * RUN + lane / 8 % 2, lane / 16 * 16));
+    tokens_at = kept(WIDENED ? token_place(work.warp_token + lane / 4, lane % 4 * 4 * sizeof(Token))
+                             : token_place(work.warp_token + lane % 8, lane / 8 * 16));
+    weight_scales_at = kept((work.warp_row + lane / 4 * RUN) / SCALE_RUN * 4);
+    token_scales_at = kept((work.warp_token + lane % 4 * 2) * 4);
+  }
+
+  INLINE void add_group(const Ring& ring, int stage, int token_stage) {
+    u32 stored[ceil_div(RUN, SCALE_RUN)];
+    read(stored, ring.weight_scales[stage], weight_scales_at);
+#pragma unroll
+    for (int span = 0; span < GROUP / SPAN; ++span) {
+      Weights a;
+      load_weights(a, ring.weights[stage], span * SPAN);
+      float scales[RUN];
+#pragma unroll
+      for (int i = 0; i < RUN; ++i) {
+        scales[i] = MX ? widen_exponent(stored[i / SCALE_RUN], span) : __uint_as_float(stored[i / SCALE_RUN]);
+      }
+      add_span(a, scales, ring.tokens[token_stage], ring.token_scales[token_stage], span * SPAN);
+    }
+  }
+
+  INLINE void add_span(const Weights& a, const float (&weight_scales)[RUN], const u8* tokens, const float* token_scales,
+                       int first_column) {
+    TokenPair b[STEPS / 2][BATCH];
+    float scales[BATCH][2];
+    auto load = [&](int round, int pair) {
+#pragma unroll
+      for (int j = 0; j < BATCH; ++j) {
+        load_tokens(b[pair][j], tokens, round * BATCH + j, first_column + 2 * pair * DEPTH);
+      }
+    };
+    auto load_scales = [&](int round) {
+#pragma unroll
+      for (int j = 0; j < BATCH * HAS_TOKEN_SCALES; ++j) {
+        read(scales[j], token_scales + 8 * (round * BATCH + j), token_scales_at);
+      }
+    };
+    if constexpr (FENCE) {
+      load_scales(0);
+#pragma unroll
+      for (int pair = 0; pair < STEPS / 2; ++pair) load(0, pair);
+    }
+
+#pragma unroll
+    for (int round = 0; round < ROUNDS; ++round) {
+      const bool ahead = FENCE && round + 1 < ROUNDS;
+      do {
+        Accumulator sums[BATCH][ROW_TILES][4];
+#pragma unroll
+        for (int i = 0; i < BATCH * ROW_TILES * 4; ++i) {
+          sums[i / 4 / ROW_TILES][i / 4 % ROW_TILES][i % 4] = empty[i % 4];
+        }
+#pragma unroll
+        for (int pair = 0; pair < STEPS / 2; ++pair) {
+          if constexpr (!FENCE) load(round, pair);
+#pragma unroll
+          for (int i = 0; i < 2 * TERMS * BATCH * ROW_TILES; ++i) {
+            const int r = i % ROW_TILES, j = i / ROW_TILES % BATCH, part = i / ROW_TILES / BATCH;
+            mma<Operand>(sums[j][r], a[2 * pair + part / TERMS][r], b[pair][j][part / TERMS][part % TERMS]);
+          }
+          if (ahead) load(round + 1, pair);
+        }
+        if constexpr (!FENCE) load_scales(round);
+#pragma unroll
+        for (int j = 0; j < BATCH; ++j) promote(round * BATCH + j, sums[j], weight_scales, scales[j]);
+        if (ahead) load_scales(round + 1);
+      } while (FENCE && (round + 1) % max(FENCE, 1) == 0 && opaque(never_negative) == -1 - round - first_column);
+    }
+  }
+
+  INLINE void promote(int tile, const Accumulator (&sums)[ROW_TILES][4], const float (&weight_scales)[RUN],
+                      const float (&token_scales)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2 * RUN; ++i) {
+      const int row = i / 2, e = i % 2;
+      const float sum = sum_value(sums[i / 4][i % 4]);
+      float& total = totals[2 * tile + e][row];
+      if constexpr (!HAS_TOKEN_SCALES) {
+        total = fmaf(sum, weight_scales[row], total);
+      } else if constexpr (SCALE_RUN == 1) {  // products of the scales would not be shared, and would take registers
+        total = fmaf(sum * weight_scales[row], token_scales[e], total);
+      } else {
+        total = fmaf(sum, token_scales[e] * weight_scales[row], total);
+      }
+    }
+  }
+
+  // In a 16-bit step lane t has columns 4t to 4t + 3 of both operands. Their order in the sum does not matter.
+  INLINE void load_weights(Weights& a, const u8* stage, int first_column) const {
+#pragma unroll
+    for (int k = 0; k < SPAN; k += 32) {
+#pragma unroll
+      for (int r = 0; r < ROW_TILES; ++r) {
+        u32 codes[4];
+        load_matrices(codes, ((shared_address(stage) + weights_at) ^ (first_column + k)) + 2 * r * GROUP);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if constexpr (WIDENED) {
+            a[k / DEPTH + i / 2][r][i % 2] = widen_codes<CODE, Operand>(codes[i], 0);
+            a[k / DEPTH + i / 2][r][i % 2 + 2] = widen_codes<CODE, Operand>(codes[i], 1);
+          } else {
+            a[k / DEPTH][r][i] = codes[i];
+          }
+        }
+      }
+    }
+  }
+
+  INLINE void load_tokens(TokenPair& b, const u8* stage, int tile, int first_column) const {
+    const int tile_start = tile * 8 * TOKEN_BYTES;
+    if constexpr (!WIDENED) {
+      u32 codes[4];
+      load_matrices(codes, ((shared_address(stage) + tokens_at) ^ first_column) + tile_start);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) b[i / 2][0][i % 2] = codes[i];
+    } else {
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        const u32 byte = (first_column + step * DEPTH) * sizeof(Token), place = tokens_at ^ byte % 128;
+        const u8* from = stage + tile_start + byte / 128 * 128;
+        if constexpr (TERMS == 1) {
+          read(b[step][0], from, place);
+        } else {
+          float values[4];
+          read(values, from, place);
+#pragma unroll
+          for (auto& term : b[step]) {
+            term[0] = take_bf16_pair(values[0], values[1]), term[1] = take_bf16_pair(values[2], values[3]);
+          }
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,81 @@
+// The product on mma.sync, for any number of tokens and every GPU from sm_80.
+//
+// The instruction's rows come in 16s and its columns in 8s, so the weights take the rows and the tokens the columns:
+//
+//                         TOKEN_WARPS x TOKEN_TILES x 8 tokens
+//                         +--------+--------+                    A block has one tile, and SPLITS crews of warps laid
+//     ROW_WARPS x         | warp 0 | warp 2 |                    out like this. Crew s takes groups s, s + SPLITS, ...
+//     ROW_TILES x 16      +--------+--------+                    of K. Many tokens get one large crew. Few get many
+//     weight rows         | warp 1 | warp 3 |                    crews, as small as a warp, on a tile so narrow that
+//                         +--------+--------+                    every SM has weights to stream.
+//
+// Every warp copies and multiplies. Each crew has its own ring of STAGES. One turn is:
+//
+//   1. if the tokens come unquantized, quantize this group's and start loading the next one's into registers
+//   2. wait for this thread's copies of the group, then at the barrier for the rest of the crew's
+//   3. multiply, and refill the stage of the turn before, which the barrier has shown to be free
+//
+// An EAGER crew instead meets again after multiplying and refills this turn's stage, so its whole ring is in flight.
+// Crews of one warp run freely. Larger ones share the block's barrier, and so all take the same number of turns.
+// At the end the crews add their totals in a fixed order.
+//
+// Macros
+//   types     INPUT, CODE, OUTPUT, BIAS; ACCUMULATE
+//   operands  WIDENED: the codes become 16-bit values in registers and the tokens are used as they come
+//             SCALED_INPUT: the tokens come with scales
+//             ROTATED, ALIGNED: see token_group.cuh; ALIGNED_OUT: see finish.cuh
+//             SCALE_ROWS: the weight rows that share a scale; MX: the scales are E8M0, one for each 32 columns
+//   form      those above; BLOCKS_AN_SM; SHARED_BYTES
+#include "mma/fill.cuh"
+#include "mma/finish.cuh"
+#include "mma/multiply.cuh"
+
+constexpr int LEAD = EAGER ? STAGES : STAGES - 1;  // turns from the start of a copy to its use
+// After a product the warps are out of step and their copies do not queue, but two stages cannot wait that long.
+constexpr bool REFILL_FIRST = !EAGER && STAGES == 2;
+constexpr bool IN_STEP = CREW_WARPS > 1 && SPLITS > 1;
+static_assert(LEAD >= 1);
+
+INLINE void meet_crew() {
+  if constexpr (CREW_WARPS == 1) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_AN_SM) void mma_product(
+    const __grid_constant__ Problem problem) {
+  extern __shared__ __align__(128) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const Work work(problem);
+  if (work.first_token >= problem.tokens.rows) return;  // the last band may overhang
+  Ring& ring = shared.rings[work.split];
+
+  RawTokens raw;
+  if constexpr (FUSED) raw.load(problem, work, work.split);
+  Feed feed(problem, work, ring);
+#pragma unroll 1
+  for (int stage = 0; stage < LEAD; ++stage) feed.start(stage), feed.commit();
+
+  Multiplier multiplier(problem, work);
+  int stage = 0;
+#pragma unroll 1
+  while (feed.group - (IN_STEP ? work.split : 0) < problem.groups + LEAD * SPLITS) {
+    if constexpr (FUSED) {
+      raw.quantize_into(problem, work, ring);
+      raw.load(problem, work, feed.group - (LEAD - 1) * SPLITS);
+    }
+    wait_for_copies<LEAD - 1>();
+    meet_crew();
+
+    const int free_stage = EAGER ? stage : (stage ? stage : STAGES) - 1;
+    if constexpr (REFILL_FIRST) feed.start(free_stage);
+    if (!IN_STEP || feed.group < problem.groups + LEAD * SPLITS) multiplier.add_group(ring, stage, FUSED ? 0 : stage);
+    if constexpr (EAGER) meet_crew();
+    if constexpr (!REFILL_FIRST) feed.start(free_stage);
+    feed.commit();
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+  }
+  finish(problem, work, shared, multiplier.totals);
+}

@@ -1,0 +1,26 @@
+// Asynchronous copies from global to shared memory that each thread issues and awaits for itself, from sm_80 on.
+// `wanted` is a predicate of the instruction, and costs no branch.
+#pragma once
+#include "types.cuh"
+
+// Copies 16 bytes, or with `zeros` reads nothing and writes zeros.
+INLINE void copy_chunk(bool wanted, u32 to, const void* from, bool zeros = false) {
+  asm volatile("{ .reg .pred p, z; setp.ne.b32 p, %0, 0; setp.ne.b32 z, %3, 0;\n"
+               "@p cp.async.cg.shared.global [%1], [%2], 16, z; }"
+               ::"r"(int(wanted)), "r"(to), "l"(from), "r"(int(zeros))
+               : "memory");
+}
+
+INLINE void copy_scale(bool wanted, u32 to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }"
+               ::"r"(int(wanted)), "r"(to), "l"(from)
+               : "memory");
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but this thread's latest PENDING commits.
+template <int PENDING>
+INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
