@@ -14,9 +14,11 @@ from .functional import check_finite_weight
 from .linear import QuantLinear, float_weight, layer_class
 from .paths import select_path
 from .quantized import Quantized
+from .reencoding import logged_once
 from .schemes import Block, get_scheme
 
 
+@logged_once()
 def replace_layers(
     model: nn.Module, scheme: str, *, ignore: str | Iterable[str], path: str, block: Block | None, batch_invariant: bool
 ) -> None:
@@ -27,7 +29,7 @@ def replace_layers(
     if float_weight(model) is not None:
         raise Error(f"a lone layer cannot be replaced in place; use {layer_class(chosen).__name__}.from_linear(layer)")
     for name, module in model.named_modules():
-        if isinstance(module, QuantLinear) and module.scheme != chosen:
+        if isinstance(module, QuantLinear) and chosen not in (module.scheme, module.reencoded_from):
             raise Error(f"{name}: already quantized as {module.scheme.name}; start from the unquantized model")
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     layers = find_layers(model, ignore)

@@ -99,7 +99,7 @@ def test_gpt2s_transposed_layers(device, path):
 def test_lora_trains_on_a_quantized_base(device):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], r=8, lora_alpha=32)
-    config._register_custom_module({fl.BlockFP8Linear: peft.tuners.lora.Linear})
+    config._register_custom_module({fl.QuantLinear: peft.tuners.lora.Linear})
     model = peft.get_peft_model(fl.quantize_model(tiny_llama().to(device)), config)
     optimizer, tokens, losses = torch.optim.Adam(model.parameters(), 0.01), torch.arange(30, device=device)[None], []
     for _ in range(15):

@@ -22,6 +22,13 @@ class NativeConfig(BaseModel):
     moe_quant_algo: str | None = None
 
 
+class RotatedConfig(BaseModel):
+    """Our own dialect for `int8-rotated`. Its version fixes the rotation and the blocks."""
+
+    version: _Size
+    ignored_layers: list[str] | None = None
+
+
 class TensorArguments(BaseModel):
     num_bits: _Size = 8
     type: Literal["int", "float"] = "int"

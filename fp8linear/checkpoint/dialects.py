@@ -15,14 +15,17 @@ import torch
 from .. import names
 from ..errors import Error, about
 from ..quantized import Quantized, scale_grid, scale_values
-from ..schemes import FP8_BLOCK, GROUP, INT8_BLOCK, MXFP8, Block, Scheme, ceil_div
-from .configs import CompressedTensorsConfig, ConfigGroup, ModelOptConfig, NativeConfig, validate
+from ..schemes import FP8_BLOCK, GROUP, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
+from .configs import CompressedTensorsConfig, ConfigGroup, ModelOptConfig, NativeConfig, RotatedConfig, validate
 
-SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight")
+SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", INT8_ROTATED.scale_name)
 """What a weight's scales may be called, in any dialect. All of them multiply."""
 
 ACTIVATION_SCALE_NAMES = ("input_scale", "activation_scale", "qscale_act")
 """Static scales of a layer's input. We scale inputs dynamically, so they go unused."""
+
+ROTATED_METHOD, ROTATED_VERSION = "fp8linear_int8_rotated", 1
+"""The dialect that docs/paths.md defines. No other engine has a method of this name."""
 
 _FIX_CONFIG = "correct the config, or download the model again"
 
@@ -69,6 +72,13 @@ class Encoding:
         if scale_shape not in allowed:
             raise Error(f"the scales have shape {scale_shape}, and a {shape} weight needs {allowed[0]}; {cure}")
 
+    def check_scale_name(self, name: str) -> None:
+        """Rotated and plain codes look alike, so the name of their scales must agree with the config."""
+        if name.endswith(INT8_ROTATED.scale_name.removeprefix("weight")) != self.scheme.rotated:
+            raise Error(
+                f"the config says {self.scheme.name}, but the scales are {name}; restore the model's own config"
+            )
+
     def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         """A whole stored weight, exactly. Scales that cover more than our block are repeated."""
         self.check(codes.dtype, tuple(codes.shape), scales.dtype, tuple(scales.shape))
@@ -82,7 +92,7 @@ class Encoding:
             values = values.reshape(grid[0], -1)
             if (repeats := ceil_div(min(self.stored_block[1], codes.shape[1]), GROUP)) > 1:
                 values = values.repeat_interleave(repeats, dim=1)[:, : grid[1]]
-        return Quantized(codes, values.contiguous(), self.block)
+        return Quantized(codes, values.contiguous(), self.block, rotated=self.scheme.rotated)
 
     def describe(self) -> str:
         cover = self.granularity if self.stored_block is None else "{}×{} block".format(*self.stored_block)
@@ -175,6 +185,17 @@ def _parse_native(method: str, data: Mapping[str, Any]) -> _Parsed:
     return [Group(encoding)], [*(config.ignored_layers or ()), *(config.modules_to_not_convert or ())]
 
 
+def _parse_rotated(method: str, data: Mapping[str, Any]) -> _Parsed:
+    config = validate(RotatedConfig, data, _FIX_CONFIG)
+    if config.version != ROTATED_VERSION:
+        raise Error(
+            f"{method} has version {config.version}, and this release reads {ROTATED_VERSION}; upgrade fp8linear"
+        )
+    return [
+        Group(Encoding(INT8_ROTATED, "block", INT8_ROTATED.block, INT8_ROTATED.scale_name))
+    ], config.ignored_layers or []
+
+
 def _parse_compressed_tensors(method: str, data: Mapping[str, Any]) -> _Parsed:
     config = validate(CompressedTensorsConfig, data, _FIX_CONFIG)
     if config.transform_config:
@@ -239,6 +260,7 @@ _PARSERS: dict[str, Callable[[str, Mapping[str, Any]], _Parsed]] = {
     "fp8": _parse_native,
     "mxfp8": _parse_native,
     "blockwise_int8": _parse_native,
+    ROTATED_METHOD: _parse_rotated,
     "compressed-tensors": _parse_compressed_tensors,
     "modelopt": _parse_modelopt,
 }

@@ -7,6 +7,7 @@ from typing import Any
 from .. import names
 from ..schemes import FP8_BLOCK, MXFP8, Block, Scheme
 from . import roles
+from .dialects import ROTATED_METHOD, ROTATED_VERSION
 from .reader import layer_name
 from .shards import Spec
 
@@ -27,6 +28,8 @@ def unquantized_layers(specs: Mapping[str, Spec]) -> list[str]:
 def quantization_config(scheme: Scheme, specs: Mapping[str, Spec], block: Block | None = None) -> dict[str, Any]:
     """The config of a checkpoint that holds the tensors `specs`."""
     ignore = unquantized_layers(specs)
+    if scheme.rotated:
+        return {"quant_method": ROTATED_METHOD, "version": ROTATED_VERSION, "ignored_layers": ignore}
     if scheme != MXFP8:
         return {
             "quant_method": "fp8" if scheme == FP8_BLOCK else "blockwise_int8",

@@ -151,6 +151,8 @@ def _warnings(checkpoint: Checkpoint, steps: list[Step], scheme: Scheme) -> tupl
     """What would surprise the user later, and whether vLLM with our plugin can still serve the result."""
     quantized = [step for step in steps if step.quantizes]
     warnings = ["Of the stock engines only SGLang reads INT8 blocks."] if scheme == INT8_BLOCK else []
+    if scheme.rotated:
+        warnings.append(f"No stock engine reads {scheme.name}; use fp8linear.load_model or fp8linear's vLLM plugin.")
 
     def warn(subjects: list[Step], what: str) -> bool:
         if subjects:
@@ -159,7 +161,7 @@ def _warnings(checkpoint: Checkpoint, steps: list[Step], scheme: Scheme) -> tupl
         return bool(subjects)
 
     warn(
-        [step for step in steps if _is_ragged(step, scheme)],
+        [step for step in steps if _is_ragged(step, scheme) and not scheme.rotated],
         f"not a whole number of {scheme.block[0]}×{scheme.block[1]} blocks. fp8linear reads such layers, but "
         + (
             "stock vLLM and stock transformers cannot load them."
@@ -189,7 +191,7 @@ def _warnings(checkpoint: Checkpoint, steps: list[Step], scheme: Scheme) -> tupl
     obstacles = [
         warn(split, "unquantized, but fused by vLLM and SGLang with quantized layers; give --ignore the whole group."),
         warn(
-            [step for step in quantized if scheme == INT8_BLOCK and roles.is_expert(step.source.name)],
+            [step for step in quantized if scheme.code_dtype == torch.int8 and roles.is_expert(step.source.name)],
             "vLLM cannot serve INT8 experts, even with fp8linear's plugin; use --scheme fp8-block for vLLM.",
         ),
         warn(

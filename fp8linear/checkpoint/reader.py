@@ -205,6 +205,7 @@ def _pair(
         if f"{layer}.scale" in tensors:
             raise Error("fp8linear cannot read DeepSeek-V4's layout (`.scale` tensors); use the model's own loader")
         raise Error(f"its scales, {companion_name(codes.name, dialect.encoding.scale_name)}, are missing; {_CURE}")
+    dialect.encoding.check_scale_name(scales.name)
     # Targets may be class names, which headers do not show, so any group's encoding that fits the tensors will do.
     expected = StoredWeight(codes, scales, dialect.encoding_of(layer) or dialect.encoding)
     choices = [expected, *(replace(expected, encoding=group.encoding) for group in dialect.groups)]

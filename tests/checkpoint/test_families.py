@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::fp8linear.UnquantizedWarning")
 CASES = [(family, "fp8-block") for family in FAMILIES] + [
     (family, scheme)
     for family in ("llama-ragged", "qwen3-moe", "gpt-oss", "gpt2")
-    for scheme in ("int8-block", "mxfp8")
+    for scheme in ("int8-block", "int8-rotated", "mxfp8")
 ]
 
 

@@ -17,6 +17,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 INT8 = {"quant_method": "blockwise_int8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+ROTATED = {"quant_method": "fp8linear_int8_rotated", "version": 1}
 
 
 def compressed_tensors(storage="float-quantized", **weights):
@@ -138,6 +139,8 @@ def quantized(config, tensors, dialect=FP8, scheme="fp8-block"):
     """The config and tensors of the same model with its projections in 8 bits."""
     compressed = dialect["quant_method"] == "compressed-tensors"
     scale_name, ignore = ("weight_scale", "ignore") if compressed else ("weight_scale_inv", "modules_to_not_convert")
+    if dialect == ROTATED:
+        scale_name, ignore = "weight_scale_rotated", "ignored_layers"
     routers = [name.removesuffix(".weight") for name in tensors if name.endswith(".gate.weight")]
     stored = dict(tensors)
     for name in filter(is_projection, tensors):

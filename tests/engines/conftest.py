@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+import fp8linear as fl
+
 from . import checkpoints
 from .oracle import Answer, Oracle
 from .scenarios import SCENARIOS, Scenario
@@ -35,7 +37,7 @@ class Run:
 
     @cached_property
     def oracle(self):
-        return Oracle(self.model, adapter=self.adapter)
+        return Oracle(self.model, adapter=self.adapter, path=fl.select_path("fp8-block", path=self.scenario.path).name)
 
     @property
     def tail(self):
@@ -107,4 +109,8 @@ def finished_run(request, tmp_path_factory):
 
 @pytest.fixture
 def engine(request, finished_run):
+    try:
+        fl.select_path("fp8-block", path=SCENARIOS[request.param].path)
+    except fl.Error as refusal:
+        pytest.skip(str(refusal))
     return finished_run(request.param)

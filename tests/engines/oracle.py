@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import fp8linear as fl
 from fp8linear.checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, find_dialect
 from fp8linear.linear import layer_class
+from fp8linear.paths import PATHS
 
 from . import checkpoints
 
@@ -39,8 +40,11 @@ class Distance(NamedTuple):
 
 
 class Oracle:
-    def __init__(self, folder, scheme="fp8-block", adapter=None):
-        """`scheme` is for a 16-bit checkpoint. Experts are only dequantized, since their kernels are vLLM's."""
+    def __init__(self, folder, scheme="fp8-block", adapter=None, path="reference"):
+        """`scheme` is for a 16-bit checkpoint. Experts are only dequantized, since their kernels are vLLM's.
+
+        Weights and activations are rounded as `path` rounds them.
+        """
         from transformers import AutoModelForCausalLM
 
         config, tensors = checkpoints.read(folder)
@@ -53,7 +57,10 @@ class Oracle:
         self.layers = {}
         for name, module in list(self.model.named_modules()):
             if name in weights:
-                self.layers[name] = layer_class(weights[name].scheme)(weights[name], module.bias, path="reference")
+                weight = PATHS[path].adapt(weights[name])
+                self.layers[name] = layer_class(weight.scheme)(weight, module.bias, path="reference")
+                if not PATHS[path].quantizes_input:
+                    self.layers[name].register_forward_hook(_with_plain_input)
                 self.model.set_submodule(name, self.layers[name])
         if adapter is not None:
             self._adapt(load_file(adapter / "adapter_model.safetensors"))
@@ -95,6 +102,10 @@ class Oracle:
         for name, layer in self.layers.items():
             down, up = (adapter[f"base_model.model.{name}.lora_{side}.weight"].float() for side in "AB")
             layer.register_forward_hook(lambda _, inputs, out, delta=up @ down: out + inputs[0] @ delta.T)
+
+
+def _with_plain_input(layer, inputs, _):
+    return torch.nn.functional.linear(inputs[0], layer.dequantize(), layer.bias)
 
 
 def _take_weights(config, tensors, scheme):

@@ -25,6 +25,10 @@ class Scenario:
     logged: str = ""  # what the plugin's log line must also say
     adapter: bool = False
 
+    @property
+    def path(self) -> str:
+        return self.environment.get("FP8LINEAR_PATH", "auto")
+
     def accepts(self, distance: Distance) -> bool:
         """Fewer tokens give a noisier mean, so decoding and single tokens get more room."""
         return all(value <= room * self.bound for value, room in zip(distance, (1, 1.5, 4), strict=True))
@@ -55,6 +59,13 @@ SCENARIOS = {
     ),
     "lora": Scenario(_llama, _EAGER | {"enable-lora": True, "max-lora-rank": 8}, adapter=True),
     "batch_invariant": Scenario(_llama, _EAGER, {"VLLM_BATCH_INVARIANT": "1"}),
+    "ampere": Scenario(_llama, environment={"FP8LINEAR_PATH": "ampere"}, logged="the path weight-only"),
+    "ada": Scenario(_llama, environment={"FP8LINEAR_PATH": "ada"}),
+    "weight_only": Scenario(_llama, environment={"FP8LINEAR_PATH": "weight-only"}),
+    "rotated": Scenario(
+        partial(random_quantized_model, config=RAGGED_LLAMA, dialect=checkpoints.ROTATED, scheme="int8-rotated"),
+        logged="run int8-rotated",
+    ),
     "qwen3_moe": Scenario(
         partial(random_quantized_model, config=QWEN3_MOE),
         _EXPERTS,

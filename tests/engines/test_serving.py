@@ -42,7 +42,7 @@ def test_serves_like_the_reference_path(engine, show):
     lines = re.findall(r"fp8linear: \d+ linear layers run .*", log)
     assert len(lines) == 1, engine.tail
     served = set(re.findall(r"run (\S+) .*?on path (\S+)", lines[0]))
-    assert served == {(scheme, fl.select_path(scheme).name) for scheme, _ in served}
+    assert served == {(scheme, fl.select_path(scheme, path=scenario.path).name) for scheme, _ in served}
     assert "on path reference" not in lines[0]
     assert scenario.logged in lines[0]
     if "enforce-eager" not in scenario.flags:

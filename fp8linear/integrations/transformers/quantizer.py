@@ -25,7 +25,7 @@ from transformers.quantizers.auto import (
 )
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ...checkpoint.dialects import parse_dialect
+from ...checkpoint.dialects import ROTATED_METHOD, parse_dialect
 from ...checkpoint.reader import Checkpoint, open_checkpoint
 from ...errors import Error, UnquantizedWarning
 from ...experts import QuantExperts, quantize_experts, stores_transposed
@@ -33,6 +33,7 @@ from ...functional import quantize_weight
 from ...linear import QuantLinear
 from ...model import find_layers, replaceable_weights, replacement, warn_of_unknown_experts
 from ...quantized import Quantized
+from ...reencoding import logged_once
 from ...schemes import get_scheme
 from .placement import place_weights
 from .rows import Recipe, gather
@@ -150,9 +151,10 @@ class Fp8LinearQuantizer(HfQuantizer):
                 for key in keys.values():  # as a plain attribute it is no longer state, but initializers still find it
                     setattr(module, key, module._parameters.pop(key).detach())
         ours = {re.sub(r"\d+", r"\\d+", re.escape(key.removesuffix("weight"))) for key in self._recipes}
-        ours |= {r"experts\.\d+\.\w+\.", r"_scale(_inv)?$"}
+        ours |= {r"experts\.\d+\.\w+\.", r"_scale(_inv|_rotated)?$"}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
+    @logged_once()
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self._faults:
             raise Error(self._faults[0])
@@ -271,8 +273,8 @@ def _misshapen(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> Er
     )
 
 
-# transformers has no reader of its own for blockwise_int8, and would load its codes without their scales.
-for _method in (METHOD, "blockwise_int8"):
+# transformers has no reader of its own for the INT8 dialects, and would load their codes without their scales.
+for _method in (METHOD, "blockwise_int8", ROTATED_METHOD):
     if _method not in AUTO_QUANTIZATION_CONFIG_MAPPING:
         register_quantization_config(_method)(Fp8LinearConfig)
 if METHOD not in AUTO_QUANTIZER_MAPPING:

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from ... import names
 from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, parse_dialect
 from ...errors import Error, about
-from ...schemes import FLOAT_DTYPES, FP8_BLOCK, Scheme, get_scheme
+from ...schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_ROTATED, Scheme, get_scheme
 from . import NAME, stock
 from .naming import Renames, parts_of
 from .options import Options, read_options
@@ -96,6 +96,9 @@ class PluginConfig(QuantizationConfig):
         if self.dialect is None:
             return mapper
         suffixes = {f".{name}": f".{stock.scale_name(self.dialect)}" for name in SCALE_NAMES}
+        # Rotated and plain codes look alike, so a config that confuses them must not find its scales.
+        rotated = f".{INT8_ROTATED.scale_name}"
+        suffixes = {old: new for old, new in suffixes.items() if rotated not in (old, new)}
         suffixes |= {f".{name}": ".input_scale" for name in ACTIVATION_SCALE_NAMES}
         return mapper | WeightsMapper(orig_to_new_suffix=suffixes)
 

@@ -22,7 +22,7 @@ from ... import ops
 from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
 from ...functional import quantize_weight
-from ...paths import Layout, select_path
+from ...paths import PATHS, Layout, select_path
 from ...quantized import Quantized, concatenate
 from ...schemes import FP8_BLOCK, GROUP, Scheme
 from ...version import __version__
@@ -120,7 +120,8 @@ class PackedMethod(linear.LinearMethodBase):
 
     def _pack(self, layer: Any, weight: Quantized) -> None:
         weight.check_finite()
-        packed = ops.pack(weight, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
+        with self.report.reencoded.collecting():
+            packed = ops.pack(weight, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
         layout = packed.layout
         replace_parameter(layer, "weight", packed.codes)
         if hasattr(layer, self.scale_name) and not self.reloads_in_place:
@@ -132,6 +133,8 @@ class PackedMethod(linear.LinearMethodBase):
 
         if layout.scheme.activations != FP8_BLOCK.name or layout.offset or layout.k % GROUP:
             self.quantizer = None  # vLLM's kernels make whole FP8 groups only
+        if not PATHS[layout.path].quantizes_input:
+            self.quantizer = None
         expose_input_quant_key(layer, self)
         device, fused = packed.codes.device, self.quantizer is not None
         ops.prepare(layout, device, self.dtype, _bias_dtype(layer), quantized_input=fused)

@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 
 from ...ops import Packed
+from ...reencoding import Tally
 from ...schemes import Scheme
 
 logger = logging.getLogger("vllm.fp8linear")  # vLLM shows only what is logged under its own name
@@ -22,6 +23,7 @@ class Report:
         self._handed_over: dict[str, str] = {}
         self._patterns: dict[str, bool] = {}
         self._bytes = self._unquantized_bytes = self._fused = 0
+        self.reencoded = Tally()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the config belongs to a model that has yet to load."""
@@ -47,7 +49,7 @@ class Report:
         self._layers[scheme, layout.path, reason] += 1
         self._fused += fused
         self._bytes += packed.codes.nbytes + packed.scales.nbytes
-        self._unquantized_bytes += layout.n * layout.k * layer.params_dtype.itemsize
+        self._unquantized_bytes += layout.n * layout.inputs * layer.params_dtype.itemsize
 
     def log_if_complete(self) -> None:
         # A model may also swap our method for one of its own, which has no report.
@@ -61,6 +63,7 @@ class Report:
         if self._fused:
             facts.append(f"{self._fused} take inputs quantized by vLLM")
         facts += [f"{what} go to vLLM's {method}" for what, method in self._handed_over.items()]
+        facts += filter(None, [self.reencoded.take()])
         logger.info("fp8linear: %s", "; ".join(facts))
         if idle := [pattern for pattern, matched in self._patterns.items() if not matched]:
             # Not an error, since another pipeline stage may hold the layer.

@@ -2,7 +2,7 @@
 
 vLLM's loaders cut tensors by rows, and know which rows each rank needs. So scales reach them repeated for every row,
 and are cut exactly as the codes are. Along K a piece that starts inside a block keeps that block's scales and
-records how far in it starts. No stored code or scale changes.
+records how far in it starts. A rotated piece keeps all of such a block's codes. No stored code or scale changes.
 
 The `load_*` functions become a parameter's `weight_loader`, bound to the layer: vLLM unbinds such methods from what
 it keeps for reloads, so the layer can still be freed.
@@ -20,7 +20,7 @@ from vllm.model_executor.layers import linear
 from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
 from ...quantized import Quantized, scale_grid
-from ...schemes import FLOAT_DTYPES
+from ...schemes import FLOAT_DTYPES, GROUP, round_up
 
 PartId = int | str | tuple[int, ...] | None
 """Which fused parts a stored tensor holds, in vLLM's terms. None is all of them."""
@@ -49,6 +49,10 @@ class Shard:
         self.layer, self.k, self.widths, self.loader = layer, k, list(widths), loader
         self.encoding, self.scale_name = encoding, scale_name
         self.first_column = 0 if k == layer.input_size else layer.tp_rank * k
+        self.margins = (0, 0)
+        if encoding is not None and encoding.scheme.rotated:
+            end = self.first_column + k
+            self.margins = (self.first_column % GROUP, min(round_up(end, GROUP), layer.input_size) - end)
         self.parts: tuple[Any, ...] = getattr(layer, "shard_ids", (None,))
         self._names = dict(zip(self.parts, part_names, strict=True)) if len(part_names) == len(self.parts) else {}
         self._arrived: dict[str, set[Any]] = defaultdict(set)
@@ -62,7 +66,8 @@ class Shard:
             return
         scheme, block = encoding.scheme, (1, encoding.block[1])
         grid = scale_grid(shape, block, self.first_column % block[1])
-        self._register("weight", torch.empty(shape, dtype=scheme.code_dtype), load_weight, input_dim=1)
+        codes = torch.empty((shape[0], self.k + sum(self.margins)), dtype=scheme.code_dtype)
+        self._register("weight", codes, load_weight, **({} if any(self.margins) else {"input_dim": 1}))
         self._register(self.scale_name, torch.zeros(grid, dtype=scheme.scale_dtype), load_scales)
         layer.weight_block_size = list(block)  # for the models that dequantize a layer themselves
         if encoding.granularity != "block":
@@ -77,6 +82,8 @@ class Shard:
         if any(rows % height for rows in (self.widths if split_by_rows else self.widths[:-1])):
             height = 1
         scales = getattr(self.layer, self.scale_name).data[::height].clone()
+        if self.encoding.scheme.rotated:
+            return Quantized(self.layer.weight.data, scales, (height, width), rotated=True, margins=self.margins)
         return Quantized(self.layer.weight.data, scales, (height, width), self.first_column % width)
 
     def take_missing(self) -> list[str]:
@@ -136,6 +143,8 @@ def load_weight(layer: Any, param: Tensor, loaded_weight: Tensor, loaded_shard_i
         wanted = (shard.stored_rows(loaded_shard_id) if shard.is_plain or not shape else shape[0], layer.input_size)
         if shape != wanted:
             raise Error(f"it has shape {shape}, and the model needs {wanted}; {_MISMATCH}")
+    if any(shard.margins):  # vLLM can only cut pieces that do not overlap
+        loaded_weight = loaded_weight.narrow(1, shard.first_column - shard.margins[0], shard.k + sum(shard.margins))
     shard.deliver("weight", param, loaded_weight, loaded_shard_id)
 
 
