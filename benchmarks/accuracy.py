@@ -1,0 +1,74 @@
+"""KL divergence from a language model of each scheme, and of each thing that a path does to FP8 weights.
+
+The layers run on the reference path, which rounds weights and activations exactly as the kernels do, so no GPU is
+needed. Everything else is FP32.
+
+    python benchmarks/accuracy.py [--model HUB_ID_OR_FOLDER] [--text FILE] [--device cuda] [--only NAME]...
+"""
+
+import argparse
+import copy
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import AutoTokenizer
+
+import fp8linear as fl
+from fp8linear import reencoding
+from fp8linear.integrations.transformers.comparison import compare_models, read_text
+from fp8linear.linear import layer_class
+from fp8linear.model import find_layers
+
+Variant = Callable[[nn.Linear], nn.Module]
+
+
+def quantized(scheme: str, block: tuple[int, int] | None = None, reencoded: bool = False) -> Variant:
+    def make(linear: nn.Linear) -> nn.Module:
+        weight = fl.quantize(linear.weight, scheme, block=block)
+        weight = reencoding.as_int8(weight) if reencoded else weight
+        return layer_class(weight.scheme)(weight, linear.bias, path="reference")
+
+    return make
+
+
+def weight_only(linear: nn.Linear) -> nn.Module:
+    linear.weight.data = fl.quantize(linear.weight, "fp8-block").dequantize()
+    return linear
+
+
+VARIANTS = {
+    "fp8-block": quantized("fp8-block"),
+    "fp8-block on ampere": quantized("fp8-block", reencoded=True),
+    "int8-rotated": quantized("int8-rotated"),
+    "fp8-block on weight-only": weight_only,
+    "int8-block": quantized("int8-block"),
+    "int8-block 1x128": quantized("int8-block", (1, 128)),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, help="by default the sample that `fp8linear compare` uses")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", action="append", choices=list(VARIANTS), help="besides fp8-block, the yardstick")
+    arguments = parser.parse_args()
+
+    original = fl.load_model(arguments.model, device=arguments.device, dtype=torch.float32)
+    tokens = AutoTokenizer.from_pretrained(arguments.model)(read_text(arguments.text), verbose=False).input_ids
+    print(f"{arguments.model}, {len(tokens) - 1} predictions\n{'':26}{'KL':>9}{'ratio':>8}{'top-1':>8}")
+    yardstick = None
+    for name in dict.fromkeys(["fp8-block", *(arguments.only or VARIANTS)]):
+        model = copy.deepcopy(original)
+        with reencoding.logged_once():
+            for layer, *_ in find_layers(model):
+                model.set_submodule(layer, VARIANTS[name](model.get_submodule(layer)))
+        result = compare_models(original, model, tokens)
+        yardstick = yardstick or result.kl
+        print(f"{name:26}{result.kl:9.5f}{result.kl / yardstick:8.3f}{result.top1_agreement:8.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
