@@ -1,10 +1,10 @@
 // Quantizes tokens in groups of 1 x 128, for a product that follows in the stream.
 //
-// A warp takes 4 tokens by DEPTH groups and has all its loads in flight before it uses the first. Warps share nothing,
-// so there are no barriers. This kernel leaves DRAM nearly idle when the tokens are few, so it also pulls the start
+// A warp takes one group of 4 tokens. Warps share nothing, so there are no barriers, and they are small enough for an
+// SM to hold its full count. This kernel leaves DRAM nearly idle when the tokens are few, so it also pulls the start
 // of the product's weights into L2.
 //
-// Macros: INPUT, CODE, ALIGNED, DEPTH, WARPS.
+// Macros: INPUT, CODE, ALIGNED, ROTATED, WARPS.
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "token_group.cuh"
@@ -32,8 +32,8 @@ INLINE void prefetch(Span span) {
 extern "C" __global__ __launch_bounds__(WARPS * 32) void quantize_tokens(const __grid_constant__ Arguments arguments) {
   const Tokens<INPUT>& tokens = arguments.tokens;
   const int groups = arguments.groups;
-  const u32 across = ceil_div(groups, DEPTH), job = blockIdx.x * WARPS + threadIdx.x / 32;
-  const int row = job / across * GROUPS_A_WARP + lane_index() / GROUP_LANES, first_group = job % across * DEPTH;
+  const u32 job = blockIdx.x * WARPS + threadIdx.x / 32;
+  const int row = job / groups * GROUPS_A_WARP + lane_index() / GROUP_LANES, group = job % groups;
 
   if (threadIdx.x < 32) {
     prefetch(arguments.prefetch[1]);
@@ -42,19 +42,13 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void quantize_tokens(const _
   wait_for_previous_kernel();
   release_next_kernel();
 
-  GroupShare<INPUT> shares[DEPTH];
+  GroupShare<INPUT> share;
+  share.load<ALIGNED>(tokens, row, group);
+  uint2 codes[2];
+  const float scale = share.quantize<CODE>(codes);
+  if (row >= tokens.rows) return;
+  u8* to = arguments.codes + (i64(row) * groups + group) * GROUP;
 #pragma unroll
-  for (int i = 0; i < DEPTH; ++i) shares[i].load<ALIGNED>(tokens, row, first_group + i);
-#pragma unroll
-  for (int i = 0; i < DEPTH; ++i) {
-    uint2 codes[2];
-    const float scale = shares[i].quantize<CODE>(codes);
-    const int group = first_group + i;
-    if (row < tokens.rows && group < groups) {
-      u8* to = arguments.codes + (i64(row) * groups + group) * GROUP;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + shares[i].column(half)) = codes[half];
-      if (lane_index() % GROUP_LANES == 0) arguments.scales[i64(group) * arguments.scale_stride + row] = scale;
-    }
-  }
+  for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + share.column(half)) = codes[half];
+  if (lane_index() % GROUP_LANES == 0) arguments.scales[i64(group) * arguments.scale_stride + row] = scale;
 }

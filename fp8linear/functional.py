@@ -15,7 +15,7 @@ def quantize(x: torch.Tensor, scheme: str | Scheme, *, block: Block | None = Non
     `offset` says how far into its block the first column lies. A NaN or an infinity spoils its own block only.
     """
     scheme = get_scheme(scheme)
-    _check_matrix(x)
+    check_matrix(x)
     block = scheme.block if block is None else tuple(block) if isinstance(block, list) else block
     check_block(block, offset)
     if block not in scheme.blocks and block[::-1] not in scheme.blocks:
@@ -63,7 +63,7 @@ def matmul(
     if isinstance(a, Quantized):
         _check_pair(a, b)
     else:
-        _check_matrix(a)
+        check_matrix(a)
         if a.shape[1] != b.shape[1]:
             raise Error(f"a is {tuple(a.shape)} and b is {tuple(b.shape)}; a @ b.T needs the same K")
         if any(b.margins):
@@ -83,7 +83,7 @@ def matmul(
     return out
 
 
-def _check_matrix(x: torch.Tensor) -> None:
+def check_matrix(x: torch.Tensor) -> None:
     if not isinstance(x, torch.Tensor):
         raise Error(f"the input is a {type(x).__name__}; pass a tensor")
     check_float(x.dtype, "the input")

@@ -6,9 +6,10 @@ import torch
 
 from . import reference
 from .errors import Error
+from .functional import check_matrix
 from .paths import mx_quantizer, select_path
 from .quantized import Quantized, scale_grid
-from .schemes import FP8_BLOCK, MXFP8, Block, ceil_div, check_float
+from .schemes import FP8_BLOCK, MXFP8, Block, ceil_div
 
 _ALONG_ROWS = MXFP8.block
 
@@ -57,7 +58,7 @@ def quantize_mxfp8(
     Both keep the shape of `x`. Column-wise codes are stored column by column, so their `.T` is ready for a product.
     Scales rounded "up" never clip a value; "down" is the OCP rule, which clips by up to an eighth.
     """
-    check_float(x.dtype, "the input")
+    check_matrix(x)
     if rounding not in ("up", "down"):
         raise Error(f"rounding is {rounding!r}; pass 'up' or 'down'")
     if not (rows or columns):

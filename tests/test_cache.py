@@ -16,7 +16,7 @@ from .sass import needs_compiler
 
 pytestmark = needs_compiler
 
-SOURCE = Quantizer("sm_90a", torch.bfloat16, FP8, 256, 0, 0).sources[0]
+SOURCE = Quantizer("sm_90a", torch.bfloat16, FP8, 256, 0, 0).source
 
 # Each worker is a fork, so PyTorch is imported once. It builds a kernel, and on a GPU runs it too.
 WORKERS = """
@@ -27,7 +27,7 @@ device, count, user = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 def work():
     if device == "cpu":
-        cubin = compiler.build(Quantizer("sm_90a", torch.bfloat16, torch.float8_e4m3fn, 256, 0, 0).sources[0])
+        cubin = compiler.build(Quantizer("sm_90a", torch.bfloat16, torch.float8_e4m3fn, 256, 0, 0).source)
         return hashlib.sha256(cubin).hexdigest()
     if count > 1:  # one kernel is enough to race for
         return fl.quantize(torch.full((1, 128), 32 * 448.0).to(device), "fp8-block", block=(1, 128)).scales.item()

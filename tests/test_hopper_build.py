@@ -57,10 +57,9 @@ def test_products_use_wgmma_without_spilling(forms, layout, signature):
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize("code", [FP8, torch.int8])
 def test_the_quantizer_loads_vectors_without_spilling(dtype, code):
-    for source in Quantizer(TARGET, dtype, code, 4096, 0, 0).sources:
-        machine = disassemble(source)
-        assert machine.count(r"LDG\.E\.128") == machine.count("LDG") > 0
-        assert machine.stack_bytes == 0
+    machine = disassemble(Quantizer(TARGET, dtype, code, 4096, 0, 0).source)
+    assert machine.count(r"LDG\.E\.128") == machine.count("LDG") > 0
+    assert machine.stack_bytes == 0
 
 
 @given(st.sampled_from(FP8_BLOCK.blocks), st.integers(1, 300), st.integers(1, 400), st.integers(0, 127))

@@ -21,7 +21,6 @@ TOKENS_FORMAT = "Pq3i4x"  # struct Tokens: address, stride, rows, columns, offse
 
 _ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")
 _WARPS, _TOKENS_A_WARP = 8, 4
-_DEPTHS = (1, 4)
 
 
 def is_aligned(k: int, offset: int) -> bool:
@@ -57,22 +56,18 @@ class Quantizer:
         self._rotated, self._dependent = rotated, dependent
         self._code, self._k, self._offset, self._index = code, k, offset, index
         self._groups = ceil_div(offset + k, GROUP)
-        common: dict[str, int | str] = {
+        defines: dict[str, int | str] = {
             "INPUT": C_TYPES[source],
             "CODE": C_TYPES[code],
             "ALIGNED": is_aligned(k, offset),
             "ROTATED": rotated,
             "WARPS": _WARPS,
         }
-        self.sources = [Source.of("quantize_tokens", target, common | {"DEPTH": depth}) for depth in _DEPTHS]
+        self.source = Source.of("quantize_tokens", target, defines)
 
-    def launch_for(self, m: int, deep: bool | None = None) -> driver.Launch:
-        # Few tokens are spread as widely as they can be. Many need several loads in flight in each thread.
-        strips = ceil_div(m, _TOKENS_A_WARP)
-        if deep is None:
-            deep = strips * self._groups > 64 * torch.cuda.get_device_properties(self._index).multi_processor_count
-        kernel = driver.load(self.sources, self._index)[deep]
-        jobs = strips * ceil_div(self._groups, _DEPTHS[deep])
+    def launch_for(self, m: int) -> driver.Launch:
+        (kernel,) = driver.load([self.source], self._index)
+        jobs = ceil_div(m, _TOKENS_A_WARP) * self._groups
         return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=self._dependent)
 
     def arguments(

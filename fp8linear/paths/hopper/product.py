@@ -97,7 +97,7 @@ class HopperProduct(Product):
             return
         forms = [self._forced] if self._forced else planner.forms_for(*self._problem)
         sources = [source_of(form, self._layout, self._signature) for form in forms]
-        driver.load(sources + ([] if self._takes_codes else self._quantizer.sources), self._index)
+        driver.load(sources + ([] if self._takes_codes else [self._quantizer.source]), self._index)
         self._prepared = True
 
     def linear(
@@ -186,7 +186,7 @@ class HopperProduct(Product):
                 clusters = min(clusters, kernel.resident_clusters(form.threads, form.shared, form.cluster))
             grid, band = (clusters * form.cluster, 1), _BAND_TOKENS // (tile_m * form.sharers)
             boxes = tile_m, form.box_columns * _has_outbox(self._layout, self._signature)
-            quantize = None if self._takes_codes else self._quantizer.launch_for(m, deep=False)
+            quantize = None if self._takes_codes else self._quantizer.launch_for(m)
         launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)
         schedule = 0 if quantize else ceil_div(head, form.splits), band
         head = min(head, self._whole) if m <= 256 else 0  # more tokens keep DRAM busy by themselves

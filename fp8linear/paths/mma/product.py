@@ -82,7 +82,7 @@ class MmaProduct(Product):
     def sources(self) -> list[Source]:
         """Every kernel that some number of tokens needs."""
         forms = [self._forced] if self._forced else self._planner.forms
-        return [*map(self.source_of, forms), *(self._quantizer.sources if self._quantizer else ())]
+        return [*map(self.source_of, forms), *([self._quantizer.source] if self._quantizer else [])]
 
     def prepare(self) -> None:
         if not self._prepared:
