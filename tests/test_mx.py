@@ -58,7 +58,7 @@ def test_the_swizzled_order(height, width):
 def test_columns_are_ready_for_a_product(device):
     a, x = uneven(20, 160, device), uneven(160, 72, device)
     weight = fl.quantize_mxfp8(x, rows=False, columns=True)[1].T
-    assert_product(fl.matmul(a, weight, path="reference"), a, weight)
+    assert_product(fl.matmul(a, weight, path="reference"), a, weight, path="reference")
     assert (weight.dequantize().T - x).norm() < 0.03 * x.norm()
 
 
