@@ -60,6 +60,9 @@ def matmul(
     """
     if not isinstance(b, Quantized):
         raise Error(f"b is a {type(b).__name__}; pass fp8linear.quantize(b, scheme)")
+    selection = select_path(b.scheme, device=b.device, path=path)
+    if PATHS[selection.name].folds(b.scheme) and not selection.forced:
+        path = "weight-only"
     if isinstance(a, Quantized):
         _check_pair(a, b)
     else:

@@ -52,6 +52,8 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
     chosen = PATHS[selection.name]
     if not exact:
         weight = chosen.adapt(weight)
+    elif chosen.folds(scheme):
+        raise Error(f"the path {chosen.name!r} cannot multiply {scheme.name} exactly; use the path 'weight-only'")
     n, k = weight.codes.shape
     layout = Layout(chosen.name, weight.scheme, n, k, weight.block, weight.offset, batch_invariant, weight.margins)
     return Packed(*chosen.pack(replace(weight, margins=(0, 0))), layout)

@@ -91,6 +91,10 @@ class Path(ABC):
         """Whether to take this path on a GPU that can run it, without being forced."""
         return True
 
+    def folds(self, scheme: Scheme) -> bool:
+        """Whether this path can hold a weight of `scheme` only as `adapt` returns it."""
+        return False
+
     def adapt(self, weight: Quantized) -> Quantized:
         """The weight that a layer on this path holds in place of `weight`. A path that changes it logs that."""
         return weight

@@ -36,6 +36,7 @@ def compressed_tensors(storage="float-quantized", **weights):
 
 
 FP8_BLOCK = compressed_tensors(strategy="block", block_structure=[128, 128])
+MX = compressed_tensors("mxfp8-quantized", strategy="group", group_size=32, scale_dtype="torch.uint8")
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],

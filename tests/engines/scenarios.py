@@ -60,6 +60,7 @@ SCENARIOS = {
     "lora": Scenario(_llama, _EAGER | {"enable-lora": True, "max-lora-rank": 8}, adapter=True),
     "batch_invariant": Scenario(_llama, _EAGER, {"VLLM_BATCH_INVARIANT": "1"}),
     "ampere": Scenario(_llama, environment={"FP8LINEAR_PATH": "ampere"}, logged="the path weight-only"),
+    "mxfp8": Scenario(partial(_llama, dialect=checkpoints.MX, scheme="mxfp8"), logged="run mxfp8"),
     "ada": Scenario(_llama, environment={"FP8LINEAR_PATH": "ada"}),
     "weight_only": Scenario(_llama, environment={"FP8LINEAR_PATH": "weight-only"}),
     "rotated": Scenario(

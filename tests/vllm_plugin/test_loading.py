@@ -10,13 +10,13 @@ from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 import fp8linear as fl
 
-from ..engines.checkpoints import FP8, INT8, compressed_tensors
+from ..engines.checkpoints import FP8, INT8, MX, compressed_tensors
 from .harness import OneLayer, column, dialect_config, gate_up, qkv, row, stored
 from .pieces import as_rank, held, random_weight
 
 N, K = 208, 352  # over two ranks, both are cut inside a block of 128 and inside one of 32
 PER_TENSOR = {"quant_method": "fp8", "activation_scheme": "static"}
-MX = compressed_tensors("mxfp8-quantized", strategy="group", group_size=32, scale_dtype="torch.uint8")
+
 DIALECTS = {  # the config; the scales' name, type and shape; the rows and columns that one covers
     "fp8": (FP8, "weight_scale_inv", torch.bfloat16, (2, 3), (128, 128)),
     "fp8-e8m0": (FP8 | {"scale_fmt": "ue8m0"}, "weight_scale_inv", torch.uint8, (2, 3), (128, 128)),
