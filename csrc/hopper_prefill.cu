@@ -19,6 +19,7 @@
 #include "hopper/split_sum.cuh"
 #include "hopper/store_strip.cuh"
 #include "ptx/wgmma.cuh"
+#include "tile_order.cuh"
 
 constexpr int TILE_M = CONSUMERS * 64, TILE_N = PASSES * WIDTH, WEIGHT_SLICE = TILE_N / SHARERS;
 constexpr int VALUES = TILE_N / 2, WARPS = 4 * CONSUMERS, CLUSTER = SHARERS * SPLITS;
@@ -76,10 +77,10 @@ struct Schedule {
         across(ceil_div(problem.n, TILE_N)),
         band(problem.band) {}
 
-  // A tile's first token and first weight row. Going down a band before going across keeps the band's tokens in L2.
+  // A tile's first token and first weight row.
   INLINE int2 corner(u32 turn) const {
-    const u32 top = turn / (band * across) * band, within = turn - top * across, height = min(band, down - int(top));
-    return {int((top + within % height) * SHARERS + sharer) * TILE_M, int(within / height) * TILE_N};
+    const int2 tile = tile_of_turn(turn, down, across, band);
+    return {(tile.x * SHARERS + sharer) * TILE_M, tile.y * TILE_N};
   }
 
   template <class Visit>

@@ -23,8 +23,10 @@
 //   types     INPUT, CODE, OUTPUT, BIAS; ACCUMULATE
 //   operands  WIDENED: the codes become 16-bit values in registers and the tokens are used as they come
 //             SCALED_INPUT: the tokens come with scales
-//             ROTATED, ALIGNED: see token_group.cuh; ALIGNED_OUT: see finish.cuh
-//             SCALE_ROWS: the weight rows that share a scale; MX: the scales are E8M0, one for each 32 columns
+//             ROTATED, ALIGNED: see token_group.cuh; ALIGNED_OUT: see problem.cuh
+//             SCALE_ROWS: the weight rows that share a scale; MX: the scales are E8M0, one for each 32 columns,
+//             and so are the tokens' unless WIDENED
+//             BLOCK_SCALED: the chip has the FP8 instruction that applies such scales
 //   form      those above; BLOCKS_AN_SM; SHARED_BYTES
 #include "mma/fill.cuh"
 #include "mma/finish.cuh"

@@ -10,6 +10,7 @@
 // barrier, and leave as words.
 //
 // Macros: INPUT; BY_ROWS, BY_COLUMNS; ROUND_UP; SWIZZLED; ALIGNED, if every line can be read and written in vectors.
+#include "exponent.cuh"
 #include "load_eight.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/grid.cuh"
@@ -29,17 +30,6 @@ struct Arguments {
   Result rows, columns;
 };
 
-// The E8M0 byte for a run's largest magnitude. 448 is 1.75 x 2^8.
-INLINE u32 exponent_of(float maximum) {
-  const int bits = __float_as_int(maximum) & 0x7fffffff;
-  if (bits >= 0x7f800000) return bits == 0x7f800000 ? 254 : 255;
-  return max(0, ((bits + (ROUND_UP ? 0x1fffff : 0)) >> 23) - 8);
-}
-
-INLINE float inverse_of(u32 exponent) {
-  return __uint_as_float(exponent < 254 ? (254 - exponent) << 23 : exponent == 254 ? 0x00400000 : 0x7fffffff);
-}
-
 // Encodes this lane's eight values of each of eight lines. The lanes that share a run are LANE_STEP apart.
 template <int LANE_STEP, class Value>
 INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_line, int first, Value value) {
@@ -50,7 +40,7 @@ INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_lin
     for (int j = 0; j < 8; ++j) maximum = max_or_nan(maximum, fabsf(value(i, j)));
     maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, LANE_STEP));
     maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, 2 * LANE_STEP));
-    const u32 exponent = exponent_of(maximum);
+    const u32 exponent = exponent_of<ROUND_UP>(maximum);
     const float r = inverse_of(exponent);
     const uint2 codes = {narrow_codes<e4m3>(value(i, 0) * r, value(i, 1) * r, value(i, 2) * r, value(i, 3) * r),
                          narrow_codes<e4m3>(value(i, 4) * r, value(i, 5) * r, value(i, 6) * r, value(i, 7) * r)};

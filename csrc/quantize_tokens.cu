@@ -4,7 +4,7 @@
 // SM to hold its full count. This kernel leaves DRAM nearly idle when the tokens are few, so it also pulls the start
 // of the product's weights into L2.
 //
-// Macros: INPUT, CODE, ALIGNED, ROTATED, WARPS.
+// Macros: INPUT, CODE, ALIGNED, ROTATED, WARPS; MX, for MXFP8, whose four exponents take the place of a scale.
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "token_group.cuh"
@@ -45,7 +45,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void quantize_tokens(const _
   GroupShare<INPUT> share;
   share.load<ALIGNED>(tokens, row, group);
   uint2 codes[2];
-  const float scale = share.quantize<CODE>(codes);
+  const float scale = MX ? share.quantize_runs(codes) : share.quantize<CODE>(codes);
   if (row >= tokens.rows) return;
   u8* to = arguments.codes + (i64(row) * groups + group) * GROUP;
 #pragma unroll

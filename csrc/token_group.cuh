@@ -5,6 +5,7 @@
 //
 // Macro: ROTATED, if defined and true, rotates each group before it is quantized. Such tokens have no offset.
 #pragma once
+#include "exponent.cuh"
 #include "load_eight.cuh"
 #include "ptx/convert.cuh"
 
@@ -87,11 +88,30 @@ struct GroupShare {
     const float scale = fmaf(fmaf(-estimate, LARGEST_CODE, maximum), 1.0f / LARGEST_CODE, estimate);
     const float r = reciprocal(scale);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float* v = values + 8 * half;
-      codes[half] = {narrow_codes<Code>(v[0] * r, v[1] * r, v[2] * r, v[3] * r),
-                     narrow_codes<Code>(v[4] * r, v[5] * r, v[6] * r, v[7] * r)};
-    }
+    for (int half = 0; half < 2; ++half) codes[half] = narrow_eight<Code>(values + 8 * half, r);
     return scale;
+  }
+
+  // The same for MXFP8, where four lanes share a run. Returns the group's four exponents, as the bits of a float.
+  INLINE float quantize_runs(uint2 (&codes)[2]) const {
+    u32 exponents = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float v[8], maximum = 0.0f;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) v[i] = widen_element<T>(words[half], i), maximum = max_or_nan(maximum, fabsf(v[i]));
+#pragma unroll
+      for (int step = 1; step < 4; step *= 2) maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
+      const u32 exponent = exponent_of<true>(maximum);
+      codes[half] = narrow_eight<e4m3>(v, inverse_of(exponent));
+      exponents |= exponent << column(half) / 32 * 8;
+    }
+    return __uint_as_float(exponents | __shfl_xor_sync(~0u, exponents, 4));
+  }
+
+  template <class Code>
+  static INLINE uint2 narrow_eight(const float* v, float r) {
+    return {narrow_codes<Code>(v[0] * r, v[1] * r, v[2] * r, v[3] * r),
+            narrow_codes<Code>(v[4] * r, v[5] * r, v[6] * r, v[7] * r)};
   }
 };

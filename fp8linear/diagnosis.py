@@ -1,14 +1,16 @@
 """What this machine has, and what each scheme would run on."""
 
 import platform
+import warnings
 from dataclasses import dataclass
 from importlib import metadata
 
 import torch
 
 from .cuda import compiler
-from .errors import Error
-from .paths import Selection, select_path
+from .cuda.device import describe, driver_version
+from .errors import Error, SlowPathWarning
+from .paths import Selection, select_path, self_check
 from .schemes import SCHEMES
 from .version import __version__
 
@@ -30,17 +32,22 @@ class Diagnosis:
     devices: list[Device]
 
 
-def diagnose() -> Diagnosis:
+def diagnose(recheck: bool = False) -> Diagnosis:
+    """Runs the self-checks that have no verdict yet, or with `recheck` all."""
+    if recheck:
+        self_check.forget()
     nvrtc = compiler.version()
     versions = {
         "fp8linear": __version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": str(torch.__version__),
         "torch's CUDA": torch.version.cuda,
+        "Driver": driver_version(),
         "NVRTC": nvrtc and "{}.{}".format(*nvrtc),
         **{package: _installed(package) for package in _PACKAGES},
     }
-    devices = [_device(f"cuda:{index}", _describe(index)) for index in range(torch.cuda.device_count())]
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    devices = [_device(str(gpu), describe(gpu)) for gpu in gpus]
     return Diagnosis(versions, str(compiler.cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU")])
 
 
@@ -51,17 +58,12 @@ def _installed(package: str) -> str | None:
         return None
 
 
-def _describe(index: int) -> str:
-    gpu = torch.cuda.get_device_properties(index)
-    size = f"{gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
-    return f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {size}"
-
-
 def _device(name: str, description: str) -> Device:
     device = Device(name, description, {}, [])
     for scheme in SCHEMES:
         try:
-            device.paths[scheme] = select_path(scheme, device=name)
+            with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # the report says it all
+                device.paths[scheme] = select_path(scheme, device=name)
         except Error as error:
             device.faults.append(f"{scheme}: {error}")
     return device

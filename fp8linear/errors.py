@@ -9,7 +9,7 @@ class Error(Exception):
 
 
 class SlowPathWarning(UserWarning):
-    """A layer on a GPU runs in plain PyTorch because no kernel serves it there."""
+    """A layer on a GPU runs in plain PyTorch, or a better path than its own has failed its self-check."""
 
 
 class UnquantizedWarning(UserWarning):

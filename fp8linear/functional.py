@@ -6,7 +6,7 @@ from . import ops, reference
 from .errors import Error
 from .paths import PATHS, select_path
 from .quantized import Quantized, check_block
-from .schemes import GROUP, Block, Scheme, check_float, get_scheme
+from .schemes import GROUP, MXFP8, Block, Scheme, check_float, get_scheme
 
 
 def quantize(x: torch.Tensor, scheme: str | Scheme, *, block: Block | None = None, offset: int = 0) -> Quantized:
@@ -61,8 +61,9 @@ def matmul(
     if not isinstance(b, Quantized):
         raise Error(f"b is a {type(b).__name__}; pass fp8linear.quantize(b, scheme)")
     selection = select_path(b.scheme, device=b.device, path=path)
-    if PATHS[selection.name].folds(b.scheme) and not selection.forced:
-        path = "weight-only"
+    name, is_mx_pair = selection.name, isinstance(a, Quantized) and a.scheme == b.scheme == MXFP8
+    if (PATHS[name].folds(b.scheme) or (is_mx_pair and not ops.takes_mx_input(name))) and not selection.forced:
+        path = name = "weight-only"
     if isinstance(a, Quantized):
         _check_pair(a, b)
     else:
@@ -71,7 +72,7 @@ def matmul(
             raise Error(f"a is {tuple(a.shape)} and b is {tuple(b.shape)}; a @ b.T needs the same K")
         if any(b.margins):
             a = torch.nn.functional.pad(a, b.margins)
-        if 0 in b.shape or PATHS[select_path(b.scheme, device=b.device, path=path).name].quantizes_input:
+        if 0 in b.shape or not ops.takes_plain_input(name, b.scheme):
             a = quantize(a, b.scheme.activations, block=(1, GROUP), offset=b.offset)
     if out is None:
         if accumulate:
@@ -100,9 +101,9 @@ def _check_pair(a: Quantized, b: Quantized) -> None:
             f"a is {tuple(a.shape)} at offset {a.offset} and b is {tuple(b.shape)} at offset {b.offset}; "
             "a @ b.T needs the same K and offset"
         )
-    if a.block[1] != GROUP:
+    if a.block[1] != GROUP and a.block != MXFP8.block:
         raise Error(
-            f"a has blocks of {a.block}; quantize it with block=(1, 128), or with (128, 1) before transposing it"
+            f"a has blocks of {a.block}; quantize it along its rows, or along its columns before transposing it"
         )
     ops.check_input_scheme(a.scheme, b.scheme)
     if any(a.margins) or any(b.margins):  # the margins of two shards would multiply each other

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from . import reference
+from .cuda.device import capability_of
 from .errors import Error
 from .functional import check_matrix
 from .paths import mx_quantizer, select_path
 from .quantized import Quantized, scale_grid
-from .schemes import FP8_BLOCK, MXFP8, Block, ceil_div
+from .schemes import MXFP8, Block
 
 _ALONG_ROWS = MXFP8.block
 
@@ -34,9 +35,8 @@ class Swizzled:
         """The same matrix with its scales in a grid."""
         if self.block != _ALONG_ROWS:
             return self.T.plain().T
-        lines, runs = scale_grid(self.codes.shape, self.block)
-        tiles = self.scales.view(ceil_div(lines, 128), ceil_div(runs, 4), 32, 4, 4)
-        return Quantized(self.codes, tiles.transpose(1, 3).flatten(3).flatten(0, 2)[:lines, :runs], self.block)
+        grid = mx_quantizer.unswizzle(self.scales, *scale_grid(self.codes.shape, self.block))
+        return Quantized(self.codes, grid, self.block)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return self.plain().dequantize(dtype)
@@ -76,14 +76,9 @@ def _kernel_target(x: torch.Tensor) -> str | None:
     """The kernel runs wherever FP8 tensor cores do, since those chips also convert to FP8."""
     if not x.is_cuda or not x.numel() or type(x) is not torch.Tensor or torch.compiler.is_compiling():
         return None
-    selection = select_path(FP8_BLOCK, device=x.device)
-    return selection.target if selection.name == "hopper" else None
+    return select_path(MXFP8, device=x.device).target if (capability_of(x.device) or (0, 0)) >= (8, 9) else None
 
 
 def _by_reference(x: torch.Tensor, rounding: reference.Rounding, swizzled: bool) -> mx_quantizer.Lines:
     result = reference.quantize(x, MXFP8, _ALONG_ROWS, rounding=rounding)
-    if not swizzled:
-        return result.codes, result.scales
-    lines, runs = result.scales.shape
-    padded = torch.nn.functional.pad(result.scales, (0, -runs % 4, 0, -lines % 128))
-    return result.codes, padded.view(ceil_div(lines, 128), 4, 32, ceil_div(runs, 4), 4).transpose(1, 3).flatten()
+    return result.codes, mx_quantizer.swizzle(result.scales) if swizzled else result.scales

@@ -7,7 +7,8 @@ so one traced graph serves every batch.
     torch.ops.fp8linear.linear_quantized(x_codes, x_scales, codes, scales, bias, layout, out_dtype)
     torch.ops.fp8linear.linear_quantized_into(x_codes, x_scales, codes, scales, bias, layout, out, accumulate)
 
-`x_scales` has a row for each token, or for each 128. On a path that does not quantize its input, the last operator
+`x_scales` has a row for each token, or for each 128; against MXFP8 weights it may also be MXFP8's bytes.
+Where a layer would not quantize its input so, the last operator
 also takes plain values with `x_scales=None`.
 """
 
@@ -19,10 +20,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .cuda.device import capability_of
 from .errors import Error, SlowPathWarning
 from .paths import PATHS, Layout, Product, Signature, parse_layout, select_path
 from .quantized import Quantized
-from .schemes import GROUP, SCHEMES, Scheme, check_float
+from .schemes import GROUP, MXFP8, SCHEMES, Scheme, check_float
 
 
 class Packed(NamedTuple):
@@ -46,7 +48,7 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
     if 0 in weight.shape:
         raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
     selection = select_path(scheme, device=weight.device, path="reference" if weight.codes.is_meta else path)
-    if weight.codes.is_cuda and selection.name == "reference" and not selection.forced:
+    if weight.codes.is_cuda and selection.name == "reference" and not (selection.forced or selection.checks):
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
     chosen = PATHS[selection.name]
@@ -86,7 +88,7 @@ def _bind(
     check_float(output, "the input" if source == output else "the output")
     if bias is not None:
         check_float(bias, "the bias")
-    if layout.path != "reference" and device.type != "cuda":
+    if layout.path != "reference" and capability_of(device) is None:
         raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
     return PATHS[layout.path].bind(layout, Signature(source, output, bias, accumulate), device)
 
@@ -102,8 +104,18 @@ def _check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layou
 
 
 def check_input_scheme(given: Scheme, weights: Scheme) -> None:
-    if given.name != weights.activations:
+    if given.name not in (weights.activations, weights.name):
         raise Error(f"the input is {given.name}; {weights.name} weights need it quantized as {weights.activations}")
+
+
+def takes_plain_input(path: str, scheme: Scheme) -> bool:
+    """Whether the path does something else with a layer's input than to quantize it in blocks of 1×128."""
+    return PATHS[path].token_scheme(scheme) != SCHEMES[scheme.activations]
+
+
+def takes_mx_input(path: str) -> bool:
+    """Whether the path can multiply MXFP8 tokens as they are."""
+    return path == "reference" or takes_plain_input(path, MXFP8)
 
 
 def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
@@ -135,13 +147,18 @@ def _linear_quantized_into(
     x: Quantized | Tensor = x_codes
     if x_scales is None:
         check_float(x_codes.dtype, "an input without scales")
-        if PATHS[layout.path].quantizes_input or x_codes.dim() != 2:
+        if not takes_plain_input(layout.path, layout.scheme) or x_codes.dim() != 2:
             raise Error(f"the input has no scales; on the path {layout.path!r}, pass a quantized matrix")
     else:
         rotated = layout.scheme.rotated and x_codes.dtype == torch.int8
         height = 1 if x_scales.shape[:1] == x_codes.shape[:1] else GROUP
-        x = Quantized(x_codes, x_scales, (height, GROUP), layout.offset, rotated)
+        block = MXFP8.block if x_scales.dtype == MXFP8.scale_dtype else (height, GROUP)
+        x = Quantized(x_codes, x_scales, block, layout.offset, rotated)
         check_input_scheme(x.scheme, layout.scheme)
+        if x.scheme == MXFP8 and not takes_mx_input(layout.path):
+            raise Error(f"the path {layout.path!r} cannot multiply an mxfp8 input exactly; use the path 'weight-only'")
+        if x.scheme == MXFP8 and layout.path != "reference":
+            x = x_codes = x.dequantize(torch.bfloat16)  # which holds the values; quantizing them again changes none
     shape = (x.shape[0], layout.n)
     if out.shape != shape or out.device != x.device:
         raise Error(f"out is {tuple(out.shape)} on {out.device}; pass a tensor of shape {shape} on {x.device}")

@@ -63,6 +63,14 @@ def tokens_for(x: torch.Tensor, weight: Quantized) -> Quantized:
     return quantize_activations(torch.nn.functional.pad(x, weight.margins), weight.scheme, weight.offset)
 
 
+def as_multiplied(x: torch.Tensor, weight: Quantized, tokens: Scheme | None, dtype: torch.dtype) -> torch.Tensor:
+    """The values that meet `weight.scaled_codes()` on a path that quantizes a matrix of tokens to `tokens`, or not."""
+    x = torch.nn.functional.pad(x, weight.margins)
+    if tokens is None:
+        return rotate(x.to(dtype)) if weight.rotated else x.to(dtype)
+    return quantize(x, tokens, (1, tokens.block[1]), weight.offset).scaled_codes(dtype)
+
+
 def matmul(
     a: Quantized, b: Quantized, bias: torch.Tensor | None = None, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:

@@ -3,6 +3,7 @@
 // Macros: INPUT, CODE, OUTPUT, BIAS (types); ACCUMULATE; SCALE_ROWS, the weight rows that share a scale (1 or 128).
 #pragma once
 #include "ptx/copy.cuh"
+#include "ring.cuh"
 #include "token_group.cuh"
 
 // Weight rows that one packed scale serves. A block's scale is repeated so that tiles of any width find their own.
@@ -88,15 +89,3 @@ struct Problem {
 constexpr bool HAS_BIAS = !same<BIAS, none>;
 static_assert(SCALE_ROWS == 1 || SCALE_ROWS == GROUP);
 static_assert(!ACCUMULATE || same<OUTPUT, f32>);
-
-// A place in a ring of stages, and the parity of the lap.
-template <int STAGES>
-struct Cursor {
-  int stage = 0;
-  u32 lap = 0;
-
-  INLINE void advance(int step = 1) {
-    stage += step;
-    if (stage >= STAGES) stage -= STAGES, lap ^= 1;
-  }
-};

@@ -127,7 +127,8 @@ struct RawTokens {
   INLINE void quantize_into(const Problem& problem, const Work& work, Ring& ring) const {
     for_each_pass(problem, work, [&](int pass, int token) {
       uint2 codes[2];
-      const float scale = shares[pass].quantize<Choose<FUSED, CODE, s8>>(codes);
+      const float scale =
+          MX_TOKENS ? shares[pass].quantize_runs(codes) : shares[pass].quantize<Choose<FUSED, CODE, s8>>(codes);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         *reinterpret_cast<uint2*>(ring.tokens[0] + token_place(token, shares[pass].column(half))) = codes[half];

@@ -9,16 +9,17 @@
 #include "mma/tile.cuh"
 #include "ptx/matrix.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/mma_scaled.cuh"
 #include "ptx/widen.cuh"
 
 using Operand = Choose<same<Token, f32>, bf16, Token>;
 using Accumulator = Choose<same<Operand, s8>, int, float>;
-constexpr int TERMS = same<Token, f32> ? 3 : 1;  // operands that add up to a token
-constexpr int SPAN = MX ? 32 : GROUP;            // the columns that share a weight scale
+constexpr int TERMS = same<Token, f32> ? 3 : 1;   // operands that add up to a token
+constexpr int SPAN = MX && WIDENED ? 32 : GROUP;  // the columns of weights that a warp holds at once
 constexpr int DEPTH = 32 / sizeof(Operand), STEPS = SPAN / DEPTH;
 constexpr int BATCH = gcd(TOKEN_TILES, ceil_div(4, ROW_TILES));  // token tiles a round: four sums hide the latency
 constexpr int ROUNDS = TOKEN_TILES / BATCH;
-static_assert(WIDENED || !MX, "an 8-bit product of MX weights needs a block-scaled instruction in `mma`");
+static_assert(!BLOCK_SCALED || same<Operand, e4m3>);
 
 // With 128 totals, or 64 and short spans, ptxas starts so many rounds at once that it spills. It cannot move work out
 // of a loop, so every FENCE rounds one is the body of a loop that runs once. A round then loads the next one's tokens.
@@ -31,6 +32,16 @@ INLINE void read(T (&to)[COUNT], const void* stage, u32 place) {
   const Vector vector = *reinterpret_cast<const Vector*>(static_cast<const u8*>(stage) + place);
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) to[i] = vector.values[i];
+}
+
+// RTX 50 cards are reported to run the plain FP8 instruction at half the rate of the one with scales of 1.
+template <class Sum>
+INLINE void multiply(Sum (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  if constexpr (BLOCK_SCALED && same<Sum, float>) {
+    mma_scaled<0>(d, a, b, 127, 127);
+  } else {
+    mma<Operand>(d, a, b);
+  }
 }
 
 struct Multiplier {
@@ -49,12 +60,16 @@ struct Multiplier {
     tokens_at = kept(WIDENED ? token_place(work.warp_token + lane / 4, lane % 4 * 4 * sizeof(Token))
                              : token_place(work.warp_token + lane % 8, lane / 8 * 16));
     weight_scales_at = kept((work.warp_row + lane / 4 * RUN) / SCALE_RUN * 4);
-    token_scales_at = kept((work.warp_token + lane % 4 * 2) * 4);
+    token_scales_at = kept((work.warp_token + (MX && BLOCK_SCALED ? lane / 4 : lane % 4 * 2)) * 4);
   }
 
   INLINE void add_group(const Ring& ring, int stage, int token_stage) {
     u32 stored[ceil_div(RUN, SCALE_RUN)];
     read(stored, ring.weight_scales[stage], weight_scales_at);
+    if constexpr (MX_TOKENS) {
+      add_runs(stored, ring.weights[stage], ring.tokens[token_stage], ring.token_scales[token_stage]);
+      return;
+    }
 #pragma unroll
     for (int span = 0; span < GROUP / SPAN; ++span) {
       Weights a;
@@ -65,6 +80,47 @@ struct Multiplier {
         scales[i] = MX ? widen_exponent(stored[i / SCALE_RUN], span) : __uint_as_float(stored[i / SCALE_RUN]);
       }
       add_span(a, scales, ring.tokens[token_stage], ring.token_scales[token_stage], span * SPAN);
+    }
+  }
+
+  // With MXFP8 on both sides each step is one run, and has its own byte of each row's word of exponents.
+  INLINE void add_runs(const u32* weight_words, const u8* weights, const u8* tokens, const float* token_scales) {
+    Weights a;
+    load_weights(a, weights, 0);
+#pragma unroll
+    for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+      TokenPair b[2];
+      u32 token_words[BLOCK_SCALED ? 1 : 2];
+      load_tokens(b[0], tokens, tile, 0);
+      load_tokens(b[1], tokens, tile, 2 * DEPTH);
+      read(token_words, token_scales + 8 * tile, token_scales_at);
+      add_run<0>(tile, a, b[0][0][0], weight_words, token_words);
+      add_run<1>(tile, a, b[0][1][0], weight_words, token_words);
+      add_run<2>(tile, a, b[1][0][0], weight_words, token_words);
+      add_run<3>(tile, a, b[1][1][0], weight_words, token_words);
+    }
+  }
+
+  template <int STEP>
+  INLINE void add_run(int tile, const Weights& a, const u32 (&b)[2], const u32* weight_words, const u32* token_words) {
+#pragma unroll
+    for (int r = 0; r < ROW_TILES; ++r) {
+      auto total = [&](int i) -> float& { return totals[2 * tile + i % 2][2 * r + i / 2]; };
+      if constexpr (BLOCK_SCALED) {
+        float sums[4] = {total(0), total(1), total(2), total(3)};
+        const u32 even = weight_words[2 * r], odd = weight_words[2 * r + 1];
+        mma_scaled<STEP>(sums, a[STEP][r], b, lane_index() % 2 ? odd : even, token_words[0]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) total(i) = sums[i];
+      } else {
+        float sums[4] = {};
+        mma<e4m3>(sums, a[STEP][r], b);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float scaled = sums[i] * widen_exponent(weight_words[2 * r + i / 2], STEP);
+          total(i) = fmaf(scaled, widen_exponent(token_words[i % 2], STEP), total(i));
+        }
+      }
     }
   }
 
@@ -105,7 +161,7 @@ struct Multiplier {
 #pragma unroll
           for (int i = 0; i < 2 * TERMS * BATCH * ROW_TILES; ++i) {
             const int r = i % ROW_TILES, j = i / ROW_TILES % BATCH, part = i / ROW_TILES / BATCH;
-            mma<Operand>(sums[j][r], a[2 * pair + part / TERMS][r], b[pair][j][part / TERMS][part % TERMS]);
+            multiply(sums[j][r], a[2 * pair + part / TERMS][r], b[pair][j][part / TERMS][part % TERMS]);
           }
           if (ahead) load(round + 1, pair);
         }

@@ -1,24 +1,9 @@
-// What the mma.sync product is told, the sizes of its tile, and where things lie in shared memory.
+// The sizes of the mma.sync product's tile, and where things lie in shared memory.
 #pragma once
-#include "token_group.cuh"
-
-// Packed codes are [whole group][n][128 bytes], with chunk c of row r at place c ^ r % 8. A last, short group follows
-// as a row-major matrix. Packed scales are [group][block of rows]: an FP32, or with MX four E8M0 bytes.
-struct Problem {
-  Tokens<INPUT> tokens;
-  const float* token_scales;  // only with SCALED_INPUT
-  i64 token_scale_row_stride, token_scale_group_stride;
-  const u8* weights;
-  const u32* weight_scales;
-  const BIAS* bias;
-  OUTPUT* out;  // [tokens.rows][n]
-  int n, groups, whole_groups;
-  int token_scale_bits;  // 2^this tokens share their scales
-  int tail_bytes;  // in a row of the short group
-  int band_bits;   // a row of the grid is a band of 2^band_bits tiles of tokens by all the weights
-};
+#include "mma/problem.cuh"
 
 constexpr bool FUSED = !WIDENED && !SCALED_INPUT, HAS_TOKEN_SCALES = FUSED || SCALED_INPUT;
+constexpr bool MX_TOKENS = MX && !WIDENED;
 using Token = Choose<WIDENED, INPUT, CODE>;  // as shared memory holds it
 constexpr int TOKEN_BYTES = GROUP * sizeof(Token);
 
@@ -29,7 +14,6 @@ constexpr int CREW_WARPS = ROW_WARPS * TOKEN_WARPS, CREW = 32 * CREW_WARPS, THRE
 constexpr int SCALE_RUN = least(WARP_ROWS, SCALE_ROWS), WEIGHT_SCALES = ROWS / SCALE_RUN;
 static_assert((RUN & (RUN - 1)) == 0 && (CREW & (CREW - 1)) == 0, "places are worked out by XOR");
 static_assert(SCALE_ROWS == 1 || (SCALE_ROWS == GROUP && !MX));
-static_assert(!ACCUMULATE || same<OUTPUT, f32>);
 
 // Tokens that the kernel quantizes are written just before their use, and need no ring.
 constexpr int TOKEN_STAGES = FUSED ? 1 : STAGES;

@@ -1,7 +1,7 @@
 // Asynchronous copies from global to shared memory that each thread issues and awaits for itself, from sm_80 on.
 // `wanted` is a predicate of the instruction, and costs no branch.
 #pragma once
-#include "types.cuh"
+#include "ptx/barrier.cuh"
 
 // Copies 16 bytes, or with `zeros` reads nothing and writes zeros.
 INLINE void copy_chunk(bool wanted, u32 to, const void* from, bool zeros = false) {
@@ -18,6 +18,11 @@ INLINE void copy_scale(bool wanted, u32 to, const void* from) {
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// One of the barrier's arrivals, once this thread's copies so far have landed.
+INLINE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
 
 // Waits for all but this thread's latest PENDING commits.
 template <int PENDING>

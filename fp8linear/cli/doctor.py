@@ -1,11 +1,18 @@
+from typing import Annotated
+
+import typer
+
 from ..diagnosis import diagnose
 from ..errors import Error
 from .output import Json, print_json, print_rows
 
 
-def doctor(json: Json = False) -> None:
-    """Show versions, GPUs and the path that each scheme takes, for a bug report. The status is 1 if one has none."""
-    result = diagnose()
+def doctor(
+    json: Json = False,
+    recheck: Annotated[bool, typer.Option("--recheck", help="Run every self-check again.")] = False,
+) -> None:
+    """Show versions, GPUs, and each scheme's path and self-check, for a bug report. Status 1 if one has no path."""
+    result = diagnose(recheck)
     if json:
         print_json(result)
     else:
@@ -13,7 +20,9 @@ def doctor(json: Json = False) -> None:
         rows.append(("Kernel cache", result.cache))
         for device in result.devices:
             rows.append((device.name, device.description))
-            rows += [(f"  {scheme}", f"{path.name} ({path.reason})") for scheme, path in device.paths.items()]
+            for scheme, path in device.paths.items():
+                rows.append((f"  {scheme}", f"{path.name} ({path.reason})"))
+                rows += [("", f"self-check of {each.path}: {each.outcome} ({each.detail})") for each in path.checks]
         print_rows(rows)
     if faults := [f"{device.name}: {fault}" for device in result.devices for fault in device.faults]:
         raise Error(faults[0])

@@ -63,15 +63,15 @@ def cache_folder() -> Path:
 
 
 def build(source: Source) -> bytes:
-    """The cubin of `source`, from the cache if it is there and whole."""
+    """The cubin of `source`, or for a virtual target its PTX, from the cache if it is there and whole."""
     if version() is None:
         raise Error(f"the CUDA compiler NVRTC was not found; {INSTALL_HINT}")
-    key = hashlib.sha256(repr((_files_digest(), source.name, source.options, version())).encode()).hexdigest()
+    key = hashlib.sha256(repr((files_digest(), source.name, source.options, version())).encode()).hexdigest()
     entry = cache_folder() / f"{source.name}-{key[:32]}.bin"
-    cubin = _read(entry)
+    cubin = read_entry(entry)
     if cubin is None:
         cubin = _compile(source)
-        _write(entry, cubin)
+        write_entry(entry, cubin)
     return cubin
 
 
@@ -90,25 +90,26 @@ def _files() -> dict[str, bytes]:
 
 
 @cache
-def _files_digest() -> str:
+def files_digest() -> str:
     return hashlib.sha256(repr(_files()).encode()).hexdigest()
 
 
-def _read(entry: Path) -> bytes | None:
+def read_entry(entry: Path) -> bytes | None:
+    """What `write_entry` stored, if it is there and whole."""
     try:
         stored = entry.read_bytes()
     except OSError:
         return None
-    digest, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return cubin if hashlib.sha256(cubin).digest() == digest else None
+    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else None
 
 
-def _write(entry: Path, cubin: bytes) -> None:
+def write_entry(entry: Path, content: bytes) -> None:
     """Readers see a whole entry or none. A cache that cannot be written is done without."""
     draft = entry.with_suffix(f".{uuid.uuid4().hex}.part")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+        draft.write_bytes(hashlib.sha256(content).digest() + content)
         draft.replace(entry)
     except OSError as error:
         _log.debug("not caching %s: %s", entry, error)
@@ -147,6 +148,8 @@ def _compile(source: Source) -> bytes:
         if log:
             _log.debug("%s: %s", file, log)
         compiled.append(source)
+        if source.target.startswith("compute_"):
+            return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
         return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -1,15 +1,17 @@
 """What every path provides, and the description of a packed weight that operators carry."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
 
-from .. import reference
+from .. import folding, reference
+from ..cuda.compiler import INSTALL_HINT
+from ..cuda.targets import OLDEST_NVRTC, portable_target
 from ..quantized import Quantized
-from ..schemes import SCHEMES, Block, Scheme
+from ..schemes import FP8_BLOCK, GROUP, SCHEMES, Block, Scheme
 
 Version = tuple[int, int]
 
@@ -25,15 +27,17 @@ class Layout:
     block: Block
     offset: int = 0
     batch_invariant: bool = False  # sum in an order that does not depend on the number of tokens
-    margins: tuple[int, int] = (
-        0,
-        0,
-    )  # of a rotated shard. The operators fill them with zeros, and paths never see them
+    margins: tuple[int, int] = (0, 0)  # of a rotated shard; the operators fill them, and paths never see them
 
     @cached_property
     def inputs(self) -> int:
         """The width of the layer's input."""
         return self.k - sum(self.margins)
+
+    @property
+    def blockwise(self) -> "Layout":
+        """Of a folded MXFP8 weight, as the kernels see it."""
+        return replace(self, scheme=FP8_BLOCK, block=(1, GROUP))
 
     @property
     def key(self) -> str:
@@ -77,19 +81,34 @@ class Product(ABC):
         """Compile whatever any number of tokens would need."""
 
 
+def compiler_refusal(nvrtc: Version | None, oldest: Version = OLDEST_NVRTC) -> str | None:
+    if nvrtc is not None and tuple(nvrtc) >= oldest:
+        return None
+    found = "none is installed" if nvrtc is None else "this is {}.{}".format(*nvrtc)
+    return f"it needs the compiler NVRTC {oldest[0]}.{oldest[1]} or later and {found} ({INSTALL_HINT})"
+
+
 class Path(ABC):
     """One way to run the product, with a private arrangement of the weights."""
 
     name: str
-    quantizes_input = True
+    untried = False  # its kernels have never run on their own chips, so its self-check is isolated and timed
 
     @abstractmethod
-    def refusal(self, scheme: Scheme, capability: Version | None, nvrtc: Version | None) -> str | None:
-        """Why this path cannot run `scheme` on such a GPU (None: no GPU) with such a compiler, if it cannot."""
+    def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
+        """Why this path cannot run `scheme` on such a GPU with such a compiler, if it cannot."""
 
-    def suits(self, capability: Version) -> bool:
-        """Whether to take this path on a GPU that can run it, without being forced."""
+    def suits(self, scheme: Scheme, capability: Version) -> bool:
+        """Whether to try this path on such a GPU without being forced."""
         return True
+
+    def token_scheme(self, scheme: Scheme) -> Scheme | None:
+        """How this path quantizes the input for a weight of `scheme`, if it does."""
+        return SCHEMES[scheme.activations]
+
+    def held_scheme(self, scheme: Scheme) -> Scheme:
+        """The scheme of what `adapt` returns."""
+        return scheme
 
     def folds(self, scheme: Scheme) -> bool:
         """Whether this path can hold a weight of `scheme` only as `adapt` returns it."""
@@ -97,11 +116,11 @@ class Path(ABC):
 
     def adapt(self, weight: Quantized) -> Quantized:
         """The weight that a layer on this path holds in place of `weight`. A path that changes it logs that."""
-        return weight
+        return folding.fold(weight) if self.folds(weight.scheme) else weight
 
-    @abstractmethod
-    def target(self, capability: Version | None, nvrtc: Version | None) -> str | None:
+    def target(self, capability: Version, nvrtc: Version) -> str:
         """The compiler's target, for a path that compiles anything."""
+        return portable_target(capability, nvrtc)
 
     @abstractmethod
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:

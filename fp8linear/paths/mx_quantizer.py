@@ -1,4 +1,4 @@
-"""Launches csrc/quantize_mx.cu."""
+"""Launches csrc/quantize_mx.cu, and gives the order of its swizzled scales."""
 
 import struct
 
@@ -14,6 +14,18 @@ _TILE, _RUN, _THREADS = 128, 32, 256
 
 Lines = tuple[torch.Tensor, torch.Tensor]
 """Codes, contiguous along their runs of 32, and their scales."""
+
+
+def swizzle(scales: torch.Tensor) -> torch.Tensor:
+    """A grid of scales as one run of zero-filled tiles, each 128 lines by 4."""
+    lines, runs = scales.shape
+    padded = torch.nn.functional.pad(scales, (0, -runs % 4, 0, -lines % _TILE))
+    return padded.reshape(ceil_div(lines, _TILE), 4, 32, ceil_div(runs, 4), 4).transpose(1, 3).flatten()
+
+
+def unswizzle(scales: torch.Tensor, lines: int, runs: int) -> torch.Tensor:
+    tiles = scales.view(ceil_div(lines, _TILE), ceil_div(runs, 4), 32, 4, 4)
+    return tiles.transpose(1, 3).flatten(3).flatten(0, 2)[:lines, :runs]
 
 
 def source_for(
@@ -41,5 +53,7 @@ def quantize(
         fields += (codes.data_ptr(), scales.data_ptr(), lines, length) if wanted else (0, 0, lines, length)
     source = source_for(target, x.dtype, rows, columns, round_up, swizzled, aligned)
     (kernel,) = driver.load([source], x.device.index, wants_l1=True)
-    driver.Launch(kernel, (tiles, 1), _THREADS)(_ARGUMENTS.pack(x.data_ptr(), stride, *fields))
+    driver.Launch(kernel, (tiles, 1), _THREADS, dependent=target != "sm_89")(
+        _ARGUMENTS.pack(x.data_ptr(), stride, *fields)
+    )
     return results[0], results[1]

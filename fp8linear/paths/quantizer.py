@@ -52,7 +52,9 @@ class Quantizer:
         index: int,
         rotated: bool = False,
         dependent: bool = True,
+        mx: bool = False,
     ) -> None:
+        """With `mx`, each scale that a launch writes is a word of four exponents."""
         self._rotated, self._dependent = rotated, dependent
         self._code, self._k, self._offset, self._index = code, k, offset, index
         self._groups = ceil_div(offset + k, GROUP)
@@ -61,6 +63,7 @@ class Quantizer:
             "CODE": C_TYPES[code],
             "ALIGNED": is_aligned(k, offset),
             "ROTATED": rotated,
+            "MX": mx,
             "WARPS": _WARPS,
         }
         self.source = Source.of("quantize_tokens", target, defines)

@@ -13,10 +13,7 @@ from .base import Layout, Path, Product, Signature, Version
 class ReferencePath(Path):
     name = "reference"
 
-    def refusal(self, scheme: Scheme, capability: Version | None, nvrtc: Version | None) -> str | None:
-        return None
-
-    def target(self, capability: Version | None, nvrtc: Version | None) -> str | None:
+    def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
         return None
 
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:

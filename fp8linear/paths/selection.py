@@ -1,23 +1,28 @@
 """Which path serves a scheme on a device."""
 
 import os
+import warnings
 from dataclasses import dataclass
 
 import torch
 
 from ..cuda import compiler
-from ..cuda.device import capability_of
-from ..errors import Error
+from ..cuda.device import capability_of, resolve
+from ..errors import Error, SlowPathWarning
 from ..schemes import Scheme, get_scheme
+from . import self_check
 from .base import Path, Version
+from .blackwell import BlackwellPath, BlackwellRtxPath
+from .cublaslt import CublasLtPath
 from .hopper import HopperPath
 from .mma import AdaPath, AmperePath, WeightOnlyPath
 from .reference import ReferencePath
 
-PATHS: dict[str, Path] = {
-    path.name: path for path in (HopperPath(), AdaPath(), AmperePath(), WeightOnlyPath(), ReferencePath())
-}
+_KINDS = BlackwellPath, BlackwellRtxPath, HopperPath, CublasLtPath, AdaPath, AmperePath, WeightOnlyPath, ReferencePath
+PATHS: dict[str, Path] = {kind.name: kind() for kind in _KINDS}
 """In order of preference."""
+
+_NO_GPU = "the layer is not on an NVIDIA GPU"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Selection:
     target: str | None
     reason: str
     forced: bool = False
+    checks: tuple[self_check.Verdict, ...] = ()  # of the paths that gave way, and then of this one
 
 
 def select_path(
@@ -40,28 +46,86 @@ def select_path(
 
     Given both `capability` and `nvrtc`, the answer depends on the arguments alone. Otherwise what is missing is read
     from `device` (by default the current GPU, if there is one) and the installed compiler, and `FP8LINEAR_PATH`
-    stands in for `path="auto"`.
+    stands in for `path="auto"`. Given neither, the path has also passed its self-check on that device.
     """
     scheme = get_scheme(scheme)
     if path == "auto" and (capability is None or nvrtc is None):
         path = os.environ.get("FP8LINEAR_PATH") or "auto"
     if path != "auto" and path not in PATHS:
         raise Error(f"unknown path {path!r}; choose one of auto, {', '.join(PATHS)}")
+    if path == "reference":
+        return Selection(path, None, "forced", forced=True)
+    is_real = capability is None and nvrtc is None
+    capability = capability or capability_of(device)
     if capability is None:
-        capability = capability_of(device)
-    if nvrtc is None and capability is not None:
-        nvrtc = compiler.version()
+        if path != "auto":
+            raise _cannot_force(path, _NO_GPU)
+        return Selection("reference", None, _NO_GPU)
+    choice = _Choice(scheme, capability, nvrtc or compiler.version(), resolve(device) if is_real else None)
+    return choice.best() if path == "auto" else choice.forced(PATHS[path])
 
-    if path != "auto":
-        if refusal := PATHS[path].refusal(scheme, capability, nvrtc):
-            raise Error(f"the path {path!r} was forced, but {refusal}; use path='auto' and unset FP8LINEAR_PATH")
-        return Selection(path, PATHS[path].target(capability, nvrtc), "forced", forced=True)
-    if capability is None:
-        return Selection("reference", None, "the layer is not on an NVIDIA GPU")
-    refusals = {name: candidate.refusal(scheme, capability, nvrtc) for name, candidate in PATHS.items()}
-    name = next(name for name, refusal in refusals.items() if refusal is None and PATHS[name].suits(capability))
-    if name == "reference":
-        reason = "; ".join(f"{other}: {refusal}" for other, refusal in refusals.items() if refusal)
-    else:
-        reason = f"the GPU has compute capability {capability[0]}.{capability[1]}"
-    return Selection(name, PATHS[name].target(capability, nvrtc), reason)
+
+@dataclass
+class _Choice:
+    scheme: Scheme
+    capability: Version
+    nvrtc: Version | None
+    device: torch.device | None  # to check paths on
+
+    def best(self) -> Selection:
+        obstacles: dict[str, list[str]] = {}
+        checks: list[self_check.Verdict] = []
+        chosen = PATHS["reference"]
+        for path in self._suitable():
+            if refusal := path.refusal(self.scheme, self.capability, self.nvrtc):
+                obstacles.setdefault(refusal, []).append(path.name)
+                continue
+            verdict = self._check(path)
+            checks += filter(None, [verdict])
+            if verdict is None or verdict.passed:
+                chosen = path
+                break
+            obstacles.setdefault(verdict.complaint, []).append(path.name)
+        passed_over = [f"{', '.join(names)}: {obstacle}" for obstacle, names in obstacles.items()]
+        reason = "; ".join(["the GPU has compute capability {}.{}".format(*self.capability), *passed_over])
+        if not all(verdict.passed for verdict in checks):
+            message = f"{self.scheme.name} falls back to the path {chosen.name!r} ({reason}); see `fp8linear doctor`"
+            warnings.warn(message, SlowPathWarning, stacklevel=1)
+        return Selection(chosen.name, self._target(chosen), reason, checks=tuple(checks))
+
+    def forced(self, path: Path) -> Selection:
+        if refusal := path.refusal(self.scheme, self.capability, self.nvrtc):
+            raise _cannot_force(path.name, refusal)
+        verdict = self._check(path)
+        if verdict and not verdict.passed:
+            raise _cannot_force(path.name, verdict.complaint, verdict.remedy)
+        return Selection(path.name, self._target(path), "forced", True, (verdict,) if verdict else ())
+
+    def _suitable(self) -> list[Path]:
+        return [
+            path for path in PATHS.values() if path.name != "reference" and path.suits(self.scheme, self.capability)
+        ]
+
+    def _target(self, path: Path) -> str | None:
+        return path.target(self.capability, self.nvrtc) if self.nvrtc and path.name != "reference" else None
+
+    def _check(self, path: Path) -> self_check.Verdict | None:
+        if self.device is None:
+            return None
+        return self_check.verdict_on(path, self.scheme, self.device, lambda: self._next_after(path))
+
+    def _next_after(self, path: Path) -> Path | None:
+        """The path that would serve if this one gave way."""
+        names = list(PATHS)
+        for other in self._suitable():
+            if names.index(other.name) > names.index(path.name):
+                if other.refusal(self.scheme, self.capability, self.nvrtc):
+                    continue
+                if (verdict := self._check(other)) is None or verdict.passed:
+                    return other
+        return None
+
+
+def _cannot_force(path: str, obstacle: str, remedy: str = "") -> Error:
+    cures = ", or ".join(filter(None, ["use path='auto' and unset FP8LINEAR_PATH", remedy]))
+    return Error(f"the path {path!r} was forced, but {obstacle}; {cures}")

@@ -131,10 +131,8 @@ class PackedMethod(linear.LinearMethodBase):
         self.key = layout.key
         self._enter_compile_key(layout)
 
-        if layout.scheme.activations != FP8_BLOCK.name or layout.offset or layout.k % GROUP:
+        if PATHS[layout.path].token_scheme(layout.scheme) != FP8_BLOCK or layout.offset or layout.k % GROUP:
             self.quantizer = None  # vLLM's kernels make whole FP8 groups only
-        if not PATHS[layout.path].quantizes_input:
-            self.quantizer = None
         expose_input_quant_key(layer, self)
         device, fused = packed.codes.device, self.quantizer is not None
         ops.prepare(layout, device, self.dtype, _bias_dtype(layer), quantized_input=fused)

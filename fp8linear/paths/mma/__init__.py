@@ -1,54 +1,58 @@
-"""The three paths that share csrc/mma_product.cu. Each runs on any later GPU too, if it is forced."""
+"""What paths on csrc/mma_product.cu share, and the three of them that run on any later GPU too."""
 
 import torch
 
-from ... import reencoding
-from ...cuda.compiler import INSTALL_HINT
+from ... import folding, reencoding
+from ...cuda import compiler
 from ...cuda.device import capability_of
-from ...cuda.targets import portable_target
 from ...quantized import Quantized
-from ...schemes import MXFP8, Scheme
+from ...schemes import INT8_BLOCK, MXFP8, Scheme
 from .. import packing
-from ..base import Layout, Path, Product, Signature, Version
+from ..base import Layout, Path, Product, Signature, Version, compiler_refusal
 from ..quantizer import Quantizer
 from . import exponents
 from .forms import Chip
 from .product import MmaProduct
 
 
-class _MmaPath(Path):
+class MmaPath(Path):
     earliest: Version = (8, 0)
 
     def multiplies(self, scheme: Scheme) -> bool:
         """Whether the tensor cores take this scheme's codes as they are. If not, they are widened to 16 bits."""
         return False
 
-    def refusal(self, scheme: Scheme, capability: Version | None, nvrtc: Version | None) -> str | None:
-        if capability is None:
-            return "the layer is not on an NVIDIA GPU"
-        major, minor = capability
-        if (major, minor) < self.earliest:
+    def suits(self, scheme: Scheme, capability: Version) -> bool:
+        """The B300 is reported to multiply INT8 at a small fraction of its 16-bit rate."""
+        return not (tuple(capability) == (10, 3) and scheme == INT8_BLOCK and self.multiplies(scheme))
+
+    def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
+        if tuple(capability) < self.earliest:
             return "it needs compute capability {}.{} or later and the GPU has {}.{}".format(
                 *self.earliest, *capability
             )
-        if nvrtc is None or tuple(nvrtc) < (12, 8):
-            return f"it needs the compiler NVRTC 12.8 or later ({INSTALL_HINT})"
-        if portable_target(capability, nvrtc) is None:
-            return f"NVRTC {nvrtc[0]}.{nvrtc[1]} cannot compile for compute capability {major}.{minor}"
-        return None
+        return compiler_refusal(nvrtc)
 
-    def target(self, capability: Version | None, nvrtc: Version | None) -> str | None:
-        return portable_target(capability, nvrtc) if capability and nvrtc else None
+    def chip(self, index: int) -> Chip:
+        chip, nvrtc = Chip.of(index), compiler.version()
+        assert nvrtc, "selection has refused this path"
+        return chip._replace(target=self.target(torch.cuda.get_device_capability(index), nvrtc))
 
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+        weight = folding.as_blockwise(weight) if self.folds(weight.scheme) else weight
         codes, scales = packing.pack(weight)
         return codes, exponents.interleave(scales) if weight.scheme == MXFP8 else scales
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+        if self.folds(layout.scheme):
+            return folding.from_blockwise(self.unpack(layout.blockwise, codes, scales))
         return packing.unpack(layout, codes, exponents.separate(scales, layout) if layout.scheme == MXFP8 else scales)
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
-        return MmaProduct(layout, signature, not self.multiplies(layout.scheme), Chip.of(device.index), device.index)
+        layout = layout.blockwise if self.folds(layout.scheme) else layout
+        mixed = layout.scheme == MXFP8 and signature.input.itemsize == 1  # the tokens' scales are FP32
+        widened = mixed or not self.multiplies(layout.scheme)
+        return MmaProduct(layout, signature, widened, self.chip(device.index), device.index)
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
         converts = scheme.code_dtype == torch.int8 or (capability_of(x.device) or (0, 0)) >= AdaPath.earliest
@@ -59,7 +63,7 @@ class _MmaPath(Path):
         return Quantizer(Chip.of(index).target, x.dtype, scheme.code_dtype, x.shape[1], offset, index, **options)(x)
 
 
-class AmperePath(_MmaPath):
+class AmperePath(MmaPath):
     """INT8 tensor cores. A layer's FP8 weight becomes INT8; the FP8 operands of `matmul` are widened, exactly."""
 
     name = "ampere"
@@ -67,14 +71,17 @@ class AmperePath(_MmaPath):
     def multiplies(self, scheme: Scheme) -> bool:
         return scheme.code_dtype == torch.int8
 
-    def suits(self, capability: Version) -> bool:
+    def suits(self, scheme: Scheme, capability: Version) -> bool:
         return tuple(capability) < AdaPath.earliest
+
+    def held_scheme(self, scheme: Scheme) -> Scheme:
+        return scheme if self.multiplies(scheme) else INT8_BLOCK
 
     def adapt(self, weight: Quantized) -> Quantized:
         return weight if self.multiplies(weight.scheme) else reencoding.as_int8(weight)
 
 
-class AdaPath(_MmaPath):
+class AdaPath(MmaPath):
     """FP8 and INT8 tensor cores."""
 
     name = "ada"
@@ -83,12 +90,17 @@ class AdaPath(_MmaPath):
     def multiplies(self, scheme: Scheme) -> bool:
         return True
 
-    def refusal(self, scheme: Scheme, capability: Version | None, nvrtc: Version | None) -> str | None:
-        return super().refusal(scheme, capability, nvrtc) or ("it has no kernel for mxfp8" if scheme == MXFP8 else None)
+    def suits(self, scheme: Scheme, capability: Version) -> bool:
+        return tuple(capability) >= self.earliest and super().suits(scheme, capability)
+
+    def folds(self, scheme: Scheme) -> bool:
+        return scheme == MXFP8
 
 
-class WeightOnlyPath(_MmaPath):
+class WeightOnlyPath(MmaPath):
     """16-bit tensor cores: stored codes and activations both enter the product exactly."""
 
     name = "weight-only"
-    quantizes_input = False
+
+    def token_scheme(self, scheme: Scheme) -> Scheme | None:
+        return None

@@ -22,6 +22,7 @@ class Chip(NamedTuple):
     sm_shared: int
     mma_clocks: int  # for which one instruction occupies one of an SM's four tensor cores
     dram_bytes: int  # a clock for each SM, roughly, on this architecture's cards
+    block_scaled: bool = False  # multiply FP8 with the instruction that applies E8M0 scales
 
     @classmethod
     def described(cls, capability: Version, sms: int, target: str) -> "Chip":
@@ -36,8 +37,8 @@ class Chip(NamedTuple):
     @cache
     def of(index: int) -> "Chip":
         capability, nvrtc = torch.cuda.get_device_capability(index), compiler.version()
-        target = nvrtc and portable_target(capability, nvrtc)
-        assert target, "selection has refused such a GPU"
+        assert nvrtc, "selection has refused every path that compiles"
+        target = portable_target(capability, nvrtc)
         return Chip.described(capability, torch.cuda.get_device_properties(index).multi_processor_count, target)
 
 

@@ -16,17 +16,18 @@ from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
 from .forms import Chip, Form, Operands
 from .planner import planner_for
 
-_PROBLEM = struct.Struct(f"{TOKENS_FORMAT}PqqPPPP6i")  # csrc/mma/tile.cuh
+_PROBLEM = struct.Struct(f"{TOKENS_FORMAT}PqqPPPP6i")  # csrc/mma/problem.cuh
 _CHUNK = 16  # bytes that one copy moves
 _BAND_TOKENS = 1024
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """All that a call needs for one number of tokens."""
 
     launch: driver.Launch
     quantize: driver.Launch | None
     band_bits: int
+    box_rows: int = 0  # of weights, for a kernel that reads through tensor maps
 
 
 class MmaProduct(Product):
@@ -46,7 +47,7 @@ class MmaProduct(Product):
         if not widened:
             self._token = code
             if not self._takes_codes:
-                options = {"rotated": layout.scheme.rotated, "dependent": False}
+                options = {"rotated": layout.scheme.rotated, "dependent": False, "mx": layout.scheme == MXFP8}
                 self._quantizer = Quantizer(chip.target, signature.input, code, self._k, self._offset, index, **options)
         elif self._takes_codes:
             self._token = torch.bfloat16  # holds every code exactly
@@ -56,7 +57,7 @@ class MmaProduct(Product):
         self.operands = Operands(self._token.itemsize, layout.block[0], quantized_here, layout.scheme.rotated)
         self._planner = planner_for(chip, self.operands, layout.n, self._groups, layout.batch_invariant)
         self._forced = form
-        self._steps: dict[int, _Step] = {}
+        self._steps: dict[int, Step] = {}
         self._prepared = False
 
     def source_of(self, form: Form) -> Source:
@@ -75,14 +76,17 @@ class MmaProduct(Product):
             "ALIGNED_OUT": layout.n % 8 == 0,
             "SCALE_ROWS": layout.block[0],
             "MX": layout.scheme == MXFP8,
+            "BLOCK_SCALED": self._chip.block_scaled and self._token == torch.float8_e4m3fn,
             **form.defines(self.operands),
         }
         return Source.of("mma_product", self._chip.target, defines)
 
     def sources(self) -> list[Source]:
         """Every kernel that some number of tokens needs."""
-        forms = [self._forced] if self._forced else self._planner.forms
-        return [*map(self.source_of, forms), *([self._quantizer.source] if self._quantizer else [])]
+        return [*self._product_sources(), *([self._quantizer.source] if self._quantizer else [])]
+
+    def _product_sources(self) -> list[Source]:
+        return [self.source_of(form) for form in ([self._forced] if self._forced else self._planner.forms)]
 
     def prepare(self) -> None:
         if not self._prepared:
@@ -123,7 +127,7 @@ class MmaProduct(Product):
         """`x`, or a zero-filled copy if it does not lie in whole aligned chunks; and its struct Tokens."""
         k, offset, chunk = self._k, self._offset, _CHUNK // x.element_size()
         x, stride = readable(x, k, False)
-        if (k | offset | stride) % chunk == 0 and x.data_ptr() % _CHUNK == 0:
+        if (k | offset | stride) % chunk == 0 and stride >= k and x.data_ptr() % _CHUNK == 0:
             return x, (x.data_ptr(), stride, m, k, offset)
         width = round_up(offset + k, chunk)
         padded = x.new_zeros((m, width))
@@ -132,7 +136,7 @@ class MmaProduct(Product):
 
     def _multiply(
         self,
-        step: _Step,
+        step: Step,
         tokens: tuple[int, ...],
         codes: torch.Tensor,
         scales: torch.Tensor,
@@ -146,11 +150,20 @@ class MmaProduct(Product):
         aligned = out.clone() if out.data_ptr() % _CHUNK else out
         addresses = codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), aligned.data_ptr()
         sizes = self._n, self._groups, self._whole, scale_rows.bit_length() - 1, self._tail, step.band_bits
-        step.launch(_PROBLEM.pack(*tokens, *addresses, *sizes))
+        self._launch(step, _PROBLEM.pack(*tokens, *addresses, *sizes), tokens, addresses[0])
         if aligned is not out:
             out.copy_(aligned)
 
-    def _step(self, m: int) -> _Step:
+    def _launch(self, step: Step, problem: bytes, tokens: tuple[int, ...], codes: int) -> None:
+        step.launch(problem)
+
+    def _step(self, m: int) -> Step:
+        if len(self._steps) > 16384:
+            self._steps.clear()
+        step = self._steps[m] = self._plan(m)
+        return step
+
+    def _plan(self, m: int) -> Step:
         form = self._forced or self._planner.plan(m)
         (kernel,) = driver.load([self.source_of(form)], self._index)
         tiles = ceil_div(m, form.tokens)
@@ -158,7 +171,4 @@ class MmaProduct(Product):
         grid = ceil_div(self._n, form.rows) << band_bits, ceil_div(tiles, 1 << band_bits)
         launch = driver.Launch(kernel, grid, 32 * form.warps, form.shared(self.operands), dependent=False)
         quantize = self._quantizer.launch_for(m) if self._quantizer and not form.fused else None
-        if len(self._steps) > 16384:
-            self._steps.clear()
-        step = self._steps[m] = _Step(launch, quantize, band_bits)
-        return step
+        return Step(launch, quantize, band_bits)

@@ -1,0 +1,61 @@
+"""Verdicts on disk, which all processes that share the kernel cache share too."""
+
+import hashlib
+import json
+import pathlib
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import astuple
+from functools import cache
+
+import torch
+from filelock import FileLock
+
+from ...cuda import compiler
+from ...cuda.device import identify
+from .trial import Trial
+from .verdict import Verdict
+
+_LOCK_SECONDS = 400  # longer than a child process may take
+
+
+def recall_or_run(trial: Trial, run: Callable[[Trial], Verdict]) -> Verdict:
+    """Of several ranks, one runs the trial while the others wait. A cache that cannot be written is done without."""
+    facts = (identify(trial.device), compiler.version(), str(torch.__version__), _source_digest())
+    subject = (trial.path.name, trial.scheme.name, trial.rival and trial.rival.name)
+    entry = _folder() / f"{trial.path.name}-{hashlib.sha256(repr((facts, subject)).encode()).hexdigest()[:32]}.bin"
+    if verdict := _read(entry):
+        return verdict
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # a timeout is an OSError, and some file systems have no locks
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(entry.with_suffix(".lock"), timeout=_LOCK_SECONDS))
+        if verdict := _read(entry):
+            return verdict
+        verdict = run(trial)
+        if verdict.outcome != "unfinished":
+            compiler.write_entry(entry, json.dumps(astuple(verdict)).encode())
+        return verdict
+
+
+def clear() -> None:
+    for entry in _folder().glob("*.bin"):
+        entry.unlink(missing_ok=True)
+
+
+def _folder() -> pathlib.Path:
+    return compiler.cache_folder() / "verdicts"
+
+
+def _read(entry: pathlib.Path) -> Verdict | None:
+    stored = compiler.read_entry(entry)
+    return Verdict(*json.loads(stored)) if stored else None
+
+
+@cache
+def _source_digest() -> str:
+    """Of the kernels, and of the code that plans and launches them."""
+    package = pathlib.Path(__file__).resolve().parents[2]
+    modules = sorted(file for part in ("cuda", "paths") for file in (package / part).rglob("*.py"))
+    texts = [compiler.files_digest().encode(), *(file.read_bytes() for file in modules)]
+    return hashlib.sha256(b"".join(texts)).hexdigest()

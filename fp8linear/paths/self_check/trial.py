@@ -1,0 +1,135 @@
+"""The problems that a path must solve exactly, and the race that an untried path must not lose."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ... import reference
+from ...quantized import Quantized, scale_grid
+from ...schemes import FP8_BLOCK, GROUP, MXFP8, Block, Scheme, ceil_div
+from ..base import Layout, Path, Signature
+from .verdict import Verdict
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+
+# Every edge is ragged. The long K goes several times round any ring of stages, and the last shape has more tiles than
+# a chip has SMs.
+SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2312, 296))
+RACE = Shape(4096, 4096, 4096)
+
+_NOISE = 1.1  # a path loses only by more than this factor
+_ROUNDS, _CALLS = 5, 10
+_BF16 = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Trial:
+    path: Path
+    scheme: Scheme
+    device: torch.device
+    rival: Path | None
+    shapes: tuple[Shape, ...]
+    race: Shape
+
+    def run(self) -> Verdict:
+        """Threads compile side by side, and leave behind the caller's stream, autocast, default device and tracers."""
+        problems = [(shape, block) for block in self.scheme.blocks for shape in self.shapes]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=self.enter_device) as pool:
+            mistakes = list(filter(None, pool.map(lambda problem: self._solve(*problem), problems)))
+        if mistakes:
+            return Verdict(self.path.name, "wrong", mistakes[0])
+        solved = f"{len(problems)} problems"
+        if self.rival is None:
+            return Verdict(self.path.name, "passed", solved)
+        own, other = self._microseconds(self.path, self.rival)
+        times = f"{own:.0f} µs for {self.race.m} tokens, against {other:.0f} on {self.rival.name}"
+        if own > _NOISE * other:
+            return Verdict(self.path.name, "slower", times)
+        return Verdict(self.path.name, "passed", f"{solved}; {times}")
+
+    def enter_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def _solve(self, shape: Shape, block: Block) -> str | None:
+        """What is wrong with the path's answer, if anything."""
+        x, weight, bias = exact_problem(self.scheme, block, shape)
+        result = self._bind(self.path, x, weight, bias)().cpu().double()
+        a = reference.as_multiplied(x, weight, self.path.token_scheme(self.scheme), torch.float64)
+        b = weight.scaled_codes(torch.float64)
+        exact = a @ b.T + bias
+        if self.scheme.rotated:  # by a matrix that is irrational
+            right = (result - exact).abs() <= 2**-7 * exact.abs() + 2**-16 * (a.abs() @ b.abs().T)
+        else:
+            right = result == exact.to(_BF16)
+        if right.all():
+            return None
+        row, column = (~right).nonzero()[0].tolist()
+        return (
+            f"{int((~right).sum())} of {right.numel()} values for M={shape.m}, N={shape.n}, K={shape.k} and blocks of "
+            f"{block[0]}×{block[1]}; [{row}, {column}] is {result[row, column]:g}, not {exact[row, column]:g}"
+        )
+
+    def _bind(self, path: Path, x: torch.Tensor, weight: Quantized, bias: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """A call of the layer, on the device."""
+        x, bias, weight = x.to(self.device), bias.to(self.device), path.adapt(weight).to(self.device)
+        n, k = weight.shape
+        product = path.bind(
+            Layout(path.name, weight.scheme, n, k, weight.block), Signature(_BF16, _BF16, _BF16), self.device
+        )
+        codes, scales = path.pack(weight)
+        out = x.new_full((len(x), n), float("nan"))
+
+        def call() -> torch.Tensor:
+            product.linear(x, codes, scales, bias, out)
+            return out
+
+        return call
+
+    def _microseconds(self, *paths: Path) -> list[float]:
+        """Each path's best round. They take turns, so that a busy moment costs neither the race."""
+        problem = exact_problem(self.scheme, self.scheme.block, self.race)
+        calls = [self._bind(path, *problem) for path in paths]
+        rounds = [[_time(call) for call in calls] for _ in range(_ROUNDS)]
+        return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _time(call: Callable[[], torch.Tensor]) -> float:
+    start = time.perf_counter()
+    for _ in range(_CALLS):
+        out = call()
+    out[0, 0].item()  # waits for the device
+    return 1e6 * (time.perf_counter() - start) / _CALLS
+
+
+def exact_problem(scheme: Scheme, block: Block, shape: Shape) -> tuple[torch.Tensor, Quantized, torch.Tensor]:
+    """Tokens, a weight and a bias of small integers times short scales, so that no sum rounds in any order.
+
+    FP8 tensor cores keep about 14 bits. So the largest code, which each group of a token needs in order to quantize
+    without loss, meets a weight of zero.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def choose(values: list[float], *size: int) -> torch.Tensor:
+        places = torch.randint(len(values), size, generator=generator, device="cpu")
+        return torch.tensor(values, dtype=torch.float32, device="cpu")[places]
+
+    m, n, k = shape
+    groups = ceil_div(k, GROUP)
+    anchors = [min(k - 1, group * GROUP + 37 * group % GROUP) for group in range(groups)]
+    x, codes = choose([-3, -2, -1, 1, 2, 3], m, k), choose([-2, -1, 1, 2], n, k)
+    x[:, anchors], codes[:, anchors] = scheme.largest_code, 0
+    x *= choose([0.75, 1, 1.5] if scheme == FP8_BLOCK else [0.5, 1, 2], m, groups).repeat_interleave(GROUP, 1)[:, :k]
+    scales = choose([125, 126, 127] if scheme == MXFP8 else [0.25, 0.75, 1, 1.25, 1.75], *scale_grid((n, k), block))
+    weight = Quantized(codes.to(scheme.code_dtype), scales.to(scheme.scale_dtype), block, rotated=scheme.rotated)
+    return x.to(_BF16), weight, choose([-7, -2, 3, 5], n).to(_BF16)

@@ -1,0 +1,37 @@
+"""What a self-check found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Outcome = Literal["passed", "wrong", "faulted", "hung", "slower", "unfinished"]
+
+_COMPLAINTS = {
+    "wrong": "it gave a wrong result in its self-check",
+    "faulted": "it faulted in its self-check",
+    "hung": "it hung in its self-check",
+    "slower": "it was slower than the next path in its self-check",
+    "unfinished": "its self-check could not run",
+}
+_REMEDIES = {
+    "slower": "set FP8LINEAR_SELF_CHECK=untimed",
+    "unfinished": "run `fp8linear doctor` once while the GPU is free",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str
+    outcome: Outcome
+    detail: str
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome == "passed"
+
+    @property
+    def complaint(self) -> str:
+        return f"{_COMPLAINTS[self.outcome]} ({self.detail})"
+
+    @property
+    def remedy(self) -> str:
+        return _REMEDIES.get(self.outcome, "check again with `fp8linear doctor --recheck`")
