@@ -7,7 +7,7 @@ demo: .venv/.base
 	$(BIN)/fp8linear generate HuggingFaceTB/SmolLM2-135M-Instruct --scheme fp8-block \
 		--prompt "What is the capital of France?" --max-new-tokens 32
 
-test: lint
+test: lint .venv/.oracles
 	$(BIN)/pytest
 
 lint: .venv/.dev
@@ -30,3 +30,10 @@ $(BIN)/uv:
 .venv/.dev: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev,vllm]"
 	touch $@ .venv/.base
+
+# For tests alone, and apart from the environment, whose CUDA 13 they would displace.
+.venv/.oracles: Makefile | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/cutlass nvidia-cutlass==4.2.0.0
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/nvrtc-12.8 \
+		"nvidia-cuda-nvrtc-cu12==12.8.*" "cuda-bindings==12.8.*; python_version < '3.14'"
+	touch $@

@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 import fp8linear as fl
 from fp8linear.paths import PATHS
 
+from . import twins
+from .simulator import CHIPS, Simulator
+
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
 
 settings.register_profile(
@@ -17,16 +20,25 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--path", choices=list(PATHS), help="on the GPU, pass over the paths that come before this one")
+    parser.addoption("--twins", action="store_true", help="let an H100 run Blackwell's paths, on software twins")
+    parser.addoption("--simulate", action="store_true", help="run CPU layers on the simulated kernels of --path")
 
 
 @pytest.fixture(autouse=True)
 def _chosen_path(request, monkeypatch):
     """Unlike FP8LINEAR_PATH, `--path` leaves layers on the CPU alone, so that tests can move them to and fro."""
-    chosen = request.config.getoption("--path")
-    if chosen and request.node.get_closest_marker("gpu"):
+    option = request.config.getoption
+    chosen, on_gpu = option("--path"), request.node.get_closest_marker("gpu")
+    if option("--simulate"):
+        if not chosen or on_gpu or "device" not in request.fixturenames:
+            pytest.skip("--simulate needs --path, and takes the CPU case of tests that run on either device")
+        Simulator(monkeypatch, CHIPS[chosen])
+    elif option("--twins") and on_gpu:
+        twins.lend_to_hopper(monkeypatch)
+    if chosen and (on_gpu or option("--simulate")):
         for name in list(PATHS)[: list(PATHS).index(chosen) + 1]:
-            monkeypatch.setattr(PATHS[name], "suits", lambda capability, name=name: name == chosen)
-        if fl.select_path("fp8-block").name != chosen:
+            monkeypatch.setattr(PATHS[name], "suits", lambda scheme, capability, name=name: name == chosen)
+        if fl.select_path("mxfp8").name != chosen:
             pytest.skip(f"this GPU cannot run the path {chosen}")
 
 
@@ -51,4 +63,4 @@ def device(request):
 @pytest.fixture
 def path(device):
     """The path that blockwise layers must take on `device`."""
-    return "reference" if device == "cpu" else fl.select_path("fp8-block").name
+    return fl.select_path("fp8-block", device=device).name

@@ -5,7 +5,6 @@ import torch
 import fp8linear as fl
 from fp8linear import reference
 from fp8linear.paths import PATHS
-from fp8linear.rotation import rotate
 
 FP8 = torch.float8_e4m3fn
 
@@ -36,16 +35,16 @@ def assert_product(result, x, weight, bias=None, start=None, path="auto"):
     path = fl.select_path(weight.scheme, device=result.device, path=path).name
     if isinstance(x, fl.Quantized):
         a = x.scaled_codes(torch.float64)
-    elif PATHS[path].quantizes_input:
-        a = reference.tokens_for(x.reshape(-1, x.shape[-1]), weight).scaled_codes(torch.float64)
     else:
-        a = torch.nn.functional.pad(x.reshape(-1, x.shape[-1]), weight.margins).double()
-        a = rotate(a) if weight.rotated else a
+        tokens = PATHS[path].token_scheme(weight.scheme)
+        a = reference.as_multiplied(x.reshape(-1, x.shape[-1]), weight, tokens, torch.float64)
     b = weight.scaled_codes(torch.float64)
     exact = a @ b.T + sum(term.double() for term in (bias, start) if term is not None)
     magnitude = a.abs() @ b.abs().T
     # FP8 tensor cores keep about 14 bits within a group; everything else sums in FP32 or exactly.
-    accumulation = 2.0**-10 if path in ("hopper", "ada") and weight.codes.dtype == FP8 else 2.0**-19
+    accumulation = (
+        2.0**-10 if path not in ("ampere", "weight-only", "reference") and weight.codes.dtype == FP8 else 2.0**-19
+    )
     info = torch.finfo(result.dtype)
     bound = accumulation * magnitude + 0.51 * info.eps * (exact.abs() + info.smallest_normal)
     wrong = ~((result.reshape(exact.shape).double() - exact).abs() <= bound)

@@ -27,9 +27,13 @@ class Machine:
 
 
 def disassemble(source):
+    return read_cubin(compiler.build(source), source)
+
+
+def read_cubin(content, source):
     tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(compiler.build(source))
+        Path(cubin.name).write_bytes(content)
         command = [tools / "cuobjdump", "-res-usage", "-sass", cubin.name]
         text = subprocess.check_output(command, text=True, env={"PATH": str(tools)})
     # ptxas 13.0 can fold a comparison into max(0, min(a, b)), and a kernel with that predicate took the wrong branch.

@@ -64,8 +64,8 @@ def test_workers_share_an_empty_cache_and_then_a_damaged_one(tmp_path, device):
     assert compiled > 0
     assert len(results) == 1
     assert device == "cpu" or results == {"32.0"}
-    for entry in tmp_path.iterdir():
-        assert entry.suffix == ".bin"
+    assert not list(tmp_path.rglob("*.part"))
+    for entry in tmp_path.rglob("*.bin"):
         entry.write_bytes(entry.read_bytes()[:1000])
     again, compiled = run_workers(tmp_path, device, 8)
     assert again == results
@@ -95,7 +95,7 @@ def test_a_layer_runs_without_a_cache(tmp_path, device):
 def test_a_change_of_source_misses_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
     compiler.build(SOURCE)
-    monkeypatch.setattr(compiler, "_files_digest", lambda: "another release")
+    monkeypatch.setattr(compiler, "files_digest", lambda: "another release")
     compiler.build(SOURCE)
     assert len(list(tmp_path.iterdir())) == 2
 

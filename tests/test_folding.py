@@ -1,6 +1,5 @@
 import logging
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,9 +10,7 @@ from fp8linear.folding import fold
 from fp8linear.paths import PATHS, Layout
 from fp8linear.schemes import MXFP8
 
-from .oracle import FP8, assert_product, assert_same, held, uneven
-
-hopper_only = pytest.mark.skipif("fl.select_path('mxfp8').name != 'hopper'", reason="needs a GPU that folds")
+from .oracle import FP8, assert_same, uneven
 
 
 def spread_out(n, k, offset, device="cpu"):
@@ -34,12 +31,12 @@ def test_only_tiny_values_change_and_only_once(n, k, offset):
     assert_same(fold(folded), folded)
 
 
-@given(st.integers(1, 40), st.integers(1, 400), st.integers(0, 31))
-def test_a_folded_weight_packs_and_unpacks(n, k, offset):
+@given(st.sampled_from(["hopper", "ada"]), st.integers(1, 40), st.integers(1, 400), st.integers(0, 31))
+def test_a_folded_weight_packs_and_unpacks(name, n, k, offset):
     weight = spread_out(n, k, offset)
     weight.codes.view(torch.uint8)[0] = 0  # which gets the exponent byte 0, a subnormal as FP32
-    folded, hopper = fold(weight), PATHS["hopper"]
-    assert_same(hopper.unpack(Layout("hopper", MXFP8, n, k, (1, 32), offset), *hopper.pack(folded)), folded)
+    folded, path = fold(weight), PATHS[name]
+    assert_same(path.unpack(Layout(name, MXFP8, n, k, (1, 32), offset), *path.pack(folded)), folded)
 
 
 def test_the_log_counts_the_weights_that_change(caplog):
@@ -50,31 +47,3 @@ def test_the_log_counts_the_weights_that_change(caplog):
     (line,) = caplog.messages
     assert "changes 32 of 256" in line
     assert "weight-only" in line
-
-
-@pytest.mark.gpu
-@hopper_only
-@pytest.mark.parametrize(("n", "k"), [(128, 256), (130, 160)])
-def test_each_exponent_reaches_its_own_weights(n, k):
-    scales = (120 + (3 * torch.arange(n)[:, None] + torch.arange(k // 32)) % 11).to("cuda", torch.uint8)
-    layer = fl.MXFP8Linear.from_quantized(torch.ones(n, k, device="cuda").to(FP8), scales)
-    state = layer.state_dict()
-    expected = (scales.float() - 127).exp2().repeat_interleave(32, 1).T.bfloat16()
-    for each in (layer, fl.MXFP8Linear.from_quantized(state["weight"], state["weight_scale"])):
-        assert (type(each), each.path) == (fl.MXFP8Linear, "hopper")
-        assert torch.equal(each(torch.eye(k, device="cuda", dtype=torch.bfloat16)), expected)
-
-
-@pytest.mark.gpu
-@hopper_only
-@pytest.mark.parametrize("offset", [0, 20])
-def test_layers_fold_and_matmul_does_not(offset):
-    weight = spread_out(333, 700, offset, "cuda")
-    layer = fl.MXFP8Linear(weight)
-    assert_same(layer.quantized(), held(weight))
-    for m in (3, 300):
-        x = uneven(m, 700, "cuda")
-        assert_product(layer(x), x, layer.quantized())
-        assert_product(fl.matmul(x, weight), x, weight, path="weight-only")
-    with pytest.raises(fl.Error, match="use the path 'weight-only'"):
-        fl.matmul(x, weight, path="hopper")

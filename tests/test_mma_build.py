@@ -31,45 +31,6 @@ operands = st.builds(Operands, st.just(1), st.sampled_from([1, 128]), st.boolean
 )
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize(
-    ("capability", "nvrtc", "path", "target"),
-    [
-        ((7, 5), (13, 0), "reference", None),
-        ((8, 0), (12, 8), "ampere", "sm_80"),
-        ((8, 6), (13, 0), "ampere", "sm_86"),
-        ((8, 7), (13, 0), "ampere", "sm_87"),
-        ((8, 9), (12, 8), "ada", "sm_89"),
-        ((8, 9), (12, 4), "reference", None),
-        ((10, 0), (13, 0), "ada", "sm_100"),
-        ((10, 3), (12, 8), "ada", "sm_100"),
-        ((10, 3), (13, 0), "ada", "sm_103"),
-        ((11, 0), (12, 9), "reference", None),
-        ((11, 0), (13, 0), "ada", "sm_110"),
-        ((12, 0), (12, 8), "ada", "sm_120"),
-        ((12, 1), (12, 8), "ada", "sm_120"),
-        ((12, 1), (12, 9), "ada", "sm_121"),
-        ((13, 0), (13, 0), "reference", None),
-    ],
-)
-def test_every_chip_gets_code_that_it_can_load_or_a_reason(scheme, capability, nvrtc, path, target):
-    selection = fl.select_path(scheme, capability=capability, nvrtc=nvrtc)
-    assert selection.name == ("weight-only" if (scheme, path) == ("mxfp8", "ada") else path)
-    assert selection.target == target
-    assert ("{}.{}".format(*capability) in selection.reason) or "NVRTC 12.8" in selection.reason
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_hopper_never_takes_the_path_that_reencodes(scheme):
-    assert fl.select_path(scheme, capability=(9, 0), nvrtc=(13, 0)).name in ("hopper", "weight-only")
-    assert fl.select_path(scheme, capability=(9, 0), nvrtc=(13, 0), path="ampere").target == "sm_90"
-
-
-def test_ada_cannot_be_forced_on_ampere():
-    with pytest.raises(fl.Error, match=r"needs compute capability 8\.9 or later and the GPU has 8\.6"):
-        fl.select_path("fp8-block", capability=(8, 6), nvrtc=(13, 0), path="ada")
-
-
 def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096):
     name = "-".join(map(str, (chip.target, path, scheme.name, rows, signature.input, k)))
     return pytest.param(chip, Layout(path, scheme, n, k, (rows, scheme.block[1])), signature, opcode, id=name)

@@ -62,6 +62,16 @@ def test_columns_are_ready_for_a_product(device):
     assert (weight.dequantize().T - x).norm() < 0.03 * x.norm()
 
 
+@pytest.mark.parametrize("rounding", ["up", "down"])
+@pytest.mark.parametrize("m", [3, 140])
+def test_both_operands_in_mxfp8(device, rounding, m):
+    """A weight's gradient: both come from columns."""
+    a, b = (fl.quantize_mxfp8(uneven(200, width, device), columns=True, rounding=rounding)[1].T for width in (m, 72))
+    assert_product(fl.matmul(a, b, out_dtype=torch.float32), a, b)
+    with pytest.raises(fl.Error, match="quantized as fp8-block"):
+        fl.matmul(a, fl.quantize(b.dequantize(), "fp8-block"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize(("rounding", "swizzled"), [("up", False), ("down", True)])

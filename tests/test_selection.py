@@ -5,12 +5,70 @@ import pytest
 import torch
 
 import fp8linear as fl
+from fp8linear.schemes import SCHEMES
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block"])
-def test_hopper_takes_its_own_path(scheme):
-    selection = fl.select_path(scheme, capability=(9, 0), nvrtc=(12, 8))
-    assert (selection.name, selection.target) == ("hopper", "sm_90a")
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("capability", "nvrtc", "path", "target"),
+    [
+        ((7, 5), (13, 0), "reference", None),
+        ((8, 0), (12, 8), "ampere", "sm_80"),
+        ((8, 6), (13, 0), "ampere", "sm_86"),
+        ((8, 7), (13, 0), "ampere", "sm_87"),
+        ((8, 9), (12, 8), "ada", "sm_89"),
+        ((8, 9), (12, 4), "reference", None),
+        ((9, 0), (12, 8), "hopper", "sm_90a"),
+        ((10, 0), (12, 8), "blackwell", "sm_100a"),
+        ((10, 0), (13, 0), "blackwell", "sm_100a"),
+        ((10, 3), (12, 8), "ada", "sm_100"),
+        ((10, 3), (12, 9), "blackwell", "sm_103a"),
+        ((10, 7), (12, 8), "ada", "sm_100"),
+        ((10, 7), (13, 0), "blackwell", "sm_100f"),
+        ((11, 0), (12, 9), "ada", "compute_90"),
+        ((11, 0), (13, 0), "blackwell", "sm_110a"),
+        ((12, 0), (12, 8), "blackwell-rtx", "sm_120a"),
+        ((12, 1), (12, 8), "ada", "sm_120"),
+        ((12, 1), (12, 9), "blackwell-rtx", "sm_121a"),
+        ((13, 0), (13, 0), "ada", "compute_90"),
+    ],
+)
+def test_every_chip_gets_code_that_it_can_load_or_a_reason(scheme, capability, nvrtc, path, target):
+    if (scheme, path) == ("mxfp8", "ada") and 10 <= capability[0] <= 12:
+        path = "cublaslt"
+    if (scheme, capability) == ("int8-block", (10, 3)):
+        path, target = "weight-only", target.removesuffix("a")
+    selection = fl.select_path(scheme, capability=capability, nvrtc=nvrtc)
+    assert (selection.name, selection.target) == (path, target)
+    assert "{}.{}".format(*capability) in selection.reason
+
+
+@pytest.mark.parametrize(
+    ("capability", "nvrtc", "wanted"),
+    [((8, 9), (12, 4), "12.8"), ((10, 3), (12, 8), "12.9"), ((11, 0), (12, 9), "13.0"), ((12, 0), (12, 6), "12.8")],
+)
+def test_an_old_compiler_gets_one_message_with_the_version_to_install(capability, nvrtc, wanted):
+    reason = fl.select_path("fp8-block", capability=capability, nvrtc=nvrtc).reason
+    assert reason.count("NVRTC") == reason.count(f"NVRTC {wanted} or later") == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "scheme", "capability", "message"),
+    [
+        ("ada", "fp8-block", (8, 6), r"needs compute capability 8\.9 or later and the GPU has 8\.6"),
+        ("blackwell", "fp8-block", (12, 0), r"10\.x or 11\.x and the GPU has 12\.0"),
+        ("blackwell-rtx", "mxfp8", (10, 0), r"12\.x and the GPU has 10\.0"),
+        ("cublaslt", "mxfp8", (9, 0), r"the GPU has 9\.0"),
+        ("cublaslt", "fp8-block", (10, 0), "only mxfp8"),
+    ],
+)
+def test_a_path_cannot_be_forced_where_it_cannot_run(path, scheme, capability, message):
+    with pytest.raises(fl.Error, match=message):
+        fl.select_path(scheme, capability=capability, nvrtc=(13, 0), path=path)
+
+
+def test_an_older_path_can_be_forced():
+    assert fl.select_path("fp8-block", capability=(9, 0), nvrtc=(13, 0), path="ampere").target == "sm_90"
 
 
 def test_a_card_without_kernels_is_told_why():

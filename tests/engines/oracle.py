@@ -6,6 +6,7 @@ that crosses the midpoint of two FP8 codes moves by up to an eighth, and later l
 
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import fp8linear as fl
+from fp8linear import ops, reference
 from fp8linear.checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, find_dialect
 from fp8linear.linear import layer_class
 from fp8linear.paths import PATHS
@@ -59,8 +61,10 @@ class Oracle:
             if name in weights:
                 weight = PATHS[path].adapt(weights[name])
                 self.layers[name] = layer_class(weight.scheme)(weight, module.bias, path="reference")
-                if not PATHS[path].quantizes_input:
-                    self.layers[name].register_forward_hook(_with_plain_input)
+                if ops.takes_plain_input(path, weight.scheme):
+                    self.layers[name].register_forward_hook(
+                        partial(_as_on_path, PATHS[path].token_scheme(weight.scheme))
+                    )
                 self.model.set_submodule(name, self.layers[name])
         if adapter is not None:
             self._adapt(load_file(adapter / "adapter_model.safetensors"))
@@ -104,8 +108,10 @@ class Oracle:
             layer.register_forward_hook(lambda _, inputs, out, delta=up @ down: out + inputs[0] @ delta.T)
 
 
-def _with_plain_input(layer, inputs, _):
-    return torch.nn.functional.linear(inputs[0], layer.dequantize(), layer.bias)
+def _as_on_path(tokens, layer, inputs, out):
+    x, weight = inputs[0].flatten(0, -2), layer.quantized()
+    x = reference.as_multiplied(x, weight, tokens, torch.float32)
+    return torch.nn.functional.linear(x, weight.scaled_codes(), layer.bias).view_as(out)
 
 
 def _take_weights(config, tensors, scheme):

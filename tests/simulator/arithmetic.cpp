@@ -1,0 +1,128 @@
+// Number formats and tensor cores. Sums keep all of FP32's bits, where FP8 tensor cores keep about 14.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "threads.h"
+
+namespace sim {
+namespace {
+
+struct Format {
+  int exponent_bits, fraction_bits;
+  u32 largest;  // the bits of infinity, or of the number that E4M3 saturates to
+
+  int lowest_exponent() const { return 2 - (1 << (exponent_bits - 1)); }
+  u32 sign() const { return 1u << (exponent_bits + fraction_bits); }
+};
+constexpr Format FORMATS[] = {{4, 3, 0x7e}, {}, {8, 7, 0x7f80}, {5, 10, 0x7c00}};
+
+float decode(Type type, u32 bits) {
+  if (type == S8) return static_cast<signed char>(bits);
+  const Format& format = FORMATS[type];
+  const u32 size = bits & (format.sign() - 1), one = 1 << format.fraction_bits, field = size / one;
+  const int exponent = format.lowest_exponent() + std::max(field, 1u) - 1 - format.fraction_bits;
+  const float value = size > format.largest ? NAN : std::ldexp(float(size % one + (field ? one : 0)), exponent);
+  return (bits & format.sign() ? -1 : 1) * (size == format.largest && type != E4M3 ? INFINITY : value);
+}
+
+const auto VALUES = [] {
+  static float values[4][65536];
+  for (u32 i = 0; i < 4 * 65536; ++i) values[i >> 16][i & 0xffff] = decode(Type(i >> 16), i & 0xffff);
+  return values;
+}();
+
+void add(Type type, void* d, int i, float sum, bool keep) {
+  if (type == S8) {
+    static_cast<int*>(d)[i] = (keep ? static_cast<int*>(d)[i] : 0) + int(sum);
+  } else {
+    static_cast<float*>(d)[i] = (keep ? static_cast<float*>(d)[i] : 0) + sum;
+  }
+}
+
+}  // namespace
+
+float widen(Type type, u32 bits) { return VALUES[type][bits & 0xffff]; }
+
+u32 narrow(Type type, double value) {
+  const Format& format = FORMATS[type];
+  if (std::isnan(value)) return format.sign() - 1;
+  const double size = std::min(std::abs(value), 0x1p130);
+  const int exponent = size ? std::max(std::ilogb(size), format.lowest_exponent()) : format.lowest_exponent();
+  const u32 steps = std::nearbyint(std::ldexp(size, format.fraction_bits - exponent));
+  const u32 bits = ((exponent - format.lowest_exponent()) << format.fraction_bits) + steps;
+  return std::min(bits, format.largest) | (std::signbit(value) ? format.sign() : 0);
+}
+
+u32 permute(u32 low, u32 high, u32 selectors) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i, selectors >>= 4) {
+    const u32 byte = (u64(high) << 32 | low) >> (selectors & 7) * 8 & 0xff;
+    result |= (selectors & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
+  return result;
+}
+
+u32 fma_pair(Type type, u32 a, u32 b, u32 c) {
+  auto half = [&](int shift) {
+    return narrow(type, double(widen(type, a >> shift)) * widen(type, b >> shift) + widen(type, c >> shift)) << shift;
+  };
+  return half(0) | half(16);
+}
+
+void load_matrices(u32* words, u32 address) {
+  const Slot* rows = exchange(shared(address, 16, 16), 16);
+  for (u32 i = 0, lane = threadIdx.x % 32; i < 4; ++i) words[i] = rows[8 * i + lane / 4].words[lane % 4];
+}
+
+void store_matrices(const u32* words, u32 address) {
+  const Slot* lanes = exchange(words, 16);
+  u32* row = reinterpret_cast<u32*>(shared(address, 16, 16));
+  for (u32 i = 0, lane = threadIdx.x % 32; i < 4; ++i) row[i] = lanes[lane % 8 * 4 + i].words[lane / 8];
+  exchange(nullptr, 0);
+}
+
+// A lane's slot holds eight values of K for each of row g of a, row g + 8 of a, and row g of b.
+void mma(Type type, void* d, const u32* a, const u32* b) {
+  const u32 words[] = {a[0], a[2], a[1], a[3], b[0], b[1]}, lane = threadIdx.x % 32;
+  const int bits = type == E4M3 || type == S8 ? 8 : 16;
+  float values[24] = {};
+  for (int i = 0; i < 6; ++i) {
+    for (int j = 0; j < 32 / bits; ++j) values[4 * i + j] = VALUES[type][words[i] >> j * bits & ((1 << bits) - 1)];
+  }
+  const Slot* lanes = exchange(values, sizeof values);
+  for (int i = 0; i < 4; ++i) {
+    const Slot *of_a = lanes + lane / 4 * 4, *of_b = lanes + (lane % 4 * 2 + i % 2) * 4;
+    float sums[8] = {};
+    for (int t = 0; t < 4; ++t) {
+      for (int k = 0; k < 8; ++k) sums[k] += of_a[t].values[i / 2 * 8 + k] * of_b[t].values[16 + k];
+    }
+    add(type, d, i, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7], true);
+  }
+}
+
+// `a` and `b` are the low words of descriptors of swizzled rows of 128 bytes. Nothing is read before the wait.
+void wgmma(Type type, int columns, void* d, u32 a, u32 b, bool keep) {
+  defer([=, thread = threadIdx.x % 128, rank = address_of(block_shared) >> 24] {
+    auto read = [&](u32 descriptor, u32 row) {
+      std::array<float, 32> values;
+      for (u32 chunk = 0; chunk < 2; ++chunk) {
+        const u32 plain = (descriptor & 0x3fff) * 16 + row * 128 + chunk * 16;
+        const u8* codes = shared(in_block(plain ^ (plain >> 3 & 0x70), rank), 16, 16);
+        for (int k = 0; k < 16; ++k) values[16 * chunk + k] = VALUES[type][codes[k]];
+      }
+      return values;
+    };
+    const u32 row = thread / 32 * 16 + thread % 32 / 4;
+    const std::array<float, 32> of_a[] = {read(a, row), read(a, row + 8)};
+    for (int i = 0; i < columns / 4; ++i) {
+      const auto of_b = read(b, i / 2 * 8 + thread % 4 * 2 + i % 2);
+      float sums[2] = {};
+      for (int k = 0; k < 32; ++k) sums[0] += of_a[0][k] * of_b[k], sums[1] += of_a[1][k] * of_b[k];
+      for (int half = 0; half < 2; ++half) add(type, d, i / 2 * 4 + 2 * half + i % 2, sums[half], keep);
+    }
+  });
+}
+
+}  // namespace sim
