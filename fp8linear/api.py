@@ -25,7 +25,8 @@ def quantize_model(
     """Replace the model's `nn.Linear`, `Conv1D` and fused experts in place, one at a time, and return the model.
 
     Output heads, routers, vision towers and tied weights are left alone, as is whatever `ignore` matches (see
-    `names.matches`). Every layer is checked before the first is replaced, so bad input changes nothing.
+    `names.matches`). Every layer is checked before the first is replaced, so bad input changes nothing. A layer's
+    forward and backward hooks pass to its replacement.
     """
     replace_layers(model, scheme, ignore=ignore, path=path, block=block, batch_invariant=batch_invariant)
     if "transformers.modeling_utils" in sys.modules:

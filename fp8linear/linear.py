@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from . import ops
 from .errors import Error, about
 from .functional import quantize_weight
+from .hooks import check_hooks
 from .paths import Layout
 from .quantized import Quantized
 from .schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, check_float
@@ -74,11 +75,12 @@ class QuantLinear(nn.Module):
         batch_invariant: bool = False,
         name: str = "",
     ) -> Self:
-        """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, on its own device. The original is left as it is."""
+        """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, on its own device. The original stays, and keeps its hooks."""
         with about(name or cls.__name__):
             weight = float_weight(linear)
             if weight is None:
                 raise Error(f"a {type(linear).__name__} is not a plain linear layer; pass an nn.Linear or a Conv1D")
+            check_hooks(linear, ["weight"])
             quantized = quantize_weight(weight, cls._own_scheme(), block)
         bias: Any = linear.bias
         if bias is not None:

@@ -11,6 +11,7 @@ from . import names
 from .errors import Error, UnquantizedWarning, about
 from .experts import QuantExperts, expert_weights, quantize_experts
 from .functional import check_finite_weight
+from .hooks import check_hooks, hand_over_hooks
 from .linear import QuantLinear, float_weight, layer_class
 from .paths import select_path
 from .quantized import Quantized
@@ -37,8 +38,7 @@ def replace_layers(
         raise Error("the model has no linear layer to quantize; check `ignore`, or use from_linear on chosen layers")
     for aliases in layers:
         with about(aliases[0]):
-            for weight in replaceable_weights(model.get_submodule(aliases[0])).values():
-                _check_weight(weight, scheme, path)
+            _check_layer(model.get_submodule(aliases[0]), scheme, path)
     warn_of_unknown_experts(model, ignore)
 
     for aliases in layers:
@@ -51,6 +51,7 @@ def replace_layers(
             layer = layer_class(chosen).from_linear(
                 module, path=path, block=block, batch_invariant=batch_invariant, name=aliases[0]
             )
+        hand_over_hooks(module, layer, stacks or ["weight"])
         for name in aliases:
             model.set_submodule(name, layer)
 
@@ -127,6 +128,13 @@ def find_layers(model: nn.Module, ignore: str | Iterable[str] = ()) -> list[list
         return never_called or names.sensitive_role(name) is not None or names.matches_any(patterns, name)
 
     return [group for group in aliases.values() if not any(map(stays, group))]
+
+
+def _check_layer(module: nn.Module, scheme: str, path: str) -> None:
+    weights = replaceable_weights(module)
+    for weight in weights.values():
+        _check_weight(weight, scheme, path)
+    check_hooks(module, weights)
 
 
 def _check_weight(weight: Tensor, scheme: str, path: str) -> None:

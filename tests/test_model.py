@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import fp8linear as fl
 
@@ -71,12 +72,18 @@ def test_each_old_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         (lambda layer: layer.weight.data[3].fill_(-float("inf")), {}, "^last: .*NaN or infinite"),
         (lambda layer: layer.double(), {}, "^last: .*torch.float64"),
         (lambda layer: layer.to("meta"), {}, "^last: .*meta device"),
+        (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), {}, "^last: a hook recomputes its weight"),
+        (lambda layer: prune.l1_unstructured(layer, "bias", 0.5), {}, "^last: a hook recomputes its bias"),
+        (nn.utils.weight_norm, {}, "^last: a hook recomputes its weight.*remove_weight_norm"),
+        (nn.utils.spectral_norm, {}, "^last: a hook recomputes its weight.*remove_spectral_norm"),
+        (lambda layer: setattr(layer, "forward", torch.relu), {}, "^last: its `forward` was replaced"),
         (lambda layer: None, {"scheme": "fp8"}, "unknown scheme 'fp8'"),
         (lambda layer: None, {"path": "hopper"}, "^first: .*not on an NVIDIA GPU"),
         (lambda layer: None, {"block": (64, 64)}, r"^first: .*no block \(64, 64\)"),
         (lambda layer: None, {"ignore": ["lsat"]}, "'lsat' matches no module"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 def test_a_failure_changes_nothing(spoil, options, message):
     model = layers("first", "last")
     spoil(model["last"])
@@ -84,6 +91,107 @@ def test_a_failure_changes_nothing(spoil, options, message):
     with pytest.raises(fl.Error, match=message):
         fl.quantize_model(model, **options)
     assert list(model.values()) == before
+
+
+def test_hooks_still_run_and_their_handles_still_remove_them(device):
+    model, calls = nn.Sequential(nn.Linear(8, 8)).to(device), []
+    plain, old = fl.quantize_model(copy.deepcopy(model)), model[0]
+    handles = [
+        old.register_forward_pre_hook(lambda _, args, kwargs: ((2 * args[0],), kwargs), with_kwargs=True),
+        old.register_forward_hook(lambda _, args, kwargs, out: out + 1, with_kwargs=True),
+        old.register_forward_hook(lambda layer, *_: calls.append(layer), always_call=True),
+        old.register_full_backward_pre_hook(lambda _, grads: (4 * grads[0],)),
+        old.register_full_backward_hook(lambda _, grads, __: (-grads[0],)),
+    ]
+    del old
+    fl.quantize_model(model)
+    x = torch.randn(3, 8, device=device, requires_grad=True)
+
+    def gradient(network):
+        return torch.autograd.grad(network(x).sum(), x)[0]
+
+    assert torch.equal(model(x), plain(2 * x) + 1)
+    assert torch.equal(gradient(model), -8 * gradient(plain))
+    with pytest.raises(fl.Error):
+        model(x[:, :5])
+    assert calls == [model[0]] * 3
+    for handle in handles:
+        handle.remove()
+    assert torch.equal(model(x), plain(x))
+    assert torch.equal(gradient(model), gradient(plain))
+    assert len(calls) == 3
+
+
+def test_a_hook_finds_what_it_keeps_on_the_layer():
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(3, 8)
+    plain, old = fl.quantize_model(copy.deepcopy(model)), model[0]
+    old.gain, old.shift, old.after = 3, nn.Parameter(torch.randn(8)), nn.Tanh()
+    old.register_buffer("mask", torch.arange(8) % 2, persistent=False)
+    old.register_forward_hook(lambda layer, _, out: layer.after(layer.gain * out + layer.shift) * layer.mask)
+    fl.quantize_model(model)
+    assert torch.equal(model(x), torch.tanh(3 * plain(x) + old.shift) * old.mask)
+    assert set(model[0].state_dict()) == {"weight", "weight_scale_inv", "bias", "shift"}
+
+
+def test_fused_experts_keep_their_hooks():
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, num_experts=2, num_experts_per_tok=1, **sizes)
+    config.vocab_size = 50
+    model, seen = transformers.Qwen3MoeModel(config), []
+    model.layers[0].mlp.experts.register_forward_hook(lambda module, *_: seen.append(type(module).__name__))
+    fl.quantize_model(model)(torch.arange(5)[None])
+    assert seen == ["QuantExperts"]
+    assert not hasattr(model.layers[0].mlp.experts, "down_proj")
+
+
+def test_a_pruned_layer_can_be_ignored_or_made_permanent():
+    model = layers("pruned", "plain")
+    mask = prune.l1_unstructured(model["pruned"], "weight", 0.5).weight_mask
+    with pytest.raises(fl.Error, match="a hook recomputes its weight"):
+        fl.BlockFP8Linear.from_linear(model["pruned"])
+    assert quantized_names(fl.quantize_model(model, ignore="pruned")) == {"plain"}
+    prune.remove(model["pruned"], "weight")
+    assert torch.equal(fl.quantize_model(model)["pruned"].dequantize() != 0, mask.bool())
+
+
+@torch.no_grad()
+def test_a_parametrized_layer_is_quantized_as_it_computes():
+    model = nn.Sequential(parametrizations.weight_norm(nn.Linear(8, 8)))
+    model[0].parametrizations.weight.original0.mul_(5)
+    expected = fl.quantize(model[0].weight, "fp8-block").dequantize()
+    assert torch.equal(fl.quantize_model(model)[0].dequantize(), expected)
+
+
+def test_a_dispatched_layer_still_fetches_its_input(device):
+    accelerate = pytest.importorskip("accelerate")
+
+    class Elsewhere:
+        """An input that only accelerate's hook can bring to the layer."""
+
+        def to(self, where, **_):
+            return x.to(where)
+
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(device), torch.randn(3, 8)
+    expected = fl.quantize_model(copy.deepcopy(model))(x.to(device))
+    place = 0 if device == "cuda" else device
+    accelerate.dispatch_model(model, {"0": place, "1": place}, force_hooks=True)
+    assert quantized_names(fl.quantize_model(model)) == {"0", "1"}
+    assert torch.equal(model[1](model[0](Elsewhere())), expected)
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert torch.equal(model(x.to(device)), expected)
+
+
+def test_accelerates_other_hooks_are_refused_until_they_are_removed():
+    accelerate = pytest.importorskip("accelerate")
+    offloaded = accelerate.cpu_offload(nn.Sequential(nn.Linear(8, 8)), "cpu")
+    with pytest.raises(fl.Error, match=r"^0: .*without offloading"):
+        fl.quantize_model(offloaded)
+    model = layers("only")
+    accelerate.cpu_offload_with_hook(model["only"], "cpu")
+    with pytest.raises(fl.Error, match=r"^only: accelerate's CpuOffload .*remove_hook_from_module"):
+        fl.quantize_model(model)
+    accelerate.hooks.remove_hook_from_module(model["only"])
+    assert quantized_names(fl.quantize_model(model)) == {"only"}
 
 
 def test_gpt2s_transposed_layers(device, path):
