@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 
 import pytest
 
@@ -12,3 +13,19 @@ def _one_rank(tmp_path_factory):
 
     with process_group(tmp_path_factory.mktemp("group") / "store"):
         yield
+
+
+@pytest.fixture
+def attention_without_a_gpu(monkeypatch):
+    from .models import use_plain_attention
+
+    use_plain_attention(monkeypatch)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    logger = logging.getLogger("vllm.fp8linear")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, logger.name)
+    return lambda: [line for line in caplog.messages if line.startswith("fp8linear:")]

@@ -1,7 +1,6 @@
 """Every dialect loads exactly, 16-bit weights are quantized as they come, and a bad checkpoint stops the load."""
 
 import gc
-import logging
 import weakref
 
 import pytest
@@ -138,15 +137,6 @@ def test_a_dropped_model_is_freed():
     layer = weakref.ref(OneLayer(column(16, 8)).load(stored(proj=random_weight(8, 16))).layer)
     gc.collect()
     assert layer() is None
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    logger = logging.getLogger("vllm.fp8linear")
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(logger, "propagate", False)
-    caplog.set_level(logging.INFO, logger.name)
-    return lambda: [line for line in caplog.messages if line.startswith("fp8linear:")]
 
 
 def test_one_line_is_logged_when_the_last_layer_has_loaded(log):

@@ -3,16 +3,8 @@
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
-from vllm.model_executor.model_loader import get_model, get_model_loader
-from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
-from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
-from vllm.model_executor.models.registry import ModelRegistry
-from vllm.platforms import current_platform
-from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.model_executor.model_loader import get_model
 
 import fp8linear as fl
 from fp8linear.integrations.vllm.methods import PackedMethod
@@ -22,36 +14,10 @@ from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, LLAMA, QWEN3_MOE
 from ..engines.oracle import Answer, Oracle
 from ..engines.scenarios import SCENARIOS
 from .harness import engine_config
+from .models import CPU_ONLY, load, load_with_experts, pretend
 from .pieces import held_by
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, tests/engines runs these models")
-
-for architecture in (Qwen3MoeForCausalLM, DeepseekV3ForCausalLM):
-    ModelRegistry.register_model(architecture.__name__, architecture)
-
-
-def plain_attention(layer, query, key, value):
-    heads = (tensor.unflatten(-1, (-1, layer.head_size)).transpose(0, 1) for tensor in (query, key, value))
-    out = torch.nn.functional.scaled_dot_product_attention(
-        *heads, is_causal=True, scale=layer.impl.scale, enable_gqa=True
-    )
-    return out.transpose(0, 1).flatten(1)
-
-
-def pretend(monkeypatch, question, answer):
-    monkeypatch.setattr(type(current_platform), question, classmethod(lambda *_, **__: answer))
-
-
-@pytest.fixture(autouse=True)
-def _attention_without_a_gpu(monkeypatch):
-    pretend(monkeypatch, "get_attn_backend_cls", "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend")
-    monkeypatch.setattr(Attention, "forward", plain_attention)
-
-
-def load(folder, options=None, **settings):
-    config = engine_config(folder, options, **settings)
-    with set_current_vllm_config(config):
-        return get_model(vllm_config=config)
+pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
 
 
 @torch.no_grad()
@@ -74,19 +40,6 @@ def test_a_model_is_within_the_bound_of_its_engine_test(name, tmp_path):
     assert scenario.accepts(oracle.distance(answers))
     with oracle.doubled_scale("model.layers.0.mlp.down_proj"):
         assert not scenario.accepts(oracle.distance(answers))
-
-
-def load_with_experts(folder, options=None, **settings):
-    """vLLM has no kernel for experts here, so only the linear layers go on to be packed."""
-    config = engine_config(folder, options, **settings)
-    loader = get_model_loader(config.load_config)
-    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), skip_checkpoint_backend_selection():
-        model = loader.create_model(config, config.model_config)
-        loader.load_weights(model, config.model_config)
-    for layer in model.modules():
-        if isinstance(getattr(layer, "quant_method", None), PackedMethod):
-            layer.quant_method.process_weights_after_loading(layer)
-    return model, next(layer for layer in model.modules() if isinstance(layer, RoutedExperts))
 
 
 @pytest.mark.parametrize(
@@ -138,11 +91,3 @@ def test_kv_cache_scales_go_to_vllms_method(tmp_path):
     config.cache_config.cache_dtype = "fp8"
     with set_current_vllm_config(config):
         assert get_model(vllm_config=config).model.layers[0].self_attn.attn._k_scale == 0.25
-
-
-def test_vllm_can_be_asked_to_miss_the_other_tensors_too(tmp_path):
-    config, tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path, LLAMA))
-    load(tmp_path, extra={"enable_weights_track": True})
-    del tensors["model.norm.weight"]
-    with pytest.raises(ValueError, match=r"not initialized from checkpoint: \{'model.norm.weight'\}"):
-        load(checkpoints.write(tmp_path / "short", config, tensors), extra={"enable_weights_track": True})

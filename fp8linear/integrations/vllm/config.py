@@ -28,6 +28,12 @@ class PluginConfig(QuantizationConfig):
         self.options = Options()
         self.renames = Renames()
         self.report = Report()
+        _check_loads()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker gets its config by pickle, before it chooses a loader."""
+        vars(self).update(state)
+        _check_loads()
 
     @classmethod
     def get_name(cls) -> str:
@@ -194,3 +200,9 @@ class PluginConfig(QuantizationConfig):
             return None
         self.stock.packed_modules_mapping = self.packed_modules_mapping
         return self.stock.get_quant_method(layer, prefix)  # never wrapped: vLLM's loaders look at its class name
+
+
+def _check_loads() -> None:
+    from .loader import take_over_default_format
+
+    take_over_default_format()

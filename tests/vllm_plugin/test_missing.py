@@ -1,0 +1,172 @@
+"""Tensors outside our layers: a bad checkpoint stops the load by name, and a good one never does."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from vllm.config import LoadConfig, WeightTransferConfig, set_current_vllm_config
+from vllm.distributed import get_pp_group
+from vllm.model_executor.model_loader import (
+    DefaultModelLoader,
+    DummyModelLoader,
+    get_model,
+    get_model_loader_cls,
+    register_model_loader,
+)
+from vllm.model_executor.models.llama import LlamaForCausalLM
+
+import fp8linear as fl
+from fp8linear.integrations.vllm.loader import CheckingLoader, take_over_default_format
+
+from ..engines import checkpoints
+from ..engines.checkpoints import FP8, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA
+from .harness import engine_config, fp8_config
+from .models import CPU_ONLY, load, load_with_experts
+
+pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
+
+NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
+TIED = LLAMA | {"tie_word_embeddings": True}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    def checkpoint(*without, config=LLAMA, dialect=FP8, changed=None):
+        config, tensors = checkpoints.read(checkpoints.random_model(tmp_path / "whole", config))
+        if dialect is not None:
+            config, tensors = checkpoints.quantized(config, tensors, dialect)
+        for name in without:
+            del tensors[name]
+        return checkpoints.write(tmp_path / "model", config, tensors | (changed or {}))
+
+    return checkpoint
+
+
+@pytest.fixture
+def warned(log):
+    return lambda: [line for line in log() if "did not fill" in line]
+
+
+@pytest.fixture
+def _restored_loader():
+    yield
+    register_model_loader("auto")(CheckingLoader)
+
+
+@pytest.mark.parametrize("dialect", [FP8, FP8_BLOCK, None])
+@pytest.mark.parametrize("name", [NORM, "model.layers.1.input_layernorm.weight", EMBEDDING, HEAD])
+def test_a_missing_tensor_is_named(checkpoint, name, dialect):
+    with pytest.raises(fl.Error, match=f"^the checkpoint lacks {name}; download"):
+        load(checkpoint(name, dialect=dialect))
+
+
+def test_a_missing_tied_embedding_is_named(checkpoint):
+    with pytest.raises(fl.Error, match=f"^the checkpoint lacks {EMBEDDING};"):
+        load(checkpoint(EMBEDDING, config=TIED))
+
+
+@pytest.mark.parametrize(("name", "shape"), [(NORM, (255,)), (EMBEDDING, (200, 256)), (HEAD, (256, 200))])
+def test_a_misshapen_tensor_is_named(checkpoint, name, shape):
+    with pytest.raises(fl.Error, match=rf"^vLLM stopped at {name}, of shape \({shape[0]},"):
+        load(checkpoint(changed={name: torch.ones(shape).bfloat16()}))
+
+
+@pytest.mark.parametrize("dialect", [FP8, None])
+def test_a_missing_bias_gets_a_warning(checkpoint, warned, dialect):
+    load(checkpoint("model.layers.0.self_attn.o_proj.bias", config=RAGGED_LLAMA, dialect=dialect))
+    (line,) = warned()
+    assert "did not fill model.layers.0.self_attn.o_proj.bias;" in line
+
+
+@pytest.mark.parametrize("dialect", [FP8, FP8_BLOCK, None])
+@pytest.mark.parametrize("config", [RAGGED_LLAMA, TIED], ids=["biases", "tied"])
+def test_a_good_checkpoint_loads_in_silence(checkpoint, warned, config, dialect):
+    """Its norm equals vLLM's initial one, and it has no KV-cache scales."""
+    load(checkpoint(config=config, dialect=dialect, changed={NORM: torch.ones(config["hidden_size"]).bfloat16()}))
+    assert warned() == []
+
+
+@pytest.mark.parametrize("dialect", [FP8, FP8_BLOCK])
+def test_good_experts_load_in_silence(checkpoint, warned, dialect):
+    load_with_experts(checkpoint(config=QWEN3_MOE, dialect=dialect))
+    assert warned() == []
+
+
+@pytest.mark.parametrize("config", [LLAMA, TIED], ids=["untied", "tied"])
+@pytest.mark.parametrize(("stage", "others"), [(0, NORM), (1, "model.layers.0.input_layernorm.weight")])
+def test_a_pipeline_stage_needs_only_its_own_tensors(checkpoint, warned, monkeypatch, config, stage, others):
+    for name, value in {"world_size": 2, "ranks": [0, 1], "rank": stage, "rank_in_group": stage}.items():
+        monkeypatch.setattr(get_pp_group(), name, value)
+    load(checkpoint(others, config=config))
+    assert warned() == []
+    own = f"model.layers.{stage}.post_attention_layernorm.weight"
+    with pytest.raises(fl.Error, match=f"lacks {own};"):
+        load(checkpoint(own, config=config))
+
+
+@pytest.mark.parametrize("report", [set(), None])
+def test_a_model_that_misreports_what_it_loaded_is_not_refused(checkpoint, warned, monkeypatch, report):
+    original = LlamaForCausalLM.load_weights
+    monkeypatch.setattr(LlamaForCausalLM, "load_weights", lambda *arguments: original(*arguments) and report)
+    folder = checkpoint(changed={name: torch.randn(256, 256).bfloat16() for name in (EMBEDDING, HEAD)})
+    assert torch.equal(load(folder).model.norm.weight, checkpoints.read(folder)[1][NORM])
+    assert warned() == []
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"load_format": "dummy"}, {"runner": "draft"}, {"extra": {"enable_weights_track": False}}],
+    ids=["dummy", "draft", "turned off"],
+)
+def test_what_is_exempt(checkpoint, settings):
+    assert (load(checkpoint(NORM, EMBEDDING), **settings).model.norm.weight == 1).all()
+
+
+def test_a_pooling_model_needs_no_head(checkpoint, warned):
+    assert load(checkpoint(HEAD), runner="pooling", convert="embed").pooler is not None
+    assert warned() == []
+
+
+@pytest.mark.parametrize("settings", [{"extra": {"enable_weights_track": True}}, {"flag": None}])
+def test_vllms_own_check_still_runs(checkpoint, settings):
+    fp8_config()  # which puts our loader in place
+    with pytest.raises(ValueError, match=r"not initialized from checkpoint: \{'model.norm.weight'\}"):
+        load(checkpoint(NORM, dialect=None), **settings)
+
+
+@pytest.mark.usefixtures("_restored_loader")
+def test_another_plugins_loader_keeps_its_place():
+    register_model_loader("auto")(DummyModelLoader)
+    take_over_default_format.__wrapped__()
+    assert get_model_loader_cls(LoadConfig()) is DummyModelLoader
+
+
+@pytest.mark.usefixtures("_restored_loader")
+def test_weight_transfer_finds_the_default_loader_after_the_start(checkpoint):
+    config = engine_config(checkpoint())
+    config.weight_transfer_config = WeightTransferConfig(backend="sparse_disk")
+    with set_current_vllm_config(config):
+        get_model(vllm_config=config)
+    assert get_model_loader_cls(LoadConfig()) is DefaultModelLoader
+
+
+WORKER = """
+import pickle, sys
+if sys.argv[1] == "registered":
+    from fp8linear.integrations.vllm import register
+    register()
+else:
+    pickle.load(sys.stdin.buffer)
+from vllm.config import LoadConfig
+from vllm.model_executor.model_loader import get_model_loader_cls
+print(get_model_loader_cls(LoadConfig()).__name__)
+"""
+
+
+@pytest.mark.parametrize(("how", "loader"), [("registered", "DefaultModelLoader"), ("configured", "CheckingLoader")])
+def test_only_a_process_that_gets_our_config_gets_our_loader(how, loader):
+    command = [sys.executable, "-c", WORKER, how]
+    worker = subprocess.run(command, input=pickle.dumps(fp8_config()), stdout=subprocess.PIPE, check=True)
+    assert worker.stdout.decode().split()[-1] == loader
