@@ -22,7 +22,7 @@ from fp8linear.integrations.vllm.loader import CheckingLoader, take_over_default
 
 from ..engines import checkpoints
 from ..engines.checkpoints import FP8, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA
-from .harness import engine_config, fp8_config
+from .harness import dialect_config, engine_config, fp8_config
 from .models import CPU_ONLY, load, load_with_experts
 
 pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
@@ -168,5 +168,5 @@ print(get_model_loader_cls(LoadConfig()).__name__)
 @pytest.mark.parametrize(("how", "loader"), [("registered", "DefaultModelLoader"), ("configured", "CheckingLoader")])
 def test_only_a_process_that_gets_our_config_gets_our_loader(how, loader):
     command = [sys.executable, "-c", WORKER, how]
-    worker = subprocess.run(command, input=pickle.dumps(fp8_config()), stdout=subprocess.PIPE, check=True)
+    worker = subprocess.run(command, input=pickle.dumps(dialect_config(None)), stdout=subprocess.PIPE, check=True)
     assert worker.stdout.decode().split()[-1] == loader

@@ -32,7 +32,7 @@ class PluginConfig(QuantizationConfig):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A worker gets its config by pickle, before it chooses a loader."""
-        vars(self).update(state)
+        self.__dict__.update(state)
         _check_loads()
 
     @classmethod
