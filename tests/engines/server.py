@@ -65,16 +65,12 @@ class Server:
         """Start an engine and return at once. Everything asked of it must be over within `seconds`."""
         self.log, self.port, self.deadline = log, _free_port(), time.monotonic() + seconds
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        for flag, value in (SMALL_ENGINE | flags | {"host": HOST, "port": self.port}).items():
-            command.append(f"--{flag}")
-            if value is not True:
-                command.append(json.dumps(value) if isinstance(value, dict) else str(value))
-        own = {"PYTHONPATH": _python_path(scratch), "VLLM_CACHE_ROOT": str(scratch / "cache")}
+        command += arguments(SMALL_ENGINE | flags | {"host": HOST, "port": self.port})
         with log.open("w") as file:
             print(*command, file=file, flush=True)
             self.process = subprocess.Popen(
                 command,
-                env=os.environ | ENVIRONMENT | own | environment,
+                env=os.environ | environment_in(scratch) | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
@@ -127,6 +123,19 @@ class Server:
             return response.status, response.read().decode()
         finally:
             connection.close()
+
+
+def arguments(flags):
+    words = []
+    for flag, value in flags.items():
+        words.append(f"--{flag}")
+        if value is not True:
+            words.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    return words
+
+
+def environment_in(scratch):
+    return ENVIRONMENT | {"PYTHONPATH": _python_path(scratch), "VLLM_CACHE_ROOT": str(scratch / "cache")}
 
 
 def _answer(choice):
