@@ -73,6 +73,12 @@ SCENARIOS = {
         bound=_EXPERTS_BOUND,
         logged="experts go to vLLM's Fp8MoEMethod",
     ),
+    "qwen3_moe_on_load": Scenario(
+        partial(random_model, config=QWEN3_MOE),
+        _EXPERTS,
+        bound=_EXPERTS_BOUND,
+        logged="experts go to vLLM's Fp8PerBlockOnlineMoEMethod",
+    ),
     # vLLM's MLA prefill in plain PyTorch is called CPU, but runs on any device and needs no FlashAttention.
     "deepseek_v3": Scenario(
         partial(random_quantized_model, config=DEEPSEEK_V3),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnlineMoEMethod
 from vllm.model_executor.model_loader import get_model
 
 import fp8linear as fl
@@ -54,6 +55,19 @@ def test_experts_go_to_vllms_method_for_the_dialect(dialect, method, scale_name,
     assert torch.equal(getattr(experts, f"w2_{scale_name}")[3], scales)
     scales = tensors[f"model.layers.1.self_attn.o_proj.{scale_name}"]
     assert torch.equal(held_by(model.model.layers[1].self_attn.o_proj).scales, scales)
+
+
+def test_16_bit_experts_go_whole_to_vllms_on_load_method(tmp_path, monkeypatch, log):
+    """The method's own work needs a GPU, so this stops at what it is given."""
+    scenario, given = SCENARIOS["qwen3_moe_on_load"], []
+    tensors = checkpoints.read(scenario.build(tmp_path))[1]
+    monkeypatch.setattr(
+        Fp8PerBlockOnlineMoEMethod, "process_weights_after_loading", lambda _, layer: given.append(layer.w2_weight + 0)
+    )
+    load_with_experts(tmp_path)
+    assert torch.equal(given[0][3], tensors["model.layers.1.mlp.experts.3.down_proj.weight"])
+    (line,) = log()
+    assert scenario.logged in line
 
 
 def test_int8_experts_are_refused_by_name(tmp_path):
