@@ -14,7 +14,6 @@ from ..functional import quantize
 from ..linear import QuantLinear, layer_class
 from ..paths import select_path
 from ..schemes import Block, get_scheme
-from ..version import __version__
 from . import timing
 
 SHAPES = (
@@ -86,10 +85,9 @@ class Benchmark(ExitStack):
     def __init__(self, scheme: str, block: Block | None = None, path: str = "auto", rivals: bool = True) -> None:
         super().__init__()
         self._scheme, self._path = get_scheme(scheme), path
-        if not torch.cuda.is_available():
-            raise Error("timing kernels needs a CUDA GPU, and PyTorch sees none; run this on a machine that has one")
+        timing.check_gpu()
         chosen = select_path(scheme, path=path).name
-        versions = {"fp8linear": __version__, "torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
+        versions = timing.versions()
         self._others: dict[str, Builder] = {"bf16": _bf16}
         if rivals and find_spec("vllm"):
             from ..integrations.vllm import rivals as installed

@@ -5,9 +5,21 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ..errors import Error
+from ..version import __version__
+
 Layer = Callable[[torch.Tensor], object]
 
 _SAMPLES = 9
+
+
+def check_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise Error("timing kernels needs a CUDA GPU, and PyTorch sees none; run this on a machine that has one")
+
+
+def versions() -> dict[str, str]:
+    return {"fp8linear": __version__, "torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
 
 
 def copies_needed(weight_bytes: int) -> int:

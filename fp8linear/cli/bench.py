@@ -9,10 +9,12 @@ from ..bench.cases import SHAPES, TOKENS, Benchmark, Case, Report
 from ..bench.plot import check_can_plot, save_plot
 from ..errors import Error
 from ..schemes import SCHEMES
+from .bench_quantization import bench_quantization
 from .output import Json, print_json, progress_bar
 
 
 def bench(
+    context: typer.Context,
     shape: Annotated[list[str] | None, typer.Option(help="A weight's NxK, such as 4096x12288. May repeat.")] = None,
     model: Annotated[str | None, typer.Option(help="Take the shapes of this model: a folder or Hub id.")] = None,
     tokens: Annotated[str, typer.Option(help="The values of M.")] = ",".join(map(str, TOKENS)),
@@ -21,9 +23,16 @@ def bench(
     path: Annotated[str, typer.Option(help="Force a path.")] = "auto",
     rivals: Annotated[bool, typer.Option(help="Time vLLM's FP8 kernels too, if it is installed.")] = True,
     plot: Annotated[Path | None, typer.Option(help="Draw the results against the roofline in this file.")] = None,
+    quantization: Annotated[
+        bool, typer.Option("--quantization", help="Time MXFP8 quantization beside a plain cast, in place of layers.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Time whole layers on this GPU, beside BF16 cuBLAS and the rivals that are installed."""
+    if quantization:
+        _refuse_layer_options(context)
+        bench_quantization(json)
+        return
     shapes = [_pair(text, "--shape") for text in shape or ()]
     if not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", tokens):
         raise Error(f"--tokens is {tokens!r}; give positive numbers with commas between, such as 1,16,256")
@@ -53,6 +62,14 @@ def bench(
         print(f"{name} refused some cases: {reason}", file=sys.stderr)
     if plot:
         save_plot(report, plot)
+
+
+def _refuse_layer_options(context: typer.Context) -> None:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if source is not None and source.name == "COMMANDLINE" and option.name not in ("quantization", "json"):
+            flag = "/".join((*option.opts, *option.secondary_opts))
+            raise Error(f"{flag} is for timing layers; drop it, or drop --quantization")
 
 
 def _pair(text: str, option: str) -> tuple[int, int]:

@@ -1,11 +1,14 @@
 import json
+from functools import partial
 
 import pytest
 import torch
 import transformers
 
+from fp8linear.bench import quantization, timing
 from fp8linear.bench.cases import Case, Report, Timing
 from fp8linear.bench.plot import save_plot
+from fp8linear.cli import bench_quantization
 from fp8linear.integrations.transformers.loading import layer_shapes
 
 
@@ -41,6 +44,9 @@ def test_a_models_shapes_come_from_its_config(tmp_path):
         (["--plot", "no/such/folder/plot.png"], "folder that exists"),
         (["--scheme", "fp4"], "unknown scheme"),
         ([], "needs a CUDA GPU"),
+        (["--quantization"], "needs a CUDA GPU"),
+        (["--quantization", "--scheme", "mxfp8"], "--scheme is for timing layers"),
+        (["--quantization", "--no-rivals"], "--no-rivals is for timing layers"),
     ],
 )
 def test_bad_input_is_one_line(run, monkeypatch, arguments, message):
@@ -58,3 +64,60 @@ def test_a_short_run(run, tmp_path):
     assert [(case["m"], 0.03 < case["error"] < 0.04) for case in json.loads(out)["cases"]] == [(1, True), (100, True)]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert "Geometric mean over BF16 cuBLAS" in run("bench", *options)[1]
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Runs small squares on the CPU. Keeps what each timed call returns, and gives the nth timing the value 2n."""
+    results = []
+
+    def microseconds(calls, x):
+        results.append([call(x) for call in calls])
+        return 2.0 * len(results)
+
+    monkeypatch.setattr(timing, "microseconds", microseconds)
+    monkeypatch.setattr(timing, "copies_needed", lambda _: 2)
+    monkeypatch.setattr(timing, "check_gpu", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
+    monkeypatch.setattr(quantization, "time_square", partial(quantization.time_square, device="cpu"))
+    monkeypatch.setattr(bench_quantization, "SIDES", (32, 64))
+    return results
+
+
+def test_quantization_contenders_do_their_own_work_on_the_same_inputs(timed):
+    quantization.time_square(64)
+    casts, *others = timed
+    assert not torch.equal(casts[0].float(), casts[1].float())
+    wanted = [[(1, 32), None], [None, (32, 1)], [(1, 32), (32, 1)]]
+    for results, blocks in zip(others, wanted, strict=True):
+        for cast, pair in zip(casts, results, strict=True):
+            assert [part and part.block for part in pair] == blocks
+            for part in filter(None, pair):
+                torch.testing.assert_close(part.dequantize(), cast.float(), rtol=0, atol=2**-9)
+
+
+@pytest.mark.usefixtures("timed")
+def test_quantization_is_printed_beside_the_cast(run):
+    status, out, _ = run("bench", "--quantization")
+    assert status == 0
+    assert [" ".join(line.split()) for line in out.splitlines()[2:]] == [
+        "side cast rows columns both",
+        "32 2.0 (1.00×) 4.0 (2.00×) 6.0 (3.00×) 8.0 (4.00×)",
+        "64 10.0 (1.00×) 12.0 (1.20×) 14.0 (1.40×) 16.0 (1.60×)",
+    ]
+
+
+@pytest.mark.usefixtures("timed")
+def test_quantization_as_json(run):
+    report = json.loads(run("bench", "--quantization", "--json").out)
+    assert (report["device"], len(report["squares"])) == ("Card", 2)
+    assert report["squares"][0] == {"side": 32, "microseconds": {"cast": 2, "rows": 4, "columns": 6, "both": 8}}
+
+
+@pytest.mark.gpu
+def test_a_run_of_quantization(run):
+    status, out, _ = run("bench", "--quantization", "--json")
+    assert status == 0
+    times = {square["side"]: square["microseconds"] for square in json.loads(out)["squares"]}
+    assert list(times) == [256, 512, 1024, 2048, 4096, 8192]
+    assert all(0 < times[256][name] < times[8192][name] for name in ("cast", "rows", "columns", "both"))
