@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fp8linear as fl
 from fp8linear.paths import PATHS, Layout, Signature
-from fp8linear.paths.hopper import planner
+from fp8linear.paths.hopper import cost, planner
 from fp8linear.paths.hopper.forms import FORMS, Decode, Prefill
 from fp8linear.paths.hopper.product import TARGET, source_of
 from fp8linear.paths.quantizer import Quantizer
@@ -74,7 +74,7 @@ def test_packing_has_an_exact_inverse(block, n, k, offset):
 @given(st.integers(1, 200_000), st.integers(1, 256), st.sampled_from([60, 78, 114, 132]), st.booleans())
 def test_a_few_forms_serve_every_batch(n, groups, sms, invariant):
     forms = planner.forms_for(n, groups, sms, invariant)
-    assert len(forms) < len(FORMS) / 3
+    assert len(forms) < len(FORMS) / 2
     assert all(form.splits <= (1 if invariant else groups) for form in forms)
     assert isinstance(planner.form_for(1_000_000, n, groups, sms, invariant), Prefill)
 
@@ -82,3 +82,12 @@ def test_a_few_forms_serve_every_batch(n, groups, sms, invariant):
 def test_a_narrow_layer_splits_k_to_use_the_card():
     form = planner.form_for(1, 1024, 64, 132, False)
     assert form.clusters(1, 1024) * form.splits >= 64
+
+
+@given(st.integers(1, 30_000), st.integers(1, 128), st.integers(65, 8192))
+def test_those_few_are_nearly_as_good_as_all(n, groups, m):
+    def time(form):
+        return cost.microseconds(form, m, n, groups, 132)
+
+    best = min(time(form) for form in FORMS if isinstance(form, Prefill) and form.splits <= groups)
+    assert time(planner.form_for(m, n, groups, 132, False)) <= 1.04 * best

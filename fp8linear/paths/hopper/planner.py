@@ -7,6 +7,8 @@ from . import cost
 from .forms import FORMS, Decode, Form
 
 _MOST_DECODE_TOKENS = 1024
+# One more row of tiles can start a wave that is nearly empty, and a form that suits its neighbours then loses a fifth.
+_WHOLE_TILES = (*range(64, 1024, 64), *range(1024, 8192, 128))
 
 
 def _time(form: Form, m: int, n: int, groups: int, sms: int) -> float:
@@ -19,7 +21,7 @@ def _time(form: Form, m: int, n: int, groups: int, sms: int) -> float:
 def forms_for(n: int, groups: int, sms: int, batch_invariant: bool) -> tuple[Form, ...]:
     """Forms that do not split K all add the groups in the same order, and so give the same bits."""
     allowed = [form for form in FORMS if form.splits <= (1 if batch_invariant else groups)]
-    return shortlist(allowed, lambda form, m: _time(form, m, n, groups, sms))
+    return shortlist(allowed, lambda form, m: _time(form, m, n, groups, sms), _WHOLE_TILES)
 
 
 def form_for(m: int, n: int, groups: int, sms: int, batch_invariant: bool) -> Form:
