@@ -182,6 +182,7 @@ struct Finisher {
   template <class Take>
   INLINE void drain(Take take) {
     shared.summed[buffer.stage].wait(buffer.lap);
+    __syncwarp();
     tensor_fence_after_barrier();
 #pragma unroll
     for (int first = 0; first < STRIP; first += CHUNK) {

@@ -196,11 +196,16 @@ def test_no_cache_is_needed(offer, monkeypatch, tmp_path):
     assert fl.select_path("fp8-block").checks[0].passed
 
 
-def test_the_callers_modes_and_random_state_are_left_out_of_it(offer):
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_callers_modes_and_random_state_are_left_out_of_it(offer, scheme):
     offer(Flawed("first"))
     state = torch.get_rng_state()
-    with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
-        assert fl.select_path("fp8-block").checks[0].passed
+    torch.set_default_dtype(torch.bfloat16)  # as vLLM does while it loads
+    try:
+        with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
+            assert fl.select_path(scheme).checks[0].passed
+    finally:
+        torch.set_default_dtype(torch.float32)
     assert torch.equal(torch.get_rng_state(), state)
 
 

@@ -16,6 +16,13 @@ from .compiler import Source
 _CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
+# By size of cluster. Launches hold only the addresses, so these are made once, before any thread can race for them.
+_ATTRIBUTES = {
+    cluster: ctypes.create_string_buffer(
+        _ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0) + _ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)
+    )
+    for cluster in range(1, 9)
+}
 
 
 @cache
@@ -81,19 +88,13 @@ class Kernel:
     def resident_clusters(self, threads: int, shared: int, cluster: int) -> int:
         """How many such clusters the device runs at once."""
         config = _CONFIG.pack(
-            cluster, 1, 1, threads, 1, 1, shared, 0, ctypes.addressof(_attributes(cluster)) + _ATTRIBUTE.size, 1
+            cluster, 1, 1, threads, 1, 1, shared, 0, ctypes.addressof(_ATTRIBUTES[cluster]) + _ATTRIBUTE.size, 1
         )
         count = ctypes.c_int()
         with _on_device(self.index):
             status = _library().cuOccupancyMaxActiveClusters(ctypes.byref(count), self.handle, config)
         _check(status, "cuOccupancyMaxActiveClusters")
         return count.value
-
-
-@cache
-def _attributes(cluster: int) -> ctypes.Array[ctypes.c_char]:
-    packed = _ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0) + _ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)
-    return ctypes.create_string_buffer(packed)
 
 
 class Launch:
@@ -111,7 +112,7 @@ class Launch:
         """A `dependent` launch may start before its predecessor ends. It needs sm_90, and only it can have clusters."""
         self._handle, self._index, self._name = kernel.handle, kernel.index, kernel.name
         self._shape = (*grid, 1, threads, 1, 1, shared)
-        self._attributes = (ctypes.addressof(_attributes(cluster)), (1 if cluster == 1 else 2) if dependent else 0)
+        self._attributes = (ctypes.addressof(_ATTRIBUTES[cluster]), (1 if cluster == 1 else 2) if dependent else 0)
         self._launch = _library().cuLaunchKernelEx
 
     def __call__(self, arguments: bytes) -> None:

@@ -87,6 +87,7 @@ def test_mxfp8(path, start, stop):
 
 
 def test_ampere_says_what_reencoding_costs(caplog):
+    need("ampere")  # whose self-check logs too
     codes = every_finite_code()
     codes.view(torch.uint8)[0, :2] = torch.tensor([448.0, 1.0]).to(FP8).view(torch.uint8)
     with caplog.at_level(logging.INFO, "fp8linear"):

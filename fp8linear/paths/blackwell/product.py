@@ -11,7 +11,7 @@ from ..quantizer import C_TYPES
 WIDTHS = (256, 192, 128, 64)
 """The weight rows of a tile."""
 
-SHARED_BYTES = 227 * 1024
+SHARED_BYTES = 216 * 1024  # the rest would not hold another stage
 _TOKENS, _THREADS = 128, 320
 _FEW_TOKENS = 16  # these leave a tile nearly empty, and only the mma.sync kernel splits K
 _BAND_BITS = 5
