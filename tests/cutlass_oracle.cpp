@@ -22,8 +22,9 @@ using Code = float_e4m3_t;
 using Exponent = float_ue8m0_t;
 constexpr auto K_MAJOR = UMMA::Major::K;
 
-#define EXPECT(ours, theirs) \
-  if (uint64_t(ours) != uint64_t(theirs)) std::printf("differs: %s is %#lx, not %#lx\n", #ours, uint64_t(ours), uint64_t(theirs))
+#define EXPECT(ours, theirs)              \
+  if (uint64_t(ours) != uint64_t(theirs)) \
+  std::printf("differs: %s is %#lx, not %#lx\n", #ours, uint64_t(ours), uint64_t(theirs))
 
 alignas(1024) Code memory[256 * 128];
 
@@ -50,7 +51,8 @@ void check_instructions() {
 
 // On the host CUTLASS takes every address in shared memory for 0.
 void check_codes() {
-  const auto tile = make_tensor(make_smem_ptr(memory), tile_to_shape(UMMA::Layout_K_SW128_Atom<Code>{}, Shape<_256, _128>{}));
+  const auto tile =
+      make_tensor(make_smem_ptr(memory), tile_to_shape(UMMA::Layout_K_SW128_Atom<Code>{}, Shape<_256, _128>{}));
   auto descriptor = UMMA::make_umma_desc<K_MAJOR>(local_tile(tile, Shape<_256, _32>{}, make_coord(0, 0)));
   EXPECT(ours::describe_codes(0), descriptor);
   descriptor.start_address_ = 0x38400 >> 4;
@@ -75,7 +77,8 @@ void check_exponents() {
   const auto layout = Config::deduce_smem_layoutSFB(Tiled{}, Shape<_128, Int<N>, _128>{});
   const auto stored = make_tensor(make_smem_ptr(reinterpret_cast<Exponent*>(memory)), layout);
   const auto wanted = make_tensor<typename Tiled::FrgTypeSFB>(shape(layout));
-  const auto of_a = make_tensor<typename Tiled::FrgTypeSFA>(shape(Config::deduce_smem_layoutSFA(Tiled{}, Shape<_128, Int<N>, _128>{})));
+  const auto of_a = make_tensor<typename Tiled::FrgTypeSFA>(
+      shape(Config::deduce_smem_layoutSFA(Tiled{}, Shape<_128, Int<N>, _128>{})));
   auto word = [](const auto& tensor, int place, int step) {  // and in the top two bits, the byte
     return uint32_t(raw_pointer_cast(tensor.data() + tensor.layout()(make_coord(place, 0), 0, step)));
   };
@@ -91,7 +94,8 @@ void check_exponents() {
   using Copy = SM100_UTCCP_4x32dp128bit_1cta;
   const auto to = make_tensor(wanted.data(), filter_zeros(wanted.layout()));
   const auto copy = make_utccp_copy(Copy{}, to).get_slice(0);
-  const auto sources = get_utccp_smem_desc_tensor<Copy>(copy.partition_S(make_tensor(stored.data(), filter_zeros(layout))));
+  const auto sources =
+      get_utccp_smem_desc_tensor<Copy>(copy.partition_S(make_tensor(stored.data(), filter_zeros(layout))));
   const auto targets = copy.partition_D(to);
   EXPECT(size(targets) / (4 * 512), N / 128);
   for (int part = 0; part < N / 128; ++part) {
@@ -105,10 +109,12 @@ void check_exponents() {
 void check_sums() {
   const auto tiled = make_tiled_mma(SM100_MMA_MXF8F6F4_SS<Code, Code, float, Exponent, 128, 256, K_MAJOR, K_MAJOR>{});
   const auto sums = tiled.make_fragment_C(partition_shape_C(tiled, Shape<_128, _256>{}));
-  for (int i = 0; i < 128 * 256; ++i) EXPECT(ours::tensor_place(i % 128, i / 128), sums.layout()(make_coord(i % 128, i / 128), 0, 0));
+  for (int i = 0; i < 128 * 256; ++i)
+    EXPECT(ours::tensor_place(i % 128, i / 128), sums.layout()(make_coord(i % 128, i / 128), 0, 0));
   using Load = Copy_Traits<SM100_TMEM_LOAD_32dp32b8x>;
   for (int i = 0; i < 32 * 8; ++i) {  // in bits
-    EXPECT(32 * ours::tensor_place(i / 8, i % 8), typename Load::ValID{}(typename Load::DstLayout{}(i / 8, i % 8 * 32)));
+    EXPECT(32 * ours::tensor_place(i / 8, i % 8),
+           typename Load::ValID{}(typename Load::DstLayout{}(i / 8, i % 8 * 32)));
   }
 }
 

@@ -21,7 +21,8 @@ struct Map {  // as the simulator's tensor_map packs it
     for (u32 offset = 0; offset < box_bytes(); offset += item) {
       const i64 row = first_row + i64(offset / row_bytes), column = first_column + offset % row_bytes / item;
       const bool inside = row >= 0 && row < rows && column >= 0 && column < columns;
-      visit(base + (offset ^ (offset >> 3 & (row_bytes - 16))), inside ? start + row * stride + column * item : nullptr);
+      visit(base + (offset ^ (offset >> 3 & (row_bytes - 16))),
+            inside ? start + row * stride + column * item : nullptr);
     }
   }
 };

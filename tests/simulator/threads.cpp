@@ -125,7 +125,8 @@ void run_cluster(u32 threads_a_block, u8* stacks) {
       for (int turns = 1 << chance() % 12; turns && step((first + i) % warps.size()); --turns) moved = true;
     }
     if (!moved && in_flight.empty()) break;
-    for (u32 count = moved ? chance() % 8 == 0 : 1 + in_flight.size() / 8; count && in_flight.size(); --count) land_one();
+    for (u32 count = moved ? chance() % 8 == 0 : 1 + in_flight.size() / 8; count && in_flight.size(); --count)
+      land_one();
   }
   for (Thread& thread : threads) {
     if (!thread.done && !failure) failure = "deadlock: every thread waits";

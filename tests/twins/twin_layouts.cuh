@@ -53,7 +53,8 @@ struct Instruction {
 constexpr u32 scale_offset(u32 row, u32 quarter) { return (quarter * 32 + row % 32) << 16 | row / 32; }
 
 INLINE float scaled(float sum, u32 a_exponent, u32 b_exponent) {
-  return a_exponent == 255 || b_exponent == 255 ? __uint_as_float(~0u) : ldexpf(sum, int(a_exponent + b_exponent) - 254);
+  return a_exponent == 255 || b_exponent == 255 ? __uint_as_float(~0u)
+                                                : ldexpf(sum, int(a_exponent + b_exponent) - 254);
 }
 
 }  // namespace twin

@@ -139,7 +139,8 @@ INLINE void load_tensor_memory(float (&d)[8], u32 from) {
 }
 
 INLINE void wait_for_tensor_load(float (&d)[8]) {
-  const u32 payload = __float_as_uint(d[0]), from = (twin::field(payload, 10, 7) + lane_index()) << 16 | (payload & 0x3ff);
+  const u32 payload = __float_as_uint(d[0]),
+            from = (twin::field(payload, 10, 7) + lane_index()) << 16 | (payload & 0x3ff);
   __nanosleep(clock() % 64 ? 0 : 200000);  // now and then the products get far ahead
   twin::Sm& sm = twin::own_sm();
   for (int i = 0; i < 8; ++i) d[i] = __uint_as_float(twin::word_at(sm, from + i));
