@@ -115,6 +115,21 @@ def test_a_model_that_misreports_what_it_loaded_is_not_refused(checkpoint, warne
     assert warned() == []
 
 
+def test_nor_is_it_if_fresh_memory_already_holds_its_tables(checkpoint, monkeypatch):
+    """As when the allocator hands back the memory of an earlier copy."""
+    folder = checkpoint()
+    stored, build, fill = checkpoints.read(folder)[1], LlamaForCausalLM.__init__, LlamaForCausalLM.load_weights
+
+    def build_on_old_memory(model, *, vllm_config, prefix=""):
+        build(model, vllm_config=vllm_config, prefix=prefix)
+        for name in (EMBEDDING, HEAD):
+            model.get_parameter(name).data.copy_(stored[name])
+
+    monkeypatch.setattr(LlamaForCausalLM, "__init__", build_on_old_memory)
+    monkeypatch.setattr(LlamaForCausalLM, "load_weights", lambda *arguments: fill(*arguments) and set())
+    assert torch.equal(load(folder).lm_head.weight, stored[HEAD])
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"load_format": "dummy"}, {"runner": "draft"}, {"extra": {"enable_weights_track": False}}],

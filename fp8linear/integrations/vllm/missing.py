@@ -28,6 +28,10 @@ class Inventory:
 
     def __init__(self, model: nn.Module, model_config: Any) -> None:
         self._config = model_config
+        # vLLM leaves these uninitialised, and memory that is used again may already hold the stored values.
+        for module in model.modules():
+            if isinstance(module, VocabParallelEmbedding) and hasattr(module, "weight"):  # heads too
+                module.weight.data.zero_()
         self._before = {name: _sample(parameter) for name, parameter in _watched(model).items()}
 
     def check(self, model: nn.Module, reported: Collection[str]) -> None:
