@@ -35,15 +35,13 @@ template <int LANE_STEP, class Value>
 INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_line, int first, Value value) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    float maximum = 0.0f;
+    float v[8], maximum = 0.0f;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) maximum = max_or_nan(maximum, fabsf(value(i, j)));
+    for (int j = 0; j < 8; ++j) v[j] = value(i, j), maximum = max_or_nan(maximum, fabsf(v[j]));
     maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, LANE_STEP));
     maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, 2 * LANE_STEP));
     const u32 exponent = exponent_of<ROUND_UP>(maximum);
-    const float r = inverse_of(exponent);
-    const uint2 codes = {narrow_codes<e4m3>(value(i, 0) * r, value(i, 1) * r, value(i, 2) * r, value(i, 3) * r),
-                         narrow_codes<e4m3>(value(i, 4) * r, value(i, 5) * r, value(i, 6) * r, value(i, 7) * r)};
+    const uint2 codes = narrow_eight<e4m3>(v, inverse_of(exponent));
 
     const int line = first_line + i;
     if (first % RUN == 0) scales[line % TILE][first % TILE / RUN] = exponent;

@@ -108,10 +108,4 @@ struct GroupShare {
     }
     return __uint_as_float(exponents | __shfl_xor_sync(~0u, exponents, 4));
   }
-
-  template <class Code>
-  static INLINE uint2 narrow_eight(const float* v, float r) {
-    return {narrow_codes<Code>(v[0] * r, v[1] * r, v[2] * r, v[3] * r),
-            narrow_codes<Code>(v[4] * r, v[5] * r, v[6] * r, v[7] * r)};
-  }
 };

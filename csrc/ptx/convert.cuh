@@ -58,6 +58,13 @@ INLINE u32 narrow_codes(float a, float b, float c, float d) {
   }
 }
 
+// Eight values times `r`, as codes.
+template <class Code>
+INLINE uint2 narrow_eight(const float* v, float r) {
+  return {narrow_codes<Code>(v[0] * r, v[1] * r, v[2] * r, v[3] * r),
+          narrow_codes<Code>(v[4] * r, v[5] * r, v[6] * r, v[7] * r)};
+}
+
 // The larger of two values, or NaN if either is.
 INLINE float max_or_nan(float a, float b) {
   float larger;
