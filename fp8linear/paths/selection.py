@@ -73,19 +73,8 @@ class _Choice:
     device: torch.device | None  # to check paths on
 
     def best(self) -> Selection:
-        obstacles: dict[str, list[str]] = {}
-        checks: list[self_check.Verdict] = []
-        chosen = PATHS["reference"]
-        for path in self._suitable():
-            if refusal := path.refusal(self.scheme, self.capability, self.nvrtc):
-                obstacles.setdefault(refusal, []).append(path.name)
-                continue
-            verdict = self._check(path)
-            checks += filter(None, [verdict])
-            if verdict is None or verdict.passed:
-                chosen = path
-                break
-            obstacles.setdefault(verdict.complaint, []).append(path.name)
+        found, obstacles, checks = self._search(list(PATHS.values()))
+        chosen = found or PATHS["reference"]
         passed_over = [f"{', '.join(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         reason = "; ".join(["the GPU has compute capability {}.{}".format(*self.capability), *passed_over])
         if not all(verdict.passed for verdict in checks):
@@ -101,10 +90,22 @@ class _Choice:
             raise _cannot_force(path.name, verdict.complaint, verdict.remedy)
         return Selection(path.name, self._target(path), "forced", True, (verdict,) if verdict else ())
 
-    def _suitable(self) -> list[Path]:
-        return [
-            path for path in PATHS.values() if path.name != "reference" and path.suits(self.scheme, self.capability)
-        ]
+    def _search(self, paths: list[Path]) -> tuple[Path | None, dict[str, list[str]], list[self_check.Verdict]]:
+        """The first of `paths` whose kernels can serve; which paths each obstacle stopped; and the verdicts met."""
+        obstacles: dict[str, list[str]] = {}
+        checks: list[self_check.Verdict] = []
+        for path in paths:
+            if path.name == "reference" or not path.suits(self.scheme, self.capability):
+                continue
+            if refusal := path.refusal(self.scheme, self.capability, self.nvrtc):
+                obstacles.setdefault(refusal, []).append(path.name)
+                continue
+            verdict = self._check(path)
+            checks += filter(None, [verdict])
+            if verdict is None or verdict.passed:
+                return path, obstacles, checks
+            obstacles.setdefault(verdict.complaint, []).append(path.name)
+        return None, obstacles, checks
 
     def _target(self, path: Path) -> str | None:
         return path.target(self.capability, self.nvrtc) if self.nvrtc and path.name != "reference" else None
@@ -116,14 +117,8 @@ class _Choice:
 
     def _next_after(self, path: Path) -> Path | None:
         """The path that would serve if this one gave way."""
-        names = list(PATHS)
-        for other in self._suitable():
-            if names.index(other.name) > names.index(path.name):
-                if other.refusal(self.scheme, self.capability, self.nvrtc):
-                    continue
-                if (verdict := self._check(other)) is None or verdict.passed:
-                    return other
-        return None
+        paths = list(PATHS.values())
+        return self._search(paths[paths.index(path) + 1 :])[0]
 
 
 def _cannot_force(path: str, obstacle: str, remedy: str = "") -> Error:
