@@ -15,7 +15,6 @@ SHARED_BYTES = 216 * 1024  # the rest would not hold another stage
 _TOKENS, _THREADS = 128, 320
 _FEW_TOKENS = 16  # these leave a tile nearly empty, and only the mma.sync kernel splits K
 _BAND_BITS = 5
-_NO_MAP = bytes(128)
 
 
 def width_for(m: int, n: int, sms: int) -> int:
@@ -67,9 +66,5 @@ class TensorMemoryProduct(MmaProduct):
         if step.box_rows:
             address, stride, m, k = tokens[:4]
             token_map = driver.tensor_map(self._index, address, 1, m, k, stride, min(m, _TOKENS), GROUP)
-            tail_map = _NO_MAP
-            if tail := self._tail:
-                start = codes + self._whole * self._n * GROUP
-                tail_map = driver.tensor_map(self._index, start, 1, self._n, tail, tail, step.box_rows, GROUP)
-            problem = token_map + tail_map + problem + bytes(-len(problem) % 64)
+            problem = token_map + self._tail_map(codes, step.box_rows) + problem + bytes(-len(problem) % 64)
         step.launch(problem)

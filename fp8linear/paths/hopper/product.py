@@ -10,8 +10,8 @@ from ...cuda import driver
 from ...cuda.compiler import Source
 from ...quantized import Quantized
 from ...schemes import GROUP, ceil_div, round_up
-from ..base import Layout, Product, Signature
-from ..packing import split_width
+from ..base import Layout, Signature
+from ..planned import NO_MAP, PlannedProduct
 from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
 from . import planner, weight_scales
 from .forms import Decode, Form
@@ -19,7 +19,6 @@ from .forms import Decode, Form
 TARGET = "sm_90a"
 
 _PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP6i16x")  # csrc/hopper/problem.cuh
-_NO_MAP = bytes(128)
 _PREFETCH_BYTES = 4.5e6  # what DRAM delivers between one kernel's last load and the next one's first
 _BAND_TOKENS = 4096
 
@@ -70,35 +69,26 @@ def _prefill_maps(index: int, tokens: tuple[int, ...], out: int, n: int, boxes: 
     maps = [
         driver.tensor_map(index, address, 1, m, width, stride, min(m, tall), GROUP) for tall in (rows, m % rows or rows)
     ]
-    return b"".join([*maps, driver.tensor_map(index, out, 2, m, n, 2 * n, 16, columns) if columns else _NO_MAP])
+    return b"".join([*maps, driver.tensor_map(index, out, 2, m, n, 2 * n, 16, columns) if columns else NO_MAP])
 
 
-class HopperProduct(Product):
+class HopperProduct(PlannedProduct[_Step]):
     def __init__(self, layout: Layout, signature: Signature, index: int, form: Form | None = None) -> None:
         """`form` overrides the planner, for tests and tuning."""
-        self._layout, self._signature, self._index, self._forced = layout, signature, index, form
-        self._n, self._k, self._offset = layout.n, layout.k, layout.offset
-        self._groups = ceil_div(layout.offset + layout.k, GROUP)
-        self._whole, self._tail = split_width(layout.k, layout.offset)
+        super().__init__(layout, signature, index)
+        self._forced = form
         self._scale_stride = weight_scales.stride(layout.n, layout.block[0])
-        self._aligned = is_aligned(layout.k, layout.offset)
-        self._takes_codes = signature.input.itemsize == 1
         source = torch.bfloat16 if self._takes_codes else signature.input
         self._quantizer = Quantizer(
             TARGET, source, layout.scheme.code_dtype, layout.k, layout.offset, index, layout.scheme.rotated
         )
         sms = torch.cuda.get_device_properties(index).multi_processor_count
         self._problem = (layout.n, self._groups, sms, layout.batch_invariant)
-        self._steps: dict[int, _Step] = {}
-        self._prepared = False
 
-    def prepare(self) -> None:
-        if self._prepared:
-            return
+    def sources(self) -> list[Source]:
         forms = [self._forced] if self._forced else planner.forms_for(*self._problem)
         sources = [source_of(form, self._layout, self._signature) for form in forms]
-        driver.load(sources + ([] if self._takes_codes else [self._quantizer.source]), self._index)
-        self._prepared = True
+        return sources + ([] if self._takes_codes else [self._quantizer.source])
 
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
@@ -150,14 +140,10 @@ class HopperProduct(Product):
     ) -> None:
         """`tokens` is a struct Tokens, then the address and the two strides of their scales."""
         n, index, out_address = self._n, self._index, out.data_ptr()
-        tail = _NO_MAP
-        if self._tail:
-            start = weights[0] + self._whole * n * GROUP
-            tail = driver.tensor_map(index, start, 1, n, self._tail, self._tail, step.weight_slice, GROUP)
         if bias is not None:
             bias = bias.contiguous()
         arguments = _PROBLEM.pack(
-            tail,
+            self._tail_map(weights[0], step.weight_slice),
             *tokens,
             *weights,
             0 if bias is None else bias.data_ptr(),
@@ -172,7 +158,7 @@ class HopperProduct(Product):
             arguments += _prefill_maps(index, tokens[:4], out_address, n, step.boxes)
         step.launch(arguments)
 
-    def _step(self, m: int) -> _Step:
+    def _plan(self, m: int) -> _Step:
         form = self._forced or planner.form_for(m, *self._problem)
         (kernel,) = driver.load([source_of(form, self._layout, self._signature)], self._index)
         tile_m, tile_n = form.tile
@@ -191,7 +177,4 @@ class HopperProduct(Product):
         schedule = 0 if quantize else ceil_div(head, form.splits), band
         head = min(head, self._whole) if m <= 256 else 0  # more tokens keep DRAM busy by themselves
         prefetch = head * self._n * GROUP, 4 * head * self._scale_stride
-        if len(self._steps) > 16384:
-            self._steps.clear()
-        step = self._steps[m] = _Step(form.weight_slice, schedule, launch, quantize, prefetch, boxes)
-        return step
+        return _Step(form.weight_slice, schedule, launch, quantize, prefetch, boxes)

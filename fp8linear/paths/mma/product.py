@@ -10,9 +10,9 @@ from ...cuda.compiler import Source
 from ...quantized import Quantized
 from ...rotation import rotate
 from ...schemes import GROUP, MXFP8, ceil_div, round_up
-from ..base import Layout, Product, Signature
-from ..packing import split_width
-from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
+from ..base import Layout, Signature
+from ..planned import PlannedProduct
+from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, readable
 from .forms import Chip, Form, Operands
 from .planner import planner_for
 
@@ -30,17 +30,13 @@ class Step(NamedTuple):
     box_rows: int = 0  # of weights, for a kernel that reads through tensor maps
 
 
-class MmaProduct(Product):
+class MmaProduct(PlannedProduct[Step]):
     def __init__(
         self, layout: Layout, signature: Signature, widened: bool, chip: Chip, index: int, form: Form | None = None
     ) -> None:
         """`widened` multiplies in 16 bits. `form` overrides the planner, for tests and tuning."""
-        self._layout, self._signature, self._widened, self._chip, self._index = layout, signature, widened, chip, index
-        self._n, self._k, self._offset = layout.n, layout.k, layout.offset
-        self._groups = ceil_div(layout.offset + layout.k, GROUP)
-        self._whole, self._tail = split_width(layout.k, layout.offset)
-        self._aligned = is_aligned(layout.k, layout.offset)
-        self._takes_codes = signature.input.itemsize == 1
+        super().__init__(layout, signature, index)
+        self._widened, self._chip = widened, chip
         code = layout.scheme.code_dtype
 
         self._quantizer = None
@@ -57,8 +53,6 @@ class MmaProduct(Product):
         self.operands = Operands(self._token.itemsize, layout.block[0], quantized_here, layout.scheme.rotated)
         self._planner = planner_for(chip, self.operands, layout.n, self._groups, layout.batch_invariant)
         self._forced = form
-        self._steps: dict[int, Step] = {}
-        self._prepared = False
 
     def source_of(self, form: Form) -> Source:
         """The kernel for `form`. N and K are arguments, so layers of all shapes share it."""
@@ -82,16 +76,10 @@ class MmaProduct(Product):
         return Source.of("mma_product", self._chip.target, defines)
 
     def sources(self) -> list[Source]:
-        """Every kernel that some number of tokens needs."""
         return [*self._product_sources(), *([self._quantizer.source] if self._quantizer else [])]
 
     def _product_sources(self) -> list[Source]:
         return [self.source_of(form) for form in ([self._forced] if self._forced else self._planner.forms)]
-
-    def prepare(self) -> None:
-        if not self._prepared:
-            driver.load(self.sources(), self._index)
-            self._prepared = True
 
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
@@ -156,12 +144,6 @@ class MmaProduct(Product):
 
     def _launch(self, step: Step, problem: bytes, tokens: tuple[int, ...], codes: int) -> None:
         step.launch(problem)
-
-    def _step(self, m: int) -> Step:
-        if len(self._steps) > 16384:
-            self._steps.clear()
-        step = self._steps[m] = self._plan(m)
-        return step
 
     def _plan(self, m: int) -> Step:
         form = self._forced or self._planner.plan(m)
