@@ -8,8 +8,7 @@ so one traced graph serves every batch.
     torch.ops.fp8linear.linear_quantized_into(x_codes, x_scales, codes, scales, bias, layout, out, accumulate)
 
 `x_scales` has a row for each token, or for each 128; against MXFP8 weights it may also be MXFP8's bytes.
-Where a layer would not quantize its input so, the last operator
-also takes plain values with `x_scales=None`.
+Where a layer would not quantize its input in 1×128, the last operator also takes plain values with `x_scales=None`.
 """
 
 import warnings

@@ -58,11 +58,6 @@ def quantize_activations(x: torch.Tensor, scheme: Scheme, offset: int = 0) -> Qu
     return quantize(x, SCHEMES[scheme.activations], (1, GROUP), offset)
 
 
-def tokens_for(x: torch.Tensor, weight: Quantized) -> Quantized:
-    """A matrix of tokens, quantized to multiply `weight`. Columns that belong to other shards count as zeros."""
-    return quantize_activations(torch.nn.functional.pad(x, weight.margins), weight.scheme, weight.offset)
-
-
 def as_multiplied(x: torch.Tensor, weight: Quantized, tokens: Scheme | None, dtype: torch.dtype) -> torch.Tensor:
     """The values that meet `weight.scaled_codes()` on a path that quantizes a matrix of tokens to `tokens`, or not."""
     x = torch.nn.functional.pad(x, weight.margins)
@@ -78,10 +73,3 @@ def matmul(
     with torch.autocast(a.device.type if a.device.type != "meta" else "cpu", enabled=False):
         product = a.scaled_codes(dtype) @ b.scaled_codes(dtype).T  # a rotation of both cancels
     return product if bias is None else product + bias.to(dtype)
-
-
-def linear(
-    x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None = None, dtype: torch.dtype = torch.float32
-) -> torch.Tensor:
-    """What a layer computes for a matrix of tokens, before its result is rounded to the input's type."""
-    return matmul(tokens_for(x, weight), weight, bias, dtype)
