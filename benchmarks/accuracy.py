@@ -16,18 +16,18 @@ from torch import nn
 from transformers import AutoTokenizer
 
 import fp8linear as fl
-from fp8linear import reencoding
+from fp8linear import folding, reencoding
 from fp8linear.integrations.transformers.comparison import compare_models, read_text
 from fp8linear.linear import layer_class
 from fp8linear.model import find_layers
 
 Variant = Callable[[nn.Linear], nn.Module]
+Change = Callable[[fl.Quantized], fl.Quantized]
 
 
-def quantized(scheme: str, block: tuple[int, int] | None = None, reencoded: bool = False) -> Variant:
+def quantized(scheme: str, block: tuple[int, int] | None = None, change: Change = lambda weight: weight) -> Variant:
     def make(linear: nn.Linear) -> nn.Module:
-        weight = fl.quantize(linear.weight, scheme, block=block)
-        weight = reencoding.as_int8(weight) if reencoded else weight
+        weight = change(fl.quantize(linear.weight, scheme, block=block))
         return layer_class(weight.scheme)(weight, linear.bias, path="reference")
 
     return make
@@ -40,11 +40,13 @@ def weight_only(linear: nn.Linear) -> nn.Module:
 
 VARIANTS = {
     "fp8-block": quantized("fp8-block"),
-    "fp8-block on ampere": quantized("fp8-block", reencoded=True),
+    "fp8-block on ampere": quantized("fp8-block", change=reencoding.as_int8),
     "int8-rotated": quantized("int8-rotated"),
     "fp8-block on weight-only": weight_only,
     "int8-block": quantized("int8-block"),
     "int8-block 1x128": quantized("int8-block", (1, 128)),
+    "mxfp8": quantized("mxfp8"),
+    "mxfp8 on hopper": quantized("mxfp8", change=lambda weight: folding.as_blockwise(folding.fold(weight))),
 }
 
 
@@ -65,7 +67,7 @@ def main() -> None:
         with reencoding.logged_once():
             for layer, *_ in find_layers(model):
                 model.set_submodule(layer, VARIANTS[name](model.get_submodule(layer)))
-        result = compare_models(original, model, tokens)
+        (result,) = compare_models(original, [model], tokens)
         yardstick = yardstick or result.kl
         print(f"{name:26}{result.kl:9.5f}{result.kl / yardstick:8.3f}{result.top1_agreement:8.1%}", flush=True)
 

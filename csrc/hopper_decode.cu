@@ -55,12 +55,18 @@ INLINE void copy_weights(const Problem& problem, Shared& shared, Work work) {
   const u64 policy = cache_policy(gridDim.y == 1);
   const int first_scale = work.first_row / PACKED_ROWS;
   const u32 scale_bytes = problem.weight_scale_bytes(first_scale, WEIGHT_SCALES);
+  const u32 bytes = problem.rows_within(work.first_row, ROWS) * GROUP;
   Cursor<STAGES> at;
   for (int group = work.split; group < problem.groups; group += SPLITS, at.advance()) {
     Stage& stage = shared.stages[at.stage];
     stage.empty.wait(at.lap ^ 1);
-    stage.full.arrive_expecting(problem.weight_bytes(group, work.first_row, ROWS) + scale_bytes);
-    problem.load_weights<false>(shared.weights[at.stage], group, work.first_row, ROWS, stage.full, policy, 0);
+    if (group < problem.whole_groups) {
+      stage.full.arrive_expecting(bytes + scale_bytes);
+      load_bytes<false>(shared.weights[at.stage], problem.weights_at(group, work.first_row), bytes, stage.full, policy, 0);
+    } else {
+      stage.full.arrive_expecting(ROWS * GROUP + scale_bytes);
+      load_box<false>(shared.weights[at.stage], problem.tail, 0, work.first_row, stage.full, 0);
+    }
     load_bytes<false>(stage.weight_scales, problem.weight_scales_at(group, first_scale), scale_bytes, stage.full, policy, 0);
   }
   release_next_kernel();  // DRAM is about to fall idle
@@ -139,9 +145,13 @@ INLINE void fill_tokens(const Problem& problem, Shared& shared, Work work, int w
 INLINE void multiply(const Problem& problem, Shared& shared, Work work, int warp) {
   const int lane = lane_index();
   auto row = [&](int slab, int h) { return slab * 64 + warp * 16 + h * 8 + lane / 4; };
-  float totals[VALUES] = {}, biases[SLABS][2];
+  float totals[VALUES] = {}, factors[SLABS][2], biases[SLABS][2];
 #pragma unroll
-  for (int i = 0; i < 2 * SLABS; ++i) biases[i / 2][i % 2] = problem.bias_at(work.first_row + row(i / 2, i % 2));
+  for (int i = 0; i < 2 * SLABS; ++i) {
+    const int column = work.first_row + row(i / 2, i % 2);
+    factors[i / 2][i % 2] = FACTORS ? problem.factors()[column] : 1.0f;
+    biases[i / 2][i % 2] = problem.bias_at(column);
+  }
 
   Cursor<STAGES> at;
   for (int group = work.split; group < problem.groups; group += SPLITS, at.advance()) {
@@ -195,8 +205,9 @@ INLINE void multiply(const Problem& problem, Shared& shared, Work work, int warp
 #pragma unroll
   for (int v = 0; v < VALUES; ++v) {
     const int slab = v / (TOKENS / 2), i = v % (TOKENS / 2), h = i / 2 % 2;
+    if (SPLITS > 2 && v % 8 == 0) __syncwarp();  // or all addresses are worked out at once, and spill
     const int token = work.first_token + i / 4 * 8 + lane % 4 * 2 + i % 2;
-    problem.store(token, work.first_row + row(slab, h), HAS_BIAS ? totals[v] + biases[slab][h] : totals[v]);
+    problem.store(token, work.first_row + row(slab, h), finished(totals[v], factors[slab][h], biases[slab][h]));
   }
 }
 

@@ -4,7 +4,8 @@
 
 // Values `first` onward of a row of `width`, into zeroed words; those outside the row stay zero.
 // VECTORS promises that the row's address, `first` and `width` are all multiples of eight values.
-template <bool VECTORS, class T>
+// Vectors that are read ONCE are the first that caches give up.
+template <bool VECTORS, bool ONCE = false, class T>
 INLINE void load_eight(u32 (&to)[2 * sizeof(T)], const T* row, int first, int width) {
   const T* from = row + first;
   if constexpr (!VECTORS) {
@@ -21,7 +22,8 @@ INLINE void load_eight(u32 (&to)[2 * sizeof(T)], const T* row, int first, int wi
     } else {
 #pragma unroll
       for (int i = 0; i < 2 * sizeof(T); i += 4) {
-        const uint4 loaded = reinterpret_cast<const uint4*>(from)[i / 4];
+        const uint4* vector = reinterpret_cast<const uint4*>(from) + i / 4;
+        const uint4 loaded = ONCE ? __ldcs(vector) : *vector;
         to[i] = loaded.x, to[i + 1] = loaded.y, to[i + 2] = loaded.z, to[i + 3] = loaded.w;
       }
     }

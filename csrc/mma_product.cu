@@ -22,7 +22,7 @@
 // Macros
 //   types     INPUT, CODE, OUTPUT, BIAS; ACCUMULATE
 //   operands  WIDENED: the codes become 16-bit values in registers and the tokens are used as they come
-//             SCALED_INPUT: the tokens come with scales
+//             SCALED_INPUT: the tokens come with scales, each for TOKEN_SCALE_ROWS of them
 //             ROTATED, ALIGNED: see token_group.cuh; ALIGNED_OUT: see problem.cuh
 //             SCALE_ROWS: the weight rows that share a scale; MX: the scales are E8M0, one for each 32 columns,
 //             and so are the tokens' unless WIDENED

@@ -9,7 +9,8 @@
 // Codes go straight to global memory. Scales are single bytes, so they gather in shared memory behind the block's one
 // barrier, and leave as words.
 //
-// Macros: INPUT; BY_ROWS, BY_COLUMNS; ROUND_UP; SWIZZLED; ALIGNED, if every line can be read and written in vectors.
+// Macros: INPUT; BY_ROWS, BY_COLUMNS; ROUND_UP; SWIZZLED; ALIGNED, if every line can be read and written in vectors;
+// STREAMING, to have L2 give up values and codes first.
 #include "exponent.cuh"
 #include "load_eight.cuh"
 #include "ptx/convert.cuh"
@@ -33,8 +34,9 @@ struct Arguments {
 // Encodes this lane's eight values of each of eight lines. The lanes that share a run are LANE_STEP apart.
 template <int LANE_STEP, class Value>
 INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_line, int first, Value value) {
+  u8* to = result.codes + i64(first_line) * result.length + first;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < 8; ++i, to += result.length) {
     float v[8], maximum = 0.0f;
 #pragma unroll
     for (int j = 0; j < 8; ++j) v[j] = value(i, j), maximum = max_or_nan(maximum, fabsf(v[j]));
@@ -43,11 +45,11 @@ INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_lin
     const u32 exponent = exponent_of<ROUND_UP>(maximum);
     const uint2 codes = narrow_eight<e4m3>(v, inverse_of(exponent));
 
-    const int line = first_line + i;
-    if (first % RUN == 0) scales[line % TILE][first % TILE / RUN] = exponent;
-    if (line >= result.lines || first >= result.length) continue;
-    u8* to = result.codes + i64(line) * result.length + first;
-    if constexpr (ALIGNED) {
+    if (first % RUN == 0) scales[u32(first_line) % TILE + i][first % TILE / RUN] = exponent;
+    if (i >= result.lines - first_line || first >= result.length) continue;
+    if constexpr (ALIGNED && STREAMING) {
+      __stcs(reinterpret_cast<uint2*>(to), codes);
+    } else if constexpr (ALIGNED) {
       *reinterpret_cast<uint2*>(to) = codes;
     } else {
 #pragma unroll
@@ -75,7 +77,11 @@ INLINE void store_scales(const Result& result, const u8 (&scales)[TILE][RUNS], i
   }
 }
 
-extern "C" __global__ __launch_bounds__(256) void quantize_mx(const __grid_constant__ Arguments arguments) {
+// A block loads, works and stores in turn, so it takes four of them to keep an SM's loads in flight.
+constexpr int BLOCKS_AN_SM = sizeof(INPUT) == 2 && ALIGNED ? 4 : 2;
+
+extern "C" __global__ __launch_bounds__(256, BLOCKS_AN_SM) void quantize_mx(
+    const __grid_constant__ Arguments arguments) {
   __shared__ alignas(4) u8 scales[2][TILE][RUNS];
   const int height = arguments.rows.lines, width = arguments.rows.length, warp = threadIdx.x / 32, lane = lane_index();
   const u32 across = ceil_div(width, TILE), tile_row = blockIdx.x / across, tile_column = blockIdx.x % across;
@@ -86,11 +92,15 @@ extern "C" __global__ __launch_bounds__(256) void quantize_mx(const __grid_const
   u32 words[8][WORDS] = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    if (row + i < height) load_eight<ALIGNED>(words[i], arguments.values + (row + i) * arguments.stride, column, width);
+    const INPUT* line = arguments.values + (row + i) * arguments.stride;
+    if (row + i < height) load_eight<ALIGNED, STREAMING>(words[i], line, column, width);
   }
   auto along = [&](int i, int j) { return widen_element<INPUT>(words[i], j); };
   auto down = [&](int i, int j) { return widen_element<INPUT>(words[j], i); };
   if constexpr (BY_ROWS) encode<1>(arguments.rows, scales[0], row, column, along);
+  // Unless the words seem to change, the compiler keeps all 64 widened values for the second direction.
+#pragma unroll
+  for (int i = 0; BY_ROWS && i < 8 * WORDS; ++i) words[i / WORDS][i % WORDS] ^= hidden_zero();
   if constexpr (BY_COLUMNS) encode<8>(arguments.columns, scales[1], column, row, down);
 
   __syncthreads();

@@ -22,6 +22,9 @@ struct Tokens {
   const T* values;
   i64 stride;
   int rows, columns, offset;
+
+  // Another matrix of the same shape.
+  INLINE Tokens at(const T* other) const { return {other, stride, rows, columns, offset}; }
 };
 
 template <class T>
@@ -31,6 +34,19 @@ struct GroupShare {
   int width;  // of the group, if ROTATED
 
   static INLINE int column(int half) { return half * 64 + lane_index() % GROUP_LANES * 8; }
+
+  // This lane's value `i` of 16.
+  INLINE float operator[](int i) const { return widen_element<T>(words[i / 8], i % 8); }
+
+  // The share of the same place whose values are `value(i)`.
+  template <class Value>
+  INLINE GroupShare<f32> replaced(Value value) const {
+    GroupShare<f32> result;
+    if constexpr (ROTATED) result.width = width;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) result.words[i / 8][i % 8] = __float_as_uint(value(i));
+    return result;
+  }
 
   // VECTORS promises that the address, stride, width and offset are all multiples of eight values.
   template <bool VECTORS>
@@ -75,7 +91,7 @@ struct GroupShare {
     constexpr float LARGEST_CODE = same<Code, s8> ? 127.0f : 448.0f, SMALLEST_MAXIMUM = 0x1p-100f;
     float values[16], maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
 #pragma unroll
-    for (int i = 0; i < 16; ++i) values[i] = widen_element<T>(words[i / 8], i % 8);
+    for (int i = 0; i < 16; ++i) values[i] = (*this)[i];
     if constexpr (ROTATED) width >= GROUP ? rotate<true>(values) : rotate<false>(values);
 #pragma unroll
     for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));

@@ -33,7 +33,12 @@ constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
 INLINE int lane_index() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that the value is the same in every lane, which keeps it in a uniform register.
-INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+INLINE u32 warp_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE int warp_index() { return warp_uniform(threadIdx.x / 32); }
+
+// A zero that the compiler cannot see: grids here have no third dimension.
+INLINE u32 hidden_zero() { return gridDim.z - 1; }
 
 INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 

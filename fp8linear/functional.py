@@ -4,7 +4,7 @@ import torch
 
 from . import ops, reference
 from .errors import Error
-from .paths import PATHS, select_path
+from .paths import PATHS, select_path, select_quantizer
 from .quantized import Quantized, check_block
 from .schemes import GROUP, MXFP8, Block, Scheme, check_float, get_scheme
 
@@ -25,7 +25,7 @@ def quantize(x: torch.Tensor, scheme: str | Scheme, *, block: Block | None = Non
     if scheme.rotated and block != scheme.block:
         return quantize(x.T, scheme).T
     if block == (1, GROUP) and x.is_cuda and x.numel():
-        return PATHS[select_path(scheme, device=x.device).name].quantize_activations(x, scheme, offset)
+        return PATHS[select_quantizer(scheme, x.device).name].quantize_activations(x, scheme, offset)
     return reference.quantize(x, scheme, block, offset)
 
 

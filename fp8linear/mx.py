@@ -8,7 +8,7 @@ from . import reference
 from .cuda.device import capability_of
 from .errors import Error
 from .functional import check_matrix
-from .paths import mx_quantizer, select_path
+from .paths import mx_quantizer, select_quantizer
 from .quantized import Quantized, scale_grid
 from .schemes import MXFP8, Block
 
@@ -76,7 +76,7 @@ def _kernel_target(x: torch.Tensor) -> str | None:
     """The kernel runs wherever FP8 tensor cores do, since those chips also convert to FP8."""
     if not x.is_cuda or not x.numel() or type(x) is not torch.Tensor or torch.compiler.is_compiling():
         return None
-    return select_path(MXFP8, device=x.device).target if (capability_of(x.device) or (0, 0)) >= (8, 9) else None
+    return select_quantizer(MXFP8, x.device).target if (capability_of(x.device) or (0, 0)) >= (8, 9) else None
 
 
 def _by_reference(x: torch.Tensor, rounding: reference.Rounding, swizzled: bool) -> mx_quantizer.Lines:

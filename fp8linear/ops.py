@@ -22,6 +22,7 @@ from torch import Tensor
 from .cuda.device import capability_of
 from .errors import Error, SlowPathWarning
 from .paths import PATHS, Layout, Product, Signature, parse_layout, select_path
+from .paths.base import Fused
 from .quantized import Quantized
 from .schemes import GROUP, MXFP8, SCHEMES, Scheme, check_float
 
@@ -76,23 +77,31 @@ def prepare(
 ) -> None:
     """Compile now all that `linear` (or `linear_quantized`) needs to return `dtype` for any number of tokens."""
     source = SCHEMES[layout.scheme.activations].code_dtype if quantized_input else dtype
-    _bind(layout.key, device, source, dtype, bias_dtype, False).prepare()
+    bind(layout.key, device, source, dtype, bias_dtype, False).prepare()
 
 
 @cache
-def _bind(
-    key: str, device: torch.device, source: torch.dtype, output: torch.dtype, bias: torch.dtype | None, accumulate: bool
+def bind(
+    key: str,
+    device: torch.device,
+    source: torch.dtype,
+    output: torch.dtype,
+    bias: torch.dtype | None,
+    accumulate: bool,
+    scale_rows: int = 1,
+    fused: Fused = None,
 ) -> Product:
+    """The product for a packed weight's key and the fields of a `Signature`."""
     layout = parse_layout(key)
     check_float(output, "the input" if source == output else "the output")
     if bias is not None:
         check_float(bias, "the bias")
     if layout.path != "reference" and capability_of(device) is None:
         raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
-    return PATHS[layout.path].bind(layout, Signature(source, output, bias, accumulate), device)
+    return PATHS[layout.path].bind(layout, Signature(source, output, bias, accumulate, scale_rows, fused), device)
 
 
-def _check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout, width: int) -> None:
+def check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout, width: int) -> None:
     if x.dim() == 0 or x.shape[-1] != width:
         raise Error(f"the input has shape {tuple(x.shape)}; its last dimension must be {width}")
     device = codes.device
@@ -120,9 +129,9 @@ def takes_mx_input(path: str) -> bool:
 def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
     """The body of the operator `linear`. Calling it directly skips the dispatcher, and with it autograd and tracing."""
     layout = parse_layout(key)
-    _check_operands(x, codes, bias, layout, layout.inputs)
+    check_operands(x, codes, bias, layout, layout.inputs)
     dtype = x.dtype
-    product = _bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
+    product = bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
     out = x.new_empty((*x.shape[:-1], layout.n))
     if out.numel():
         if layout.inputs != layout.k:
@@ -142,7 +151,7 @@ def _linear_quantized_into(
     accumulate: bool,
 ) -> None:
     layout = parse_layout(key)
-    _check_operands(x_codes, codes, bias, layout, layout.k)
+    check_operands(x_codes, codes, bias, layout, layout.k)
     x: Quantized | Tensor = x_codes
     if x_scales is None:
         check_float(x_codes.dtype, "an input without scales")
@@ -163,7 +172,9 @@ def _linear_quantized_into(
         raise Error(f"out is {tuple(out.shape)} on {out.device}; pass a tensor of shape {shape} on {x.device}")
     if accumulate and out.dtype != torch.float32:
         raise Error(f"out has dtype {out.dtype}; accumulating needs a torch.float32 out")
-    product = _bind(key, x.device, x_codes.dtype, out.dtype, None if bias is None else bias.dtype, accumulate)
+    scale_rows = x.block[0] if isinstance(x, Quantized) else 1
+    bias_dtype = None if bias is None else bias.dtype
+    product = bind(key, x.device, x_codes.dtype, out.dtype, bias_dtype, accumulate, scale_rows)
     if out.numel():
         dense = out.contiguous()
         if isinstance(x, Quantized):
@@ -177,7 +188,7 @@ def _linear_quantized_into(
 def _linear_quantized(
     x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str, dtype: torch.dtype
 ) -> Tensor:
-    out = _empty_product(x_codes, key, dtype)
+    out = empty_product(x_codes, key, dtype)
     _linear_quantized_into(x_codes, x_scales, codes, scales, bias, key, out, False)
     return out
 
@@ -186,14 +197,14 @@ def _dequantize(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> 
     return unpack(codes, scales, parse_layout(key)).dequantize(dtype)
 
 
-def _empty_product(x: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+def empty_product(x: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     return x.new_empty((*x.shape[:-1], parse_layout(key).n), dtype=dtype)
 
 
 def _fake_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
     layout = parse_layout(key)
-    _check_operands(x, codes, bias, layout, layout.inputs)
-    return _empty_product(x, key, x.dtype)
+    check_operands(x, codes, bias, layout, layout.inputs)
+    return empty_product(x, key, x.dtype)
 
 
 def _empty_weight(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
@@ -220,23 +231,23 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 _library = torch.library.Library("fp8linear", "DEF")
 
 
-def _define(schema: str, body: Any, fake: Any) -> None:
+def define(schema: str, body: Any, fake: Any) -> None:
     name = _library.define(schema)
     _library.impl(name, body, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp8linear::{name}", fake, lib=_library)
 
 
-_WEIGHT = "Tensor codes, Tensor scales, Tensor? bias, str layout"
-_define(f"linear(Tensor x, {_WEIGHT}) -> Tensor", run_linear, _fake_linear)
-_define(
-    f"linear_quantized(Tensor x_codes, Tensor x_scales, {_WEIGHT}, ScalarType out_dtype) -> Tensor",
+WEIGHT = "Tensor codes, Tensor scales, Tensor? bias, str layout"
+define(f"linear(Tensor x, {WEIGHT}) -> Tensor", run_linear, _fake_linear)
+define(
+    f"linear_quantized(Tensor x_codes, Tensor x_scales, {WEIGHT}, ScalarType out_dtype) -> Tensor",
     _linear_quantized,
-    lambda x_codes, x_scales, codes, scales, bias, key, dtype: _empty_product(x_codes, key, dtype),
+    lambda x_codes, x_scales, codes, scales, bias, key, dtype: empty_product(x_codes, key, dtype),
 )
-_define(
-    f"linear_quantized_into(Tensor x_codes, Tensor? x_scales, {_WEIGHT}, Tensor(a!) out, bool accumulate) -> ()",
+define(
+    f"linear_quantized_into(Tensor x_codes, Tensor? x_scales, {WEIGHT}, Tensor(a!) out, bool accumulate) -> ()",
     _linear_quantized_into,
     lambda *arguments: None,
 )
-_define("dequantize(Tensor codes, Tensor scales, str layout, ScalarType dtype) -> Tensor", _dequantize, _empty_weight)
+define("dequantize(Tensor codes, Tensor scales, str layout, ScalarType dtype) -> Tensor", _dequantize, _empty_weight)
 torch.library.register_autograd("fp8linear::linear", _backward, setup_context=_save_for_backward, lib=_library)

@@ -135,7 +135,7 @@ def test_nvrtc_12_8_compiles_what_it_is_chosen_for():
     scaled = [product.source_of(form) for product, forms in scaled for form in (forms[0], forms[5], forms[8])]
     older = [mma_product(target(chip), BLOCKS, block_scaled=False) for chip in ((8, 9), (10, 3), (12, 1))]
     others = [product.source_of(forms[0]) for product, forms in older]
-    others += [mx_quantizer.source_for(target(chip), BF16, *5 * [True]) for chip in ((8, 9), (10, 3))]
+    others += [mx_quantizer.source_for(target(chip), BF16, *6 * [True]) for chip in ((8, 9), (10, 3))]
     layout = Layout("hopper", FP8_BLOCK, 4096, 4096, (128, 128))
     others += [source_of(form, layout, PLAIN[0]) for form in (hopper_forms.FORMS[0], hopper_forms.FORMS[-1])]
 

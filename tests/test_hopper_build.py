@@ -10,16 +10,25 @@ from hypothesis import strategies as st
 import fp8linear as fl
 from fp8linear.paths import PATHS, Layout, Signature
 from fp8linear.paths.hopper import cost, planner
-from fp8linear.paths.hopper.forms import FORMS, Decode, Prefill
+from fp8linear.paths.hopper.forms import FORMS, Decode, Operands, Prefill
 from fp8linear.paths.hopper.product import TARGET, source_of
 from fp8linear.paths.quantizer import Quantizer
-from fp8linear.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK
+from fp8linear.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8
 
 from .oracle import FP8, assert_same, uneven
 from .sass import disassemble, needs_compiler
 
 BF16, F16, F32 = FLOAT_DTYPES
-LARGEST = (Decode(16, 2, 2), Decode(32, 1, 4), Prefill(2, 192, 2), Prefill(2, 256, 2), Prefill(2, 160, 2, 2))
+LARGEST = (
+    Decode(16, 2, 2),
+    Decode(16, 2, 4, 8),
+    Decode(24, 2, 2, 6),
+    Prefill(2, 128, 2),
+    Prefill(2, 192, 2),
+    Prefill(2, 256, 2),
+    Prefill(2, 160, 2, 2),
+)
+OPERANDS = st.builds(Operands, *4 * [st.booleans()])
 
 
 def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
@@ -32,6 +41,7 @@ def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
     [
         pytest.param(FORMS, layout(), Signature(BF16, BF16), id="every form"),
         pytest.param(LARGEST, layout(rows=1), Signature(BF16, BF16), id="scales of rows"),
+        pytest.param(LARGEST, layout(MXFP8), Signature(BF16, BF16, BF16), id="factors of rows, and bias"),
         pytest.param(LARGEST, layout(INT8_BLOCK), Signature(BF16, BF16), id="int8"),
         pytest.param(LARGEST, layout(), Signature(F16, F16, F16), id="fp16 and bias"),
         pytest.param(LARGEST, layout(), Signature(F32, F32, F32), id="fp32 and bias"),
@@ -42,10 +52,11 @@ def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
 def test_products_use_wgmma_without_spilling(forms, layout, signature):
     with ThreadPoolExecutor(4) as pool:
         machines = pool.map(lambda form: disassemble(source_of(form, layout, signature)), forms)
-    opcode = r"QGMMA\S*E4M3\.E4M3" if layout.scheme == FP8_BLOCK else r"IGMMA\S*S8\.S8"
+    opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
     for form, machine in zip(forms, machines, strict=True):
-        waits = 1 if isinstance(form, Decode) else form.passes
-        assert machine.count(opcode) == 4 * (form.slabs if isinstance(form, Decode) else form.passes), form
+        batch = 1 if isinstance(form, Decode) else int(dict(source_of(form, layout, signature).defines)["BATCH"])
+        waits = 1 if isinstance(form, Decode) else form.passes + batch * (batch > 1)
+        assert machine.count(opcode) == 4 * (form.slabs if isinstance(form, Decode) else waits), form
         assert machine.count(r"WARPGROUP\.DEPBAR") == waits, f"the compiler serialised the wgmmas of {form}"
         assert machine.count("UBLKCP") > 0, form
         assert machine.count("(ATOMG?|REDG?)") == 0, form
@@ -54,10 +65,10 @@ def test_products_use_wgmma_without_spilling(forms, layout, signature):
 
 
 @needs_compiler
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize(("dtype", "fused"), [(BF16, None), (F16, None), (F32, None), (BF16, "gate"), (F16, "norm")])
 @pytest.mark.parametrize("code", [FP8, torch.int8])
-def test_the_quantizer_loads_vectors_without_spilling(dtype, code):
-    machine = disassemble(Quantizer(TARGET, dtype, code, 4096, 0, 0).source)
+def test_the_quantizer_loads_vectors_without_spilling(dtype, code, fused):
+    machine = disassemble(Quantizer(TARGET, dtype, code, 4096, 0, 0, code == torch.int8, fused=fused).source)
     assert machine.count(r"LDG\.E\.128") == machine.count("LDG") > 0
     assert machine.stack_bytes == 0
 
@@ -71,23 +82,24 @@ def test_packing_has_an_exact_inverse(block, n, k, offset):
     assert codes.numel() < n * (offset + k + 16)
 
 
-@given(st.integers(1, 200_000), st.integers(1, 256), st.sampled_from([60, 78, 114, 132]), st.booleans())
-def test_a_few_forms_serve_every_batch(n, groups, sms, invariant):
-    forms = planner.forms_for(n, groups, sms, invariant)
+@given(st.integers(1, 200_000), st.integers(1, 256), st.sampled_from([60, 78, 114, 132]), st.booleans(), OPERANDS)
+def test_a_few_forms_serve_every_batch(n, groups, sms, invariant, operands):
+    layer = planner.Layer(n, groups, sms, invariant, operands)
+    forms = planner.forms_for(layer)
     assert len(forms) < len(FORMS) / 2
     assert all(form.splits <= (1 if invariant else groups) for form in forms)
-    assert isinstance(planner.form_for(1_000_000, n, groups, sms, invariant), Prefill)
+    assert isinstance(planner.form_for(1_000_000, layer), Prefill)
 
 
 def test_a_narrow_layer_splits_k_to_use_the_card():
-    form = planner.form_for(1, 1024, 64, 132, False)
+    form = planner.form_for(1, planner.Layer(1024, 64, 132))
     assert form.clusters(1, 1024) * form.splits >= 64
 
 
 @given(st.integers(1, 30_000), st.integers(1, 128), st.integers(65, 8192))
 def test_those_few_are_nearly_as_good_as_all(n, groups, m):
     def time(form):
-        return cost.microseconds(form, m, n, groups, 132)
+        return cost.microseconds(form, m, n, groups, 132, Operands())
 
     best = min(time(form) for form in FORMS if isinstance(form, Prefill) and form.splits <= groups)
-    assert time(planner.form_for(m, n, groups, 132, False)) <= 1.04 * best
+    assert time(planner.form_for(m, planner.Layer(n, groups, 132))) <= 1.04 * best

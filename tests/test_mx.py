@@ -92,7 +92,7 @@ def test_the_kernel_gives_the_reference_bytes(dtype, rounding, swizzled):
 @needs_compiler
 def test_the_kernel_does_not_spill():
     for dtype, aligned in itertools.product((torch.bfloat16, torch.float32), (True, False)):
-        machine = disassemble(source_for("sm_90a", dtype, True, True, True, False, aligned))
+        machine = disassemble(source_for("sm_90a", dtype, True, True, True, False, aligned, True))
         assert machine.stack_bytes == 0
         assert machine.count(r"F2FP\S*E4M3") == 64
 

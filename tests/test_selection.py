@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.schemes import SCHEMES
+from fp8linear.paths import select_quantizer
+from fp8linear.schemes import FP8_BLOCK, MXFP8, SCHEMES
+
+from .simulator import Simulator, needs_simulator
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -85,6 +88,14 @@ def test_a_forced_path_never_falls_back(monkeypatch):
     monkeypatch.setenv("FP8LINEAR_PATH", "hopper")
     with pytest.raises(fl.Error, match="not on an NVIDIA GPU"):
         fl.BlockFP8Linear.from_linear(torch.nn.Linear(8, 8))
+
+
+@needs_simulator
+def test_a_path_forced_for_one_scheme_lets_the_others_be_quantized(monkeypatch):
+    Simulator(monkeypatch, (10, 0))
+    monkeypatch.setenv("FP8LINEAR_PATH", "cublaslt")
+    chosen = [select_quantizer(scheme, torch.device("cpu")).name for scheme in (MXFP8, FP8_BLOCK)]
+    assert chosen == ["cublaslt", "blackwell"]
 
 
 def test_both_versions_make_the_answer_independent_of_the_environment(monkeypatch):

@@ -1,6 +1,7 @@
 // What both Hopper products are told, and how they read the packed weight.
 //
-// Macros: INPUT, CODE, OUTPUT, BIAS (types); ACCUMULATE; SCALE_ROWS, the weight rows that share a scale (1 or 128).
+// Macros: INPUT, CODE, OUTPUT, BIAS (types); ACCUMULATE; SCALE_ROWS, the weight rows that share a scale (1 or 128);
+// FACTORS, if the scales are followed by one more for each row, which serves all its groups.
 #pragma once
 #include "ptx/copy.cuh"
 #include "ring.cuh"
@@ -44,21 +45,8 @@ struct Problem {
     return token_scales + group * token_scale_group_stride + min(row, tokens.rows - 1) * token_scale_row_stride;
   }
 
+  // A plain copy brings only these. A tile's rows past the end keep whatever shared memory held.
   INLINE int rows_within(int first, int count) const { return max(0, min(count, n - first)); }
-
-  // The bytes that loading these rows brings. Rows past the end keep whatever shared memory held.
-  INLINE u32 weight_bytes(int group, int first, int count) const {
-    return (group < whole_groups ? rows_within(first, count) : count) * GROUP;
-  }
-
-  template <bool MULTICAST>
-  INLINE void load_weights(u8* to, int group, int first, int count, Barrier& barrier, u64 policy, u16 ranks) const {
-    if (group >= whole_groups) {
-      load_box<MULTICAST>(to, tail, 0, first, barrier, ranks);
-    } else if (first < n) {
-      load_bytes<MULTICAST>(to, weights_at(group, first), rows_within(first, count) * GROUP, barrier, policy, ranks);
-    }
-  }
 
   // A warp prefetches these rows of groups `group`, `group + step`, and so on.
   INLINE void prefetch_weights(int group, int step, int first, int count) const {
@@ -68,6 +56,9 @@ struct Problem {
       prefetch_bytes(weights_at(group, first), rows_within(first, count) * GROUP);
     }
   }
+
+  // These go on for a tile's width past the last row.
+  INLINE const float* factors() const { return weight_scales_at(groups, 0); }
 
   INLINE float bias_at(int column) const {
     return [&](auto* values) {
@@ -87,5 +78,12 @@ struct Problem {
 };
 
 constexpr bool HAS_BIAS = !same<BIAS, none>;
+
+// What is stored of a sum.
+INLINE float finished(float sum, float factor, float bias) {
+  if constexpr (FACTORS) sum *= factor;
+  return HAS_BIAS ? sum + bias : sum;
+}
+
 static_assert(SCALE_ROWS == 1 || SCALE_ROWS == GROUP);
 static_assert(!ACCUMULATE || same<OUTPUT, f32>);

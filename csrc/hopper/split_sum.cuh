@@ -41,6 +41,7 @@ struct SplitSum {
         sum = s == 0 ? part : float4{sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
       v[0] = sum.x, v[1] = sum.y, v[2] = sum.z, v[3] = sum.w;
+      if (PARTIES > 2 && QUADS < 8 && q % 2) __syncwarp();  // the decode kernel has no registers to load all at once
     }
     return true;
   }

@@ -1,48 +1,68 @@
-// Writes out one warp's 16 rows of a tile, held as wgmma leaves them, with the bias.
+// Writes out one warp's 16 rows of a tile, held as wgmma leaves them, with their factors and bias.
 #pragma once
 #include "hopper/problem.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/matrix.cuh"
 
-template <int COLUMNS>
-INLINE void add_bias(const Problem& problem, float* values, int first_column) {
+// Of 16 columns.
+INLINE void finish_columns(const Problem& problem, float* values, int first_column) {
+  const int first = first_column + lane_index() % 4 * 2;
+  const float2* pairs = reinterpret_cast<const float2*>(problem.factors() + first);
 #pragma unroll
-  for (int i = 0; HAS_BIAS && i < COLUMNS / 4; ++i) {
-    const float bias = problem.bias_at(first_column + i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
-    values[i / 2 * 4 + i % 2] += bias;
-    values[i / 2 * 4 + i % 2 + 2] += bias;
+  for (int j = 0; (HAS_BIAS || FACTORS) && j < 2; ++j) {
+    const float2 factors = FACTORS ? pairs[4 * j] : float2{};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float& value = values[4 * j + i];
+      value = finished(value, i % 2 ? factors.y : factors.x, problem.bias_at(first + 8 * j + i % 2));
+    }
   }
 }
 
+// Shared memory that a warp may borrow: pieces of 16 rows by 128 bytes, `step` bytes apart. At 0 there is none.
+struct Loan {
+  static constexpr int PIECE = 16 * GROUP;
+  u32 address, step;
+};
+
 // Stages ROUND columns at a time in a warp's own shared memory, as boxes that the copy engine drains while the next
-// tile is multiplied. For 16-bit outputs whose rows are aligned to 16 bytes.
+// tile is multiplied. With a loan that holds all columns, no round waits for the one before.
+// For 16-bit outputs whose rows are aligned to 16 bytes.
 template <int BOX_WIDTH, int ROUND>
 struct Outbox {
-  static constexpr int ROW_BYTES = 2 * BOX_WIDTH, BOXES = ROUND / BOX_WIDTH;
+  static constexpr int ROW_BYTES = 2 * BOX_WIDTH, BYTES = 32 * ROUND;
   static_assert(sizeof(Choose<BOX_WIDTH != 0, OUTPUT, none>) == 2 && ROUND % BOX_WIDTH == 0);
-  u8 boxes[BOXES][16 * ROW_BYTES];
+  u32 own;
 
   template <int COLUMNS>
-  INLINE void store(const Problem& problem, const TensorMap& map, float* values, int first_row, int first_column) {
+  INLINE void store(const Problem& problem, const TensorMap& map, float* values, int first_row, int first_column,
+                    Loan loan) const {
     const int lane = lane_index();
+    auto box_of = [&](int column) {
+      const int byte = column / BOX_WIDTH * 16 * ROW_BYTES;
+      return loan.address ? loan.address + byte / Loan::PIECE * loan.step + byte % Loan::PIECE : own + byte % BYTES;
+    };
 #pragma unroll
     for (int first = 0; first < COLUMNS; first += ROUND) {
-      add_bias<ROUND>(problem, values + first / 2, first_column + first);
-      drain();
 #pragma unroll
-      for (int column = 0; column < ROUND; column += 16) {
-        const float* v = values + (first + column) / 2;
+      for (int column = first; column < first + ROUND; column += 16) {
+        if (column < COLUMNS) finish_columns(problem, values + column / 2, first_column + column);
+      }
+      if (!loan.address) drain();
+#pragma unroll
+      for (int column = first; column < first + ROUND; column += 16) {
+        if (column >= COLUMNS) continue;
+        const float* v = values + column / 2;
         const u32 place = swizzle<ROW_BYTES>(lane % 16 * ROW_BYTES + lane / 16 * 16 + column % BOX_WIDTH * 2);
-        store_matrices(shared_address(boxes[column / BOX_WIDTH]) + place,
-                       {narrow_pair<OUTPUT>(v[0], v[1]), narrow_pair<OUTPUT>(v[2], v[3]),
-                        narrow_pair<OUTPUT>(v[4], v[5]), narrow_pair<OUTPUT>(v[6], v[7])});
+        store_matrices(box_of(column) + place, {narrow_pair<OUTPUT>(v[0], v[1]), narrow_pair<OUTPUT>(v[2], v[3]),
+                                                narrow_pair<OUTPUT>(v[4], v[5]), narrow_pair<OUTPUT>(v[6], v[7])});
       }
       publish_shared();
       __syncwarp();
       if (elect_one()) {
 #pragma unroll
-        for (int box = 0; box < BOXES; ++box) {
-          store_box(map, first_column + first + box * BOX_WIDTH, first_row, boxes[box]);
+        for (int column = first; column < first + ROUND; column += BOX_WIDTH) {
+          if (column < COLUMNS) store_box(map, first_column + column, first_row, box_of(column));
         }
         commit_stores();
       }
@@ -50,7 +70,7 @@ struct Outbox {
   }
 
   // Waits until the boxes may be written again, or the block may exit.
-  INLINE void drain() {
+  INLINE void drain() const {
     wait_for_stores<0>();
     __syncwarp();
   }
@@ -59,11 +79,15 @@ struct Outbox {
 // Without boxes, values go straight from registers: any type and any N. PAIRS promises that N is even.
 template <int ROUND>
 struct Outbox<0, ROUND> {
+  static constexpr int BYTES = 0;
+  u32 own;
+
   template <int COLUMNS>
-  INLINE void store(const Problem& problem, const TensorMap&, float* values, int first_row, int first_column) {
+  INLINE void store(const Problem& problem, const TensorMap&, float* values, int first_row, int first_column,
+                    Loan) const {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; i += 2) {
-      if (i % 8 == 0) add_bias<16>(problem, values + i, first_column + 2 * i);
+      if (i % 8 == 0) finish_columns(problem, values + i, first_column + 2 * i);
       const int row = first_row + lane_index() / 4 + i / 2 % 2 * 8;
       const int column = first_column + i / 4 * 8 + lane_index() % 4 * 2;
       if constexpr (!PAIRS) {
@@ -81,5 +105,5 @@ struct Outbox<0, ROUND> {
     }
   }
 
-  INLINE void drain() {}
+  INLINE void drain() const {}
 };

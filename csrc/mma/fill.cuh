@@ -35,7 +35,7 @@ struct Feed {
     weight_scales = problem.weight_scales + i64(group) * ceil_div(problem.n, SCALE_ROWS) +
                     (work.first_row + work.thread * SCALE_RUN) / SCALE_ROWS;
     token_scales = problem.token_scales + group * problem.token_scale_group_stride +
-                   ((work.first_token + work.thread) >> problem.token_scale_bits) * problem.token_scale_row_stride;
+                   (work.first_token + work.thread * TOKEN_RUN) / TOKEN_SCALE_ROWS * problem.token_scale_row_stride;
   }
 
   INLINE void start(int stage) const {
@@ -86,9 +86,10 @@ struct Feed {
       copy_chunk(int(own_token()) < token_count - token, to, from, outside);
     }
 #pragma unroll
-    for (int first = 0; first < (SCALED_INPUT ? TOKENS : 0); first += CREW) {
-      copy_scale(int(work.thread) < token_count - first, shared_address(ring.token_scales[stage] + first + work.thread),
-                 token_scales + (first >> problem.token_scale_bits) * problem.token_scale_row_stride);
+    for (int first = 0; first < (SCALED_INPUT ? TOKEN_SCALES : 0); first += CREW) {
+      copy_scale(int(work.thread) < ceil_div(token_count, TOKEN_RUN) - first,
+                 shared_address(ring.token_scales[stage] + first + work.thread),
+                 token_scales + first * TOKEN_RUN / TOKEN_SCALE_ROWS * problem.token_scale_row_stride);
     }
   }
 

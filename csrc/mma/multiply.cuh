@@ -60,7 +60,7 @@ struct Multiplier {
     tokens_at = kept(WIDENED ? token_place(work.warp_token + lane / 4, lane % 4 * 4 * sizeof(Token))
                              : token_place(work.warp_token + lane % 8, lane / 8 * 16));
     weight_scales_at = kept((work.warp_row + lane / 4 * RUN) / SCALE_RUN * 4);
-    token_scales_at = kept((work.warp_token + (MX && BLOCK_SCALED ? lane / 4 : lane % 4 * 2)) * 4);
+    token_scales_at = kept((work.warp_token + (MX && BLOCK_SCALED ? lane / 4 : lane % 4 * 2)) / TOKEN_RUN * 4);
   }
 
   INLINE void add_group(const Ring& ring, int stage, int token_stage) {
@@ -70,6 +70,8 @@ struct Multiplier {
       add_runs(stored, ring.weights[stage], ring.tokens[token_stage], ring.token_scales[token_stage]);
       return;
     }
+    float common[1] = {1.0f};  // the scale of all the warp's tokens, if they share one
+    if constexpr (TOKEN_SCALE_ROWS > 1) read(common, ring.token_scales[token_stage], token_scales_at);
 #pragma unroll
     for (int span = 0; span < GROUP / SPAN; ++span) {
       Weights a;
@@ -78,6 +80,7 @@ struct Multiplier {
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {
         scales[i] = MX ? widen_exponent(stored[i / SCALE_RUN], span) : __uint_as_float(stored[i / SCALE_RUN]);
+        if constexpr (TOKEN_SCALE_ROWS > 1) scales[i] *= common[0];
       }
       add_span(a, scales, ring.tokens[token_stage], ring.token_scales[token_stage], span * SPAN);
     }
@@ -136,7 +139,7 @@ struct Multiplier {
     };
     auto load_scales = [&](int round) {
 #pragma unroll
-      for (int j = 0; j < BATCH * HAS_TOKEN_SCALES; ++j) {
+      for (int j = 0; j < BATCH * OWN_TOKEN_SCALES; ++j) {
         read(scales[j], token_scales + 8 * (round * BATCH + j), token_scales_at);
       }
     };
@@ -180,7 +183,7 @@ struct Multiplier {
       const int row = i / 2, e = i % 2;
       const float sum = sum_value(sums[i / 4][i % 4]);
       float& total = totals[2 * tile + e][row];
-      if constexpr (!HAS_TOKEN_SCALES) {
+      if constexpr (!OWN_TOKEN_SCALES) {
         total = fmaf(sum, weight_scales[row], total);
       } else if constexpr (SCALE_RUN == 1) {  // products of the scales would not be shared, and would take registers
         total = fmaf(sum * weight_scales[row], token_scales[e], total);

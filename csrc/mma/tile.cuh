@@ -2,7 +2,8 @@
 #pragma once
 #include "mma/problem.cuh"
 
-constexpr bool FUSED = !WIDENED && !SCALED_INPUT, HAS_TOKEN_SCALES = FUSED || SCALED_INPUT;
+constexpr bool FUSED = !WIDENED && !SCALED_INPUT;
+constexpr bool OWN_TOKEN_SCALES = (FUSED || SCALED_INPUT) && TOKEN_SCALE_ROWS == 1;  // each token has its own
 constexpr bool MX_TOKENS = MX && !WIDENED;
 using Token = Choose<WIDENED, INPUT, CODE>;  // as shared memory holds it
 constexpr int TOKEN_BYTES = GROUP * sizeof(Token);
@@ -12,6 +13,8 @@ constexpr int WARP_ROWS = 8 * RUN, WARP_TOKENS = 8 * TOKEN_TILES;
 constexpr int ROWS = ROW_WARPS * WARP_ROWS, TOKENS = TOKEN_WARPS * WARP_TOKENS;
 constexpr int CREW_WARPS = ROW_WARPS * TOKEN_WARPS, CREW = 32 * CREW_WARPS, THREADS = SPLITS * CREW;
 constexpr int SCALE_RUN = least(WARP_ROWS, SCALE_ROWS), WEIGHT_SCALES = ROWS / SCALE_RUN;
+constexpr int TOKEN_RUN = least(WARP_TOKENS, TOKEN_SCALE_ROWS), TOKEN_SCALES = TOKENS / TOKEN_RUN;
+static_assert(TOKEN_SCALE_ROWS % TOKEN_RUN == 0);
 static_assert((RUN & (RUN - 1)) == 0 && (CREW & (CREW - 1)) == 0, "places are worked out by XOR");
 static_assert(SCALE_ROWS == 1 || (SCALE_ROWS == GROUP && !MX));
 

@@ -5,13 +5,13 @@
 // Values read from shared memory that the copy engine may overwrite once a barrier is told so.
 //
 // An arrival does not wait for the thread's earlier loads, and those can queue behind other warps' global loads for
-// longer than a copy takes. So the arrival's address is made to depend on the values, through a zero that the
-// compiler cannot see: grids here have no third dimension.
+// longer than a copy takes. So the arrival's address is made to depend on the values.
 struct Reads {
+  u32 mask = hidden_zero();
   u32 bits = 0;
 
   INLINE void add(float value) { bits |= __float_as_uint(value); }
-  INLINE u32 zero() const { return bits & blockIdx.z; }
+  INLINE u32 zero() const { return bits & mask; }
 };
 
 struct Barrier {

@@ -46,9 +46,9 @@ INLINE void load_box(void* to, const TensorMap& map, int column, int row, Barrie
 }
 
 // What lies outside the tensor is not written.
-INLINE void store_box(const TensorMap& map, int column, int row, const void* from) {
+INLINE void store_box(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               ::"l"(&map), "r"(column), "r"(row), "r"(shared_address(from))
+               ::"l"(&map), "r"(column), "r"(row), "r"(from)
                : "memory");
 }
 

@@ -39,7 +39,8 @@ INLINE void pin(T (&d)[COUNT]) {
 // operands come first, marked as written although they are not, so that their numbers do not depend on the width.
 #define SLOTS_8 "%3, %4, %5, %6"
 #define SLOTS_16 SLOTS_8 ", %7, %8, %9, %10"
-#define SLOTS_32 SLOTS_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
+#define SLOTS_24 SLOTS_16 ", %11, %12, %13, %14"
+#define SLOTS_32 SLOTS_24 ", %15, %16, %17, %18"
 #define SLOTS_48 SLOTS_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
 #define SLOTS_64 SLOTS_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
 #define SLOTS_80 SLOTS_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
@@ -54,6 +55,7 @@ INLINE void pin(T (&d)[COUNT]) {
 #define EIGHT(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define SUMS_8(C) C(d[0]), C(d[1]), C(d[2]), C(d[3])
 #define SUMS_16(C) SUMS_8(C), C(d[4]), C(d[5]), C(d[6]), C(d[7])
+#define SUMS_24(C) SUMS_16(C), C(d[8]), C(d[9]), C(d[10]), C(d[11])
 #define SUMS_32(C) SUMS_16(C), EIGHT(C, 8)
 #define SUMS_48(C) SUMS_32(C), EIGHT(C, 16)
 #define SUMS_64(C) SUMS_48(C), EIGHT(C, 24)
@@ -77,5 +79,5 @@ INLINE void pin(T (&d)[COUNT]) {
   INLINE void wgmma(float (&d)[N / 2], u32 a, u32 b, int add) { WGMMA(N, "f32.e4m3.e4m3", "+f", ", 1, 1"); }  \
   INLINE void wgmma(int (&d)[N / 2], u32 a, u32 b, int add) { WGMMA(N, "s32.s8.s8", "+r", ""); }
 
-DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(96)
-DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144) DEFINE_WGMMA(160) DEFINE_WGMMA(192)
+DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(24) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(80)
+DEFINE_WGMMA(96) DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144) DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -53,6 +53,19 @@ def parse_layout(key: str) -> Layout:
     return Layout(path, SCHEMES[scheme], n, k, (height, width), offset, bool(batch_invariant), (before, after))
 
 
+Fused = Literal["gate", "norm", None]
+"""The step before a layer that the kernel which quantizes its input also does."""
+
+
+class Norm(NamedTuple):
+    """Tokens are added to `residual` and written to `sum`; the layer's input is the RMS norm of that."""
+
+    residual: torch.Tensor
+    sum: torch.Tensor
+    gains: torch.Tensor
+    epsilon: float
+
+
 class Signature(NamedTuple):
     """The types of a product. `input` is an 8-bit type when the caller has quantized the tokens."""
 
@@ -60,6 +73,8 @@ class Signature(NamedTuple):
     output: torch.dtype
     bias: torch.dtype | None = None
     accumulate: bool = False
+    scale_rows: int = 1  # tokens that share a scale, if they arrive as codes
+    fused: Fused = None
 
 
 class Product(ABC):
@@ -76,6 +91,18 @@ class Product(ABC):
         self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         """Write or add the product of the quantized tokens `x`, 1×128 or 128×128, to the contiguous `out`, M×N."""
+
+    def linear_fused(
+        self,
+        x: torch.Tensor,
+        norm: Norm | None,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        """`linear` after the signature's fused step, where the path `fuses`. Inputs are contiguous and aligned."""
+        raise NotImplementedError
 
     def prepare(self) -> None:  # noqa: B027
         """Compile whatever any number of tokens would need."""
@@ -112,6 +139,10 @@ class Path(ABC):
 
     def folds(self, scheme: Scheme) -> bool:
         """Whether this path can hold a weight of `scheme` only as `adapt` returns it."""
+        return False
+
+    def fuses(self, layout: Layout) -> bool:
+        """Whether its products of this layout have `linear_fused`."""
         return False
 
     def adapt(self, weight: Quantized) -> Quantized:

@@ -62,8 +62,9 @@ class _CublasLtProduct(Product):
         if self._signature.input.itemsize == 1:
             self._exact.prepare()
         else:
-            source = mx_quantizer.source_for(self._target, self._signature.input, True, False, True, True, True)
-            driver.load([source], self._index, wants_l1=True)
+            kernel = self._target, self._signature.input, True, False, True, True, True
+            sources = [mx_quantizer.source_for(*kernel, streaming) for streaming in (False, True)]
+            driver.load(sources, self._index, wants_l1=True)
 
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor

@@ -29,10 +29,17 @@ def unswizzle(scales: torch.Tensor, lines: int, runs: int) -> torch.Tensor:
 
 
 def source_for(
-    target: str, dtype: torch.dtype, rows: bool, columns: bool, round_up: bool, swizzled: bool, aligned: bool
+    target: str,
+    dtype: torch.dtype,
+    rows: bool,
+    columns: bool,
+    round_up: bool,
+    swizzled: bool,
+    aligned: bool,
+    streaming: bool,
 ) -> Source:
     flags = {"BY_ROWS": rows, "BY_COLUMNS": columns, "ROUND_UP": round_up, "SWIZZLED": swizzled, "ALIGNED": aligned}
-    return Source.of("quantize_mx", target, {"INPUT": C_TYPES[dtype], **flags})
+    return Source.of("quantize_mx", target, {"INPUT": C_TYPES[dtype], "STREAMING": streaming, **flags})
 
 
 def quantize(
@@ -51,7 +58,9 @@ def quantize(
             scales = x.new_empty((512 * tiles,) if swizzled else (lines, ceil_div(length, _RUN)), dtype=torch.uint8)
         results.append((codes, scales) if wanted else None)
         fields += (codes.data_ptr(), scales.data_ptr(), lines, length) if wanted else (0, 0, lines, length)
-    source = source_for(target, x.dtype, rows, columns, round_up, swizzled, aligned)
+    # Streaming leaves a small result in L2, and with two large ones it leaves the scales there until they are whole.
+    streaming = (rows and columns) or 2 * x.numel() <= torch.cuda.get_device_properties(x.device.index).L2_cache_size
+    source = source_for(target, x.dtype, rows, columns, round_up, swizzled, aligned, streaming)
     (kernel,) = driver.load([source], x.device.index, wants_l1=True)
     driver.Launch(kernel, (tiles, 1), _THREADS, dependent=target != "sm_89")(
         _ARGUMENTS.pack(x.data_ptr(), stride, *fields)

@@ -1,4 +1,4 @@
-"""Launches csrc/quantize_tokens.cu, and readies tokens for any kernel that reads them."""
+"""Launches csrc/quantize_tokens.cu and csrc/quantize_normed.cu, and readies tokens for any kernel that reads them."""
 
 import struct
 
@@ -7,7 +7,8 @@ import torch
 from ..cuda import driver
 from ..cuda.compiler import Source
 from ..quantized import Quantized
-from ..schemes import GROUP, ceil_div
+from ..schemes import GROUP, ceil_div, round_up
+from .base import Fused, Norm
 
 C_TYPES = {
     torch.bfloat16: "bf16",
@@ -19,8 +20,12 @@ C_TYPES = {
 }
 TOKENS_FORMAT = "Pq3i4x"  # struct Tokens: address, stride, rows, columns, offset
 
-_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")
-_WARPS, _TOKENS_A_WARP = 8, 4
+_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")  # csrc/token_codes.cuh
+_NORM = struct.Struct("PPPf4x")
+_WARPS, _TOKENS_A_WARP, _GROUP_LANES = 8, 4, 8
+
+WIDEST_NORM = 1024 // _GROUP_LANES * GROUP
+"""What the largest block holds."""
 
 
 def is_aligned(k: int, offset: int) -> bool:
@@ -39,6 +44,11 @@ def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]
     return x, stride
 
 
+def norm_arguments(norm: Norm) -> bytes:
+    """What follows `Quantizer.arguments` for the kernel that norms."""
+    return _NORM.pack(norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr(), norm.epsilon)
+
+
 class Quantizer:
     """Quantizes tokens of one type and width on one device."""
 
@@ -53,9 +63,10 @@ class Quantizer:
         rotated: bool = False,
         dependent: bool = True,
         mx: bool = False,
+        fused: Fused = None,
     ) -> None:
         """With `mx`, each scale that a launch writes is a word of four exponents."""
-        self._rotated, self._dependent = rotated, dependent
+        self._rotated, self._dependent, self._fused = rotated, dependent, fused
         self._code, self._k, self._offset, self._index = code, k, offset, index
         self._groups = ceil_div(offset + k, GROUP)
         defines: dict[str, int | str] = {
@@ -64,12 +75,15 @@ class Quantizer:
             "ALIGNED": is_aligned(k, offset),
             "ROTATED": rotated,
             "MX": mx,
+            "GATED": fused == "gate",
             "WARPS": _WARPS,
         }
-        self.source = Source.of("quantize_tokens", target, defines)
+        self.source = Source.of("quantize_normed" if fused == "norm" else "quantize_tokens", target, defines)
 
     def launch_for(self, m: int) -> driver.Launch:
         (kernel,) = driver.load([self.source], self._index)
+        if self._fused == "norm":
+            return driver.Launch(kernel, (m, 1), round_up(_GROUP_LANES * self._groups, 32), dependent=self._dependent)
         jobs = ceil_div(m, _TOKENS_A_WARP) * self._groups
         return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=self._dependent)
 

@@ -65,6 +65,14 @@ def select_path(
     return choice.best() if path == "auto" else choice.forced(PATHS[path])
 
 
+def select_quantizer(scheme: Scheme, device: torch.device) -> Selection:
+    """The path whose kernels quantize to `scheme`. One that is forced for other schemes' layers is passed over."""
+    forced, capability = PATHS.get(os.environ.get("FP8LINEAR_PATH", "")), capability_of(device)
+    if forced and capability and forced.refusal(scheme, capability, compiler.version()):
+        return _Choice(scheme, capability, compiler.version(), resolve(device)).best()
+    return select_path(scheme, device=device)
+
+
 @dataclass
 class _Choice:
     scheme: Scheme

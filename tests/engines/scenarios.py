@@ -24,6 +24,7 @@ class Scenario:
     bound: float = 0.03
     logged: str = ""  # what the plugin's log line must also say
     adapter: bool = False
+    fused: bool = True  # on Hopper, if it is compiled: our kernels do the norms and gates
 
     @property
     def path(self) -> str:
@@ -55,7 +56,10 @@ SCENARIOS = {
     "on_load": Scenario(partial(random_model, config=RAGGED_LLAMA)),
     "fp16": Scenario(partial(random_quantized_model, config=LLAMA | {"dtype": "float16"})),
     "fused_inputs": Scenario(
-        _llama, {"hf-overrides": {"fp8linear": {"fuse_inputs": ["*"]}}}, logged="8 take inputs quantized by vLLM"
+        _llama,
+        {"hf-overrides": {"fp8linear": {"fuse_inputs": ["*"]}}},
+        logged="8 take inputs quantized by vLLM",
+        fused=False,
     ),
     "lora": Scenario(_llama, _EAGER | {"enable-lora": True, "max-lora-rank": 8}, adapter=True),
     "batch_invariant": Scenario(_llama, _EAGER, {"VLLM_BATCH_INVARIANT": "1"}),

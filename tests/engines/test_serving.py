@@ -48,6 +48,8 @@ def test_serves_like_the_reference_path(engine, show):
     if "enforce-eager" not in scenario.flags:
         assert "Dynamo bytecode transform" in log, engine.tail
         assert "Graph capturing finished" in log, engine.tail
+        if "on path hopper" in lines[0]:
+            assert bool(re.search(r"of one graph: [1-9]\d* norms, [1-9]\d* gates", log)) == scenario.fused, engine.tail
 
     assert engine.alone[0] == engine.alone[1], "a repeated request got other bits"
 

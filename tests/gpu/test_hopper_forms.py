@@ -6,7 +6,7 @@ import torch
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
-from fp8linear.paths import Signature
+from fp8linear.paths import PATHS, Signature
 from fp8linear.paths.hopper.forms import FORMS, Decode, Prefill
 from fp8linear.paths.hopper.product import HopperProduct, source_of
 
@@ -29,7 +29,7 @@ def check_forms(forms, weight, tokens, dtype, bias):
             x, guarded = uneven(m, layout.k, "cuda", dtype), Guarded(m, layout.n, dtype, "cuda")
             HopperProduct(layout, signature, x.device.index, form).linear(x, codes, scales, bias, guarded.out)
             try:
-                assert_product(guarded.out, x, weight, bias)
+                assert_product(guarded.out, x, weight, bias, path="hopper")
                 guarded.assert_intact()
             except AssertionError as error:
                 error.add_note(f"{form} with {m} tokens")
@@ -41,11 +41,12 @@ def check_forms(forms, weight, tokens, dtype, bias):
     [
         ("fp8-block", (128, 128), 584, 4304, torch.bfloat16, False),
         ("fp8-block", (1, 128), 584, 2344, torch.float16, True),
+        ("mxfp8", (1, 32), 584, 1104, torch.bfloat16, True),
         ("int8-block", (128, 128), 333, 1101, torch.float32, True),
     ],
 )
 def test_ragged_edges(scheme, block, n, k, dtype, has_bias):
-    weight = fl.quantize(uneven(n, k, "cuda"), scheme, block=block)
+    weight = PATHS["hopper"].adapt(fl.quantize(uneven(n, k, "cuda"), scheme, block=block))
     bias = torch.randn(n, device="cuda", dtype=dtype) if has_bias else None
     check_forms(FORMS, weight, (5, 301), dtype, bias)
 

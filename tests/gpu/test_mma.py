@@ -154,3 +154,18 @@ def test_every_form_on_ragged_edges(path, scheme, block, n, k, dtype):
             except AssertionError as error:
                 error.add_note(f"{form} with {m} tokens")
                 raise
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, 128)])
+@pytest.mark.parametrize("widened", [False, True])
+def test_every_form_with_a_scale_for_128_tokens(block, widened):
+    path, chip = "weight-only" if widened else "ampere", Chip.of(torch.cuda.current_device())
+    weight = fl.quantize(uneven(333, 1104, "cuda"), "int8-block", block=block)
+    x = fl.quantize(uneven(301, 1104, "cuda"), "int8-block")
+    codes, scales, layout = ops.pack(weight, path=path)
+    signature = Signature(torch.int8, torch.float32, scale_rows=128)
+    bind = partial(MmaProduct, layout, signature, widened, chip, codes.device.index)
+    for form in forms_of(chip, bind().operands):
+        out = scales.new_full((301, 333), float("nan"))
+        bind(form).linear_quantized(x, codes, scales, None, out)
+        assert_product(out, x, weight, path=path)

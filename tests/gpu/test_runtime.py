@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8linear as fl
+from fp8linear import fusion, ops
 from fp8linear.cuda import compiler
 
 from ..oracle import assert_product, uneven
@@ -52,10 +53,26 @@ def test_a_captured_graph_sees_reloaded_weights():
         assert torch.equal(y, other(x))
 
 
+def fused_block(width):
+    """A norm and a gated pair of layers, in four kernels."""
+    packed = [ops.pack(fl.quantize(uneven(n, width, "cuda") / width**0.5, "fp8-block")) for n in (2 * width, width)]
+    up, down = ((codes, scales, None, layout.key) for codes, scales, layout in packed)
+    if not fusion.can_fuse("norm", up[-1], torch.bfloat16):
+        pytest.skip("this path fuses nothing")
+    gains = torch.ones(width, device="cuda", dtype=torch.bfloat16)
+
+    def block(x):
+        y, _ = torch.ops.fp8linear.norm_linear(x, x, gains, 1e-6, *up)
+        return torch.ops.fp8linear.gate_linear(y, *down)
+
+    return block
+
+
 @pytest.mark.parametrize("m", [1, 16, 64, 256, 2048])
-def test_a_chain_of_dependent_layers(m):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_chain_of_dependent_layers(m, fused):
     """Each kernel starts before the last has finished, and the allocator hands it the last one's memory."""
-    layers, x = [make(2048, 2048) for _ in range(12)], uneven(m, 2048, "cuda")
+    layers, x = [fused_block(2048) if fused else make(2048, 2048) for _ in range(12)], uneven(m, 2048, "cuda")
 
     def chain(pause):
         y = x

@@ -100,7 +100,7 @@ class Simulator:
         self.capability, self.sms, self.launched = capability, sms, []
         self._folder = _folder_of(tuple(files.items()))
         _runtime()
-        properties = SimpleNamespace(name="simulator", multi_processor_count=sms)
+        properties = SimpleNamespace(name="simulator", multi_processor_count=sms, L2_cache_size=2**16)
         stand_ins = {"capability_of": lambda _: capability, "resolve": lambda _: torch.device("cpu"), "identify": str}
         for name, module in list(sys.modules.items()):
             for function in filter(vars(module).__contains__, stand_ins) if name.startswith("fp8linear.") else ():
@@ -113,7 +113,7 @@ class Simulator:
         monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
         for name in ("load", "Launch", "tensor_map"):
             monkeypatch.setattr(driver, name, getattr(self, f"_{name.lower()}"))
-        for owner, name in ((ops, "_bind"), (Chip, "of"), (product, "_prefill_maps")):  # they remember the device
+        for owner, name in ((ops, "bind"), (Chip, "of"), (product, "_prefill_maps")):  # they remember the device
             monkeypatch.setattr(owner, name, cache(getattr(owner, name).__wrapped__))
 
     def _load(self, sources, index, wants_l1=False):

@@ -17,7 +17,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 namespace sim {
 
 // Of the running thread.
-extern uint3 thread_index, block_index, grid_size;
+extern uint3 thread_index, block_index, block_size, grid_size;
 extern u8* block_shared;
 
 [[noreturn]] void fault(const char* what);
@@ -70,9 +70,11 @@ void wgmma(Type type, int columns, void* d, u32 a, u32 b, bool add);
 #define __maxnreg__(...)
 #define threadIdx sim::thread_index
 #define blockIdx sim::block_index
+#define blockDim sim::block_size
 #define gridDim sim::grid_size
 #define fmaf __builtin_fmaf
 #define fabsf __builtin_fabsf
+#define __expf __builtin_expf
 #define ldexpf __builtin_ldexpf
 
 template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
@@ -82,6 +84,8 @@ inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value);
 inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float value) { return 1 / __builtin_sqrtf(value); }
 inline int __clz(int value) { return value ? __builtin_clz(value) : 32; }
 inline u32 __byte_perm(u32 low, u32 high, u32 selectors) { return sim::permute(low, high, selectors & 0x7777); }
 inline u64 __cvta_generic_to_shared(const void* pointer) { return sim::address_of(pointer); }
@@ -91,6 +95,9 @@ inline void __syncthreads() { sim::sync_block(0, 0); }
 inline void __nanosleep(u32) { sim::sleep(); }
 inline void __trap() { sim::fault("the kernel trapped"); }
 #define clock() 0
+
+template <class T> T __ldcs(const T* from) { return *from; }
+template <class T> void __stcs(T* to, T value) { *to = value; }
 
 template <class T>
 T __shfl_sync(u32, T value, int lane) {

@@ -13,7 +13,7 @@
 
 namespace sim {
 
-uint3 thread_index, block_index, grid_size;
+uint3 thread_index, block_index, block_size, grid_size;
 u8* block_shared;
 
 namespace {
@@ -227,7 +227,7 @@ void arrive_after_copies(u32 barrier) {
 extern "C" const char* launch(void (*entry)(const void*), const void* packed, u32 width, u32 height, u32 threads,
                               u32 bytes, u32 ranks) {
   kernel = entry, arguments = packed, shared_bytes = bytes, cluster_threads = ranks * threads;
-  grid_size = {width, height, 1}, failure = nullptr;
+  block_size = {threads, 1, 1}, grid_size = {width, height, 1}, failure = nullptr;
   if (threads % 32 || threads > 1024 || ranks > MOST_RANKS || width % ranks) return "the launch is invalid";
   chance.seed();
   const auto stacks = std::make_unique_for_overwrite<u8[]>(u64(cluster_threads) * STACK_BYTES);

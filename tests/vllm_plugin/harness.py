@@ -54,7 +54,15 @@ def process_group(store, rank=0, size=1):
 
 
 def engine_config(
-    folder, options=None, *, flag="fp8linear", load_format="auto", extra=None, attention=None, **settings
+    folder,
+    options=None,
+    *,
+    flag="fp8linear",
+    load_format="auto",
+    extra=None,
+    attention=None,
+    compiled=False,
+    **settings,
 ):
     """What `vllm serve FOLDER --quantization FLAG` would configure, but for the CPU."""
     overrides = {} if options is None else {"fp8linear": options}
@@ -64,7 +72,9 @@ def engine_config(
         device_config=DeviceConfig("cpu"),
         attention_config=AttentionConfig(**attention or {}),
         load_config=LoadConfig(load_format=load_format, model_loader_extra_config=extra or {}, use_tqdm_on_load=False),
-        compilation_config=CompilationConfig(mode=0, custom_ops=["none", "-quant_fp8"]),
+        compilation_config=CompilationConfig(
+            mode=3 if compiled else 0, backend="inductor", compile_sizes=[], custom_ops=["none", "-quant_fp8"]
+        ),
     )
 
 

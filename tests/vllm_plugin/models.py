@@ -15,6 +15,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from fp8linear.integrations.vllm.methods import PackedMethod
 
+from ..engines.oracle import Answer
 from .harness import engine_config
 
 CPU_ONLY = pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, tests/engines runs these models")
@@ -44,6 +45,15 @@ def load(folder, options=None, **settings):
     config = engine_config(folder, options, **settings)
     with set_current_vllm_config(config):
         return get_model(vllm_config=config)
+
+
+@torch.no_grad()
+def answer(model, length=96):
+    tokens = torch.randint(256, (length,))
+    logits = model.compute_logits(model(tokens[:-1], torch.arange(length - 1)))
+    values, candidates = logits.float().log_softmax(-1).topk(16)
+    steps = [dict(zip(*step, strict=True)) for step in zip(candidates.tolist(), values.tolist(), strict=True)]
+    return Answer(tokens.tolist(), length // 2, steps)
 
 
 def load_with_experts(folder, options=None, **settings):

@@ -12,22 +12,13 @@ from fp8linear.integrations.vllm.methods import PackedMethod
 
 from ..engines import checkpoints
 from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, LLAMA, QWEN3_MOE
-from ..engines.oracle import Answer, Oracle
+from ..engines.oracle import Oracle
 from ..engines.scenarios import SCENARIOS
 from .harness import engine_config
-from .models import CPU_ONLY, load, load_with_experts, pretend
+from .models import CPU_ONLY, answer, load, load_with_experts, pretend
 from .pieces import held_by
 
 pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
-
-
-@torch.no_grad()
-def answer(model, length=96):
-    tokens = torch.randint(256, (length,))
-    logits = model.compute_logits(model(tokens[:-1], torch.arange(length - 1)))
-    values, candidates = logits.float().log_softmax(-1).topk(16)
-    steps = [dict(zip(*step, strict=True)) for step in zip(candidates.tolist(), values.tolist(), strict=True)]
-    return Answer(tokens.tolist(), length // 2, steps)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "smollm2", "ragged", "on_load", "fp16", "fused_inputs"])

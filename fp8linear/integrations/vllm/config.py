@@ -141,8 +141,10 @@ class PluginConfig(QuantizationConfig):
             return method
 
     def _linear_method(self, prefix: str) -> Any:
+        from vllm.config import get_current_vllm_config
         from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
+        from . import fusion
         from .methods import CheckedUnquantizedMethod, CheckpointMethod, OnLoadMethod
 
         parts = parts_of(prefix, self.packed_modules_mapping)
@@ -155,6 +157,8 @@ class PluginConfig(QuantizationConfig):
         (choice,) = choices
         if choice is None or self._model_skips(prefix):
             return UnquantizedLinearMethod() if self.dialect is None else CheckedUnquantizedMethod()
+        if self.options.fuse_steps:
+            fusion.install(get_current_vllm_config().compilation_config)
         fuse_input = self.renames.match(self.options.fuse_inputs, [prefix, *parts])
         if isinstance(choice, Scheme):
             return OnLoadMethod(self.options.path, fuse_input, self.report, parts, choice)

@@ -19,13 +19,15 @@ class Options(BaseModel):
     ignore: tuple[str, ...] = ()  # layers to leave unquantized
     path: str = "auto"
     fuse_inputs: tuple[str, ...] = ()  # layers whose input vLLM's norm or activation kernel quantizes
+    fuse_steps: bool = True  # our quantizer also does the norm or the gate before a layer
 
 
 def read_options(hf_config: Any) -> Options:
     """The options that vLLM has put on the model's config, checked."""
     given = getattr(hf_config, NAME, None)
     with about(f'--hf-overrides "{NAME}"'):
-        cure = "pass an object with any of scheme and path (strings), ignore and fuse_inputs (lists of strings)"
+        cure = "pass an object with any of scheme and path (strings), ignore and fuse_inputs (lists of strings), "
+        cure += "and fuse_steps (true or false)"
         options = validate(Options, {} if given is None else given, cure)
         if options.scheme is not None:
             get_scheme(options.scheme)

@@ -1,13 +1,15 @@
 """H100 and H200: `wgmma` on FP8 or INT8 codes, promoted to FP32 after every 128 of K."""
 
+from dataclasses import replace
+
 import torch
 
 from ... import folding
 from ...quantized import Quantized
-from ...schemes import MXFP8, Scheme
+from ...schemes import FP8_BLOCK, MXFP8, Scheme
 from .. import packing
 from ..base import Layout, Path, Product, Signature, Version, compiler_refusal
-from ..quantizer import Quantizer
+from ..quantizer import Quantizer, is_aligned
 from . import weight_scales
 from .product import TARGET, HopperProduct
 
@@ -29,14 +31,25 @@ class HopperPath(Path):
     def folds(self, scheme: Scheme) -> bool:
         return scheme == MXFP8
 
+    def fuses(self, layout: Layout) -> bool:
+        whole = not layout.offset and layout.inputs == layout.k
+        return whole and is_aligned(layout.k, layout.offset)
+
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
-        codes, scales = packing.pack(folding.as_blockwise(weight) if self.folds(weight.scheme) else weight)
-        return codes, weight_scales.spread(scales, weight.shape[0], weight.block[0])
+        factors = None
+        if self.folds(weight.scheme):
+            weight, factors = folding.as_factors(weight)
+        codes, scales = packing.pack(weight)
+        scales = weight_scales.spread(scales, weight.shape[0], weight.block[0])
+        return codes, scales if factors is None else weight_scales.join_factors(scales, factors)
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+        n = layout.n
         if self.folds(layout.scheme):
-            return folding.from_blockwise(self.unpack(layout.blockwise, codes, scales))
-        return packing.unpack(layout, codes, weight_scales.gather(scales, layout.n, layout.block[0]))
+            blocks = replace(layout, scheme=FP8_BLOCK, block=FP8_BLOCK.block)
+            scales, factors = weight_scales.split_factors(scales, n)
+            return folding.from_factors(self.unpack(blocks, codes, scales), factors)
+        return packing.unpack(layout, codes, weight_scales.gather(scales, n, layout.block[0]))
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
         return HopperProduct(layout, signature, device.index)

@@ -1,20 +1,23 @@
 """How long a form takes, in microseconds, from its traffic and its arithmetic.
 
-The rates were fitted to timings of all forms on an H100. They only rank forms, so another card's need not match.
+The rates were fitted to timings of the forms on an H100, so as to pick the fastest. They only rank forms, so another
+card's need not match.
 """
 
 from math import gcd
 
 from ...schemes import GROUP, ceil_div
-from .forms import Decode, Form, Prefill
+from .forms import Decode, Form, Operands, Prefill
 
 _DRAM_BYTES = 3.15e6  # a microsecond
 
 
-def microseconds(form: Form, m: int, n: int, groups: int, sms: int) -> float:
+def microseconds(form: Form, m: int, n: int, groups: int, sms: int, operands: Operands) -> float:
     if form.cluster > 2:
         sms = sms * 10 // 11  # a cluster lies within one GPC, and large ones leave some of each GPC's SMs over
-    return _decode(form, m, n, groups, sms) if isinstance(form, Decode) else _prefill(form, m, n, groups, sms)
+    if isinstance(form, Decode):
+        return _decode(form, m, n, groups, sms, operands)
+    return _prefill(form, m, n, groups, sms, operands)
 
 
 def _slowest(sharpness: int, *times: float) -> float:
@@ -22,34 +25,40 @@ def _slowest(sharpness: int, *times: float) -> float:
     return sum(time**sharpness for time in times) ** (1 / sharpness)
 
 
-def _decode(form: Decode, m: int, n: int, groups: int, sms: int) -> float:
+def _decode(form: Decode, m: int, n: int, groups: int, sms: int, operands: Operands) -> float:
     blocks = form.clusters(m, n) * form.cluster
     waves, crowd = ceil_div(blocks, sms * form.blocks_an_sm), ceil_div(blocks, sms)
-    latency = 0.143 * waves  # of one group in one block
-    throughput = (0.094 * form.slabs + 0.005 * form.tokens) * crowd  # of the blocks that share an SM
+    quantizing = form.tokens * (1.81 if operands.rotated and not operands.quantized else 1)
+    latency = _slowest(4, 0.123, 0.0476 * quantizing / form.token_warps) * waves  # of one group in one block
+    throughput = (0.101 * form.slabs + 0.00577 * quantizing) * crowd  # of the blocks that share an SM
     loop = ceil_div(groups, form.splits) * _slowest(3, latency, throughput)
-    start = 0.69 + 1.8 * (waves - 1) + 0.5 * blocks / sms
-    epilogue = 0.32 * (form.splits > 1) + 0.026 * form.tokens * form.slabs
-    reads = 1 + 0.56 * (ceil_div(m, form.tokens) - 1) + 0.1 * (form.splits > 2)  # further tiles of tokens hit L2
-    return _slowest(4, reads * n * groups * GROUP / _DRAM_BYTES, start + loop + epilogue)
+    start = 0.84 + 0.433 * (waves - 1) + 0.569 * blocks / sms
+    epilogue = 0.145 * (form.splits > 1) + 0.0205 * form.tokens * form.slabs
+    reads = 1 + 0.509 * (ceil_div(m, form.tokens) - 1)  # further tiles of tokens hit L2
+    reads += 0.0945 * (form.splits > 2) + 0.0544 * (waves > 1)
+    quantize = 0.86 * operands.quantized  # a launch that this kernel would otherwise save
+    return quantize + _slowest(4, reads * n * groups * GROUP / _DRAM_BYTES, start + loop + epilogue)
 
 
-def _prefill(form: Prefill, m: int, n: int, groups: int, sms: int) -> float:
+def _prefill(form: Prefill, m: int, n: int, groups: int, sms: int, operands: Operands) -> float:
     rows, columns = form.tile
-    area = rows * columns / (64 * 128)
-    clusters = form.clusters(m, n)
+    area, width = rows * columns / (64 * 128), columns // form.passes
+    clusters, down = form.clusters(m, n), ceil_div(m, rows)
     waves = ceil_div(clusters, max(1, sms // form.cluster))
     busy = clusters * form.cluster / waves / sms
+    weight_reads = ceil_div(down, form.sharers)
 
-    latency = 0.185 * form.passes
-    scale_runs = columns // gcd(columns, GROUP)  # each costs two more multiplications a group
-    tensor_cores = 0.169 * area * (1 + 0.02 * max(0, scale_runs - 3))
-    into_sm = (0.138 * rows + 0.166 * columns) / 128
-    from_l2 = (0.071 * rows + 0.364 * columns / form.sharers) / 128 * busy  # reads of the same tokens merge
+    latency = 0.0978 * form.passes + 0.105 * columns / 128 * (1 + 0.543 * (operands.int8 + operands.row_scales))
+    scale_runs = width // gcd(width, GROUP)  # each costs two more multiplications a group
+    scaling = 0.165 * operands.int8 + (0.276 if operands.row_scales else 0.0629 * max(0, scale_runs - 3))
+    tensor_cores = 0.17 * area * (1 + scaling) * (0.835 + 0.165 * busy)  # idle SMs leave the others a higher clock
+    into_sm = (0.258 * min(rows, m) + 0.0864 * columns) / 128
+    from_l2 = 0.429 * columns / 128 * weight_reads / down * busy  # reads of the same tokens merge
     loop = ceil_div(groups, form.splits) * _slowest(8, latency, tensor_cores, into_sm, from_l2)
 
-    epilogue = 0.29 * area + (0.67 + 0.29 * area) * (form.splits > 1) + 0.59 * (form.splits > 2)
-    quantize = 2.7 + 1.04e-6 * m * groups * GROUP
-    dram = max(0, n * groups * GROUP - 1.7e6) / _DRAM_BYTES  # the rest arrives while the tokens are quantized
-    dram *= 1.036 if form.sharers == 1 and m > 64 else 1
-    return quantize + epilogue + _slowest(4, dram, waves * loop + (waves - 1) * (epilogue + 1.03))
+    epilogue = 0.685 * area + (0.286 + 0.449 * area) * (form.splits > 1) + 0.333 * (form.splits > 2)
+    quantize = 1.81 + 0.737e-6 * m * groups * GROUP
+    start = 0.881 * (2 * clusters * form.cluster > sms)  # with half the SMs free, a kernel starts beside the last
+    dram = max(0, n * groups * GROUP - 1.57e6) / _DRAM_BYTES  # the rest arrives while the tokens are quantized
+    dram *= 1.382 if weight_reads > 1 else 1
+    return quantize + start + epilogue + _slowest(4, dram, waves * loop + (waves - 1) * (epilogue + 0.812))

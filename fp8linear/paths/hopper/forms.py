@@ -1,11 +1,21 @@
 """The shapes that the two Hopper kernels are compiled in. The kernels' headers explain each field."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...schemes import ceil_div
 
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # the driver keeps this much for each block
+
+
+class Operands(NamedTuple):
+    """What a form's cost depends on, besides sizes."""
+
+    int8: bool = False
+    row_scales: bool = False  # each weight row has its own
+    rotated: bool = False
+    quantized: bool = False  # even a few tokens come as codes
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,7 @@ class Decode:
     tokens: int
     slabs: int
     splits: int
+    token_warps: int = 4
 
     kernel = "hopper_decode"
 
@@ -29,10 +40,6 @@ class Decode:
     @property
     def weight_slice(self) -> int:
         return 64 * self.slabs
-
-    @property
-    def token_warps(self) -> int:
-        return max(4, self.tokens // 4)
 
     @property
     def blocks_an_sm(self) -> int:
@@ -96,12 +103,16 @@ class Prefill:
         """All but the widest tiles leave room for a few blocks of the next layer's quantizer."""
         return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.columns > 320 else 6)
 
+    def batch(self, operands: Operands) -> int:
+        """Overlapping groups pays for narrow tiles, and for fewer of them if a value needs more than its one FMA."""
+        return 4 if self.columns <= (64 if operands.int8 or operands.row_scales else 128) else 1
+
     @property
     def box_columns(self) -> int:
-        return next(columns for columns in (64, 32, 16) if self.columns % columns == 0)
+        return next(columns for columns in (64, 32, 16) if self.columns // self.passes % columns == 0)
 
     def clusters(self, m: int, n: int) -> int:
-        return ceil_div(m, 64 * self.consumers * self.sharers) * ceil_div(n, self.columns)
+        return ceil_div(ceil_div(m, 64 * self.consumers) * ceil_div(n, self.columns), self.sharers)
 
     def defines(self) -> dict[str, int]:
         return {
@@ -110,6 +121,7 @@ class Prefill:
             "WIDTH": self.columns // self.passes,
             "SHARERS": self.sharers,
             "SPLITS": self.splits,
+            "COPIERS": 2 if self.splits == 1 and self.columns <= 144 else 1,
             "BOX_COLUMNS": self.box_columns,
             "SHARED_BYTES": self.shared,
         }
@@ -119,12 +131,18 @@ Form = Decode | Prefill
 
 FORMS: tuple[Form, ...] = (
     *(
-        Decode(tokens, slabs, splits)
-        for tokens, slabs in ((8, 1), (8, 2), (16, 1), (16, 2), (32, 1))
+        Decode(tokens, slabs, splits, warps)
+        for tokens, warps in ((8, 4), (16, 8), (24, 6))
+        for slabs in (1, 2)
         for splits in (1, 2, 4)
+        if tokens * slabs * splits <= 128  # or the sum of the splits spills
     ),
-    *(Prefill(1, columns, sharers) for columns in (32, 64, 96, 128, 192) for sharers in (1, 2)),
-    *(Prefill(2, columns, sharers) for columns in (64, 96, 128, 144, 160, 192, 256) for sharers in (1, 2)),
-    *(Prefill(consumers, columns, 1, splits) for consumers in (1, 2) for columns in (64, 96, 128) for splits in (2, 4)),
+    *(Decode(16, 2, splits, 4) for splits in (1, 2)),
+    *(Prefill(1, columns) for columns in (32, 64, 96, 128, 192)),
+    *(Prefill(1, columns, 2) for columns in (64, 96, 128)),
+    *(Prefill(2, columns) for columns in (64, 96, 112, 128, 192, 256)),
+    *(Prefill(2, columns, 2) for columns in (64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
+    *(Prefill(consumers, columns, 1, 2) for consumers in (1, 2) for columns in (64, 96, 128)),
+    *(Prefill(consumers, columns, 1, 4) for consumers, columns in ((1, 64), (1, 96), (2, 64), (2, 96), (2, 128))),
     *(Prefill(2, columns, 2, 2) for columns in (128, 160)),
 )

@@ -9,12 +9,12 @@ import torch
 from ...cuda import driver
 from ...cuda.compiler import Source
 from ...quantized import Quantized
-from ...schemes import GROUP, ceil_div, round_up
-from ..base import Layout, Signature
+from ...schemes import GROUP, MXFP8, ceil_div, round_up
+from ..base import Layout, Norm, Signature
 from ..planned import NO_MAP, PlannedProduct
-from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, readable
+from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, norm_arguments, readable
 from . import planner, weight_scales
-from .forms import Decode, Form
+from .forms import Decode, Form, Operands
 
 TARGET = "sm_90a"
 
@@ -37,7 +37,7 @@ class _Step(NamedTuple):
 def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
     """The kernel for `form`. N and K are arguments, so layers of all shapes share it."""
     code = layout.scheme.code_dtype
-    source = signature.input if isinstance(form, Decode) else code
+    source = signature.input if isinstance(form, Decode) and not signature.fused else code
     defines: dict[str, int | str] = {
         "INPUT": C_TYPES[source],
         "CODE": C_TYPES[code],
@@ -45,16 +45,23 @@ def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
         "BIAS": C_TYPES[signature.bias],
         "ACCUMULATE": signature.accumulate,
         "ROTATED": layout.scheme.rotated and source != code,
-        "SCALE_ROWS": layout.block[0],
+        "SCALE_ROWS": weight_scales.rows_of(layout),
+        "FACTORS": layout.scheme == MXFP8,
         **form.defines(),
     }
     if isinstance(form, Decode):
         defines["ALIGNED"] = source == code or is_aligned(layout.k, layout.offset)
     else:
+        defines["BATCH"] = form.batch(_operands(layout, signature))
         defines["PAIRS"] = layout.n % 2 == 0
         if not _has_outbox(layout, signature):
             defines["BOX_COLUMNS"] = 0
     return Source.of(form.kernel, TARGET, defines)
+
+
+def _operands(layout: Layout, signature: Signature) -> Operands:
+    scheme, quantized = layout.scheme, signature.input.itemsize == 1 or signature.fused is not None
+    return Operands(scheme.code_dtype == torch.int8, weight_scales.rows_of(layout) == 1, scheme.rotated, quantized)
 
 
 def _has_outbox(layout: Layout, signature: Signature) -> bool:
@@ -77,16 +84,17 @@ class HopperProduct(PlannedProduct[_Step]):
         """`form` overrides the planner, for tests and tuning."""
         super().__init__(layout, signature, index)
         self._forced = form
-        self._scale_stride = weight_scales.stride(layout.n, layout.block[0])
+        self._scale_stride = weight_scales.stride(layout.n, weight_scales.rows_of(layout))
         source = torch.bfloat16 if self._takes_codes else signature.input
+        code, rotated = layout.scheme.code_dtype, layout.scheme.rotated
         self._quantizer = Quantizer(
-            TARGET, source, layout.scheme.code_dtype, layout.k, layout.offset, index, layout.scheme.rotated
+            TARGET, source, code, layout.k, layout.offset, index, rotated, fused=signature.fused
         )
         sms = torch.cuda.get_device_properties(index).multi_processor_count
-        self._problem = (layout.n, self._groups, sms, layout.batch_invariant)
+        self._layer = planner.Layer(layout.n, self._groups, sms, layout.batch_invariant, _operands(layout, signature))
 
     def sources(self) -> list[Source]:
-        forms = [self._forced] if self._forced else planner.forms_for(*self._problem)
+        forms = [self._forced] if self._forced else planner.forms_for(self._layer)
         sources = [source_of(form, self._layout, self._signature) for form in forms]
         return sources + ([] if self._takes_codes else [self._quantizer.source])
 
@@ -96,18 +104,44 @@ class HopperProduct(PlannedProduct[_Step]):
         m = out.numel() // self._n
         step = self._steps.get(m) or self._step(m)
         x, stride = readable(x, self._k, self._aligned)
-        weights = codes.data_ptr(), scales.data_ptr()
         if step.quantize is None:
-            self._multiply(step, (x.data_ptr(), stride, m, self._k, self._offset, 0, 0, 0), weights, bias, out)
-            return
+            tokens = x.data_ptr(), stride, m, self._k, self._offset, 0, 0, 0
+            self._multiply(step, tokens, (codes.data_ptr(), scales.data_ptr()), bias, out)
+        else:
+            self._quantize_and_multiply(step, (x.data_ptr(), stride, m), b"", codes, scales, bias, out)
+
+    def linear_fused(
+        self,
+        x: torch.Tensor,
+        norm: Norm | None,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        m = out.numel() // self._n
+        step, more = self._steps.get(m) or self._step(m), norm_arguments(norm) if norm else b""
+        self._quantize_and_multiply(step, (x.data_ptr(), x.shape[-1], m), more, codes, scales, bias, out)
+
+    def _quantize_and_multiply(
+        self,
+        step: _Step,
+        x: tuple[int, int, int],
+        more: bytes,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        """`x` is the tokens' address, stride and number; `more` follows the quantizer's arguments."""
+        assert step.quantize
+        m, weights = x[2], (codes.data_ptr(), scales.data_ptr())
         width, height = self._groups * GROUP, (m + 3) // 4 * 4
         scratch = codes.new_empty(height * (width + 4 * self._groups))
         x_codes = scratch.data_ptr()
         x_scales = x_codes + m * width
         prefetch = weights[0], step.prefetch_bytes[0], weights[1], step.prefetch_bytes[1]
-        step.quantize(
-            self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, *prefetch, scale_stride=height)
-        )
+        step.quantize(self._quantizer.arguments(*x, x_codes, x_scales, *prefetch, scale_stride=height) + more)
         self._multiply(step, (x_codes, width, m, width, 0, x_scales, 1, height), weights, bias, out)
 
     def linear_quantized(
@@ -159,22 +193,24 @@ class HopperProduct(PlannedProduct[_Step]):
         step.launch(arguments)
 
     def _plan(self, m: int) -> _Step:
-        form = self._forced or planner.form_for(m, *self._problem)
+        form = self._forced or planner.form_for(m, self._layer)
         (kernel,) = driver.load([source_of(form, self._layout, self._signature)], self._index)
         tile_m, tile_n = form.tile
         head = round(_PREFETCH_BYTES / (self._n * GROUP))  # groups that the first kernel to start prefetches
-        quantize = boxes = None
+        boxes = None
         if isinstance(form, Decode):
             grid, band = (ceil_div(self._n, tile_n) * form.splits, ceil_div(m, tile_m)), 1
         else:
             clusters = form.clusters(m, self._n)
             if form.splits == 1:
                 clusters = min(clusters, kernel.resident_clusters(form.threads, form.shared, form.cluster))
-            grid, band = (clusters * form.cluster, 1), _BAND_TOKENS // (tile_m * form.sharers)
+            grid, band = (clusters * form.cluster, 1), _BAND_TOKENS // tile_m
             boxes = tile_m, form.box_columns * _has_outbox(self._layout, self._signature)
-            quantize = None if self._takes_codes else self._quantizer.launch_for(m)
+        apart = self._signature.fused or (boxes and not self._takes_codes)
+        quantize = self._quantizer.launch_for(m) if apart else None
         launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)
-        schedule = 0 if quantize else ceil_div(head, form.splits), band
-        head = min(head, self._whole) if m <= 256 else 0  # more tokens keep DRAM busy by themselves
+        # A block of the prefill kernel fills an SM, so it starts too late to prefetch; the quantizer does, if any.
+        schedule = 0 if quantize and boxes else ceil_div(head, form.splits), band
+        head = min(head, self._whole) if boxes and m <= 256 else 0  # more tokens keep DRAM busy by themselves
         prefetch = head * self._n * GROUP, 4 * head * self._scale_stride
         return _Step(form.weight_slice, schedule, launch, quantize, prefetch, boxes)

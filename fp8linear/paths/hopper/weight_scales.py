@@ -2,13 +2,21 @@
 
 Each group of K has one run of scales, zero-filled to 16 bytes. A block's scale is repeated for every 16 of its rows.
 Scales of single rows are reordered within each 16: row 8j + 2c + e goes to place 4c + 2j + e.
+A folded MXFP8 weight has scales of blocks, and after them a factor for each row.
 """
 
 import torch
 
-from ...schemes import ceil_div, round_up
+from ...schemes import GROUP, MXFP8, ceil_div, round_up
+from ..base import Layout
 
 _RUN = 16
+_OVERHANG = 256  # the widest tile, which reads its factors without checking for the last row
+
+
+def rows_of(layout: Layout) -> int:
+    """The weight rows that share a scale."""
+    return GROUP if layout.scheme == MXFP8 else layout.block[0]
 
 
 def stride(n: int, block_rows: int) -> int:
@@ -29,3 +37,12 @@ def gather(packed: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
     if block_rows > 1:
         return packed[:, :: block_rows // _RUN]
     return packed.unflatten(1, (-1, 4, 2, 2)).transpose(2, 3).flatten(1)[:, :n]
+
+
+def join_factors(packed: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    return torch.cat([packed.flatten(), factors, factors.new_zeros(_OVERHANG)])
+
+
+def split_factors(joined: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+    packed, factors, _ = joined.split([len(joined) - n - _OVERHANG, n, _OVERHANG])
+    return packed.view(-1, stride(n, GROUP)), factors

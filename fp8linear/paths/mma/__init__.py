@@ -59,8 +59,8 @@ class MmaPath(Path):
         if not converts or type(x) is not torch.Tensor or torch.compiler.is_compiling():
             return super().quantize_activations(x, scheme, offset)
         index = x.device.index
-        options = {"rotated": scheme.rotated, "dependent": False}
-        return Quantizer(Chip.of(index).target, x.dtype, scheme.code_dtype, x.shape[1], offset, index, **options)(x)
+        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, index, scheme.rotated
+        return Quantizer(Chip.of(index).target, *tokens, dependent=False)(x)
 
 
 class AmperePath(MmaPath):

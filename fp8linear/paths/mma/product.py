@@ -43,8 +43,8 @@ class MmaProduct(PlannedProduct[Step]):
         if not widened:
             self._token = code
             if not self._takes_codes:
-                options = {"rotated": layout.scheme.rotated, "dependent": False, "mx": layout.scheme == MXFP8}
-                self._quantizer = Quantizer(chip.target, signature.input, code, self._k, self._offset, index, **options)
+                tokens = signature.input, code, self._k, self._offset, index, layout.scheme.rotated
+                self._quantizer = Quantizer(chip.target, *tokens, dependent=False, mx=layout.scheme == MXFP8)
         elif self._takes_codes:
             self._token = torch.bfloat16  # holds every code exactly
         else:
@@ -69,6 +69,7 @@ class MmaProduct(PlannedProduct[Step]):
             "ALIGNED": not form.fused or self._aligned,
             "ALIGNED_OUT": layout.n % 8 == 0,
             "SCALE_ROWS": layout.block[0],
+            "TOKEN_SCALE_ROWS": signature.scale_rows,
             "MX": layout.scheme == MXFP8,
             "BLOCK_SCALED": self._chip.block_scaled and self._token == torch.float8_e4m3fn,
             **form.defines(self.operands),
@@ -109,7 +110,7 @@ class MmaProduct(PlannedProduct[Step]):
         m = x.shape[0]
         step = self._steps.get(m) or self._step(m)
         _held, tokens = self._copyable(x.codes.to(self._token) if self._widened else x.codes.view(torch.uint8), m)
-        self._multiply(step, (*tokens, x.scales.data_ptr(), *x.scales.stride()), codes, scales, bias, out, x.block[0])
+        self._multiply(step, (*tokens, x.scales.data_ptr(), *x.scales.stride()), codes, scales, bias, out)
 
     def _copyable(self, x: torch.Tensor, m: int) -> tuple[torch.Tensor, tuple[int, ...]]:
         """`x`, or a zero-filled copy if it does not lie in whole aligned chunks; and its struct Tokens."""
@@ -130,14 +131,14 @@ class MmaProduct(PlannedProduct[Step]):
         scales: torch.Tensor,
         bias: torch.Tensor | None,
         out: torch.Tensor,
-        scale_rows: int = 1,
     ) -> None:
-        """`tokens` is a struct Tokens, then the address and the two strides of scales that cover `scale_rows` each."""
+        """`tokens` is a struct Tokens, then the address and the two strides of their scales."""
         if bias is not None:
             bias = bias.contiguous()
         aligned = out.clone() if out.data_ptr() % _CHUNK else out
         addresses = codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), aligned.data_ptr()
-        sizes = self._n, self._groups, self._whole, scale_rows.bit_length() - 1, self._tail, step.band_bits
+        scale_bits = self._signature.scale_rows.bit_length() - 1
+        sizes = self._n, self._groups, self._whole, scale_bits, self._tail, step.band_bits
         self._launch(step, _PROBLEM.pack(*tokens, *addresses, *sizes), tokens, addresses[0])
         if aligned is not out:
             out.copy_(aligned)

@@ -1,0 +1,46 @@
+// What the kernels that quantize tokens for a product are told, and how they begin and end.
+//
+// They leave DRAM nearly idle when the tokens are few, so they also pull the start of the product's weights into L2.
+#pragma once
+#include "ptx/copy.cuh"
+#include "ptx/grid.cuh"
+#include "token_group.cuh"
+
+struct Span {
+  const u8* start;
+  i64 bytes;  // a multiple of 16
+
+  // Each block's first warp takes a share.
+  INLINE void prefetch() const {
+    constexpr i64 CHUNK = 8192;
+    for (i64 at = (i64(lane_index()) * gridDim.x + blockIdx.x) * CHUNK; at < bytes; at += 32 * CHUNK * gridDim.x) {
+      prefetch_bytes(start + at, min(CHUNK, bytes - at));
+    }
+  }
+};
+
+struct Quantization {
+  Tokens<INPUT> tokens;
+  u8* codes;      // [rows][groups * 128], zero where the grid overhangs the input
+  float* scales;  // [groups][scale_stride]
+  Span weights, weight_scales;
+  int groups, scale_stride;
+
+  INLINE void begin() const {
+    if (threadIdx.x < 32) weight_scales.prefetch(), weights.prefetch();
+    if (weights.bytes) release_next_kernel();  // a product that prefetches for itself would do so too early
+    wait_for_previous_kernel();
+    release_next_kernel();
+  }
+
+  template <class T>
+  INLINE void finish(const GroupShare<T>& share, int row, int group) const {
+    uint2 made[2];
+    const float scale = MX ? share.quantize_runs(made) : share.template quantize<CODE>(made);
+    if (row >= tokens.rows || group >= groups) return;
+    u8* to = codes + (i64(row) * groups + group) * GROUP;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + share.column(half)) = made[half];
+    if (lane_index() % GROUP_LANES == 0) scales[i64(group) * scale_stride + row] = scale;
+  }
+};
