@@ -27,13 +27,14 @@ add_norm = torch.ops.vllm_ir.fused_add_rms_norm
 @CPU_ONLY
 @needs_simulator
 @pytest.mark.usefixtures("attention_without_a_gpu")
-def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, log):
+@pytest.mark.parametrize("back_end", ["vllm", "transformers"])
+def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, log, back_end):
     scenario = SCENARIOS["ragged"]
     folder = scenario.build(tmp_path / "model")
     oracle = Oracle(folder)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # it names vLLM's CUDA operators
-    config = engine_config(folder, compiled=True)
+    config = engine_config(folder, compiled=True, model_impl=back_end)
     with monkeypatch.context() as patch, set_current_vllm_config(config), set_forward_context(None, config):
         use_path(patch, "cpu", "hopper")
         answers = [answer(get_model(vllm_config=config))]
@@ -51,7 +52,7 @@ def targets_after_the_pass(monkeypatch, function, *inputs):
 
     graph = make_fx(model, tracing_mode="fake")(codes, scales, *inputs).graph
     FusionPass()(graph)
-    graph.lint()
+    graph.eliminate_dead_code()
     return [str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("fp8linear")]
 
 
@@ -63,6 +64,7 @@ def targets_after_the_pass(monkeypatch, function, *inputs):
         (lambda layer, x, y: layer(silu(x[:, 128:]) * x[:, :128]), "linear"),
         (lambda layer, x, y: layer(silu(x[:, :128]) * y[:, 128:]), "linear"),
         (lambda layer, x, y: layer(silu(x[:, :128]) * x[:, 64:192]), "linear"),
+        (lambda layer, x, y: layer(torch.ops.aten.reshape(silu(x[:, :128]) * x[:, 128:], [2, 2, -1])), "gate_linear"),
         (lambda layer, x, y: layer(gelu(x[:, :128]) * x[:, 128:]), "linear"),
         (lambda layer, x, y: layer(silu(x[:, :128]) * (x[:, 128:] + 1)), "linear"),
         (lambda layer, x, y: layer(silu(x[:, :128].char().bfloat16()) * x[:, 128:]), "linear"),
@@ -78,6 +80,9 @@ def test_only_a_silu_of_the_first_half_is_a_gate(monkeypatch, function, expected
     ("function", "expected"),
     [
         (lambda layer, x, gains: layer(add_norm(x, x, gains, 1e-6)[0]), "norm_linear"),
+        (lambda layer, x, gains: layer(torch.ops.vllm_ir.rms_norm(x + x, gains, 1e-6)), "norm_linear"),
+        (lambda layer, x, gains: layer(torch.ops.vllm_ir.rms_norm(x.add(x, alpha=2), gains, 1e-6)), "linear"),
+        (lambda layer, x, gains: layer(torch.ops.vllm_ir.rms_norm(x + 1, gains, 1e-6)), "linear"),
         (lambda layer, x, gains: layer(add_norm(x, x, gains, 1e-6)[1]), "linear"),
         (lambda layer, x, gains: layer(add_norm(x, x, gains, 1e-6, 64)[0]), "linear"),
         (lambda layer, x, gains: layer(add_norm(x, x, None, 1e-6)[0]), "linear"),

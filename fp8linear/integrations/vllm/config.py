@@ -157,8 +157,7 @@ class PluginConfig(QuantizationConfig):
         (choice,) = choices
         if choice is None or self._model_skips(prefix):
             return UnquantizedLinearMethod() if self.dialect is None else CheckedUnquantizedMethod()
-        if self.options.fuse_steps:
-            fusion.install(get_current_vllm_config().compilation_config)
+        fusion.install(get_current_vllm_config())  # if our loader has not
         fuse_input = self.renames.match(self.options.fuse_inputs, [prefix, *parts])
         if isinstance(choice, Scheme):
             return OnLoadMethod(self.options.path, fuse_input, self.report, parts, choice)

@@ -13,22 +13,26 @@ from vllm.config import CompilationMode
 from ... import fusion
 from ...schemes import FLOAT_DTYPES
 from ...version import __version__
+from . import NAME
 from .report import logger
 
-_HOOK = "post_grad_custom_post_pass"  # vLLM runs this after its own fusions, and before it lowers its norms
+_HOOK = "post_grad_custom_post_pass"  # vLLM runs this after its own fusions, and before it drops dead nodes
 _aten = torch.ops.aten
 
 # As the versions of PyTorch spell it.
 _SILUS = ("silu(gate)", "mul(gate, sigmoid(gate))", "div(gate, add(exp(neg(gate)), 1))")
 _GATES = {f"mul({silu}, up)" for silu in _SILUS}
 _STEPS = {_aten.silu, _aten.sigmoid, _aten.mul, _aten.div, _aten.add, _aten.exp, _aten.neg}
+_RESHAPES = (_aten.reshape.default, _aten.view.default)
 _DEEPEST = 8  # casts included
 
 
-def install(compilation_config: Any) -> None:
-    """Add the pass to an engine that compiles, once, behind any that its operator gave."""
-    settings = compilation_config.inductor_compile_config
-    if compilation_config.mode == CompilationMode.VLLM_COMPILE and not isinstance(settings.get(_HOOK), FusionPass):
+def install(vllm_config: Any) -> None:
+    """Add the pass, once, to an engine that compiles under our flag, behind any that its operator gave."""
+    quantization, compilation = vllm_config.quant_config, vllm_config.compilation_config
+    wanted = quantization is not None and quantization.get_name() == NAME and quantization.options.fuse_steps
+    settings = compilation.inductor_compile_config
+    if wanted and compilation.mode == CompilationMode.VLLM_COMPILE and not isinstance(settings.get(_HOOK), FusionPass):
         settings[_HOOK] = FusionPass(settings.get(_HOOK))
 
 
@@ -45,22 +49,30 @@ class FusionPass(InductorPass):
             self.earlier(graph)
         fused: Counter[str] = Counter()
         for layer in graph.find_nodes(op="call_function", target=torch.ops.fp8linear.linear.default):
-            if len(layer.all_input_nodes[0].users) == 1:  # otherwise the step would be done twice
-                fused.update(gates=_fuse_gate(layer), norms=_fuse_norm(graph, layer))
+            if step := _step_before(layer):
+                fused.update(gates=_fuse_gate(step, layer), norms=_fuse_norm(step, layer))
         if fused.total():
             logger.info("fp8linear: fused into the layers of one graph: %(norms)d norms, %(gates)d gates", dict(fused))
 
 
-def _fuse_gate(layer: fx.Node) -> bool:
+def _step_before(layer: fx.Node) -> fx.Node | None:
+    """What makes the layer's tokens, seen through a reshape, unless something else reads them too."""
+    step = tokens = layer.all_input_nodes[0]
+    if tokens.target in _RESHAPES:
+        step = tokens.all_input_nodes[0]
+    alone = len(tokens.users) == len(step.users) == 1
+    return step if alone and _known_equal(_value(step).shape[-1:], _value(tokens).shape[-1:]) else None
+
+
+def _fuse_gate(step: fx.Node, layer: fx.Node) -> bool:
     halved: set[fx.Node] = set()
-    if _formula(layer.args[0], halved, _DEEPEST) not in _GATES or len(halved) != 1:
+    if _formula(step, halved, _DEEPEST) not in _GATES or len(halved) != 1:
         return False
     (x,) = halved
-    if x.meta["val"].dtype != layer.meta["val"].dtype or not _can_fuse("gate", layer):
+    if _value(x).dtype != _value(layer).dtype or not _can_fuse("gate", layer):
         return False
-    layer.target = torch.ops.fp8linear.gate_linear.default
-    layer.update_arg(0, x)
-    layer.meta.pop("eager_input_vals", None)  # Inductor would give the new input the strides of the old
+    with layer.graph.inserting_before(layer):
+        _replace(layer, _call(layer.graph, torch.ops.fp8linear.gate_linear.default, x, *layer.args[1:]))
     return True
 
 
@@ -77,7 +89,7 @@ def _formula(node: Any, halved: set[fx.Node], depth: int) -> str:
         return f"{operation.__name__}({', '.join(_formula(each, halved, depth - 1) for each in node.args)})"
     if operation is _aten.slice and len(node.args) == 4:
         whole, axis, start, stop = node.all_input_nodes[0], *node.args[1:]
-        *others, width = whole.meta["val"].shape
+        *others, width = _value(whole).shape
         if axis in (-1, len(others)) and isinstance(width, int) and isinstance(stop, int) and width % 2 == 0:
             halved.add(whole)
             columns = start, min(stop, width)
@@ -85,35 +97,64 @@ def _formula(node: Any, halved: set[fx.Node], depth: int) -> str:
     return "?"
 
 
-def _fuse_norm(graph: fx.Graph, layer: fx.Node) -> bool:
-    normed, *weight = layer.args
-    assert isinstance(normed, fx.Node)
-    if normed.target is not operator.getitem or normed.args[1] != 0:
+def _fuse_norm(step: fx.Node, layer: fx.Node) -> bool:
+    """vLLM's own models add and norm in one operator, and its Transformers back end in two."""
+    if not step.all_input_nodes:
         return False
-    norm = normed.all_input_nodes[0]
-    if norm.target is not torch.ops.vllm_ir.fused_add_rms_norm.default or norm.kwargs:
-        return False
-    x, residual, gains, epsilon, *variance_size = norm.args
-    if any(variance_size) or not isinstance(epsilon, float) or not _can_fuse("norm", layer):
-        return False
-    result = normed.meta["val"]
-    for each, shape in ((x, result.shape), (residual, result.shape), (gains, result.shape[-1:])):
-        if not isinstance(each, fx.Node) or each.meta["val"].dtype != result.dtype:
+    adder, norms = step.all_input_nodes[0], torch.ops.vllm_ir
+    if step.target is norms.rms_norm.default and adder.target is _aten.add.Tensor:
+        arguments, sums = (*adder.args, *step.args[1:]), [adder]
+    elif adder.target is norms.fused_add_rms_norm.default and step.args[1:] == (0,):
+        arguments, sums = adder.args, [user for user in adder.users if user is not step]
+        if any(user.args[1:] != (1,) for user in sums):
             return False
-        if not statically_known_true(sym_eq(each.meta["val"].shape, shape)):
+    else:
+        return False
+    x, residual, gains, epsilon, *variance_size = arguments
+    if step.kwargs or adder.kwargs or any(variance_size) or not isinstance(epsilon, float):
+        return False
+    dtype, shape = _value(step).dtype, _value(step).shape
+    for each, wanted in ((x, shape), (residual, shape), (gains, shape[-1:])):
+        if not isinstance(each, fx.Node) or _value(each).dtype != dtype or not _known_equal(_value(each).shape, wanted):
             return False
-    alone = [user for user in norm.users if user.args[1:] != (1,)] == [normed]
-    if not alone or any(isinstance(each, fx.Node) and each.op != "placeholder" for each in weight):
-        return False  # the layer moves up to the norm's place, where its weight must already exist
+    weights = [each for each in (gains, *layer.args[1:]) if isinstance(each, fx.Node)]
+    if any(each.op != "placeholder" for each in weights) or not _can_fuse("norm", layer):
+        return False  # the layer moves up to the sum's place, where its weights must already exist
 
-    norm.target, norm.args = torch.ops.fp8linear.norm_linear.default, (x, residual, gains, epsilon, *weight)
-    norm.meta["val"], normed.meta["val"] = (layer.meta["val"], norm.meta["val"][1]), layer.meta["val"]
-    norm.meta.pop("eager_input_vals", None)
-    normed.meta.pop("tensor_meta", None)
-    layer.replace_all_uses_with(normed)
-    graph.erase_node(layer)
+    graph = layer.graph
+    with graph.inserting_before(adder):
+        both = _call(graph, torch.ops.fp8linear.norm_linear.default, x, residual, gains, epsilon, *layer.args[1:])
+        result, total = (_call(graph, operator.getitem, both, index) for index in (0, 1))
+    for node in sums:
+        node.replace_all_uses_with(total)
+    _replace(layer, result)
     return True
 
 
+def _replace(layer: fx.Node, result: fx.Node) -> None:
+    """`result` is the layer's, but for any reshape of its tokens."""
+    tokens = layer.all_input_nodes[0]
+    if tokens.target in _RESHAPES:
+        sizes: Any = tokens.args[1]
+        with layer.graph.inserting_before(layer):
+            result = _call(layer.graph, _aten.reshape.default, result, [*sizes[:-1], _value(layer).shape[-1]])
+    layer.replace_all_uses_with(result)
+
+
+def _call(graph: fx.Graph, target: Any, *arguments: Any) -> fx.Node:
+    node = graph.call_function(target, arguments)
+    node.meta["val"] = target(*fx.map_arg(arguments, _value))
+    return node
+
+
+def _value(node: fx.Node) -> Any:
+    """A tensor with the node's shape and type, but no memory."""
+    return node.meta["val"]
+
+
+def _known_equal(shape: Any, other: Any) -> bool:
+    return statically_known_true(sym_eq(shape, other))
+
+
 def _can_fuse(step: Any, layer: fx.Node) -> bool:
-    return fusion.can_fuse(step, str(layer.args[-1]), layer.meta["val"].dtype)
+    return fusion.can_fuse(step, str(layer.args[-1]), _value(layer).dtype)

@@ -30,6 +30,9 @@ class CheckingLoader(DefaultModelLoader):
     _arriving: str | None = None
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        from . import fusion
+
+        fusion.install(vllm_config)  # the Transformers back end sets up its compiler before it builds any of our layers
         model = super().create_model(vllm_config, model_config, prefix)
         is_draft = model_config.runner_type == "draft" or model_config is not vllm_config.model_config
         # A draft borrows tensors after it has loaded. A user who has set vLLM's own check gets that, or none.
