@@ -6,8 +6,8 @@
 //           +------------+------------+     lanes, and transposing the codes costs nothing.
 //           :  four times this tall   :
 //
-// Codes go straight to global memory. Scales are single bytes, so they gather in shared memory behind the block's one
-// barrier, and leave as words.
+// Codes go straight to global memory, unless GATHERED. Scales are single bytes, so they gather in shared memory behind
+// the block's one barrier, and leave as words.
 //
 // Macros: INPUT; BY_ROWS, BY_COLUMNS; ROUND_UP; SWIZZLED; ALIGNED, if every line can be read and written in vectors;
 // STREAMING, to have L2 give up values and codes first.
@@ -17,6 +17,12 @@
 #include "ptx/grid.cuh"
 
 constexpr int TILE = 128, RUN = 32, RUNS = TILE / RUN, WORDS = 2 * sizeof(INPUT);
+
+// With two results to write, DRAM does better if the columns' codes leave as whole lines, by way of shared memory.
+constexpr bool GATHERED = BY_ROWS && BY_COLUMNS && ALIGNED;
+
+// Where in that tile eight codes lie. Lanes that write at once hold lines eight apart.
+INLINE u32 gathered_place(u32 line, u32 first) { return line % TILE * TILE + (first % TILE ^ line / 8 % 8 * 16); }
 
 // One direction's result: `lines` runs of `length` codes. For columns that is the transpose of the input.
 struct Result {
@@ -33,7 +39,7 @@ struct Arguments {
 
 // Encodes this lane's eight values of each of eight lines. The lanes that share a run are LANE_STEP apart.
 template <int LANE_STEP, class Value>
-INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_line, int first, Value value) {
+INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], u8* tile, int first_line, int first, Value value) {
   u8* to = result.codes + i64(first_line) * result.length + first;
 #pragma unroll
   for (int i = 0; i < 8; ++i, to += result.length) {
@@ -46,6 +52,10 @@ INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_lin
     const uint2 codes = narrow_eight<e4m3>(v, inverse_of(exponent));
 
     if (first % RUN == 0) scales[u32(first_line) % TILE + i][first % TILE / RUN] = exponent;
+    if (GATHERED && LANE_STEP > 1) {
+      *reinterpret_cast<uint2*>(tile + gathered_place(first_line, first) + i * TILE) = codes;
+      continue;
+    }
     if (i >= result.lines - first_line || first >= result.length) continue;
     if constexpr (ALIGNED && STREAMING) {
       __stcs(reinterpret_cast<uint2*>(to), codes);
@@ -56,6 +66,18 @@ INLINE void encode(const Result& result, u8 (&scales)[TILE][RUNS], int first_lin
       for (int j = 0; j < 8; ++j) {
         if (first + j < result.length) to[j] = (j < 4 ? codes.x : codes.y) >> j % 4 * 8;
       }
+    }
+  }
+}
+
+INLINE void store_gathered(const Result& result, const u8* tile, int line_tile, int run_tile) {
+  const int first = run_tile * TILE + threadIdx.x % 16 * 8;
+#pragma unroll
+  for (int i = 0; i < TILE; i += 16) {
+    const int line = line_tile * TILE + i + threadIdx.x / 16;
+    const uint2 codes = *reinterpret_cast<const uint2*>(tile + gathered_place(line, first));
+    if (line < result.lines && first < result.length) {
+      __stcs(reinterpret_cast<uint2*>(result.codes + i64(line) * result.length + first), codes);
     }
   }
 }
@@ -83,6 +105,7 @@ constexpr int BLOCKS_AN_SM = sizeof(INPUT) == 2 && ALIGNED ? 4 : 2;
 extern "C" __global__ __launch_bounds__(256, BLOCKS_AN_SM) void quantize_mx(
     const __grid_constant__ Arguments arguments) {
   __shared__ alignas(4) u8 scales[2][TILE][RUNS];
+  __shared__ alignas(16) u8 tile[GATHERED ? TILE * TILE : 16];
   const int height = arguments.rows.lines, width = arguments.rows.length, warp = threadIdx.x / 32, lane = lane_index();
   const u32 across = ceil_div(width, TILE), tile_row = blockIdx.x / across, tile_column = blockIdx.x % across;
   const u32 row = tile_row * TILE + warp / 2 * 32 + lane / 8 * 8, column = tile_column * TILE + warp % 2 * 64 + lane % 8 * 8;
@@ -97,13 +120,14 @@ extern "C" __global__ __launch_bounds__(256, BLOCKS_AN_SM) void quantize_mx(
   }
   auto along = [&](int i, int j) { return widen_element<INPUT>(words[i], j); };
   auto down = [&](int i, int j) { return widen_element<INPUT>(words[j], i); };
-  if constexpr (BY_ROWS) encode<1>(arguments.rows, scales[0], row, column, along);
+  if constexpr (BY_ROWS) encode<1>(arguments.rows, scales[0], tile, row, column, along);
   // Unless the words seem to change, the compiler keeps all 64 widened values for the second direction.
 #pragma unroll
   for (int i = 0; BY_ROWS && i < 8 * WORDS; ++i) words[i / WORDS][i % WORDS] ^= hidden_zero();
-  if constexpr (BY_COLUMNS) encode<8>(arguments.columns, scales[1], column, row, down);
+  if constexpr (BY_COLUMNS) encode<8>(arguments.columns, scales[1], tile, column, row, down);
 
   __syncthreads();
+  if constexpr (GATHERED) store_gathered(arguments.columns, tile, tile_column, tile_row);
   if (BY_ROWS && warp < 4) store_scales(arguments.rows, scales[0], tile_row, tile_column);
   if (BY_COLUMNS && warp >= 4) store_scales(arguments.columns, scales[1], tile_column, tile_row);
 }

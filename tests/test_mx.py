@@ -89,6 +89,14 @@ def test_the_kernel_gives_the_reference_bytes(dtype, rounding, swizzled):
             assert torch.equal(actual.codes.view(torch.uint8).cpu(), wanted.codes.view(torch.uint8))
 
 
+@pytest.mark.gpu
+def test_a_matrix_too_large_for_l2_gets_the_same_bytes_either_way():
+    x = uneven(torch.cuda.get_device_properties().L2_cache_size // 8192 * 8, 1032, "cuda")
+    alone = fl.quantize_mxfp8(x)[0], fl.quantize_mxfp8(x, rows=False, columns=True)[1]
+    for pair in zip(alone, fl.quantize_mxfp8(x, columns=True), strict=True):
+        assert_same(*pair)
+
+
 @needs_compiler
 def test_the_kernel_does_not_spill():
     for dtype, aligned in itertools.product((torch.bfloat16, torch.float32), (True, False)):

@@ -27,19 +27,21 @@ add_norm = torch.ops.vllm_ir.fused_add_rms_norm
 @CPU_ONLY
 @needs_simulator
 @pytest.mark.usefixtures("attention_without_a_gpu")
-@pytest.mark.parametrize("back_end", ["vllm", "transformers"])
-def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, log, back_end):
-    scenario = SCENARIOS["ragged"]
+@pytest.mark.parametrize(("name", "back_end"), [("ragged", "vllm"), ("mxfp8", "transformers")])
+def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, log, name, back_end):
+    scenario = SCENARIOS[name]
     folder = scenario.build(tmp_path / "model")
-    oracle = Oracle(folder)
+    oracle = Oracle(folder, path="hopper")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # it names vLLM's CUDA operators
     config = engine_config(folder, compiled=True, model_impl=back_end)
     with monkeypatch.context() as patch, set_current_vllm_config(config), set_forward_context(None, config):
         use_path(patch, "cpu", "hopper")
         answers = [answer(get_model(vllm_config=config))]
-    assert log()[1:] == ["fp8linear: fused into the layers of one graph: 3 norms, 2 gates"]
+    assert log()[-1] == "fp8linear: fused into the layers of one graph: 3 norms, 2 gates"
     assert scenario.accepts(oracle.distance(answers))
+    with oracle.doubled_scale("model.layers.0.mlp.down_proj"):
+        assert not scenario.accepts(oracle.distance(answers))
 
 
 def targets_after_the_pass(monkeypatch, function, *inputs):

@@ -28,15 +28,15 @@ def _slowest(sharpness: int, *times: float) -> float:
 def _decode(form: Decode, m: int, n: int, groups: int, sms: int, operands: Operands) -> float:
     blocks = form.clusters(m, n) * form.cluster
     waves, crowd = ceil_div(blocks, sms * form.blocks_an_sm), ceil_div(blocks, sms)
-    quantizing = form.tokens * (1.81 if operands.rotated and not operands.quantized else 1)
-    latency = _slowest(4, 0.123, 0.0476 * quantizing / form.token_warps) * waves  # of one group in one block
-    throughput = (0.101 * form.slabs + 0.00577 * quantizing) * crowd  # of the blocks that share an SM
+    quantizing = form.tokens * (1.75 if operands.rotated and not operands.quantized else 1)
+    latency = _slowest(4, 0.0906, 0.0533 * quantizing / form.token_warps) * waves  # of one group in one block
+    throughput = (0.118 * form.slabs + 0.00628 * quantizing) * crowd  # of the blocks that share an SM
     loop = ceil_div(groups, form.splits) * _slowest(3, latency, throughput)
-    start = 0.84 + 0.433 * (waves - 1) + 0.569 * blocks / sms
-    epilogue = 0.145 * (form.splits > 1) + 0.0205 * form.tokens * form.slabs
-    reads = 1 + 0.509 * (ceil_div(m, form.tokens) - 1)  # further tiles of tokens hit L2
-    reads += 0.0945 * (form.splits > 2) + 0.0544 * (waves > 1)
-    quantize = 0.86 * operands.quantized  # a launch that this kernel would otherwise save
+    start = 0.685 + 0.678 * (waves - 1) + 0.561 * blocks / sms
+    epilogue = 0.232 * (form.splits > 1) + 0.0165 * form.tokens * form.slabs
+    reads = 1 + 0.605 * (ceil_div(m, form.tokens) - 1)  # further tiles of tokens hit L2
+    reads += 0.108 * (form.splits > 2) + 0.0614 * (waves > 1)
+    quantize = 0.99 * operands.quantized  # a launch that this kernel would otherwise save
     return quantize + _slowest(4, reads * n * groups * GROUP / _DRAM_BYTES, start + loop + epilogue)
 
 
@@ -48,17 +48,17 @@ def _prefill(form: Prefill, m: int, n: int, groups: int, sms: int, operands: Ope
     busy = clusters * form.cluster / waves / sms
     weight_reads = ceil_div(down, form.sharers)
 
-    latency = 0.0978 * form.passes + 0.105 * columns / 128 * (1 + 0.543 * (operands.int8 + operands.row_scales))
+    latency = 0.106 * form.passes + 0.105 * columns / 128 * (1 + 0.663 * (operands.int8 + operands.row_scales))
     scale_runs = width // gcd(width, GROUP)  # each costs two more multiplications a group
-    scaling = 0.165 * operands.int8 + (0.276 if operands.row_scales else 0.0629 * max(0, scale_runs - 3))
-    tensor_cores = 0.17 * area * (1 + scaling) * (0.835 + 0.165 * busy)  # idle SMs leave the others a higher clock
-    into_sm = (0.258 * min(rows, m) + 0.0864 * columns) / 128
-    from_l2 = 0.429 * columns / 128 * weight_reads / down * busy  # reads of the same tokens merge
+    scaling = 0.219 * operands.int8 + (0.339 if operands.row_scales else 0.0723 * max(0, scale_runs - 3))
+    tensor_cores = 0.162 * area * (1 + scaling)
+    into_sm = (0.317 * min(rows, m) + 0.0121 * columns) / 128 * (0.585 + 0.415 * busy)
+    from_l2 = 0.45 * columns / 128 * weight_reads / down * busy  # reads of the same tokens merge
     loop = ceil_div(groups, form.splits) * _slowest(8, latency, tensor_cores, into_sm, from_l2)
 
-    epilogue = 0.685 * area + (0.286 + 0.449 * area) * (form.splits > 1) + 0.333 * (form.splits > 2)
-    quantize = 1.81 + 0.737e-6 * m * groups * GROUP
-    start = 0.881 * (2 * clusters * form.cluster > sms)  # with half the SMs free, a kernel starts beside the last
-    dram = max(0, n * groups * GROUP - 1.57e6) / _DRAM_BYTES  # the rest arrives while the tokens are quantized
-    dram *= 1.382 if weight_reads > 1 else 1
-    return quantize + start + epilogue + _slowest(4, dram, waves * loop + (waves - 1) * (epilogue + 0.812))
+    epilogue = 0.899 * area + (0.182 + 0.416 * area) * (form.splits > 1) + 0.156 * (form.splits > 2)
+    quantize = 1.74 + 0.417e-6 * m * groups * GROUP
+    crowded = 2 * clusters * form.cluster > sms  # with half the SMs free, a kernel starts beside the last
+    start = 0.775 * crowded + 0.574 * (form.consumers > 1)
+    dram = n * groups * GROUP / _DRAM_BYTES * (1.443 if weight_reads > 1 else 1)
+    return quantize + start + epilogue + _slowest(4, dram, waves * loop + (waves - 1) * (epilogue + 0.837))

@@ -21,7 +21,8 @@ class Layer(NamedTuple):
 
 
 def _time(form: Form, m: int, layer: Layer) -> float:
-    if isinstance(form, Decode) and m > _MOST_DECODE_TOKENS:
+    suits = m <= _MOST_DECODE_TOKENS if isinstance(form, Decode) else form.sharers == 1 or m > form.tile[0]
+    if not suits:
         return float("inf")
     return cost.microseconds(form, m, layer.n, layer.groups, layer.sms, layer.operands)
 
