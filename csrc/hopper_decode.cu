@@ -62,7 +62,8 @@ INLINE void copy_weights(const Problem& problem, Shared& shared, Work work) {
     stage.empty.wait(at.lap ^ 1);
     if (group < problem.whole_groups) {
       stage.full.arrive_expecting(bytes + scale_bytes);
-      load_bytes<false>(shared.weights[at.stage], problem.weights_at(group, work.first_row), bytes, stage.full, policy, 0);
+      load_bytes<false>(shared.weights[at.stage], problem.weights_at(group, work.first_row), bytes, stage.full,
+                        policy, 0);
     } else {
       stage.full.arrive_expecting(ROWS * GROUP + scale_bytes);
       load_box<false>(shared.weights[at.stage], problem.tail, 0, work.first_row, stage.full, 0);

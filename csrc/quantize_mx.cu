@@ -108,7 +108,8 @@ extern "C" __global__ __launch_bounds__(256, BLOCKS_AN_SM) void quantize_mx(
   __shared__ alignas(16) u8 tile[GATHERED ? TILE * TILE : 16];
   const int height = arguments.rows.lines, width = arguments.rows.length, warp = threadIdx.x / 32, lane = lane_index();
   const u32 across = ceil_div(width, TILE), tile_row = blockIdx.x / across, tile_column = blockIdx.x % across;
-  const u32 row = tile_row * TILE + warp / 2 * 32 + lane / 8 * 8, column = tile_column * TILE + warp % 2 * 64 + lane % 8 * 8;
+  const u32 row = tile_row * TILE + warp / 2 * 32 + lane / 8 * 8;
+  const u32 column = tile_column * TILE + warp % 2 * 64 + lane % 8 * 8;
   wait_for_previous_kernel();
   release_next_kernel();
 

@@ -33,8 +33,10 @@ using Splits = SplitSum<SPLITS, WARPS, VALUES>;
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * GROUP + sizeof(Stage);
 
 // A block's last tile leaves through the stages, so with a split no outbox is needed.
-template <int ROUND> constexpr int OUT_BYTES = SPLITS > 1 ? 0 : WARPS * Outbox<BOX_COLUMNS, ROUND>::BYTES;
-template <int ROUND> constexpr int STAGES_BESIDE = (SHARED_BYTES - OUT_BYTES<ROUND> - sizeof(Splits) - 48) / STAGE_BYTES;
+template <int ROUND>
+constexpr int OUT_BYTES = SPLITS > 1 ? 0 : WARPS * Outbox<BOX_COLUMNS, ROUND>::BYTES;
+template <int ROUND>
+constexpr int STAGES_BESIDE = (SHARED_BYTES - OUT_BYTES<ROUND> - sizeof(Splits) - 48) / STAGE_BYTES;
 constexpr int OUT_ROUND = STAGES_BESIDE<WIDTH> >= STAGES_BESIDE<64> ? WIDTH : 64;  // a stage is worth more rounds
 constexpr int STAGES = STAGES_BESIDE<OUT_ROUND>;
 using Out = Outbox<BOX_COLUMNS, OUT_ROUND>;

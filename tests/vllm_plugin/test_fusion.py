@@ -1,5 +1,7 @@
 """vLLM's own compiler with our pass in it, on the simulator's Hopper kernels."""
 
+import operator
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -44,7 +46,7 @@ def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, l
         assert not scenario.accepts(oracle.distance(answers))
 
 
-def targets_after_the_pass(monkeypatch, function, *inputs):
+def targets_after_the_pass(monkeypatch, function, *inputs, undescribed=None):
     """`function` takes a layer of 128 inputs and the tensors."""
     use_path(monkeypatch, "cpu", "hopper")
     codes, scales, layout = ops.pack(fl.quantize(torch.randn(16, 128), "fp8-block"))
@@ -53,6 +55,9 @@ def targets_after_the_pass(monkeypatch, function, *inputs):
         return function(lambda x: torch.ops.fp8linear.linear(x, codes, scales, None, layout.key), *tensors)
 
     graph = make_fx(model, tracing_mode="fake")(codes, scales, *inputs).graph
+    for node in graph.nodes:
+        if node.target == undescribed:
+            node.meta.clear()
     FusionPass()(graph)
     graph.eliminate_dead_code()
     return [str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("fp8linear")]
@@ -97,6 +102,16 @@ def test_only_a_silu_of_the_first_half_is_a_gate(monkeypatch, function, expected
 def test_only_a_whole_16_bit_norm_with_one_reader_is_fused(monkeypatch, function, expected):
     x = torch.randn(4, 128).bfloat16()
     assert targets_after_the_pass(monkeypatch, function, x, x[0].clone()) == [expected]
+
+
+@needs_simulator
+@pytest.mark.parametrize("target", [torch.ops.aten.neg.default, operator.getitem])
+def test_a_node_that_another_pass_left_bare_is_passed_over(monkeypatch, target):
+    def function(layer, x, gains):
+        return layer(add_norm(-x, x, gains, 1e-6)[0])
+
+    x = torch.randn(4, 128).bfloat16()
+    assert targets_after_the_pass(monkeypatch, function, x, x[0].clone(), undescribed=target) == ["linear"]
 
 
 def test_the_pass_can_be_declined_and_keeps_an_operators_own():

@@ -61,7 +61,9 @@ def _step_before(layer: fx.Node) -> fx.Node | None:
     if tokens.target in _RESHAPES:
         step = tokens.all_input_nodes[0]
     alone = len(tokens.users) == len(step.users) == 1
-    return step if alone and _known_equal(_value(step).shape[-1:], _value(tokens).shape[-1:]) else None
+    if not alone or not _described(layer, tokens, step):
+        return None
+    return step if _known_equal(_value(step).shape[-1:], _value(tokens).shape[-1:]) else None
 
 
 def _fuse_gate(step: fx.Node, layer: fx.Node) -> bool:
@@ -87,7 +89,7 @@ def _formula(node: Any, halved: set[fx.Node], depth: int) -> str:
         return _formula(node.args[0], halved, depth - 1)
     if operation in _STEPS:
         return f"{operation.__name__}({', '.join(_formula(each, halved, depth - 1) for each in node.args)})"
-    if operation is _aten.slice and len(node.args) == 4:
+    if operation is _aten.slice and len(node.args) == 4 and _described(node.args[0]):
         whole, axis, start, stop = node.all_input_nodes[0], *node.args[1:]
         *others, width = _value(whole).shape
         if axis in (-1, len(others)) and isinstance(width, int) and isinstance(stop, int) and width % 2 == 0:
@@ -115,7 +117,7 @@ def _fuse_norm(step: fx.Node, layer: fx.Node) -> bool:
         return False
     dtype, shape = _value(step).dtype, _value(step).shape
     for each, wanted in ((x, shape), (residual, shape), (gains, shape[-1:])):
-        if not isinstance(each, fx.Node) or _value(each).dtype != dtype or not _known_equal(_value(each).shape, wanted):
+        if not _described(each) or _value(each).dtype != dtype or not _known_equal(_value(each).shape, wanted):
             return False
     weights = [each for each in (gains, *layer.args[1:]) if isinstance(each, fx.Node)]
     if any(each.op != "placeholder" for each in weights) or not _can_fuse("norm", layer):
@@ -147,7 +149,12 @@ def _call(graph: fx.Graph, target: Any, *arguments: Any) -> fx.Node:
     return node
 
 
-def _value(node: fx.Node) -> Any:
+def _described(*nodes: Any) -> bool:
+    """Nodes that another pass has added may lack what `_value` returns. Their steps stay as they are."""
+    return all(isinstance(node, fx.Node) and "val" in node.meta for node in nodes)
+
+
+def _value(node: Any) -> Any:
     """A tensor with the node's shape and type, but no memory."""
     return node.meta["val"]
 
