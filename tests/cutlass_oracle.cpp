@@ -8,7 +8,7 @@
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
 
 namespace ours {
-extern uint3 threadIdx;
+extern uint3 threadIdx, gridDim;
 int __shfl_sync(unsigned, int, int);
 size_t __cvta_generic_to_shared(const void*);
 float __uint_as_float(unsigned);
