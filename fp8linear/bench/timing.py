@@ -1,6 +1,7 @@
 """The method: whole layers, replayed in a CUDA graph, with weights that come from DRAM."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,6 +12,9 @@ from ..version import __version__
 Layer = Callable[[torch.Tensor], object]
 
 _SAMPLES = 9
+# An H100 lowers its clock by up to a fifth after some tens of milliseconds at full load. Without rests, a contender's
+# time would depend on what ran before it.
+_REST_OVER_WORK = 3
 
 
 def check_gpu() -> None:
@@ -29,7 +33,7 @@ def copies_needed(weight_bytes: int) -> int:
 
 
 def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:
-    """The median time of one layer, when all of them run in a row."""
+    """The median time of one layer, when all of them run in a row on a card that is under its power limit."""
     layers[0](x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -44,6 +48,7 @@ def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:
         after.record()
         after.synchronize()
         samples.append(before.elapsed_time(after))
+        time.sleep(_REST_OVER_WORK * 2e-3 * samples[-1])
     return 1e3 * statistics.median(samples) / len(layers)
 
 
