@@ -32,7 +32,7 @@ def replace_layers(
     for name, module in model.named_modules():
         if isinstance(module, QuantLinear) and chosen not in (module.scheme, module.reencoded_from):
             raise Error(f"{name}: already quantized as {module.scheme.name}; start from the unquantized model")
-    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    ignore = names.as_patterns(ignore)
     layers = find_layers(model, ignore)
     if not layers and not any(isinstance(module, QuantLinear) for module in model.modules()):
         raise Error("the model has no linear layer to quantize; check `ignore`, or use from_linear on chosen layers")
@@ -108,7 +108,7 @@ def warn_of_unknown_experts(model: nn.Module, ignore: Iterable[str]) -> None:
 
 def find_layers(model: nn.Module, ignore: str | Iterable[str] = ()) -> list[list[str]]:
     """The layers that `quantize_model` replaces, each as all the names under which the model holds it."""
-    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    patterns = names.as_patterns(ignore)
     modules = dict(model.named_modules(remove_duplicate=False))
     for pattern in patterns:
         if not any(names.matches(pattern, name) for name in modules):

@@ -31,6 +31,11 @@ def matches(pattern: str, name: str) -> bool:
     return parts in f".{name}."
 
 
+def as_patterns(patterns: str | Iterable[str]) -> list[str]:
+    """A lone pattern need not come in a list."""
+    return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
 def matches_any(patterns: Iterable[str], name: str) -> bool:
     return any(matches(pattern, name) for pattern in patterns)
 

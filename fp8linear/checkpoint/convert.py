@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from .. import names
 from ..errors import Error
 from ..schemes import SCHEMES, Scheme
 from ..version import __version__
@@ -73,7 +74,7 @@ def convert(
     if scheme not in (*SCHEMES, DEQUANTIZE):
         raise Error(f"unknown scheme {scheme!r}; choose one of {', '.join((*SCHEMES, DEQUANTIZE))}")
     target, place = SCHEMES.get(scheme), choose_device(device)
-    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    patterns = names.as_patterns(ignore)
     checkpoint = open_checkpoint(source)
     plan = make_plan(checkpoint, target, patterns, aligned_only, shard_bytes)
     total, done = total_size(step.source for step in plan.steps), 0

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
+from ... import names
 from ...checkpoint import files
 from ...checkpoint.devices import choose_device
 from ...checkpoint.formats import without_quantization
@@ -19,7 +20,7 @@ from ...linear import QuantLinear
 from ...model import find_layers, replaceable_weights
 from ...paths import select_path
 from ...schemes import check_float, get_scheme
-from .quantizer import Fp8LinearConfig, LoadRequest, make_saveable
+from .quantizer import Fp8LinearConfig, LoadRequest, make_saveable, misshapen
 
 _GENERATION_CONFIG = "generation_config.json"
 
@@ -35,7 +36,7 @@ def load(
     place = choose_device(device)
     check_float(dtype, "the model")
     checkpoint = open_checkpoint(source)
-    quantization = _quantization(checkpoint, path, scheme, [ignore] if isinstance(ignore, str) else list(ignore))
+    quantization = _quantization(checkpoint, path, scheme, names.as_patterns(ignore))
     if quantization is not None:
         select_path(quantization.scheme, device=place, path=path)
     config = read_config(checkpoint.folder)
@@ -63,10 +64,7 @@ def load(
                 f"check that {files.CONFIG} belongs to these weights"
             ) from error
     for name, found, wanted in sorted(report["mismatched_keys"]):
-        raise Error(
-            f"{name}: stored with shape {tuple(found)}, but the config makes it {tuple(wanted)}; "
-            "use the model's own config.json"
-        )
+        raise misshapen(name, tuple(found), tuple(wanted))
     for name in sorted(report["missing_keys"]):
         raise Error(
             f"{name}: {model_class.__name__} needs this tensor, and {source} lacks it; download the model again"

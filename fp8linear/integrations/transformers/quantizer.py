@@ -25,6 +25,7 @@ from transformers.quantizers.auto import (
 )
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ... import names
 from ...checkpoint.dialects import ROTATED_METHOD, parse_dialect
 from ...checkpoint.reader import Checkpoint, open_checkpoint
 from ...errors import Error, UnquantizedWarning
@@ -48,7 +49,7 @@ class Fp8LinearConfig(QuantizationConfigMixin):
     def __init__(self, scheme: str = "fp8-block", *, ignore: str | Iterable[str] = (), path: str = "auto") -> None:
         self.quant_method = METHOD
         self.scheme = get_scheme(scheme).name
-        self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+        self.ignore = names.as_patterns(ignore)
         self.path = path
 
     @classmethod
@@ -161,7 +162,7 @@ class Fp8LinearQuantizer(HfQuantizer):
         self.validate_environment(device_map=getattr(model, "hf_device_map", None))
         for name, parameter in model.named_parameters():  # transformers 5.17 does not check when it has a quantizer
             if name not in self._to_quantize and self._shapes.get(name, parameter.shape) != parameter.shape:
-                raise _misshapen(name, tuple(parameter.shape), tuple(self._shapes[name]))
+                raise misshapen(name, tuple(parameter.shape), tuple(self._shapes[name]))
         for name, aliases in self._layers.items():
             module, device = model.get_submodule(name), self._device or _device_around(model, name)
             module.to(device)  # its bias
@@ -194,7 +195,7 @@ class Fp8LinearQuantizer(HfQuantizer):
             matrix = item if isinstance(item, Quantized) else gather(item).to(device)
             found = (count, *matrix.shape) if len(shape) == 3 or count > 1 else tuple(matrix.shape)
             if found != shape:
-                raise _misshapen(key, found, shape)
+                raise misshapen(key, found, shape)
             yield matrix
 
     def _dequantize_the_rest(self, model: Any) -> None:
@@ -267,7 +268,7 @@ def _device_around(model: nn.Module, name: str) -> torch.device:
         name = name.rpartition(".")[0]
 
 
-def _misshapen(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> Error:
+def misshapen(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> Error:
     return Error(
         f"{name}: stored with shape {found}, but the config makes it {wanted}; use the model's own config.json"
     )
