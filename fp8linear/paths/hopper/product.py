@@ -211,6 +211,6 @@ class HopperProduct(PlannedProduct[_Step]):
         launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)
         # A block of the prefill kernel fills an SM, so it starts too late to prefetch; the quantizer does, if any.
         schedule = 0 if quantize and boxes else ceil_div(head, form.splits), band
-        head = min(head, self._whole) if boxes and m <= 256 else 0  # more tokens keep DRAM busy by themselves
+        head = min(head, self._whole) if boxes and m <= 512 else 0  # more tokens keep DRAM busy by themselves
         prefetch = head * self._n * GROUP, 4 * head * self._scale_stride
         return _Step(form.weight_slice, schedule, launch, quantize, prefetch, boxes)
