@@ -34,6 +34,8 @@ class Run:
     together: list[Answer] = field(default_factory=list)  # the prompts in one request
     alone: list[Answer] = field(default_factory=list)  # the second prompt by itself, twice
     without_adapter: list[Answer] = field(default_factory=list)
+    kernels_at_start: set[str] = field(default_factory=set)
+    kernels_at_end: set[str] = field(default_factory=set)
 
     @cached_property
     def oracle(self):
@@ -62,10 +64,12 @@ class Run:
         try:
             server.wait_until_ready()
             self.seconds_to_start = time.monotonic() - started
+            self.kernels_at_start = server.kernels()
             self.together = server.complete(prompts, name)
             self.alone = server.complete(prompts[1:2], name) + server.complete(prompts[1:2], name)
             if self.adapter:
                 self.without_adapter = server.complete(prompts)
+            self.kernels_at_end = server.kernels()
         finally:
             server.stop()
 

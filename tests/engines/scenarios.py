@@ -46,6 +46,8 @@ def _given(path, _):
 
 _llama = partial(random_quantized_model, config=LLAMA)
 _EAGER = {"enforce-eager": True}
+_LORA = {"enable-lora": True, "max-lora-rank": 8}
+_INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
 _EXPERTS = {"moe-backend": "triton"}
 _EXPERTS_BOUND = 0.045  # vLLM quantizes the experts' inputs, and the oracle does not
 
@@ -61,8 +63,10 @@ SCENARIOS = {
         logged="8 take inputs quantized by vLLM",
         fused=False,
     ),
-    "lora": Scenario(_llama, _EAGER | {"enable-lora": True, "max-lora-rank": 8}, adapter=True),
-    "batch_invariant": Scenario(_llama, _EAGER, {"VLLM_BATCH_INVARIANT": "1"}),
+    "lora": Scenario(_llama, _EAGER | _LORA, adapter=True),
+    "lora_compiled": Scenario(_llama, _LORA, adapter=True, fused=False),  # the adapter reads a layer's input too
+    "batch_invariant": Scenario(_llama, _EAGER, _INVARIANT),
+    "batch_invariant_compiled": Scenario(_llama, environment=_INVARIANT),
     "ampere": Scenario(_llama, environment={"FP8LINEAR_PATH": "ampere"}, logged="the path weight-only"),
     "mxfp8": Scenario(partial(_llama, dialect=checkpoints.MX, scheme="mxfp8"), logged="run mxfp8"),
     "ada": Scenario(_llama, environment={"FP8LINEAR_PATH": "ada"}),

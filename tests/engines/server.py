@@ -64,13 +64,15 @@ class Server:
     def __init__(self, model, flags, environment, scratch, log, seconds):
         """Start an engine and return at once. Everything asked of it must be over within `seconds`."""
         self.log, self.port, self.deadline = log, _free_port(), time.monotonic() + seconds
+        environment = os.environ | environment_in(scratch) | environment
+        self._kernel_cache = Path(environment["FP8LINEAR_CACHE_DIR"])
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
         command += arguments(SMALL_ENGINE | flags | {"host": HOST, "port": self.port})
         with log.open("w") as file:
             print(*command, file=file, flush=True)
             self.process = subprocess.Popen(
                 command,
-                env=os.environ | environment_in(scratch) | environment,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
@@ -84,6 +86,10 @@ class Server:
                     return
             time.sleep(0.5)
         raise EngineError(f"the server exited with status {self.process.returncode}")
+
+    def kernels(self):
+        """Those that this engine has compiled so far. Its cache starts empty."""
+        return {entry.name for entry in self._kernel_cache.glob("*.bin")}
 
     def complete(self, prompts, model="model"):
         """Greedy continuations of prompts sent together, with the likeliest tokens at every position."""
@@ -135,7 +141,8 @@ def arguments(flags):
 
 
 def environment_in(scratch):
-    return ENVIRONMENT | {"PYTHONPATH": _python_path(scratch), "VLLM_CACHE_ROOT": str(scratch / "cache")}
+    caches = {"VLLM_CACHE_ROOT": str(scratch / "cache"), "FP8LINEAR_CACHE_DIR": str(scratch / "kernels")}
+    return ENVIRONMENT | caches | {"PYTHONPATH": _python_path(scratch)}
 
 
 def _answer(choice):

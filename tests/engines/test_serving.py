@@ -54,12 +54,18 @@ def test_serves_like_the_reference_path(engine, show):
     assert engine.alone[0] == engine.alone[1], "a repeated request got other bits"
 
 
-@engines("batch_invariant")
+@engines()
+def test_no_request_waits_for_the_compiler(engine):
+    assert engine.kernels_at_start
+    assert engine.kernels_at_end == engine.kernels_at_start
+
+
+@engines("batch_invariant", "batch_invariant_compiled")
 def test_a_prompt_gets_the_same_bits_alone_and_in_a_batch(engine):
     assert engine.alone[0] == engine.together[1]
 
 
-@engines("lora")
+@engines("lora", "lora_compiled")
 def test_an_adapter_changes_only_the_requests_that_name_it(engine, show):
     base = Oracle(engine.model)
     distance = base.distance(engine.without_adapter)
