@@ -72,7 +72,7 @@ def test_matmul_never_folds(monkeypatch, device, name):
     with pytest.raises(fl.Error, match="use the path 'weight-only'"):
         fl.matmul(x, weight)
     monkeypatch.delenv("FP8LINEAR_PATH")
-    for other in list(PATHS)[: list(PATHS).index(name)]:
-        monkeypatch.setattr(PATHS[other], "suits", lambda scheme, capability: False)
+    for other in list(PATHS)[: list(PATHS).index(name) + 1]:
+        monkeypatch.setattr(PATHS[other], "suits", lambda scheme, capability, other=other: other == name)
     for a in (x, fl.quantize(x, "mxfp8", offset=20)):
         assert_product(fl.matmul(a, weight), a, weight, path="weight-only")
