@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fp8linear as fl
+from fp8linear.paths import PATHS
 
 from . import twins
 from .simulator import CHIPS, Simulator, needs_simulator
@@ -11,6 +12,12 @@ from .simulator import CHIPS, Simulator, needs_simulator
 on_each_machine = pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=needs_simulator, id="simulator"), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
+
+
+def prefer_path(monkeypatch, path):
+    """Has selection reach `path` first, without forcing it."""
+    for name in list(PATHS)[: list(PATHS).index(path) + 1]:
+        monkeypatch.setattr(PATHS[name], "suits", lambda scheme, capability, name=name: name == path)
 
 
 def use_path(monkeypatch, device, path):

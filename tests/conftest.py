@@ -8,6 +8,7 @@ import fp8linear as fl
 from fp8linear.paths import PATHS
 
 from . import twins
+from .chips import prefer_path
 from .simulator import CHIPS, Simulator
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
@@ -36,8 +37,7 @@ def _chosen_path(request, monkeypatch):
     elif option("--twins") and on_gpu:
         twins.lend_to_hopper(monkeypatch)
     if chosen and (on_gpu or option("--simulate")):
-        for name in list(PATHS)[: list(PATHS).index(chosen) + 1]:
-            monkeypatch.setattr(PATHS[name], "suits", lambda scheme, capability, name=name: name == chosen)
+        prefer_path(monkeypatch, chosen)
         if fl.select_path("mxfp8").name != chosen:
             pytest.skip(f"this GPU cannot run the path {chosen}")
 

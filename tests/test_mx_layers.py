@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.paths import PATHS
 
-from .chips import on_each_machine, use_path
+from .chips import on_each_machine, prefer_path, use_path
 from .oracle import FP8, Guarded, assert_product, assert_same, held, uneven
 from .test_folding import spread_out
 
@@ -72,7 +71,6 @@ def test_matmul_never_folds(monkeypatch, device, name):
     with pytest.raises(fl.Error, match="use the path 'weight-only'"):
         fl.matmul(x, weight)
     monkeypatch.delenv("FP8LINEAR_PATH")
-    for other in list(PATHS)[: list(PATHS).index(name) + 1]:
-        monkeypatch.setattr(PATHS[other], "suits", lambda scheme, capability, other=other: other == name)
+    prefer_path(monkeypatch, name)
     for a in (x, fl.quantize(x, "mxfp8", offset=20)):
         assert_product(fl.matmul(a, weight), a, weight, path="weight-only")
