@@ -16,10 +16,10 @@ from torch import nn
 from transformers import AutoTokenizer
 
 import fp8linear as fl
-from fp8linear import folding, reencoding
 from fp8linear.integrations.transformers.comparison import compare_models, read_text
-from fp8linear.linear import layer_class
-from fp8linear.model import find_layers
+from fp8linear.nn.linear import layer_class
+from fp8linear.nn.replace import find_layers
+from fp8linear.quant import folding, reencoding
 
 Variant = Callable[[nn.Linear], nn.Module]
 Change = Callable[[fl.Quantized], fl.Quantized]

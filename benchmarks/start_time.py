@@ -22,9 +22,10 @@ def start() -> tuple[float, int]:
     device, dtype = torch.zeros(1, device="cuda").device, torch.bfloat16
     started = time.perf_counter()
     import fp8linear as fl
-    from fp8linear import fusion, ops
+    from fp8linear import ops
     from fp8linear.cuda import compiler
-    from fp8linear.paths.base import Fused
+    from fp8linear.kernels.problem import Fused
+    from fp8linear.ops import fused, packed
 
     layers: list[tuple[int, int, Fused]] = [
         (6144, 4096, "norm"),
@@ -38,8 +39,8 @@ def start() -> tuple[float, int]:
         weight.check_finite()
         layout = ops.pack(weight).layout
         ops.prepare(layout, device, dtype)
-        if step and fusion.can_fuse(step, layout.key, dtype):
-            ops.bind(layout.key, device, dtype, dtype, None, False, fused=step).prepare()
+        if step and fused.can_fuse(step, layout.key, dtype):
+            packed.bind(layout.key, device, dtype, dtype, None, False, fused=step).prepare()
     torch.cuda.synchronize()
     return time.perf_counter() - started, len(compiler.compiled)
 

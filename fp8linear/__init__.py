@@ -1,13 +1,14 @@
 """8-bit linear layers for vLLM and PyTorch. Importing this starts no CUDA and loads neither vLLM nor transformers."""
 
+from . import _moved
 from .api import load_model, quantize_model, save_model
 from .errors import Error, SlowPathWarning, UnquantizedWarning
-from .experts import QuantExperts
-from .functional import matmul, quantize
-from .linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear, RotatedInt8Linear
-from .mx import Swizzled, quantize_mxfp8
+from .nn.experts import QuantExperts
+from .nn.linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear, RotatedInt8Linear
+from .ops.functional import matmul, quantize
+from .ops.mx import Swizzled, quantize_mxfp8
 from .paths import Selection, select_path
-from .quantized import Quantized, concatenate
+from .quant.quantized import Quantized, concatenate
 from .version import __version__
 
 __all__ = [
@@ -33,3 +34,5 @@ __all__ = [
     "save_model",
     "select_path",
 ]
+
+_moved.install()

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from .model import replace_layers
-from .schemes import Block
+from .nn.replace import replace_layers
+from .quant.schemes import Block
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

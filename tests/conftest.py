@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, settings
 import fp8linear as fl
 from fp8linear.paths import PATHS
 
-from . import twins
-from .chips import prefer_path
-from .simulator import CHIPS, Simulator
+from .support import twins
+from .support.chips import prefer_path
+from .support.simulator import CHIPS, Simulator
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .sass import needs_compiler
+from .support.sass import needs_compiler
 
 ROOT = Path(__file__).parents[1]
 UV = [sys.executable, "-m", "uv", "--quiet"]

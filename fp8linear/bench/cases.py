@@ -10,10 +10,10 @@ from importlib.util import find_spec
 import torch
 
 from ..errors import Error
-from ..functional import quantize
-from ..linear import QuantLinear, layer_class
+from ..nn.linear import QuantLinear, layer_class
+from ..ops.functional import quantize
 from ..paths import select_path
-from ..schemes import Block, get_scheme
+from ..quant.schemes import Block, get_scheme
 from . import timing
 
 SHAPES = (

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from ..errors import Error
-from ..mx import quantize_mxfp8
+from ..ops.mx import quantize_mxfp8
 from . import timing
 
 SIDES = (256, 512, 1024, 2048, 4096, 8192)

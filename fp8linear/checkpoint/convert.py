@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from .. import names
+from .. import policy
 from ..errors import Error
-from ..schemes import SCHEMES, Scheme
+from ..quant.schemes import SCHEMES, Scheme
 from ..version import __version__
 from . import files, formats
 from .devices import choose_device
@@ -74,7 +74,7 @@ def convert(
     if scheme not in (*SCHEMES, DEQUANTIZE):
         raise Error(f"unknown scheme {scheme!r}; choose one of {', '.join((*SCHEMES, DEQUANTIZE))}")
     target, place = SCHEMES.get(scheme), choose_device(device)
-    patterns = names.as_patterns(ignore)
+    patterns = policy.as_patterns(ignore)
     checkpoint = open_checkpoint(source)
     plan = make_plan(checkpoint, target, patterns, aligned_only, shard_bytes)
     total, done = total_size(step.source for step in plan.steps), 0

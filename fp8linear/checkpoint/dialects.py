@@ -12,10 +12,10 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
-from .. import names
+from .. import policy
 from ..errors import Error, about
-from ..quantized import Quantized, scale_grid, scale_values
-from ..schemes import FP8_BLOCK, GROUP, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
+from ..quant.quantized import Quantized, scale_grid, scale_values
+from ..quant.schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
 from .configs import CompressedTensorsConfig, ConfigGroup, ModelOptConfig, NativeConfig, RotatedConfig, validate
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", INT8_ROTATED.scale_name)
@@ -47,7 +47,7 @@ class Encoding:
         if self.scheme == MXFP8:
             return MXFP8.block
         by_row = self.granularity == "channel" or (self.stored_block is not None and self.stored_block[0] == 1)
-        return (1, GROUP) if by_row else (GROUP, GROUP)
+        return (1, BLOCK_K) if by_row else (BLOCK_K, BLOCK_K)
 
     def scale_shapes(self, n: int, k: int) -> tuple[tuple[int, ...], ...]:
         """The shapes that the stored scales of an N×K weight may have, the usual one first."""
@@ -90,7 +90,7 @@ class Encoding:
             values = values.reshape(-1, 1).expand(grid)
         else:
             values = values.reshape(grid[0], -1)
-            if (repeats := ceil_div(min(self.stored_block[1], codes.shape[1]), GROUP)) > 1:
+            if (repeats := ceil_div(min(self.stored_block[1], codes.shape[1]), BLOCK_K)) > 1:
                 values = values.repeat_interleave(repeats, dim=1)[:, : grid[1]]
         return Quantized(codes, values.contiguous(), self.block, rotated=self.scheme.rotated)
 
@@ -124,13 +124,13 @@ class Dialect:
         return self.encoding.scheme
 
     def ignores(self, layer: str) -> bool:
-        return names.matches_any(self.ignore, layer)
+        return policy.matches_any(self.ignore, layer)
 
     def encoding_of(self, layer: str) -> Encoding | None:
         """How the config says that the linear layer called `layer` is stored; None means unquantized."""
         if not self.ignores(layer):
             for group in self.groups:
-                if not group.targets or names.matches_any(group.targets, layer):
+                if not group.targets or policy.matches_any(group.targets, layer):
                     return group.encoding
         return None
 
@@ -162,7 +162,7 @@ def parse_dialect(config: Mapping[str, Any]) -> Dialect:
             _refuse(f"the method {method!r}")
         groups, ignore = _PARSERS[method](method, config)
         for pattern in (*ignore, *(target for group in groups for target in group.targets)):
-            names.matches(pattern, "")  # a broken regular expression raises here and not in the middle of a load
+            policy.matches(pattern, "")  # a broken regular expression raises here and not in the middle of a load
         return Dialect(method, tuple(groups), tuple(dict.fromkeys(ignore)), config)
 
 
@@ -232,7 +232,7 @@ def _group_encoding(group: ConfigGroup, storage: str | None) -> Encoding:
     if block is None or block[1] <= 0:
         raise Error(f"the strategy {strategy!r} comes without its size; {_FIX_CONFIG}")
     if scheme == FP8_BLOCK and (storage == "mxfp8-quantized" or weights.scale_dtype == "torch.uint8"):
-        scheme = MXFP8 if block[1] < GROUP else scheme
+        scheme = MXFP8 if block[1] < BLOCK_K else scheme
     return Encoding(scheme, "block", _check_block(scheme, block), "weight_scale", weight_only)
 
 
@@ -249,7 +249,7 @@ def _parse_modelopt(method: str, data: Mapping[str, Any]) -> _Parsed:
     elif algorithm == "MXFP8":
         encoding = Encoding(MXFP8, "block", MXFP8.block, "weight_scale")
     elif algorithm == "INT8_PB_WO":
-        block = _check_block(INT8_BLOCK, (1, config.group_size or GROUP))
+        block = _check_block(INT8_BLOCK, (1, config.group_size or BLOCK_K))
         encoding = Encoding(INT8_BLOCK, "block", block, "weight_scale", True)
     else:
         _refuse(f"ModelOpt's {config.quant_algo}")
@@ -267,7 +267,7 @@ _PARSERS: dict[str, Callable[[str, Mapping[str, Any]], _Parsed]] = {
 
 
 def _check_block(scheme: Scheme, block: Block) -> Block:
-    wide_rows = scheme != MXFP8 and block[0] == 1 and block[1] % GROUP == 0
+    wide_rows = scheme != MXFP8 and block[0] == 1 and block[1] % BLOCK_K == 0
     if block not in scheme.blocks and not wide_rows:
         _refuse(f"{scheme.name} in blocks of {block[0]}×{block[1]}")
     return block

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .. import names
-from ..schemes import FP8_BLOCK, MXFP8, Block, Scheme
+from .. import policy
+from ..quant.schemes import FP8_BLOCK, MXFP8, Block, Scheme
 from . import roles
 from .dialects import ROTATED_METHOD, ROTATED_VERSION
 from .reader import layer_name
@@ -21,7 +21,7 @@ def unquantized_layers(specs: Mapping[str, Spec]) -> list[str]:
     # A head that is tied to the embedding has no tensor, but engines still build a linear layer for it.
     heads = ["lm_head", *(head for sign, head in _TIED_HEADS.items() if sign in specs)]
     quantized = [layer_name(name) for name, spec in specs.items() if spec.dtype.itemsize == 1]
-    heads = [head for head in heads if not any(names.matches(head, layer) for layer in quantized)]
+    heads = [head for head in heads if not any(policy.matches(head, layer) for layer in quantized)]
     return sorted({*map(layer_name, plain), *heads})
 
 
@@ -40,8 +40,8 @@ def quantization_config(scheme: Scheme, specs: Mapping[str, Spec], block: Block 
             "modules_to_not_convert": ignore,
         }
     # compressed-tensors compares whole module names, and transformers moves towers under a prefix as it loads them.
-    towers = {names.tower_of(layer) for layer in ignore}
-    towers -= {names.tower_of(name) for name, spec in specs.items() if spec.dtype == scheme.code_dtype}
+    towers = {policy.tower_of(layer) for layer in ignore}
+    towers -= {policy.tower_of(name) for name, spec in specs.items() if spec.dtype == scheme.code_dtype}
     ignore += sorted(rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers if tower)
     arguments = {
         "num_bits": 8,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import names
+from .. import policy
 from ..errors import Error
-from ..quantized import scale_grid
-from ..schemes import FLOAT_DTYPES, INT8_BLOCK, MXFP8, Scheme
+from ..quant.quantized import scale_grid
+from ..quant.schemes import FLOAT_DTYPES, INT8_BLOCK, MXFP8, Scheme
 from . import roles
 from .files import SINGLE_SHARD
 from .reader import Checkpoint, StoredWeight, companion_name, layer_name
@@ -86,7 +86,7 @@ def make_plan(
 
 
 def _picks(pattern: str, tensor: str) -> bool:
-    return names.matches(pattern, layer_name(tensor)) or names.matches(pattern, tensor)
+    return policy.matches(pattern, layer_name(tensor)) or policy.matches(pattern, tensor)
 
 
 def _why_left(checkpoint: Checkpoint, tensor: StoredTensor, ignored: bool) -> str | None:

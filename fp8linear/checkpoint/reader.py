@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from pydantic import BaseModel, Field
 
-from .. import names
+from .. import policy
 from ..errors import Error, about
-from ..quantized import Quantized
+from ..quant.quantized import Quantized
 from . import files
 from .configs import validate
 from .dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, find_dialect
@@ -199,7 +199,7 @@ def _pair(
     if dialect is None:
         raise Error(f"it is stored as {codes.dtype}, but {files.CONFIG} has no quantization_config; {_CURE}")
     for pattern in dialect.ignore:
-        if names.matches(pattern, layer):
+        if policy.matches(pattern, layer):
             raise Error(f"it is stored in 8 bits, but the config ignores {pattern!r}; correct the ignore list")
     if scales is None:
         if f"{layer}.scale" in tensors:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .. import names
+from .. import policy
 from .shards import Spec
 
 UNKNOWN_EXPERTS = "experts in a layout that fp8linear does not know"
@@ -52,9 +52,9 @@ def why_not_linear(name: str, shape: tuple[int, ...]) -> str | None:
 def why_left(name: str, shape: tuple[int, ...]) -> str | None:
     """Why a tensor stays unquantized by default, or None if it does not."""
     layer = name.removesuffix(".weight")
-    if names.tower_of(layer):
-        return names.sensitive_role(layer)
-    return why_not_linear(name, shape) or names.sensitive_role(layer)
+    if policy.tower_of(layer):
+        return policy.sensitive_role(layer)
+    return why_not_linear(name, shape) or policy.sensitive_role(layer)
 
 
 def fusion_group(name: str) -> str:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import reference
 from ..errors import about
-from ..functional import check_finite_weight
-from ..quantized import Quantized, concatenate
-from ..schemes import FLOAT_DTYPES, FP8_BLOCK, GROUP, Scheme, round_up
+from ..ops.functional import check_finite_weight
+from ..quant import reference
+from ..quant.quantized import Quantized, concatenate
+from ..quant.schemes import BLOCK_K, FLOAT_DTYPES, FP8_BLOCK, Scheme, round_up
 from .plan import Step
 from .search import quantize_searched
 from .shards import ShardWriter
@@ -90,7 +90,7 @@ class Transcoder:
 
     def _strips(self, matrix: torch.Tensor | Quantized) -> Iterator[torch.Tensor | Quantized]:
         n, k = matrix.shape
-        height = round_up(max(1, _STRIP_ELEMENTS.get(self.device.type, 2**22) // k), GROUP)
+        height = round_up(max(1, _STRIP_ELEMENTS.get(self.device.type, 2**22) // k), BLOCK_K)
         for start in range(0, n, height):
             stop = min(start + height, n)
             yield (matrix.rows(start, stop) if isinstance(matrix, Quantized) else matrix[start:stop]).to(self.device)

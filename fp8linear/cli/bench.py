@@ -8,7 +8,7 @@ import typer
 from ..bench.cases import SHAPES, TOKENS, Benchmark, Case, Report
 from ..bench.plot import check_can_plot, save_plot
 from ..errors import Error
-from ..schemes import SCHEMES
+from ..quant.schemes import SCHEMES
 from .bench_quantization import bench_quantization
 from .output import Json, print_json, progress_bar
 

@@ -4,7 +4,7 @@ import typer
 
 from ..checkpoint.convert import DEQUANTIZE, Conversion
 from ..checkpoint.convert import convert as convert_checkpoint
-from ..schemes import SCHEMES
+from ..quant.schemes import SCHEMES
 from .output import Device, listed, print_rows, progress_bar, size, warn
 
 

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from ..diagnosis import diagnose
 from ..errors import Error
+from ..paths.diagnosis import diagnose
 from .output import Json, print_json, print_rows
 
 

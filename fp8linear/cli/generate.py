@@ -5,7 +5,7 @@ import typer
 
 from ..api import load_model
 from ..checkpoint.files import locate
-from ..schemes import SCHEMES
+from ..quant.schemes import SCHEMES
 from .output import Device, warn
 
 

@@ -1,12 +1,12 @@
 """Which code a GPU can load."""
 
-_Version = tuple[int, int]
+Version = tuple[int, int]
 
 OLDEST_NVRTC = (12, 8)
 _FAMILIES_FROM = (12, 9)
 
 # The first NVRTC that knows each chip. A cubin also loads on later chips of the same major version.
-_KNOWN_FROM: dict[_Version, _Version] = {
+_KNOWN_FROM: dict[Version, Version] = {
     **dict.fromkeys([(8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (12, 0)], OLDEST_NVRTC),
     (10, 3): (12, 9),
     (12, 1): (12, 9),
@@ -14,14 +14,14 @@ _KNOWN_FROM: dict[_Version, _Version] = {
 }
 
 
-def portable_target(capability: _Version, nvrtc: _Version) -> str:
+def portable_target(capability: Version, nvrtc: Version) -> str:
     """The nearest target without instructions of one chip only. For an unknown chip, PTX that its driver compiles."""
     major, minor = capability
     known = [chip[1] for chip, first in _KNOWN_FROM.items() if chip[0] == major and first <= tuple(nvrtc)]
     return next((f"sm_{major}{each}" for each in sorted(known, reverse=True) if each <= minor), "compute_90")
 
 
-def native_target(capability: _Version) -> tuple[str, _Version]:
+def native_target(capability: Version) -> tuple[str, Version]:
     """The target with a Blackwell chip's own instructions, or else its family's; and the first NVRTC that has it."""
     major, minor = capability
     if (major, minor) in _KNOWN_FROM:

@@ -1,6 +1,7 @@
 """The ways to run a quantized product, and the choice among them."""
 
-from .base import Layout, Norm, Path, Product, Signature, parse_layout
+from ..kernels.problem import Layout, Norm, Product, Signature, parse_layout
+from .base import Path
 from .selection import PATHS, Selection, select_path, select_quantizer
 
 __all__ = [

@@ -6,12 +6,14 @@ import torch
 from torch.nn.functional import pad
 
 from ..cuda import driver
-from ..quantized import Quantized, scale_grid
-from ..schemes import MXFP8, Scheme, round_up
-from . import mx_quantizer
-from .base import Layout, Path, Product, Signature, Version, compiler_refusal
-from .mma import WeightOnlyPath
-from .mma.forms import Chip
+from ..cuda.targets import Version
+from ..kernels import mx_quantizer
+from ..kernels.mma.configs import Chip
+from ..kernels.problem import Layout, Product, Signature
+from ..quant.quantized import Quantized, scale_grid
+from ..quant.schemes import MXFP8, Scheme, round_up
+from .base import Path, compiler_refusal
+from .weight_only import WeightOnlyPath
 
 _MAJORS = (10, 11, 12)
 _ROWS, _RUN = 16, 32  # what N and K must be multiples of

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import reference
-from ..quantized import Quantized
-from ..schemes import Scheme
-from .base import Layout, Path, Product, Signature, Version
+from ..cuda.targets import Version
+from ..kernels.problem import Layout, Product, Signature
+from ..quant import reference
+from ..quant.quantized import Quantized
+from ..quant.schemes import Scheme
+from .base import Path
 
 
 class ReferencePath(Path):

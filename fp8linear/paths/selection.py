@@ -8,15 +8,19 @@ import torch
 
 from ..cuda import compiler
 from ..cuda.device import capability_of, resolve
+from ..cuda.targets import Version
 from ..errors import Error, SlowPathWarning
-from ..schemes import Scheme, get_scheme
+from ..quant.schemes import Scheme, get_scheme
 from . import self_check
-from .base import Path, Version
-from .blackwell import BlackwellPath, BlackwellRtxPath
+from .ada import AdaPath
+from .ampere import AmperePath
+from .base import Path
+from .blackwell import BlackwellPath
+from .blackwell_rtx import BlackwellRtxPath
 from .cublaslt import CublasLtPath
 from .hopper import HopperPath
-from .mma import AdaPath, AmperePath, WeightOnlyPath
 from .reference import ReferencePath
+from .weight_only import WeightOnlyPath
 
 _KINDS = BlackwellPath, BlackwellRtxPath, HopperPath, CublasLtPath, AdaPath, AmperePath, WeightOnlyPath, ReferencePath
 PATHS: dict[str, Path] = {kind.name: kind() for kind in _KINDS}

@@ -12,7 +12,7 @@ import torch
 from ...checkpoint.devices import choose_device
 from ...checkpoint.files import Source, file_errors
 from ...errors import Error
-from ...linear import QuantLinear
+from ...nn.linear import QuantLinear
 from .loading import load
 from .text import check_tokens, context_length
 

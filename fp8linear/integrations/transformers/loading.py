@@ -9,17 +9,17 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
-from ... import names
+from ... import policy
 from ...checkpoint import files
 from ...checkpoint.devices import choose_device
 from ...checkpoint.formats import without_quantization
 from ...checkpoint.reader import Checkpoint, open_checkpoint
 from ...checkpoint.staging import OLD_WEIGHTS, staged
 from ...errors import Error
-from ...linear import QuantLinear
-from ...model import find_layers, replaceable_weights
+from ...nn.linear import QuantLinear
+from ...nn.replace import find_layers, replaceable_weights
 from ...paths import select_path
-from ...schemes import check_float, get_scheme
+from ...quant.schemes import check_float, get_scheme
 from .quantizer import Fp8LinearConfig, LoadRequest, make_saveable, misshapen
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -36,7 +36,7 @@ def load(
     place = choose_device(device)
     check_float(dtype, "the model")
     checkpoint = open_checkpoint(source)
-    quantization = _quantization(checkpoint, path, scheme, names.as_patterns(ignore))
+    quantization = _quantization(checkpoint, path, scheme, policy.as_patterns(ignore))
     if quantization is not None:
         select_path(quantization.scheme, device=place, path=path)
     config = read_config(checkpoint.folder)

@@ -13,7 +13,7 @@ from ...checkpoint import roles
 from ...checkpoint.files import first_line
 from ...checkpoint.reader import Checkpoint, StoredWeight
 from ...errors import Error, about
-from ...quantized import Quantized
+from ...quant.quantized import Quantized
 from .rows import Fetch, Recipe, RowNumbers, Run
 
 _ONE_EXPERT = re.compile(r"(?P<block>.+)\.(?P<expert>\d+)\.(?P<part>gate_proj|up_proj|gate_up_proj|down_proj)\.weight")

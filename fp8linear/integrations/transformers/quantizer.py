@@ -25,17 +25,17 @@ from transformers.quantizers.auto import (
 )
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ... import names
+from ... import policy
 from ...checkpoint.dialects import ROTATED_METHOD, parse_dialect
 from ...checkpoint.reader import Checkpoint, open_checkpoint
 from ...errors import Error, UnquantizedWarning
-from ...experts import QuantExperts, quantize_experts, stores_transposed
-from ...functional import quantize_weight
-from ...linear import QuantLinear
-from ...model import find_layers, replaceable_weights, replacement, warn_of_unknown_experts
-from ...quantized import Quantized
-from ...reencoding import logged_once
-from ...schemes import get_scheme
+from ...nn.experts import QuantExperts, quantize_experts, stores_transposed
+from ...nn.linear import QuantLinear
+from ...nn.replace import find_layers, replaceable_weights, replacement, warn_of_unknown_experts
+from ...ops.functional import quantize_weight
+from ...quant.quantized import Quantized
+from ...quant.reencoding import logged_once
+from ...quant.schemes import get_scheme
 from .placement import place_weights
 from .rows import Recipe, gather
 from .state import checkpoint_state, default_conversions
@@ -49,7 +49,7 @@ class Fp8LinearConfig(QuantizationConfigMixin):
     def __init__(self, scheme: str = "fp8-block", *, ignore: str | Iterable[str] = (), path: str = "auto") -> None:
         self.quant_method = METHOD
         self.scheme = get_scheme(scheme).name
-        self.ignore = names.as_patterns(ignore)
+        self.ignore = policy.as_patterns(ignore)
         self.path = path
 
     @classmethod

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ...errors import Error
-from ...quantized import Quantized, concatenate
+from ...quant.quantized import Quantized, concatenate
 
 _WIDTH = 2  # some conversions squeeze away a dimension of 1
 

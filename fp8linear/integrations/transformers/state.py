@@ -13,9 +13,9 @@ from ...checkpoint.formats import quantization_config
 from ...checkpoint.reader import companion_name
 from ...checkpoint.shards import Spec
 from ...errors import Error, about
-from ...experts import QuantExperts
-from ...linear import QuantLinear
-from ...quantized import Quantized
+from ...nn.experts import QuantExperts
+from ...nn.linear import QuantLinear
+from ...quant.quantized import Quantized
 from .placement import transposes
 from .rows import RowNumbers, gather, is_upright
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from ... import names
+from ... import policy
 from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, parse_dialect
 from ...errors import Error, about
-from ...schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_ROTATED, Scheme, get_scheme
+from ...quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_ROTATED, Scheme, get_scheme
 from . import NAME, stock
 from .naming import Renames, parts_of
 from .options import Options, read_options
@@ -171,7 +171,7 @@ class PluginConfig(QuantizationConfig):
         if self.renames.match(self.options.ignore, layer):
             return None
         if self.dialect is None:
-            sensitive = any(names.sensitive_role(alias) for name in layer for alias in self.renames.aliases(name))
+            sensitive = any(policy.sensitive_role(alias) for name in layer for alias in self.renames.aliases(name))
             return None if sensitive else self.scheme
         if self.renames.match(self.dialect.ignore, layer):
             return None

@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
 
-from ... import fusion
-from ...schemes import FLOAT_DTYPES
+from ...ops.fused import can_fuse
+from ...quant.schemes import FLOAT_DTYPES
 from ...version import __version__
 from . import NAME
 from .report import logger
@@ -164,4 +164,4 @@ def _known_equal(shape: Any, other: Any) -> bool:
 
 
 def _can_fuse(step: Any, layer: fx.Node) -> bool:
-    return fusion.can_fuse(step, str(layer.args[-1]), _value(layer).dtype)
+    return can_fuse(step, str(layer.args[-1]), _value(layer).dtype)

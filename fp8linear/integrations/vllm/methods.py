@@ -21,10 +21,11 @@ from vllm.model_executor.utils import replace_parameter
 from ... import ops
 from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
-from ...functional import quantize_weight
-from ...paths import PATHS, Layout, select_path
-from ...quantized import Quantized, concatenate
-from ...schemes import FP8_BLOCK, GROUP, Scheme
+from ...kernels.problem import Layout
+from ...ops.functional import quantize_weight
+from ...paths import PATHS, select_path
+from ...quant.quantized import Quantized, concatenate
+from ...quant.schemes import BLOCK_K, FP8_BLOCK, Scheme
 from ...version import __version__
 from .report import Report
 from .shard import Shard, check_unquantized
@@ -50,7 +51,7 @@ class PackedMethod(linear.LinearMethodBase):
         self.hf_config = config.model_config.hf_config
         self.quantizer = None
         if fuse_input:
-            self.quantizer = QuantFP8(False, GroupShape(1, GROUP), column_major_scales=True, use_ue8m0=False)
+            self.quantizer = QuantFP8(False, GroupShape(1, BLOCK_K), column_major_scales=True, use_ue8m0=False)
 
     def create_weights(
         self,
@@ -131,7 +132,7 @@ class PackedMethod(linear.LinearMethodBase):
         self.key = layout.key
         self._enter_compile_key(layout)
 
-        if PATHS[layout.path].token_scheme(layout.scheme) != FP8_BLOCK or layout.offset or layout.k % GROUP:
+        if PATHS[layout.path].token_scheme(layout.scheme) != FP8_BLOCK or layout.offset or layout.k % BLOCK_K:
             self.quantizer = None  # vLLM's kernels make whole FP8 groups only
         expose_input_quant_key(layer, self)
         device, fused = packed.codes.device, self.quantizer is not None

@@ -6,7 +6,7 @@ vLLM renames modules (`model.visual` becomes `visual`) and fuses them (`q_proj` 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ... import names
+from ... import policy
 
 
 def parts_of(layer: str, fused: Mapping[str, Sequence[str]]) -> list[str]:
@@ -39,7 +39,7 @@ class Renames:
     def match(self, patterns: Iterable[str], layers: Iterable[str]) -> bool:
         """Whether a pattern picks one of these layers, under any of its names."""
         aliases = {alias for layer in layers for alias in self.aliases(layer)}
-        return any(names.matches_any(self._spellings(pattern), alias) for pattern in patterns for alias in aliases)
+        return any(policy.matches_any(self._spellings(pattern), alias) for pattern in patterns for alias in aliases)
 
     def _spellings(self, pattern: str) -> set[str]:
         """A mapper's regular expressions cannot be undone, but a plain pattern can be put through them."""

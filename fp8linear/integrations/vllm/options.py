@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ... import names
+from ... import policy
 from ...checkpoint.configs import validate
 from ...errors import Error, about
 from ...paths import PATHS
-from ...schemes import get_scheme
+from ...quant.schemes import get_scheme
 from . import NAME
 
 
@@ -34,5 +34,5 @@ def read_options(hf_config: Any) -> Options:
         if options.path not in ("auto", *PATHS):
             raise Error(f"unknown path {options.path!r}; choose one of auto, {', '.join(PATHS)}")
         for pattern in (*options.ignore, *options.fuse_inputs):
-            names.matches(pattern, "")  # raises for a broken regular expression
+            policy.matches(pattern, "")  # raises for a broken regular expression
     return options

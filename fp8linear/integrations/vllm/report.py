@@ -8,8 +8,8 @@ from weakref import WeakSet
 import torch
 
 from ...ops import Packed
-from ...reencoding import Tally
-from ...schemes import Scheme
+from ...quant.reencoding import Tally
+from ...quant.schemes import Scheme
 
 logger = logging.getLogger("vllm.fp8linear")  # vLLM shows only what is logged under its own name
 

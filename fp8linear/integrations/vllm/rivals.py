@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...functional import quantize
-from ...schemes import GROUP
+from ...ops.functional import quantize
+from ...quant.schemes import BLOCK_K
 
 with redirect_stdout(sys.stderr):  # vLLM logs to what it finds as standard output, where results go
     import vllm
@@ -20,7 +20,7 @@ with redirect_stdout(sys.stderr):  # vLLM logs to what it finds as standard outp
 
 VERSION: str = vllm.__version__
 
-_tokens = partial(fp8_utils.per_token_group_quant_fp8, group_size=GROUP, use_ue8m0=False)
+_tokens = partial(fp8_utils.per_token_group_quant_fp8, group_size=BLOCK_K, use_ue8m0=False)
 
 
 def _deepgemm(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def _cublaslt(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
 
 def _triton(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
     x_codes, x_scales = _tokens(x)
-    return fp8_utils.w8a8_triton_block_scaled_mm(x_codes, codes, x_scales, scales, [GROUP, GROUP], x.dtype)
+    return fp8_utils.w8a8_triton_block_scaled_mm(x_codes, codes, x_scales, scales, [BLOCK_K, BLOCK_K], x.dtype)
 
 
 def _build(multiply: Callable[[Tensor, Tensor, Tensor], Tensor], weight: Tensor) -> Callable[[Tensor], Tensor]:

@@ -19,8 +19,8 @@ from vllm.model_executor.layers import linear
 
 from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
-from ...quantized import Quantized, scale_grid
-from ...schemes import FLOAT_DTYPES, GROUP, round_up
+from ...quant.quantized import Quantized, scale_grid
+from ...quant.schemes import BLOCK_K, FLOAT_DTYPES, round_up
 
 PartId = int | str | tuple[int, ...] | None
 """Which fused parts a stored tensor holds, in vLLM's terms. None is all of them."""
@@ -52,7 +52,7 @@ class Shard:
         self.margins = (0, 0)
         if encoding is not None and encoding.scheme.rotated:
             end = self.first_column + k
-            self.margins = (self.first_column % GROUP, min(round_up(end, GROUP), layer.input_size) - end)
+            self.margins = (self.first_column % BLOCK_K, min(round_up(end, BLOCK_K), layer.input_size) - end)
         self.parts: tuple[Any, ...] = getattr(layer, "shard_ids", (None,))
         self._names = dict(zip(self.parts, part_names, strict=True)) if len(part_names) == len(self.parts) else {}
         self._arrived: dict[str, set[Any]] = defaultdict(set)

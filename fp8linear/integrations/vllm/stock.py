@@ -6,7 +6,7 @@ from typing import Any
 from vllm.model_executor.layers.quantization import get_quantization_config
 
 from ...checkpoint.dialects import Dialect
-from ...schemes import FP8_BLOCK, INT8_BLOCK, MXFP8, Scheme
+from ...quant.schemes import FP8_BLOCK, INT8_BLOCK, MXFP8, Scheme
 
 _MODELOPT = {FP8_BLOCK: "modelopt", MXFP8: "modelopt_mxfp8", INT8_BLOCK: "modelopt_int8"}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from ...errors import Error
-from ...schemes import Scheme
+from ...quant.schemes import Scheme
 from ..base import Path
 from . import child, store, trial
 from .trial import Trial

@@ -56,6 +56,6 @@ def _read(entry: pathlib.Path) -> Verdict | None:
 def _source_digest() -> str:
     """Of the kernels, and of the code that plans and launches them."""
     package = pathlib.Path(__file__).resolve().parents[2]
-    modules = sorted(file for part in ("cuda", "paths") for file in (package / part).rglob("*.py"))
+    modules = sorted(file for part in ("quant", "cuda", "kernels", "paths") for file in (package / part).rglob("*.py"))
     texts = [compiler.files_digest().encode(), *(file.read_bytes() for file in modules)]
     return hashlib.sha256(b"".join(texts)).hexdigest()

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from ... import reference
-from ...quantized import Quantized, scale_grid
-from ...schemes import FP8_BLOCK, GROUP, MXFP8, Block, Scheme, ceil_div
-from ..base import Layout, Path, Signature
+from ...kernels.problem import Layout, Signature
+from ...quant import reference
+from ...quant.quantized import Quantized, scale_grid
+from ...quant.schemes import BLOCK_K, FP8_BLOCK, MXFP8, Block, Scheme, ceil_div
+from ..base import Path
 from .verdict import Verdict
 
 
@@ -125,11 +126,11 @@ def exact_problem(scheme: Scheme, block: Block, shape: Shape) -> tuple[torch.Ten
         return torch.tensor(values, dtype=torch.float32, device="cpu")[places]
 
     m, n, k = shape
-    groups = ceil_div(k, GROUP)
-    anchors = [min(k - 1, group * GROUP + 37 * group % GROUP) for group in range(groups)]
+    groups = ceil_div(k, BLOCK_K)
+    anchors = [min(k - 1, group * BLOCK_K + 37 * group % BLOCK_K) for group in range(groups)]
     x, codes = choose([-3, -2, -1, 1, 2, 3], m, k), choose([-2, -1, 1, 2], n, k)
     x[:, anchors], codes[:, anchors] = scheme.largest_code, 0
-    x *= choose([0.75, 1, 1.5] if scheme == FP8_BLOCK else [0.5, 1, 2], m, groups).repeat_interleave(GROUP, 1)[:, :k]
+    x *= choose([0.75, 1, 1.5] if scheme == FP8_BLOCK else [0.5, 1, 2], m, groups).repeat_interleave(BLOCK_K, 1)[:, :k]
     scales = choose([125, 126, 127] if scheme == MXFP8 else [0.25, 0.75, 1, 1.25, 1.75], *scale_grid((n, k), block))
     weight = Quantized(codes.to(scheme.code_dtype), scales.to(scheme.scale_dtype), block, rotated=scheme.rotated)
     return x.to(_BF16), weight, choose([-7, -2, 3, 5], n).to(_BF16)

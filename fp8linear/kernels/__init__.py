@@ -1,0 +1,1 @@
+"""The host side of csrc/: packing weights, choosing a config, and launching. One folder for each kernel family."""

@@ -1,0 +1,132 @@
+"""The shapes that csrc/mma_product.cu is compiled in, and what a chip has room for. The kernel explains each field."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from ...cuda import compiler
+from ...cuda.targets import Version, portable_target
+from ...quant.schemes import BLOCK_K, round_up
+
+RESERVED_BYTES = 1024  # the driver keeps this much shared memory for each block
+
+
+class Chip(NamedTuple):
+    target: str
+    sms: int
+    block_shared: int  # the most that a block may ask for
+    sm_shared: int
+    mma_clocks: int  # for which one instruction occupies one of an SM's four tensor cores
+    dram_bytes: int  # a clock for each SM, roughly, on this architecture's cards
+    block_scaled: bool = False  # multiply FP8 with the instruction that applies E8M0 scales
+
+    @classmethod
+    def described(cls, capability: Version, sms: int, target: str) -> "Chip":
+        """Blocks on later chips are held to the limit of sm_86 and sm_89, so that they run those chips' kernels."""
+        if capability in ((8, 0), (8, 7)):
+            return cls(target, sms, 163 * 1024, 164 * 1024, 8, 11)
+        if capability[0] in (9, 10, 11):
+            return cls(target, sms, 99 * 1024, 228 * 1024, 6, 13)
+        return cls(target, sms, 99 * 1024, 100 * 1024, 16, 6 if capability == (8, 6) else 3)
+
+    @staticmethod
+    @cache
+    def of(index: int) -> "Chip":
+        capability, nvrtc = torch.cuda.get_device_capability(index), compiler.version()
+        assert nvrtc, "selection has refused every path that compiles"
+        target = portable_target(capability, nvrtc)
+        return Chip.described(capability, torch.cuda.get_device_properties(index).multi_processor_count, target)
+
+
+class Operands(NamedTuple):
+    """What the size and the cost of a form depend on, besides the form."""
+
+    token_bytes: int  # of one value in shared memory: 1 for codes, more if the weights are widened to meet it
+    scale_rows: int
+    raw: bool = False  # the tokens have yet to be quantized
+    rotated: bool = False
+
+
+@dataclass(frozen=True)
+class Form:
+    row_tiles: int
+    token_tiles: int
+    row_warps: int
+    token_warps: int
+    splits: int
+    stages: int
+    blocks_an_sm: int = 2
+    eager: bool = False
+    fused: bool = False  # the kernel quantizes the tokens itself
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.row_tiles * self.row_warps
+
+    @property
+    def tokens(self) -> int:
+        return 8 * self.token_tiles * self.token_warps
+
+    @property
+    def warps(self) -> int:
+        return self.row_warps * self.token_warps * self.splits
+
+    def shared(self, operands: Operands) -> int:
+        """The size of the kernel's `Shared`, which the kernel asserts."""
+        weights = self.rows * BLOCK_K + 4 * self.rows // min(16 * self.row_tiles, operands.scale_rows)
+        tokens = self.tokens * (BLOCK_K * operands.token_bytes + 4)
+        ring = self.stages * weights + (1 if self.fused else self.stages) * tokens
+        parts = 4 * self.rows * self.tokens if self.splits > 1 else 0
+        return self.splits * max(round_up(ring, 128), parts)
+
+    def defines(self, operands: Operands) -> dict[str, int]:
+        fields = {name.upper(): value for name, value in vars(self).items() if name != "fused"}
+        return fields | {"SHARED_BYTES": self.shared(operands)}
+
+
+# Each with the most stages and blocks that are of use. The last two of each list serve few tokens without splitting K.
+_FOR_CODES = (
+    Form(1, 1, 1, 1, 8, 2, eager=True, fused=True),
+    Form(2, 1, 1, 1, 8, 1, eager=True, fused=True),
+    Form(1, 2, 1, 1, 8, 2, eager=True),
+    Form(2, 2, 1, 1, 4, 2, eager=True),
+    Form(2, 4, 1, 1, 4, 3, eager=True),
+    Form(4, 4, 1, 1, 4, 2, eager=True),
+    Form(4, 4, 1, 2, 2, 3),
+    Form(4, 4, 2, 2, 1, 4),
+    Form(4, 8, 2, 2, 1, 3),
+    Form(4, 8, 2, 4, 1, 3, 1),
+    Form(2, 4, 2, 2, 1, 4),
+    Form(1, 2, 1, 1, 1, 8, eager=True),
+)
+_WIDENED = (
+    Form(1, 1, 1, 1, 8, 2, eager=True),
+    Form(1, 2, 1, 1, 8, 2, eager=True),
+    Form(2, 2, 1, 1, 4, 2, eager=True),
+    Form(2, 4, 1, 1, 4, 2, eager=True),
+    Form(2, 8, 2, 1, 2, 2, eager=True),
+    Form(2, 8, 4, 1, 1, 3),
+    Form(2, 8, 8, 1, 1, 3, 1),
+    Form(2, 4, 2, 1, 1, 4, eager=True),
+    Form(1, 2, 1, 1, 1, 8, eager=True),
+)
+
+
+@cache
+def forms_of(chip: Chip, operands: Operands) -> tuple[Form, ...]:
+    """The forms for these operands, cut down to the chip's shared memory: to two stages, one block, then one stage."""
+
+    def fits(form: Form) -> bool:
+        return form.shared(operands) <= min(chip.block_shared, chip.sm_shared // form.blocks_an_sm - RESERVED_BYTES)
+
+    forms = []
+    for wanted in _FOR_CODES if operands.token_bytes == 1 else _WIDENED:
+        blocks = range(wanted.blocks_an_sm, 0, -1)
+        sizes = [*product(blocks, range(wanted.stages, 1, -1)), *product(blocks, [1] if wanted.eager else [])]
+        smaller = (replace(wanted, blocks_an_sm=count, stages=stages) for count, stages in sizes)
+        if (form := next(filter(fits, smaller), None)) and (operands.raw or not form.fused):
+            forms.append(form)
+    return tuple(forms)

@@ -1,0 +1,104 @@
+"""Launches csrc/quantize_tokens.cu and csrc/quantize_normed.cu, and readies tokens for any kernel that reads them."""
+
+import struct
+
+import torch
+
+from ..cuda import driver
+from ..cuda.compiler import Source
+from ..quant.quantized import Quantized
+from ..quant.schemes import BLOCK_K, ceil_div, round_up
+from .problem import Fused, Norm
+
+C_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.float32: "f32",
+    torch.float8_e4m3fn: "e4m3",
+    torch.int8: "s8",
+    None: "none",
+}
+TOKENS_FORMAT = "Pq3i4x"  # struct Tokens: address, stride, rows, columns, offset
+
+_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")  # csrc/token_codes.cuh
+_NORM = struct.Struct("PPPf4x")
+_WARPS, _TOKENS_A_WARP, _GROUP_LANES = 8, 4, 8
+
+WIDEST_NORM = 1024 // _GROUP_LANES * BLOCK_K
+"""What the largest block holds."""
+
+
+def is_aligned(k: int, offset: int) -> bool:
+    """Whether rows of this width can be read in vectors."""
+    return k % 8 == 0 and offset % 8 == 0
+
+
+def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]:
+    """`x`, or a copy if a kernel cannot read it as a matrix where it lies; and the stride of its rows."""
+    stride = k
+    if not x.is_contiguous():
+        x = x.reshape(-1, k)
+        stride = x.stride(0) if x.stride(1) == 1 else -1
+    if stride < 0 or (aligned and (x.data_ptr() % 16 or stride % 8)):
+        return x.clone(memory_format=torch.contiguous_format), k
+    return x, stride
+
+
+def norm_arguments(norm: Norm) -> bytes:
+    """What follows `Quantizer.arguments` for the kernel that norms."""
+    return _NORM.pack(norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr(), norm.epsilon)
+
+
+class Quantizer:
+    """Quantizes tokens of one type and width on one device."""
+
+    def __init__(
+        self,
+        target: str,
+        source: torch.dtype,
+        code: torch.dtype,
+        k: int,
+        offset: int,
+        index: int,
+        rotated: bool = False,
+        dependent: bool = True,
+        mx: bool = False,
+        fused: Fused = None,
+    ) -> None:
+        """With `mx`, each scale that a launch writes is a word of four exponents."""
+        self._rotated, self._dependent, self._fused = rotated, dependent, fused
+        self._code, self._k, self._offset, self._index = code, k, offset, index
+        self._groups = ceil_div(offset + k, BLOCK_K)
+        defines: dict[str, int | str] = {
+            "INPUT": C_TYPES[source],
+            "CODE": C_TYPES[code],
+            "ALIGNED": is_aligned(k, offset),
+            "ROTATED": rotated,
+            "MX": mx,
+            "GATED": fused == "gate",
+            "WARPS": _WARPS,
+        }
+        self.source = Source.of("quantize_normed" if fused == "norm" else "quantize_tokens", target, defines)
+
+    def launch_for(self, m: int) -> driver.Launch:
+        (kernel,) = driver.load([self.source], self._index)
+        if self._fused == "norm":
+            return driver.Launch(kernel, (m, 1), round_up(_GROUP_LANES * self._groups, 32), dependent=self._dependent)
+        jobs = ceil_div(m, _TOKENS_A_WARP) * self._groups
+        return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=self._dependent)
+
+    def arguments(
+        self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int, scale_stride: int = 0
+    ) -> bytes:
+        """`codes` is [m][groups × 128] and `scales` [groups][scale_stride or m]. `prefetch` is two spans."""
+        return _ARGUMENTS.pack(
+            x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._groups, scale_stride or m
+        )
+
+    def __call__(self, x: torch.Tensor) -> Quantized:
+        m, k, offset = len(x), self._k, self._offset
+        x, stride = readable(x, k, is_aligned(k, offset))
+        codes = x.new_empty((m, self._groups * BLOCK_K), dtype=self._code)
+        scales = x.new_empty((self._groups, m), dtype=torch.float32)
+        self.launch_for(m)(self.arguments(x.data_ptr(), stride, m, codes.data_ptr(), scales.data_ptr(), 0, 0, 0, 0))
+        return Quantized(codes[:, offset : offset + k], scales.T, (1, BLOCK_K), offset, self._rotated)

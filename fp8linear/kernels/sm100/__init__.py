@@ -1,0 +1,1 @@
+"""The `tcgen05` kernel of csrc/sm100, for data-centre Blackwell."""

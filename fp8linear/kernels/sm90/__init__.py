@@ -1,0 +1,1 @@
+"""The `wgmma` kernels of csrc/sm90, for Hopper."""

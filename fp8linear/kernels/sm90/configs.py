@@ -1,0 +1,148 @@
+"""The shapes that the two Hopper kernels are compiled in. The kernels' headers explain each field."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...quant.schemes import ceil_div
+
+_SM_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 1024  # the driver keeps this much for each block
+
+
+class Operands(NamedTuple):
+    """What a form's cost depends on, besides sizes."""
+
+    int8: bool = False
+    row_scales: bool = False  # each weight row has its own
+    rotated: bool = False
+    quantized: bool = False  # even a few tokens come as codes
+
+
+@dataclass(frozen=True)
+class Decode:
+    """csrc/hopper_decode.cu."""
+
+    tokens: int
+    slabs: int
+    splits: int
+    token_warps: int = 4
+
+    kernel = "hopper_decode"
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.tokens, 64 * self.slabs
+
+    @property
+    def cluster(self) -> int:
+        return self.splits
+
+    @property
+    def weight_slice(self) -> int:
+        return 64 * self.slabs
+
+    @property
+    def blocks_an_sm(self) -> int:
+        return 3 if self.token_warps == 4 else 2
+
+    @property
+    def threads(self) -> int:
+        return 32 * (5 + self.token_warps)
+
+    @property
+    def shared(self) -> int:
+        return _SM_SHARED_BYTES // self.blocks_an_sm - _RESERVED_BYTES
+
+    def clusters(self, m: int, n: int) -> int:
+        return ceil_div(m, self.tokens) * ceil_div(n, 64 * self.slabs)
+
+    def defines(self) -> dict[str, int]:
+        return {
+            "TOKENS": self.tokens,
+            "SLABS": self.slabs,
+            "SPLITS": self.splits,
+            "TOKEN_WARPS": self.token_warps,
+            "BLOCKS_AN_SM": self.blocks_an_sm,
+            "SHARED_BYTES": self.shared,
+        }
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """csrc/hopper_prefill.cu."""
+
+    consumers: int
+    columns: int
+    sharers: int = 1
+    splits: int = 1
+
+    kernel = "hopper_prefill"
+
+    @property
+    def passes(self) -> int:
+        return ceil_div(self.columns, 192)  # a wider step would not fit the registers beside the totals
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return 64 * self.consumers, self.columns
+
+    @property
+    def cluster(self) -> int:
+        return self.sharers * self.splits
+
+    @property
+    def weight_slice(self) -> int:
+        return self.columns // self.sharers
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    @property
+    def shared(self) -> int:
+        """All but the widest tiles leave room for a few blocks of the next layer's quantizer."""
+        return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.columns > 320 else 6)
+
+    def batch(self, operands: Operands) -> int:
+        """Overlapping groups pays for narrow tiles, and for fewer of them if a value needs more than its one FMA."""
+        return 4 if self.columns <= (64 if operands.int8 or operands.row_scales else 128) else 1
+
+    @property
+    def box_columns(self) -> int:
+        return next(columns for columns in (64, 32, 16) if self.columns // self.passes % columns == 0)
+
+    def clusters(self, m: int, n: int) -> int:
+        return ceil_div(ceil_div(m, 64 * self.consumers) * ceil_div(n, self.columns), self.sharers)
+
+    def defines(self) -> dict[str, int]:
+        return {
+            "CONSUMERS": self.consumers,
+            "PASSES": self.passes,
+            "WIDTH": self.columns // self.passes,
+            "SHARERS": self.sharers,
+            "SPLITS": self.splits,
+            "COPIERS": 2 if self.splits == 1 and self.columns <= 144 else 1,
+            "BOX_COLUMNS": self.box_columns,
+            "SHARED_BYTES": self.shared,
+        }
+
+
+Form = Decode | Prefill
+
+FORMS: tuple[Form, ...] = (
+    *(
+        Decode(tokens, slabs, splits, warps)
+        for tokens, warps in ((8, 4), (16, 8), (24, 6))
+        for slabs in (1, 2)
+        for splits in (1, 2, 4)
+        if tokens * slabs * splits <= 128  # or the sum of the splits spills
+    ),
+    *(Decode(16, 2, splits, 4) for splits in (1, 2)),
+    *(Prefill(1, columns) for columns in (32, 64, 96, 128, 192)),
+    *(Prefill(1, columns, 2) for columns in (64, 96, 128)),
+    *(Prefill(2, columns) for columns in (64, 96, 112, 128, 192, 256)),
+    *(Prefill(2, columns, 2) for columns in (64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
+    *(Prefill(consumers, columns, 1, 2) for consumers in (1, 2) for columns in (64, 96, 128)),
+    *(Prefill(consumers, columns, 1, 4) for consumers, columns in ((1, 64), (1, 96), (2, 64), (2, 96), (2, 128))),
+    *(Prefill(2, columns, 2, 2) for columns in (128, 160)),
+)

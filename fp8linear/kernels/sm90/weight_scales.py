@@ -1,0 +1,48 @@
+"""Weight scales in the form that the Hopper kernels copy in bulk; csrc/hopper/problem.cuh is the other side of it.
+
+Each group of K has one run of scales, zero-filled to 16 bytes. A block's scale is repeated for every 16 of its rows.
+Scales of single rows are reordered within each 16: row 8j + 2c + e goes to place 4c + 2j + e.
+A folded MXFP8 weight has scales of blocks, and after them a factor for each row.
+"""
+
+import torch
+
+from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
+from ..problem import Layout
+
+_RUN = 16
+_OVERHANG = 256  # the widest tile, which reads its factors without checking for the last row
+
+
+def rows_of(layout: Layout) -> int:
+    """The weight rows that share a scale."""
+    return BLOCK_K if layout.scheme == MXFP8 else layout.block[0]
+
+
+def stride(n: int, block_rows: int) -> int:
+    return round_up(n, _RUN) if block_rows == 1 else round_up(ceil_div(n, _RUN), 4)
+
+
+def spread(scales: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
+    """From [group][block of rows] to [group][stride]."""
+    width = stride(n, block_rows)
+    if block_rows > 1:
+        return scales.repeat_interleave(block_rows // _RUN, dim=1)[:, :width].contiguous()
+    padded = torch.nn.functional.pad(scales, (0, width - n))
+    return padded.unflatten(1, (-1, 2, 4, 2)).transpose(2, 3).flatten(1)
+
+
+def gather(packed: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
+    """The inverse of `spread`."""
+    if block_rows > 1:
+        return packed[:, :: block_rows // _RUN]
+    return packed.unflatten(1, (-1, 4, 2, 2)).transpose(2, 3).flatten(1)[:, :n]
+
+
+def join_factors(packed: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    return torch.cat([packed.flatten(), factors, factors.new_zeros(_OVERHANG)])
+
+
+def split_factors(joined: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+    packed, factors, _ = joined.split([len(joined) - n - _OVERHANG, n, _OVERHANG])
+    return packed.view(-1, stride(n, BLOCK_K)), factors

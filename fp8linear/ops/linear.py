@@ -1,0 +1,167 @@
+"""The operators of a linear layer.
+
+A packed weight is two tensors and a `Layout.key`. The operators choose a kernel for the number of tokens inside,
+so one traced graph serves every batch.
+
+    torch.ops.fp8linear.linear(x, codes, scales, bias, layout)
+    torch.ops.fp8linear.linear_quantized(x_codes, x_scales, codes, scales, bias, layout, out_dtype)
+    torch.ops.fp8linear.linear_quantized_into(x_codes, x_scales, codes, scales, bias, layout, out, accumulate)
+
+`x_scales` has a row for each token, or for each 128; against MXFP8 weights it may also be MXFP8's bytes.
+Where a layer would not quantize its input in 1×128, the last operator also takes plain values with `x_scales=None`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import Error
+from ..kernels.problem import Layout, parse_layout
+from ..paths import PATHS
+from ..quant.quantized import Quantized
+from ..quant.schemes import BLOCK_K, MXFP8, SCHEMES, Scheme, check_float
+from . import packed
+from .library import LIBRARY, WEIGHT, define
+
+
+def check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout, width: int) -> None:
+    if x.dim() == 0 or x.shape[-1] != width:
+        raise Error(f"the input has shape {tuple(x.shape)}; its last dimension must be {width}")
+    device = codes.device
+    if x.device != device:
+        raise Error(f"the input is on {x.device} and the weight on {device}; move one of them with .to()")
+    if bias is not None and (bias.shape != (layout.n,) or bias.device != device):
+        raise Error(f"the bias is {tuple(bias.shape)} on {bias.device}; pass {layout.n} values on {device}")
+
+
+def check_input_scheme(given: Scheme, weights: Scheme) -> None:
+    if given.name not in (weights.activations, weights.name):
+        raise Error(f"the input is {given.name}; {weights.name} weights need it quantized as {weights.activations}")
+
+
+def takes_plain_input(path: str, scheme: Scheme) -> bool:
+    """Whether the path does something else with a layer's input than to quantize it in blocks of 1×128."""
+    return PATHS[path].token_scheme(scheme) != SCHEMES[scheme.activations]
+
+
+def takes_mx_input(path: str) -> bool:
+    """Whether the path can multiply MXFP8 tokens as they are."""
+    return path == "reference" or takes_plain_input(path, MXFP8)
+
+
+def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
+    """The body of the operator `linear`. Calling it directly skips the dispatcher, and with it autograd and tracing."""
+    layout = parse_layout(key)
+    check_operands(x, codes, bias, layout, layout.inputs)
+    dtype = x.dtype
+    product = packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
+    out = x.new_empty((*x.shape[:-1], layout.n))
+    if out.numel():
+        if layout.inputs != layout.k:
+            x = torch.nn.functional.pad(x, layout.margins)
+        product.linear(x, codes, scales, bias, out)
+    return out
+
+
+def _linear_quantized_into(
+    x_codes: Tensor,
+    x_scales: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    key: str,
+    out: Tensor,
+    accumulate: bool,
+) -> None:
+    layout = parse_layout(key)
+    check_operands(x_codes, codes, bias, layout, layout.k)
+    x: Quantized | Tensor = x_codes
+    if x_scales is None:
+        check_float(x_codes.dtype, "an input without scales")
+        if not takes_plain_input(layout.path, layout.scheme) or x_codes.dim() != 2:
+            raise Error(f"the input has no scales; on the path {layout.path!r}, pass a quantized matrix")
+    else:
+        rotated = layout.scheme.rotated and x_codes.dtype == torch.int8
+        height = 1 if x_scales.shape[:1] == x_codes.shape[:1] else BLOCK_K
+        block = MXFP8.block if x_scales.dtype == MXFP8.scale_dtype else (height, BLOCK_K)
+        x = Quantized(x_codes, x_scales, block, layout.offset, rotated)
+        check_input_scheme(x.scheme, layout.scheme)
+        if x.scheme == MXFP8 and not takes_mx_input(layout.path):
+            raise Error(f"the path {layout.path!r} cannot multiply an mxfp8 input exactly; use the path 'weight-only'")
+        if x.scheme == MXFP8 and layout.path != "reference":
+            x = x_codes = x.dequantize(torch.bfloat16)  # which holds the values; quantizing them again changes none
+    shape = (x.shape[0], layout.n)
+    if out.shape != shape or out.device != x.device:
+        raise Error(f"out is {tuple(out.shape)} on {out.device}; pass a tensor of shape {shape} on {x.device}")
+    if accumulate and out.dtype != torch.float32:
+        raise Error(f"out has dtype {out.dtype}; accumulating needs a torch.float32 out")
+    scale_rows = x.block[0] if isinstance(x, Quantized) else 1
+    bias_dtype = None if bias is None else bias.dtype
+    product = packed.bind(key, x.device, x_codes.dtype, out.dtype, bias_dtype, accumulate, scale_rows)
+    if out.numel():
+        dense = out.contiguous()
+        if isinstance(x, Quantized):
+            product.linear_quantized(x, codes, scales, bias, dense)
+        else:
+            product.linear(x, codes, scales, bias, dense)
+        if dense is not out:
+            out.copy_(dense)
+
+
+def _linear_quantized(
+    x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str, dtype: torch.dtype
+) -> Tensor:
+    out = empty_product(x_codes, key, dtype)
+    _linear_quantized_into(x_codes, x_scales, codes, scales, bias, key, out, False)
+    return out
+
+
+def _dequantize(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    return packed.unpack(codes, scales, parse_layout(key)).dequantize(dtype)
+
+
+def empty_product(x: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((*x.shape[:-1], parse_layout(key).n), dtype=dtype)
+
+
+def _fake_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
+    layout = parse_layout(key)
+    check_operands(x, codes, bias, layout, layout.inputs)
+    return empty_product(x, key, x.dtype)
+
+
+def _empty_weight(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
+    layout = parse_layout(key)
+    return codes.new_empty((layout.n, layout.inputs), dtype=dtype)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, bias, ctx.key = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(codes, scales)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Straight through the quantization of the input. The weight is frozen."""
+    x_gradient = bias_gradient = None
+    if ctx.needs_input_grad[0]:
+        x_gradient = gradient @ torch.ops.fp8linear.dequantize(*ctx.saved_tensors, ctx.key, gradient.dtype)
+    if ctx.bias_dtype is not None and ctx.needs_input_grad[3]:
+        bias_gradient = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    return x_gradient, None, None, bias_gradient, None
+
+
+define(f"linear(Tensor x, {WEIGHT}) -> Tensor", run_linear, _fake_linear)
+define(
+    f"linear_quantized(Tensor x_codes, Tensor x_scales, {WEIGHT}, ScalarType out_dtype) -> Tensor",
+    _linear_quantized,
+    lambda x_codes, x_scales, codes, scales, bias, key, dtype: empty_product(x_codes, key, dtype),
+)
+define(
+    f"linear_quantized_into(Tensor x_codes, Tensor? x_scales, {WEIGHT}, Tensor(a!) out, bool accumulate) -> ()",
+    _linear_quantized_into,
+    lambda *arguments: None,
+)
+define("dequantize(Tensor codes, Tensor scales, str layout, ScalarType dtype) -> Tensor", _dequantize, _empty_weight)
+torch.library.register_autograd("fp8linear::linear", _backward, setup_context=_save_for_backward, lib=LIBRARY)

@@ -1,0 +1,90 @@
+"""Packing a weight for a path, and binding it to that path's kernels."""
+
+import warnings
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..cuda.device import capability_of
+from ..errors import Error, SlowPathWarning
+from ..kernels.problem import Fused, Layout, Product, Signature, parse_layout
+from ..paths import PATHS, select_path
+from ..quant.quantized import Quantized
+from ..quant.schemes import SCHEMES, check_float
+
+
+class Packed(NamedTuple):
+    """A weight arranged for one path. Only that path can read the tensors."""
+
+    codes: Tensor  # uint8
+    scales: Tensor
+    layout: Layout
+
+
+def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False, exact: bool = False) -> Packed:
+    """Choose the path for the weight's device, and arrange the weight for it.
+
+    Unless `exact`, a path may re-encode the weight for its tensor cores: the layout tells what it then is.
+    """
+    scheme = weight.scheme
+    if weight.block not in scheme.blocks:
+        raise Error(
+            f"{scheme.name} multiplies blocks of {scheme.blocks}, not {weight.block}; quantize with one of them"
+        )
+    if 0 in weight.shape:
+        raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
+    selection = select_path(scheme, device=weight.device, path="reference" if weight.codes.is_meta else path)
+    if weight.codes.is_cuda and selection.name == "reference" and not (selection.forced or selection.checks):
+        message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
+        warnings.warn(message, SlowPathWarning, stacklevel=1)
+    chosen = PATHS[selection.name]
+    if not exact:
+        weight = chosen.adapt(weight)
+    elif chosen.folds(scheme):
+        raise Error(f"the path {chosen.name!r} cannot multiply {scheme.name} exactly; use the path 'weight-only'")
+    n, k = weight.codes.shape
+    layout = Layout(chosen.name, weight.scheme, n, k, weight.block, weight.offset, batch_invariant, weight.margins)
+    return Packed(*chosen.pack(replace(weight, margins=(0, 0))), layout)
+
+
+def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
+    """The weight as a checkpoint holds it."""
+    weight = PATHS[layout.path].unpack(layout, codes, scales)
+    return replace(weight, rotated=layout.scheme.rotated, margins=layout.margins)
+
+
+def prepare(
+    layout: Layout,
+    device: torch.device,
+    dtype: torch.dtype,
+    bias_dtype: torch.dtype | None = None,
+    *,
+    quantized_input: bool = False,
+) -> None:
+    """Compile now all that `linear` (or `linear_quantized`) needs to return `dtype` for any number of tokens."""
+    source = SCHEMES[layout.scheme.activations].code_dtype if quantized_input else dtype
+    bind(layout.key, device, source, dtype, bias_dtype, False).prepare()
+
+
+@cache
+def bind(
+    key: str,
+    device: torch.device,
+    source: torch.dtype,
+    output: torch.dtype,
+    bias: torch.dtype | None,
+    accumulate: bool,
+    scale_rows: int = 1,
+    fused: Fused = None,
+) -> Product:
+    """The product for a packed weight's key and the fields of a `Signature`."""
+    layout = parse_layout(key)
+    check_float(output, "the input" if source == output else "the output")
+    if bias is not None:
+        check_float(bias, "the bias")
+    if layout.path != "reference" and capability_of(device) is None:
+        raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
+    return PATHS[layout.path].bind(layout, Signature(source, output, bias, accumulate, scale_rows, fused), device)

@@ -1,0 +1,47 @@
+"""Blackwell's own paths. We have not run them on their chips, so each must first prove itself in a child process."""
+
+import torch
+
+from ..cuda.targets import Version, native_target
+from ..kernels.problem import Layout, Product, Signature
+from ..kernels.sm100.gemm import TensorMemoryProduct
+from ..quant.schemes import MXFP8, Scheme
+from .base import compiler_refusal
+from .mma import MmaPath
+
+
+class NativePath(MmaPath):
+    """A path that compiles for one chip's own instructions."""
+
+    untried = True
+    majors: tuple[int, ...]
+
+    def multiplies(self, scheme: Scheme) -> bool:
+        return True
+
+    def token_scheme(self, scheme: Scheme) -> Scheme | None:
+        return scheme
+
+    def suits(self, scheme: Scheme, capability: Version) -> bool:
+        return capability[0] in self.majors and super().suits(scheme, capability)
+
+    def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
+        if capability[0] not in self.majors:
+            wanted = " or ".join(f"{major}.x" for major in self.majors)
+            return f"it needs compute capability {wanted} and the GPU has {capability[0]}.{capability[1]}"
+        return compiler_refusal(nvrtc, native_target(capability)[1])
+
+    def target(self, capability: Version, nvrtc: Version) -> str:
+        return native_target(capability)[0]
+
+
+class BlackwellPath(NativePath):
+    """B200, B300 and Thor: `tcgen05` for FP8, and `mma.sync` for few tokens and for INT8."""
+
+    name = "blackwell"
+    majors = (10, 11)
+
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
+        if layout.scheme.code_dtype == torch.int8 or (layout.scheme == MXFP8 and signature.input.itemsize == 1):
+            return super().bind(layout, signature, device)
+        return TensorMemoryProduct(layout, signature, self.chip(device.index), device.index)

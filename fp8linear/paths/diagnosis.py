@@ -1,0 +1,69 @@
+"""What this machine has, and what each scheme would run on."""
+
+import platform
+import warnings
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+
+from ..cuda import compiler
+from ..cuda.device import describe, driver_version
+from ..errors import Error, SlowPathWarning
+from ..quant.schemes import SCHEMES
+from ..version import __version__
+from . import Selection, select_path, self_check
+
+_PACKAGES = ("cuda-bindings", "transformers", "vllm")
+
+
+@dataclass
+class Device:
+    name: str
+    description: str
+    paths: dict[str, Selection]
+    faults: list[str]  # why a scheme has no path at all, as when FP8LINEAR_PATH names one that cannot run here
+
+
+@dataclass
+class Diagnosis:
+    versions: dict[str, str | None]
+    cache: str
+    devices: list[Device]
+
+
+def diagnose(recheck: bool = False) -> Diagnosis:
+    """Runs the self-checks that have no verdict yet, or with `recheck` all."""
+    if recheck:
+        self_check.forget()
+    nvrtc = compiler.version()
+    versions = {
+        "fp8linear": __version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": str(torch.__version__),
+        "torch's CUDA": torch.version.cuda,
+        "Driver": driver_version(),
+        "NVRTC": nvrtc and "{}.{}".format(*nvrtc),
+        **{package: _installed(package) for package in _PACKAGES},
+    }
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    devices = [_device(str(gpu), describe(gpu)) for gpu in gpus]
+    return Diagnosis(versions, str(compiler.cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU")])
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _device(name: str, description: str) -> Device:
+    device = Device(name, description, {}, [])
+    for scheme in SCHEMES:
+        try:
+            with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # the report says it all
+                device.paths[scheme] = select_path(scheme, device=name)
+        except Error as error:
+            device.faults.append(f"{scheme}: {error}")
+    return device

@@ -1,0 +1,62 @@
+"""H100 and H200: `wgmma` on FP8 or INT8 codes, promoted to FP32 after every 128 of K."""
+
+from dataclasses import replace
+
+import torch
+
+from ..cuda.targets import Version
+from ..kernels import packing
+from ..kernels.problem import Layout, Product, Signature
+from ..kernels.quantizer import Quantizer, is_aligned
+from ..kernels.sm90 import weight_scales
+from ..kernels.sm90.gemm import TARGET, HopperProduct
+from ..quant import folding
+from ..quant.quantized import Quantized
+from ..quant.schemes import FP8_BLOCK, MXFP8, Scheme
+from .base import Path, compiler_refusal
+
+
+class HopperPath(Path):
+    name = "hopper"
+
+    def suits(self, scheme: Scheme, capability: Version) -> bool:
+        return tuple(capability) == (9, 0)
+
+    def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
+        if tuple(capability) != (9, 0):
+            return f"it needs compute capability 9.0 and the GPU has {capability[0]}.{capability[1]}"
+        return compiler_refusal(nvrtc)
+
+    def target(self, capability: Version, nvrtc: Version) -> str:
+        return TARGET
+
+    def folds(self, scheme: Scheme) -> bool:
+        return scheme == MXFP8
+
+    def fuses(self, layout: Layout) -> bool:
+        whole = not layout.offset and layout.inputs == layout.k
+        return whole and is_aligned(layout.k, layout.offset)
+
+    def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+        factors = None
+        if self.folds(weight.scheme):
+            weight, factors = folding.as_factors(weight)
+        codes, scales = packing.pack(weight)
+        scales = weight_scales.spread(scales, weight.shape[0], weight.block[0])
+        return codes, scales if factors is None else weight_scales.join_factors(scales, factors)
+
+    def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+        n = layout.n
+        if self.folds(layout.scheme):
+            blocks = replace(layout, scheme=FP8_BLOCK, block=FP8_BLOCK.block)
+            scales, factors = weight_scales.split_factors(scales, n)
+            return folding.from_factors(self.unpack(blocks, codes, scales), factors)
+        return packing.unpack(layout, codes, weight_scales.gather(scales, n, layout.block[0]))
+
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
+        return HopperProduct(layout, signature, device.index)
+
+    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
+        if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address
+            return super().quantize_activations(x, scheme, offset)
+        return Quantizer(TARGET, x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index, scheme.rotated)(x)

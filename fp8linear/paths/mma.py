@@ -1,0 +1,67 @@
+"""What the paths that run on the `mma.sync` kernel share."""
+
+import torch
+
+from ..cuda import compiler
+from ..cuda.device import capability_of
+from ..cuda.targets import Version
+from ..kernels import packing
+from ..kernels.mma import exponents
+from ..kernels.mma.configs import Chip
+from ..kernels.mma.gemm import MmaProduct
+from ..kernels.problem import Layout, Product, Signature
+from ..kernels.quantizer import Quantizer
+from ..quant import folding
+from ..quant.quantized import Quantized
+from ..quant.schemes import INT8_BLOCK, MXFP8, Scheme
+from .base import Path, compiler_refusal
+
+FIRST_WITH_FP8: Version = (8, 9)
+
+
+class MmaPath(Path):
+    earliest: Version = (8, 0)
+
+    def multiplies(self, scheme: Scheme) -> bool:
+        """Whether the tensor cores take this scheme's codes as they are. If not, they are widened to 16 bits."""
+        return False
+
+    def suits(self, scheme: Scheme, capability: Version) -> bool:
+        """The B300 is reported to multiply INT8 at a small fraction of its 16-bit rate."""
+        return not (tuple(capability) == (10, 3) and scheme == INT8_BLOCK and self.multiplies(scheme))
+
+    def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
+        if tuple(capability) < self.earliest:
+            return "it needs compute capability {}.{} or later and the GPU has {}.{}".format(
+                *self.earliest, *capability
+            )
+        return compiler_refusal(nvrtc)
+
+    def chip(self, index: int) -> Chip:
+        chip, nvrtc = Chip.of(index), compiler.version()
+        assert nvrtc, "selection has refused this path"
+        return chip._replace(target=self.target(torch.cuda.get_device_capability(index), nvrtc))
+
+    def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+        weight = folding.as_blockwise(weight) if self.folds(weight.scheme) else weight
+        codes, scales = packing.pack(weight)
+        return codes, exponents.interleave(scales) if weight.scheme == MXFP8 else scales
+
+    def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+        if self.folds(layout.scheme):
+            return folding.from_blockwise(self.unpack(layout.blockwise, codes, scales))
+        return packing.unpack(layout, codes, exponents.separate(scales, layout) if layout.scheme == MXFP8 else scales)
+
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
+        layout = layout.blockwise if self.folds(layout.scheme) else layout
+        mixed = layout.scheme == MXFP8 and signature.input.itemsize == 1  # the tokens' scales are FP32
+        widened = mixed or not self.multiplies(layout.scheme)
+        return MmaProduct(layout, signature, widened, self.chip(device.index), device.index)
+
+    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
+        converts = scheme.code_dtype == torch.int8 or (capability_of(x.device) or (0, 0)) >= FIRST_WITH_FP8
+        if not converts or type(x) is not torch.Tensor or torch.compiler.is_compiling():
+            return super().quantize_activations(x, scheme, offset)
+        index = x.device.index
+        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, index, scheme.rotated
+        return Quantizer(Chip.of(index).target, *tokens, dependent=False)(x)

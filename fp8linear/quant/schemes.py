@@ -1,0 +1,66 @@
+"""What a scheme is: the type of its codes and scales, and how many weights share a scale."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import Error
+
+Block = tuple[int, int]
+
+BLOCK_K = 128
+"""Elements along K that share one activation scale; partial sums are promoted to FP32 this often."""
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+"""What layers take and return."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    code_dtype: torch.dtype
+    scale_dtype: torch.dtype  # FP32 values, or E8M0 exponents held as uint8
+    blocks: tuple[Block, ...]  # the weight blocks that a layer accepts, the default first
+    scale_name: str  # the scales' key beside "weight" in a state dict
+    activations: str  # the scheme whose 1×128 form quantizes the layer's input
+    rotated: bool = False  # weights and inputs pass through `rotation.rotate` before they are quantized
+
+    @property
+    def block(self) -> Block:
+        return self.blocks[0]
+
+    @property
+    def largest_code(self) -> float:
+        return 127.0 if self.code_dtype == torch.int8 else 448.0
+
+
+_BLOCKWISE = ((BLOCK_K, BLOCK_K), (1, BLOCK_K))
+FP8_BLOCK = Scheme("fp8-block", torch.float8_e4m3fn, torch.float32, _BLOCKWISE, "weight_scale_inv", "fp8-block")
+INT8_BLOCK = Scheme("int8-block", torch.int8, torch.float32, _BLOCKWISE, "weight_scale_inv", "int8-block")
+MXFP8 = Scheme("mxfp8", torch.float8_e4m3fn, torch.uint8, ((1, 32),), "weight_scale", "fp8-block")
+# Its scales have a name of their own, so that nothing loads them as plain INT8's.
+INT8_ROTATED = Scheme(
+    "int8-rotated", torch.int8, torch.float32, ((1, BLOCK_K),), "weight_scale_rotated", "int8-rotated", rotated=True
+)
+SCHEMES = {scheme.name: scheme for scheme in (FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8)}
+
+
+def get_scheme(scheme: str | Scheme) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    if not isinstance(scheme, str) or scheme not in SCHEMES:
+        raise Error(f"unknown scheme {scheme!r}; choose one of {', '.join(SCHEMES)}")
+    return SCHEMES[scheme]
+
+
+def check_float(dtype: torch.dtype, what: str) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise Error(f"{what} has dtype {dtype}; cast it to torch.bfloat16, torch.float16 or torch.float32")
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return ceil_div(count, size) * size

@@ -1,0 +1,107 @@
+"""The compiler's cache under concurrent, damaged and unwritable conditions."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fp8linear as fl
+from fp8linear.cuda import compiler
+from fp8linear.kernels.quantizer import Quantizer
+
+from ..support.oracle import FP8
+from ..support.sass import needs_compiler
+
+pytestmark = needs_compiler
+
+SOURCE = Quantizer("sm_90a", torch.bfloat16, FP8, 256, 0, 0).source
+
+# Each worker is a fork, so PyTorch is imported once. It builds a kernel, and on a GPU runs it too.
+WORKERS = """
+import hashlib, os, sys, torch, fp8linear as fl
+from fp8linear.cuda import compiler
+from fp8linear.kernels.quantizer import Quantizer
+device, count, user = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+
+def work():
+    if device == "cpu":
+        cubin = compiler.build(Quantizer("sm_90a", torch.bfloat16, torch.float8_e4m3fn, 256, 0, 0).source)
+        return hashlib.sha256(cubin).hexdigest()
+    if count > 1:  # one kernel is enough to race for
+        return fl.quantize(torch.full((1, 128), 32 * 448.0).to(device), "fp8-block", block=(1, 128)).scales.item()
+    codes, scales = torch.ones(128, 128).to(device, torch.float8_e4m3fn), torch.full((1, 1), 0.25).to(device)
+    layer = fl.BlockFP8Linear.from_quantized(codes, scales)
+    return layer(torch.ones(1, 128).to(device, torch.bfloat16)).cpu().unique().item()
+
+for _ in range(count):
+    if os.fork() == 0:
+        if user and os.geteuid() == 0:
+            cache = os.environ["FP8LINEAR_CACHE_DIR"]
+            os.environ["FP8LINEAR_CACHE_DIR"] = cache + "-first"
+            work()  # loads the libraries, which may lie where only root can read
+            os.environ["FP8LINEAR_CACHE_DIR"] = cache
+            compiler.compiled.clear()
+            os.setuid(user)
+        os.write(1, f"{work()} {len(compiler.compiled)}\\n".encode())
+        os._exit(0)
+sys.exit(any([os.wait()[1] for _ in range(count)]))
+"""
+
+
+def run_workers(cache, device, count, user=0):
+    """Each worker's result, and how many kernels it compiled."""
+    command = [sys.executable, "-c", WORKERS, device, str(count), str(user)]
+    output = subprocess.check_output(command, env=os.environ | {"FP8LINEAR_CACHE_DIR": str(cache)}, text=True)
+    results, compiled = zip(*(line.split() for line in output.splitlines()), strict=True)
+    assert len(results) == count
+    return set(results), sum(map(int, compiled))
+
+
+def test_workers_share_an_empty_cache_and_then_a_damaged_one(tmp_path, device):
+    results, compiled = run_workers(tmp_path, device, 8)
+    assert compiled > 0
+    assert len(results) == 1
+    assert device == "cpu" or results == {"32.0"}
+    assert not list(tmp_path.rglob("*.part"))
+    for entry in tmp_path.rglob("*.bin"):
+        entry.write_bytes(entry.read_bytes()[:1000])
+    again, compiled = run_workers(tmp_path, device, 8)
+    assert again == results
+    assert compiled > 0
+
+
+def test_a_second_start_compiles_nothing(tmp_path, device):
+    results, compiled = run_workers(tmp_path, device, 1)
+    assert compiled > 0
+    assert run_workers(tmp_path, device, 1) == (results, 0)
+
+
+def test_a_user_who_cannot_write_the_cache(tmp_path):
+    cache = tmp_path / "read-only"
+    cache.mkdir(mode=0o555)
+    assert run_workers(cache, "cpu", 1, user=65534)[1] == 1
+    assert not list(cache.iterdir())
+
+
+def test_a_layer_runs_without_a_cache(tmp_path, device):
+    (tmp_path / "file").touch()
+    results, compiled = run_workers(tmp_path / "file" / "cache", device, 1)
+    assert compiled > 0
+    assert device == "cpu" or results == {"32.0"}
+
+
+def test_a_change_of_source_misses_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
+    compiler.build(SOURCE)
+    monkeypatch.setattr(compiler, "files_digest", lambda: "another release")
+    compiler.build(SOURCE)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_missing_compiler_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(compiler, "version", lambda: None)
+    with pytest.raises(fl.Error, match="pip install cuda-bindings"):
+        compiler.build(SOURCE)
+    assert "pip install cuda-bindings" in fl.select_path("fp8-block", capability=(9, 0)).reason

@@ -1,0 +1,190 @@
+"""Small checkpoints for vLLM to load.
+
+`python -m tests.integrations.engines.checkpoints FOLDER` writes the cut of SmolLM2, for a GPU host that is offline.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import fp8linear as fl
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+INT8 = {"quant_method": "blockwise_int8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+ROTATED = {"quant_method": "fp8linear_int8_rotated", "version": 1}
+
+
+def compressed_tensors(storage="float-quantized", **weights):
+    eight_bits = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": eight_bits | {"dynamic": False} | weights,
+        "input_activations": eight_bits | {"dynamic": True, "strategy": "group", "group_size": 128},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": storage,
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+    }
+
+
+FP8_BLOCK = compressed_tensors(strategy="block", block_structure=[128, 128])
+MX = compressed_tensors("mxfp8-quantized", strategy="group", group_size=32, scale_dtype="torch.uint8")
+
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 256,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
+RAGGED_LLAMA = LLAMA | {  # no dimension is a multiple of 128, and there are biases
+    "hidden_size": 320,
+    "intermediate_size": 432,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "attention_bias": True,
+}
+# Every token goes to every expert, so that rounding cannot change the routing.
+QWEN3_MOE = LLAMA | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 128,
+    "num_experts": 4,
+    "num_experts_per_tok": 4,
+    "norm_topk_prob": True,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [0],
+}
+DEEPSEEK_V3 = {key: value for key, value in LLAMA.items() if key != "head_dim"} | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 256,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 4,
+    "n_shared_experts": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+
+
+def is_projection(name):
+    return name.endswith(".weight") and "_proj" in name
+
+
+def write(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def read(folder):
+    tensors = {name: t for file in sorted(folder.glob("*.safetensors")) for name, t in load_file(file).items()}
+    return json.loads((folder / "config.json").read_text()), tensors
+
+
+def random_model(folder, config):
+    """A 16-bit model whose blocks differ in size, so that a scale in the wrong place shows."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = {key: value for key, value in config.items() if key != "model_type"}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(config["model_type"], **settings))
+    model.save_pretrained(folder)  # which knows the names that published checkpoints give to experts
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, tensor in sorted(read(folder)[1].items()):
+        values = torch.randn(tensor.shape, generator=generator)
+        if is_projection(name):
+            sizes = 0.4 + 0.6 * torch.rand([-(-size // 128) for size in tensor.shape], generator=generator)
+            values *= sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(values), : values.shape[1]]
+        if "norm" in name:
+            values = 1 + values / 10
+        elif "embed" not in name:
+            values *= tensor.shape[-1] ** -0.5
+        tensors[name] = values.to(getattr(torch, config["dtype"]))
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    return write(folder, config, tensors)
+
+
+def quantized(config, tensors, dialect=FP8, scheme="fp8-block"):
+    """The config and tensors of the same model with its projections in 8 bits."""
+    compressed = dialect["quant_method"] == "compressed-tensors"
+    scale_name, ignore = ("weight_scale", "ignore") if compressed else ("weight_scale_inv", "modules_to_not_convert")
+    if dialect == ROTATED:
+        scale_name, ignore = "weight_scale_rotated", "ignored_layers"
+    routers = [name.removesuffix(".weight") for name in tensors if name.endswith(".gate.weight")]
+    stored = dict(tensors)
+    for name in filter(is_projection, tensors):
+        weight = fl.quantize(tensors[name], scheme)
+        stored |= {name: weight.codes, name.removesuffix("weight") + scale_name: weight.scales}
+    return config | {"quantization_config": dialect | {ignore: ["lm_head", *routers]}}, stored
+
+
+def random_quantized_model(folder, config, dialect=FP8, scheme="fp8-block"):
+    return write(folder, *quantized(*read(random_model(folder, config)), dialect, scheme))
+
+
+def smollm2_cut(folder, layers=2, vocabulary=512):
+    """SmolLM2's first layers and first tokens as blockwise FP8. Its 576 and 192 are not multiples of 128."""
+    from huggingface_hub import hf_hub_download
+
+    config = json.loads(Path(hf_hub_download(SMOLLM2, "config.json")).read_text())
+    config |= {"num_hidden_layers": layers, "vocab_size": vocabulary}
+    with safe_open(hf_hub_download(SMOLLM2, "model.safetensors"), "pt") as file:
+        names = file.keys()
+        kept = [name for name in names if ".layers." not in name or int(name.split(".")[2]) < layers]
+        tensors = {name: file.get_tensor(name) for name in kept}
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"][:vocabulary]
+    return write(folder, *quantized(config, tensors))
+
+
+def random_adapter(folder, model_folder, rank=8):
+    """A LoRA adapter in PEFT's format, for every projection, with a scaling of 1."""
+    generator = torch.Generator().manual_seed(1)
+    weights = {name.removesuffix(".weight"): t for name, t in read(model_folder)[1].items() if is_projection(name)}
+    tensors = {}
+    for layer, weight in weights.items():
+        n, k = weight.shape
+        down, up = torch.randn(rank, k, generator=generator), torch.randn(n, rank, generator=generator)
+        tensors[f"base_model.model.{layer}.lora_A.weight"] = (down * k**-0.5).bfloat16()
+        tensors[f"base_model.model.{layer}.lora_B.weight"] = (up * 0.3 * rank**-0.5).bfloat16()
+    targets = sorted({layer.rpartition(".")[2] for layer in weights})
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets, "bias": "none"}
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+if __name__ == "__main__":
+    smollm2_cut(Path(sys.argv[1]))

@@ -1,0 +1,127 @@
+"""vLLM's own compiler with our pass in it, on the simulator's Hopper kernels."""
+
+import operator
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import gelu, silu
+from vllm.compilation.passes.inductor_pass import CallableInductorPass
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader import get_model
+
+import fp8linear as fl
+from fp8linear import ops
+from fp8linear.integrations.vllm.fusion import FusionPass
+
+from ...support.chips import use_path
+from ...support.simulator import needs_simulator
+from ..engines.oracle import Oracle
+from ..engines.scenarios import SCENARIOS
+from .harness import OneLayer, column, dialect_config, engine_config
+from .models import CPU_ONLY, answer
+
+add_norm = torch.ops.vllm_ir.fused_add_rms_norm
+
+
+@CPU_ONLY
+@needs_simulator
+@pytest.mark.usefixtures("attention_without_a_gpu")
+@pytest.mark.parametrize(("name", "back_end"), [("ragged", "vllm"), ("mxfp8", "transformers")])
+def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, log, name, back_end):
+    scenario = SCENARIOS[name]
+    folder = scenario.build(tmp_path / "model")
+    oracle = Oracle(folder, path="hopper")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # it names vLLM's CUDA operators
+    config = engine_config(folder, compiled=True, model_impl=back_end)
+    with monkeypatch.context() as patch, set_current_vllm_config(config), set_forward_context(None, config):
+        use_path(patch, "cpu", "hopper")
+        answers = [answer(get_model(vllm_config=config))]
+    assert log()[-1] == "fp8linear: fused into the layers of one graph: 3 norms, 2 gates"
+    assert scenario.accepts(oracle.distance(answers))
+    with oracle.doubled_scale("model.layers.0.mlp.down_proj"):
+        assert not scenario.accepts(oracle.distance(answers))
+
+
+def targets_after_the_pass(monkeypatch, function, *inputs, undescribed=None):
+    """`function` takes a layer of 128 inputs and the tensors."""
+    use_path(monkeypatch, "cpu", "hopper")
+    codes, scales, layout = ops.pack(fl.quantize(torch.randn(16, 128), "fp8-block"))
+
+    def model(codes, scales, *tensors):
+        return function(lambda x: torch.ops.fp8linear.linear(x, codes, scales, None, layout.key), *tensors)
+
+    graph = make_fx(model, tracing_mode="fake")(codes, scales, *inputs).graph
+    for node in graph.nodes:
+        if node.target == undescribed:
+            node.meta.clear()
+    FusionPass()(graph)
+    graph.eliminate_dead_code()
+    return [str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("fp8linear")]
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda layer, x, y: layer(silu(x[:, :128]) * x[:, 128:]), "gate_linear"),
+        (lambda layer, x, y: layer(silu(x[:, 128:]) * x[:, :128]), "linear"),
+        (lambda layer, x, y: layer(silu(x[:, :128]) * y[:, 128:]), "linear"),
+        (lambda layer, x, y: layer(silu(x[:, :128]) * x[:, 64:192]), "linear"),
+        (lambda layer, x, y: layer(torch.ops.aten.reshape(silu(x[:, :128]) * x[:, 128:], [2, 2, -1])), "gate_linear"),
+        (lambda layer, x, y: layer(gelu(x[:, :128]) * x[:, 128:]), "linear"),
+        (lambda layer, x, y: layer(silu(x[:, :128]) * (x[:, 128:] + 1)), "linear"),
+        (lambda layer, x, y: layer(silu(x[:, :128].char().bfloat16()) * x[:, 128:]), "linear"),
+        (lambda layer, x, y: (layer(gated := silu(x[:, :128]) * x[:, 128:]), gated), "linear"),
+    ],
+)
+def test_only_a_silu_of_the_first_half_is_a_gate(monkeypatch, function, expected):
+    assert targets_after_the_pass(monkeypatch, function, *torch.randn(2, 4, 256).bfloat16()) == [expected]
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda layer, x, gains: layer(add_norm(x, x, gains, 1e-6)[0]), "norm_linear"),
+        (lambda layer, x, gains: layer(torch.ops.vllm_ir.rms_norm(x + x, gains, 1e-6)), "norm_linear"),
+        (lambda layer, x, gains: layer(torch.ops.vllm_ir.rms_norm(x.add(x, alpha=2), gains, 1e-6)), "linear"),
+        (lambda layer, x, gains: layer(torch.ops.vllm_ir.rms_norm(x + 1, gains, 1e-6)), "linear"),
+        (lambda layer, x, gains: layer(add_norm(x, x, gains, 1e-6)[1]), "linear"),
+        (lambda layer, x, gains: layer(add_norm(x, x, gains, 1e-6, 64)[0]), "linear"),
+        (lambda layer, x, gains: layer(add_norm(x, x, None, 1e-6)[0]), "linear"),
+        (lambda layer, x, gains: layer(add_norm(x, x, gains.float(), 1e-6)[0]), "linear"),
+        (lambda layer, x, gains: layer(add_norm(x, x.float(), gains, 1e-6)[0]), "linear"),
+        (lambda layer, x, gains: layer(add_norm(x, x[:1], gains, 1e-6)[0]), "linear"),
+        (lambda layer, x, gains: (layer(normed := add_norm(x, x, gains, 1e-6)[0]), normed), "linear"),
+    ],
+)
+def test_only_a_whole_16_bit_norm_with_one_reader_is_fused(monkeypatch, function, expected):
+    x = torch.randn(4, 128).bfloat16()
+    assert targets_after_the_pass(monkeypatch, function, x, x[0].clone()) == [expected]
+
+
+@needs_simulator
+@pytest.mark.parametrize("target", [torch.ops.aten.neg.default, operator.getitem])
+def test_a_node_that_another_pass_left_bare_is_passed_over(monkeypatch, target):
+    def function(layer, x, gains):
+        return layer(add_norm(-x, x, gains, 1e-6)[0])
+
+    x = torch.randn(4, 128).bfloat16()
+    assert targets_after_the_pass(monkeypatch, function, x, x[0].clone(), undescribed=target) == ["linear"]
+
+
+def test_the_pass_can_be_declined_and_keeps_an_operators_own():
+    own = CallableInductorPass(lambda graph: None, "own")
+    for fuse_steps in (False, True):
+        config = dialect_config(options={"fuse_steps": fuse_steps}, compiled=True)
+        settings = config.compilation_config.inductor_compile_config
+        settings["post_grad_custom_post_pass"] = own
+        for _ in range(2):
+            OneLayer(column(128, 128), config)
+        installed = settings["post_grad_custom_post_pass"]
+        assert (installed.earlier if fuse_steps else installed) is own
+    assert installed.uuid() != FusionPass().uuid()

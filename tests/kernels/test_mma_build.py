@@ -1,0 +1,112 @@
+"""What can be known of the paths ampere, ada and weight-only without their GPUs: choice, machine code and plans."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fp8linear as fl
+from fp8linear import ops
+from fp8linear.kernels.mma import heuristics
+from fp8linear.kernels.mma.configs import Chip, Operands, forms_of
+from fp8linear.kernels.mma.gemm import MmaProduct
+from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.paths import PATHS
+from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, SCHEMES, ceil_div
+
+from ..support.oracle import FP8, assert_same, uneven
+from ..support.sass import disassemble, needs_compiler
+
+BF16, F16, F32 = FLOAT_DTYPES
+A100, A10, L40S = (Chip.described((8, minor), sms, f"sm_8{minor}") for minor, sms in ((0, 108), (6, 72), (9, 142)))
+# A block's limit and an SM's total, from NVIDIA's table of compute capabilities.
+SHARED_BYTES = {"sm_80": (166_912, 167_936), "sm_86": (101_376, 102_400), "sm_89": (101_376, 102_400)}
+IMMA, QMMA = r"IMMA\.16832\.S8\.S8", r"QMMA\.16832\.F32\.E4M3\.E4M3"
+HMMA_BF16, HMMA_F16 = r"HMMA\.16816\.F32\.BF16", r"HMMA\.16816\.F32"
+PLAIN = Signature(BF16, BF16)
+
+chips = st.sampled_from([A100, A10, L40S])
+operands = st.builds(Operands, st.just(1), st.sampled_from([1, 128]), st.booleans(), st.booleans()) | st.builds(
+    Operands, st.sampled_from([2, 4]), st.sampled_from([1, 128])
+)
+
+
+def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096):
+    name = "-".join(map(str, (chip.target, path, scheme.name, rows, signature.input, k)))
+    return pytest.param(chip, Layout(path, scheme, n, k, (rows, scheme.block[1])), signature, opcode, id=name)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("chip", "layout", "signature", "opcode"),
+    [
+        build(A100, "ampere", INT8_BLOCK, 1, IMMA),
+        build(A100, "ampere", INT8_BLOCK, 128, IMMA, Signature(F16, F16, F16)),
+        build(A100, "weight-only", FP8_BLOCK, 128, HMMA_BF16),
+        build(A100, "weight-only", MXFP8, 1, HMMA_BF16),
+        build(A10, "ampere", INT8_ROTATED, 1, IMMA),
+        build(A10, "ampere", INT8_BLOCK, 1, IMMA, Signature(F32, F32, F32), n=333, k=77),
+        build(A10, "weight-only", INT8_BLOCK, 1, HMMA_F16, Signature(F16, F16, F16)),
+        build(L40S, "ada", FP8_BLOCK, 128, QMMA),
+        build(L40S, "ada", FP8_BLOCK, 1, QMMA, Signature(FP8, F32, None, True)),
+        build(L40S, "ada", INT8_BLOCK, 128, IMMA),
+        build(L40S, "weight-only", FP8_BLOCK, 128, HMMA_BF16, Signature(F32, F32)),
+    ],
+)
+def test_every_form_holds_its_instruction_without_spilling(chip, layout, signature, opcode):
+    product = MmaProduct(layout, signature, layout.path == "weight-only", chip, 0)
+    forms = forms_of(chip, product.operands)
+    with ThreadPoolExecutor(4) as pool:
+        machines = pool.map(lambda form: disassemble(product.source_of(form)), forms)
+    for form, machine in zip(forms, machines, strict=True):
+        assert machine.count(opcode) == machine.count("[A-Z]MMA") >= 4 * form.row_tiles * form.token_tiles, form
+        assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS\.128")) > 0, form
+        assert machine.count("(ATOM[SG]?|REDG?)") == 0, form
+        assert machine.stack_bytes == 0, form
+    for source in product.sources():
+        if source.name == "quantize_tokens":
+            assert disassemble(source).stack_bytes == 0
+
+
+@given(chips, operands)
+def test_forms_fit_the_shared_memory(chip, operands):
+    """The kernel asserts that it takes exactly `form.shared`."""
+    block, sm = SHARED_BYTES[chip.target]
+    for form in forms_of(chip, operands):
+        assert form.shared(operands) <= block
+        assert form.blocks_an_sm * (form.shared(operands) + 1024) <= sm
+
+
+def test_the_a100_uses_its_larger_shared_memory():
+    int8 = Operands(1, 1, True)
+    form = heuristics.Planner(A100, int8, 4096, 32, False).plan(4096)
+    assert form.blocks_an_sm * form.shared(int8) > 128 * 1024
+
+
+@given(chips, operands, st.integers(1, 200_000), st.integers(1, 256), st.booleans())
+def test_a_few_forms_serve_every_batch(chip, operands, n, groups, invariant):
+    plans = heuristics.Planner(chip, operands, n, groups, invariant)
+    assert len(plans.forms) <= 10
+    assert not invariant or {form.splits for form in plans.forms} == {1}
+    assert {plans.plan(m) for m in (1, 17, 999, 1_000_000)} <= set(plans.forms)
+
+
+@pytest.mark.parametrize("chip", [A100, A10, L40S])
+@pytest.mark.parametrize("operands", [Operands(1, 1, True), Operands(2, 128)])
+@pytest.mark.parametrize(("n", "k"), [(17408, 5120), (5120, 3072), (2560, 8192)])
+def test_decoding_gives_every_sm_weights_and_prefill_takes_large_tiles(chip, operands, n, k):
+    plans = heuristics.Planner(chip, operands, n, k // 128, False)
+    for m in (1, 3, 16):
+        assert ceil_div(n, plans.plan(m).rows) >= chip.sms
+    assert plans.plan(4096).rows * plans.plan(4096).tokens >= 64 * 128
+
+
+@given(st.sampled_from(list(SCHEMES.values())), st.integers(1, 300), st.integers(1, 400), st.integers(0, 31))
+def test_packing_has_an_exact_inverse(scheme, n, k, offset):
+    offset = 0 if scheme.rotated else offset
+    weight = fl.quantize(uneven(n, k, "cpu"), scheme, offset=offset)
+    codes, scales = PATHS["weight-only"].pack(weight)
+    assert_same(ops.unpack(codes, scales, Layout("weight-only", scheme, n, k, scheme.block, offset)), weight)
+    assert scales.is_contiguous()
+    assert len(scales) == ceil_div(offset + k, 128)

@@ -1,0 +1,106 @@
+"""What can be known of the Hopper path without a GPU: its machine code, its packing and its plans."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fp8linear as fl
+from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.kernels.quantizer import Quantizer
+from fp8linear.kernels.sm90 import cost, heuristics
+from fp8linear.kernels.sm90.configs import FORMS, Decode, Operands, Prefill
+from fp8linear.kernels.sm90.gemm import TARGET, source_of
+from fp8linear.paths import PATHS
+from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8
+
+from ..support.oracle import FP8, assert_same, uneven
+from ..support.sass import disassemble, needs_compiler
+
+BF16, F16, F32 = FLOAT_DTYPES
+LARGEST = (
+    Decode(16, 2, 2),
+    Decode(16, 2, 4, 8),
+    Decode(24, 2, 2, 6),
+    Prefill(2, 128, 2),
+    Prefill(2, 192, 2),
+    Prefill(2, 256, 2),
+    Prefill(2, 160, 2, 2),
+)
+OPERANDS = st.builds(Operands, *4 * [st.booleans()])
+
+
+def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
+    return Layout("hopper", scheme, n, k, (rows, 128))
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    ("forms", "layout", "signature"),
+    [
+        pytest.param(FORMS, layout(), Signature(BF16, BF16), id="every form"),
+        pytest.param(LARGEST, layout(rows=1), Signature(BF16, BF16), id="scales of rows"),
+        pytest.param(LARGEST, layout(MXFP8), Signature(BF16, BF16, BF16), id="factors of rows, and bias"),
+        pytest.param(LARGEST, layout(INT8_BLOCK), Signature(BF16, BF16), id="int8"),
+        pytest.param(LARGEST, layout(), Signature(F16, F16, F16), id="fp16 and bias"),
+        pytest.param(LARGEST, layout(), Signature(F32, F32, F32), id="fp32 and bias"),
+        pytest.param(LARGEST, layout(n=333, k=77), Signature(BF16, BF16), id="ragged"),
+        pytest.param(LARGEST, layout(), Signature(FP8, F32, None, True), id="codes, accumulating"),
+    ],
+)
+def test_products_use_wgmma_without_spilling(forms, layout, signature):
+    with ThreadPoolExecutor(4) as pool:
+        machines = pool.map(lambda form: disassemble(source_of(form, layout, signature)), forms)
+    opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
+    for form, machine in zip(forms, machines, strict=True):
+        batch = 1 if isinstance(form, Decode) else int(dict(source_of(form, layout, signature).defines)["BATCH"])
+        waits = 1 if isinstance(form, Decode) else form.passes + batch * (batch > 1)
+        assert machine.count(opcode) == 4 * (form.slabs if isinstance(form, Decode) else waits), form
+        assert machine.count(r"WARPGROUP\.DEPBAR") == waits, f"the compiler serialised the wgmmas of {form}"
+        assert machine.count("UBLKCP") > 0, form
+        assert machine.count("(ATOMG?|REDG?)") == 0, form
+        assert machine.stack_bytes == 0, form
+        assert machine.registers * form.threads <= 65536, form
+
+
+@needs_compiler
+@pytest.mark.parametrize(("dtype", "fused"), [(BF16, None), (F16, None), (F32, None), (BF16, "gate"), (F16, "norm")])
+@pytest.mark.parametrize("code", [FP8, torch.int8])
+def test_the_quantizer_loads_vectors_without_spilling(dtype, code, fused):
+    machine = disassemble(Quantizer(TARGET, dtype, code, 4096, 0, 0, code == torch.int8, fused=fused).source)
+    assert machine.count(r"LDG\.E\.128") == machine.count("LDG") > 0
+    assert machine.stack_bytes == 0
+
+
+@given(st.sampled_from(FP8_BLOCK.blocks), st.integers(1, 300), st.integers(1, 400), st.integers(0, 127))
+def test_packing_has_an_exact_inverse(block, n, k, offset):
+    weight = fl.quantize(uneven(n, k, "cpu"), "fp8-block", block=block, offset=offset)
+    codes, scales = PATHS["hopper"].pack(weight)
+    assert_same(PATHS["hopper"].unpack(Layout("hopper", FP8_BLOCK, n, k, block, offset), codes, scales), weight)
+    assert codes.count_nonzero() == weight.codes.view(torch.uint8).count_nonzero()  # all padding is zero
+    assert codes.numel() < n * (offset + k + 16)
+
+
+@given(st.integers(1, 200_000), st.integers(1, 256), st.sampled_from([60, 78, 114, 132]), st.booleans(), OPERANDS)
+def test_a_few_forms_serve_every_batch(n, groups, sms, invariant, operands):
+    layer = heuristics.Layer(n, groups, sms, invariant, operands)
+    forms = heuristics.forms_for(layer)
+    assert len(forms) < len(FORMS) / 2
+    assert all(form.splits <= (1 if invariant else groups) for form in forms)
+    assert isinstance(heuristics.form_for(1_000_000, layer), Prefill)
+
+
+def test_a_narrow_layer_splits_k_to_use_the_card():
+    form = heuristics.form_for(1, heuristics.Layer(1024, 64, 132))
+    assert form.clusters(1, 1024) * form.splits >= 64
+
+
+@given(st.integers(1, 30_000), st.integers(1, 128), st.integers(65, 8192))
+def test_those_few_are_nearly_as_good_as_all(n, groups, m):
+    def time(form):
+        return cost.microseconds(form, m, n, groups, 132, Operands())
+
+    best = min(time(form) for form in FORMS if isinstance(form, Prefill) and form.splits <= groups)
+    assert time(heuristics.form_for(m, heuristics.Layer(n, groups, 132))) <= 1.04 * best

@@ -1,0 +1,82 @@
+"""Every form of both Hopper kernels, whether or not the planner would pick it for the shape."""
+
+import pytest
+import torch
+
+import fp8linear as fl
+from fp8linear import ops
+from fp8linear.cuda import compiler
+from fp8linear.kernels.problem import Signature
+from fp8linear.kernels.sm90.configs import FORMS, Decode, Prefill
+from fp8linear.kernels.sm90.gemm import HopperProduct, source_of
+from fp8linear.paths import PATHS
+
+from ..support.oracle import FP8, Guarded, assert_product, uneven
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        "not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)", reason="Hopper"
+    ),
+]
+
+
+def check_forms(forms, weight, tokens, dtype, bias):
+    codes, scales, layout = ops.pack(weight, path="hopper")
+    signature = Signature(dtype, dtype, None if bias is None else bias.dtype)
+    compiler.build_all(source_of(form, layout, signature) for form in forms)
+    for form in forms:
+        for m in tokens:
+            x, guarded = uneven(m, layout.k, "cuda", dtype), Guarded(m, layout.n, dtype, "cuda")
+            HopperProduct(layout, signature, x.device.index, form).linear(x, codes, scales, bias, guarded.out)
+            try:
+                assert_product(guarded.out, x, weight, bias, path="hopper")
+                guarded.assert_intact()
+            except AssertionError as error:
+                error.add_note(f"{form} with {m} tokens")
+                raise
+
+
+@pytest.mark.parametrize(
+    ("scheme", "block", "n", "k", "dtype", "has_bias"),
+    [
+        ("fp8-block", (128, 128), 584, 4304, torch.bfloat16, False),
+        ("fp8-block", (1, 128), 584, 2344, torch.float16, True),
+        ("mxfp8", (1, 32), 584, 1104, torch.bfloat16, True),
+        ("int8-block", (128, 128), 333, 1101, torch.float32, True),
+    ],
+)
+def test_ragged_edges(scheme, block, n, k, dtype, has_bias):
+    weight = PATHS["hopper"].adapt(fl.quantize(uneven(n, k, "cuda"), scheme, block=block))
+    bias = torch.randn(n, device="cuda", dtype=dtype) if has_bias else None
+    check_forms(FORMS, weight, (5, 301), dtype, bias)
+
+
+def test_many_tiles_a_block_and_more_than_one_band():
+    weight = fl.quantize(uneven(2120, 656, "cuda"), "fp8-block")
+    check_forms([form for form in FORMS if isinstance(form, Prefill)], weight, (4500,), torch.bfloat16, None)
+
+
+def test_many_laps_of_the_decode_ring():
+    weight = fl.quantize(uneven(200, 40_000, "cuda"), "fp8-block")
+    check_forms([form for form in FORMS if isinstance(form, Decode)], weight, (16,), torch.bfloat16, None)
+
+
+@pytest.mark.parametrize("form", [Decode(8, 1, 1), Decode(8, 1, 2), Decode(16, 2, 1)], ids=str)
+def test_a_stage_is_not_refilled_before_its_scales_are_read(form):
+    """Crowded SMs and scalar loads of tokens hold up reads of shared memory, while the copy engine is not held up."""
+    codes, scales, layout = ops.pack(fl.quantize(uneven(584, 2349, "cuda"), "fp8-block", block=(1, 128)), path="hopper")
+    x, bias = uneven(301, 2349, "cuda", torch.float32), torch.randn(584, device="cuda")
+    product = HopperProduct(layout, Signature(x.dtype, x.dtype, bias.dtype), x.device.index, form)
+    results = x.new_empty(200, 301, 584)
+    for out in results:
+        product.linear(x.clone(), codes, scales, bias.clone(), out)
+    assert (results == results[0]).all()
+
+
+@pytest.mark.parametrize("code", [FP8, torch.int8])
+@pytest.mark.parametrize("m", [3, 40, 700])
+def test_small_integers_multiply_exactly(code, m):
+    a, b = (torch.randint(-4, 5, (rows, 1300), device="cuda").float() for rows in (m, 392))
+    operands = (fl.Quantized(x.to(code), x.new_ones(len(x), 11), (1, 128)) for x in (a, b))
+    assert torch.equal(fl.matmul(*operands, out_dtype=torch.float32, path="hopper").double(), a.double() @ b.double().T)

@@ -1,0 +1,145 @@
+"""Layers behave as modules: moving, saving, copying, compiling and training."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import fp8linear as fl
+
+from ..support.oracle import assert_same, held, ones_layer, uneven
+
+
+def make(device, n=192, k=320, dtype=torch.bfloat16):
+    return fl.BlockFP8Linear.from_linear(nn.Linear(k, n, device=device, dtype=dtype).requires_grad_(False))
+
+
+def test_the_state_dict_has_the_checkpoints_layout(device):
+    weight = fl.quantize(uneven(192, 320, device), "fp8-block")
+    layer, other = fl.BlockFP8Linear(weight, torch.randn(192, device=device).bfloat16()), make(device)
+    state = layer.state_dict()
+    assert list(state) == ["weight", "weight_scale_inv", "bias"]
+    assert_same(fl.Quantized(state["weight"], state["weight_scale_inv"], layer.layout.block), held(weight))
+    address, x = other.packed_codes.data_ptr(), uneven(5, 320, device)
+    other.load_state_dict({key: value.cpu() for key, value in state.items()})
+    assert torch.equal(other(x), layer(x))
+    assert other.packed_codes.data_ptr() == address
+
+
+def test_a_bad_state_dict_changes_nothing():
+    layer = make("cpu")
+    before = layer.dequantize()
+    with pytest.raises(fl.Error, match="lacks weight_scale_inv"):
+        layer.load_state_dict(nn.Linear(320, 192).state_dict())
+    with pytest.raises(fl.Error, match=r"stored weight is \(64, 320\)"):
+        layer.load_state_dict(make("cpu", n=64).state_dict())
+    assert torch.equal(layer.dequantize(), before)
+
+
+def test_loading_into_a_meta_layer(device, path):
+    weight = fl.quantize(uneven(192, 320, device), "fp8-block")
+    source = fl.BlockFP8Linear(weight, torch.ones(192, device=device).bfloat16(), path="reference")
+    for empty, assign in [(make("cpu").to("meta"), True), (make("cpu").to("meta").to_empty(device=device), False)]:
+        empty.load_state_dict(source.state_dict(), assign=assign)
+        assert empty.path == path
+        assert_same(empty.quantized(), held(weight))
+
+
+def test_moves_and_casts_keep_codes_and_scales(device, path):
+    layer = make("cpu", dtype=torch.float32)
+    stored = held(layer.quantized().to(device))
+    assert layer.to(device, torch.bfloat16).path == path
+    assert layer.bias.dtype == layer.weight.dtype == torch.bfloat16
+    assert_same(layer.half().type(torch.float32).quantized(), stored)
+    assert layer.cpu().path == "reference"
+    assert_same(layer.quantized(), stored)
+
+
+def test_copies_and_pickles(device):
+    layer, x, file = make(device), uneven(5, 320, device), io.BytesIO()
+    twin = copy.deepcopy(layer)
+    assert torch.equal(twin(x), layer(x))
+    assert twin.packed_codes.data_ptr() != layer.packed_codes.data_ptr()
+    torch.save(layer, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
+    assert loaded.path == "reference"
+    assert_same(loaded.quantized(), layer.quantized())
+
+
+def test_one_compiled_graph_serves_every_batch(device):
+    layer = make(device)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
+    compiled(uneven(8, 320, device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in (3, 5, 127, 129):
+            x = uneven(m, 320, device)
+            assert torch.equal(compiled(x), layer(x))
+
+
+def test_operators_pass_torchs_checks(device):
+    layer, x = make(device), uneven(5, 320, device).requires_grad_()
+    packed = (layer.packed_codes, layer.packed_scales, layer.bias, layer.layout.key)
+    results = torch.library.opcheck(torch.ops.fp8linear.linear.default, (x, *packed))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_input_gradient_beside_a_residual(device, compiled):
+    layer = ones_layer(torch.full((2, 1), 0.5), 256, 128, device, bias=nn.Parameter(torch.zeros(256, device=device)))
+    x = torch.ones(3, 128, device=device, requires_grad=True)
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    (run(x).sum() + x.sum()).backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 128 + 1), rtol=1e-5, atol=0)
+    assert (layer.bias.grad == 3).all()
+
+
+def test_autocast_chooses_the_type(device):
+    layer, x = make(device, dtype=torch.float32), uneven(4, 320, device)
+    with torch.autocast(device, torch.bfloat16):
+        y = layer(x.float())
+    assert torch.equal(y, layer(x))
+
+
+def test_the_weight_can_be_read_and_not_written():
+    layer = make("cpu")
+    assert torch.equal(layer.weight.T.T, layer.dequantize(torch.bfloat16))
+    for write in (
+        lambda: layer.weight.data.add_(1),
+        lambda: setattr(layer.weight, "data", torch.ones(192, 320)),
+        lambda: layer.weight.__setitem__(0, 1),
+    ):
+        with pytest.raises(fl.Error, match="read-only"):
+            write()
+
+
+def test_bad_input_names_the_layer(device):
+    model = fl.quantize_model(nn.ModuleDict({"up": nn.Linear(64, 8, device=device)}))
+    elsewhere = "meta" if device == "cpu" else "cpu"
+    for x, cause in [
+        (torch.ones(2, 65, device=device), "last dimension must be 64"),
+        (torch.ones(2, 64, device=device, dtype=torch.float64), "torch.float64"),
+        (torch.ones(2, 64, device=device, dtype=torch.int64), "torch.int64"),
+        (torch.ones(2, 64, device=elsewhere), f"input is on {elsewhere}"),
+        ([1.0], "pass a tensor"),
+    ]:
+        for mode in (torch.no_grad, torch.enable_grad):
+            with mode(), pytest.raises(fl.Error, match=f"^up: .*{cause}"):
+                model["up"](x)
+
+
+def test_bad_stored_tensors_are_named():
+    codes, scales = torch.ones(130, 128).to(torch.float8_e4m3fn), torch.ones(2, 1)
+    for arguments, cause in [
+        ((codes.float(), scales), "needs torch.float8_e4m3fn"),
+        ((codes, torch.ones(1, 1)), r"needs \(2, 1\) for 128×128"),
+        ((codes, scales * float("inf")), "scale is NaN or infinite"),
+        ((torch.full((130, 128), 0xFF, dtype=torch.uint8).view(codes.dtype), scales), "code is NaN"),
+        ((codes, scales, torch.ones(3)), "pass 130 values"),
+    ]:
+        with pytest.raises(fl.Error, match=f"^BlockFP8Linear: .*{cause}"):
+            fl.BlockFP8Linear.from_quantized(*arguments)

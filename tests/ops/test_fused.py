@@ -1,0 +1,83 @@
+"""Layers that also do the gate or the norm before them."""
+
+import pytest
+import torch
+from torch.nn.functional import rms_norm, silu
+
+import fp8linear as fl
+from fp8linear import ops
+from fp8linear.ops import fused
+
+from ..support.chips import on_each_machine, use_path
+from ..support.oracle import uneven
+
+pytestmark = on_each_machine
+
+CASES = [
+    ("fp8-block", 3, 1000, torch.bfloat16),
+    ("fp8-block", 70, 256, torch.float16),
+    ("int8-rotated", 18, 1128, torch.bfloat16),
+    ("mxfp8", 141, 424, torch.bfloat16),
+]
+EPSILON = 0.01  # large enough to show
+
+
+@pytest.fixture(autouse=True)
+def _on_hopper(monkeypatch, device):
+    use_path(monkeypatch, device, "hopper")
+
+
+def weight_of(scheme, k, device, dtype=torch.bfloat16, **options):
+    codes, scales, layout = ops.pack(fl.quantize(uneven(136, k, device), scheme), **options)
+    return codes, scales, uneven(1, 136, device, dtype)[0], layout.key
+
+
+def assert_layer(result, x, weight):
+    """The plain layer's result for FP32 `x`. Were each value quantized a little otherwise, it would be 1 to 4% off."""
+    expected = torch.ops.fp8linear.linear(x, *weight)
+    assert ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.005
+
+
+@pytest.mark.parametrize(("scheme", "m", "k", "dtype"), CASES)
+def test_a_gate(device, scheme, m, k, dtype):
+    weight, x = weight_of(scheme, k, device, dtype), 4 * uneven(m, 2 * k, device, dtype)
+    x[0, :2] = torch.tensor([-300.0, 30.0])
+    gate, up = x.float().chunk(2, dim=-1)
+    assert_layer(torch.ops.fp8linear.gate_linear(x, *weight), silu(gate) * up, weight)
+
+
+@pytest.mark.parametrize(("scheme", "m", "k", "dtype"), [*CASES, ("fp8-block", 2, 16384, torch.bfloat16)])
+def test_a_norm(device, scheme, m, k, dtype):
+    weight, gains = weight_of(scheme, k, device, dtype), uneven(1, k, device, dtype)[0]
+    x, residual = uneven(m, k, device, dtype)[None], uneven(m, k + 1, device, dtype)[None, :, 1:]
+    result, total = torch.ops.fp8linear.norm_linear(x, residual, gains, EPSILON, *weight)
+    assert torch.equal(total, x + residual)
+    assert_layer(result, rms_norm(x.float() + residual, [k], gains.float(), EPSILON), weight)
+
+
+def test_a_token_depends_on_no_other(device):
+    weight, x = weight_of("fp8-block", 512, device, batch_invariant=True), uneven(150, 1024, device)
+    x[1, 5] = float("nan")
+
+    def gate(x):
+        return torch.ops.fp8linear.gate_linear(x, *weight)
+
+    def norm(x):
+        return torch.ops.fp8linear.norm_linear(*x.chunk(2, dim=1), x[0, :512], EPSILON, *weight)[0]
+
+    for step in (gate, norm):
+        y = step(x)
+        assert torch.equal(y[:1], step(x[:1]))
+        assert y.isnan().any(1).nonzero().tolist() == [[1]]
+
+
+def test_what_cannot_be_fused_is_refused(device):
+    weight, x = weight_of("fp8-block", 128, device), uneven(2, 128, device)
+    with pytest.raises(fl.Error, match="its last dimension must be 256"):
+        torch.ops.fp8linear.gate_linear(x, *weight)
+    with pytest.raises(fl.Error, match=r"`residual` is \(1, 128\).*pass \(2, 128\)"):
+        torch.ops.fp8linear.norm_linear(x, x[:1], x[0], EPSILON, *weight)
+    with pytest.raises(fl.Error, match="compute it first, then call `linear`"):
+        torch.ops.fp8linear.gate_linear(uneven(2, 202, device), *weight_of("fp8-block", 101, device))
+    assert not fused.can_fuse("gate", weight[-1], torch.float32)
+    assert not fused.can_fuse("norm", weight_of("fp8-block", 16512, device)[-1], x.dtype)

@@ -1,0 +1,117 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fp8linear as fl
+from fp8linear.paths import select_quantizer
+from fp8linear.quant.schemes import FP8_BLOCK, MXFP8, SCHEMES
+
+from ..support.simulator import Simulator, needs_simulator
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("capability", "nvrtc", "path", "target"),
+    [
+        ((7, 5), (13, 0), "reference", None),
+        ((8, 0), (12, 8), "ampere", "sm_80"),
+        ((8, 6), (13, 0), "ampere", "sm_86"),
+        ((8, 7), (13, 0), "ampere", "sm_87"),
+        ((8, 9), (12, 8), "ada", "sm_89"),
+        ((8, 9), (12, 4), "reference", None),
+        ((9, 0), (12, 8), "hopper", "sm_90a"),
+        ((10, 0), (12, 8), "blackwell", "sm_100a"),
+        ((10, 0), (13, 0), "blackwell", "sm_100a"),
+        ((10, 3), (12, 8), "ada", "sm_100"),
+        ((10, 3), (12, 9), "blackwell", "sm_103a"),
+        ((10, 7), (12, 8), "ada", "sm_100"),
+        ((10, 7), (13, 0), "blackwell", "sm_100f"),
+        ((11, 0), (12, 9), "ada", "compute_90"),
+        ((11, 0), (13, 0), "blackwell", "sm_110a"),
+        ((12, 0), (12, 8), "blackwell-rtx", "sm_120a"),
+        ((12, 1), (12, 8), "ada", "sm_120"),
+        ((12, 1), (12, 9), "blackwell-rtx", "sm_121a"),
+        ((13, 0), (13, 0), "ada", "compute_90"),
+    ],
+)
+def test_every_chip_gets_code_that_it_can_load_or_a_reason(scheme, capability, nvrtc, path, target):
+    if (scheme, path) == ("mxfp8", "ada") and 10 <= capability[0] <= 12:
+        path = "cublaslt"
+    if (scheme, capability) == ("int8-block", (10, 3)):
+        path, target = "weight-only", target.removesuffix("a")
+    selection = fl.select_path(scheme, capability=capability, nvrtc=nvrtc)
+    assert (selection.name, selection.target) == (path, target)
+    assert "{}.{}".format(*capability) in selection.reason
+
+
+@pytest.mark.parametrize(
+    ("capability", "nvrtc", "wanted"),
+    [((8, 9), (12, 4), "12.8"), ((10, 3), (12, 8), "12.9"), ((11, 0), (12, 9), "13.0"), ((12, 0), (12, 6), "12.8")],
+)
+def test_an_old_compiler_gets_one_message_with_the_version_to_install(capability, nvrtc, wanted):
+    reason = fl.select_path("fp8-block", capability=capability, nvrtc=nvrtc).reason
+    assert reason.count("NVRTC") == reason.count(f"NVRTC {wanted} or later") == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "scheme", "capability", "message"),
+    [
+        ("ada", "fp8-block", (8, 6), r"needs compute capability 8\.9 or later and the GPU has 8\.6"),
+        ("blackwell", "fp8-block", (12, 0), r"10\.x or 11\.x and the GPU has 12\.0"),
+        ("blackwell-rtx", "mxfp8", (10, 0), r"12\.x and the GPU has 10\.0"),
+        ("cublaslt", "mxfp8", (9, 0), r"the GPU has 9\.0"),
+        ("cublaslt", "fp8-block", (10, 0), "only mxfp8"),
+    ],
+)
+def test_a_path_cannot_be_forced_where_it_cannot_run(path, scheme, capability, message):
+    with pytest.raises(fl.Error, match=message):
+        fl.select_path(scheme, capability=capability, nvrtc=(13, 0), path=path)
+
+
+def test_an_older_path_can_be_forced():
+    assert fl.select_path("fp8-block", capability=(9, 0), nvrtc=(13, 0), path="ampere").target == "sm_90"
+
+
+def test_a_card_without_kernels_is_told_why():
+    selection = fl.select_path("fp8-block", capability=(7, 5), nvrtc=(13, 0))
+    assert selection.name == "reference"
+    assert "7.5" in selection.reason
+
+
+def test_a_forced_path_never_falls_back(monkeypatch):
+    with pytest.raises(fl.Error, match=r"needs compute capability 9\.0"):
+        fl.select_path("fp8-block", capability=(8, 0), nvrtc=(13, 0), path="hopper")
+    with pytest.raises(fl.Error, match="unknown path 'volta'"):
+        fl.select_path("fp8-block", path="volta")
+    monkeypatch.setenv("FP8LINEAR_PATH", "hopper")
+    with pytest.raises(fl.Error, match="not on an NVIDIA GPU"):
+        fl.BlockFP8Linear.from_linear(torch.nn.Linear(8, 8))
+
+
+@needs_simulator
+def test_a_path_forced_for_one_scheme_lets_the_others_be_quantized(monkeypatch):
+    Simulator(monkeypatch, (10, 0))
+    monkeypatch.setenv("FP8LINEAR_PATH", "cublaslt")
+    chosen = [select_quantizer(scheme, torch.device("cpu")).name for scheme in (MXFP8, FP8_BLOCK)]
+    assert chosen == ["cublaslt", "blackwell"]
+
+
+def test_both_versions_make_the_answer_independent_of_the_environment(monkeypatch):
+    monkeypatch.setenv("FP8LINEAR_PATH", "reference")
+    assert fl.select_path("fp8-block", capability=(9, 0), nvrtc=(13, 0)).name == "hopper"
+
+
+@pytest.mark.gpu
+def test_a_gpu_warns_when_it_lands_on_the_reference_path(monkeypatch):
+    monkeypatch.setattr("fp8linear.cuda.compiler.version", lambda: None)
+    with pytest.warns(fl.SlowPathWarning, match="NVRTC"):
+        assert fl.BlockFP8Linear.from_linear(torch.nn.Linear(8, 8, device="cuda")).path == "reference"
+
+
+def test_importing_starts_nothing():
+    code = (
+        "import sys, torch, fp8linear; print(torch.cuda.is_initialized(), {'vllm', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False set()"

@@ -1,0 +1,72 @@
+"""Problems whose scales differ by row and by block, and the element-by-element check of a result."""
+
+import torch
+
+import fp8linear as fl
+from fp8linear.paths import PATHS
+from fp8linear.quant import reference
+
+FP8 = torch.float8_e4m3fn
+
+
+def uneven(rows, columns, device, dtype=torch.bfloat16):
+    """Normal values whose magnitude changes from row to row, and from one block of either axis to the next."""
+
+    def factors(count, run):
+        return (torch.rand(count // run + 1, device=device) * 3 - 1.5).exp2().repeat_interleave(run)[:count]
+
+    values = torch.randn(rows, columns, device=device)
+    return (values * (factors(rows, 1) * factors(rows, 128))[:, None] * factors(columns, 128) / 4).to(dtype)
+
+
+def ones_layer(scales, n, k, device, **options):
+    """Every code is 1.0, so that the output shows which scales were used."""
+    codes = torch.ones(n, k, device=device).to(FP8)
+    return fl.BlockFP8Linear.from_quantized(codes, torch.as_tensor(scales).to(device), **options)
+
+
+def held(weight):
+    """What a layer on the weight's device holds in its place: the weight itself, unless the path re-encodes it."""
+    return PATHS[fl.select_path(weight.scheme, device=weight.device).name].adapt(weight)
+
+
+def assert_product(result, x, weight, bias=None, start=None, path="auto"):
+    """Every element is the FP64 product of the operands as `path` takes them, but for accumulation and one rounding."""
+    path = fl.select_path(weight.scheme, device=result.device, path=path).name
+    if isinstance(x, fl.Quantized):
+        a = x.scaled_codes(torch.float64)
+    else:
+        tokens = PATHS[path].token_scheme(weight.scheme)
+        a = reference.as_multiplied(x.reshape(-1, x.shape[-1]), weight, tokens, torch.float64)
+    b = weight.scaled_codes(torch.float64)
+    exact = a @ b.T + sum(term.double() for term in (bias, start) if term is not None)
+    magnitude = a.abs() @ b.abs().T
+    # FP8 tensor cores keep about 14 bits within a group; everything else sums in FP32 or exactly.
+    accumulation = (
+        2.0**-10 if path not in ("ampere", "weight-only", "reference") and weight.codes.dtype == FP8 else 2.0**-19
+    )
+    info = torch.finfo(result.dtype)
+    bound = accumulation * magnitude + 0.51 * info.eps * (exact.abs() + info.smallest_normal)
+    wrong = ~((result.reshape(exact.shape).double() - exact).abs() <= bound)
+    assert not wrong.any(), f"{wrong.sum()} of {wrong.numel()} elements are wrong, first {wrong.nonzero()[0].tolist()}"
+
+
+def assert_same(a, b):
+    """Two `Quantized` hold the same bytes."""
+    assert (a.scheme, a.block, a.offset, a.margins) == (b.scheme, b.block, b.offset, b.margins)
+    assert torch.equal(a.codes.view(torch.uint8).cpu(), b.codes.view(torch.uint8).cpu())
+    assert torch.equal(a.scales.cpu(), b.scales.cpu())
+
+
+class Guarded:
+    """An output full of NaN, between two bands that nothing may write."""
+
+    BAND = 4096
+
+    def __init__(self, m, n, dtype, device):
+        self._whole = torch.full((m * n + 2 * self.BAND,), 7.0, dtype=dtype, device=device)
+        self.out = self._whole[self.BAND : -self.BAND].view(m, n).fill_(float("nan"))
+
+    def assert_intact(self):
+        assert (self._whole[: self.BAND] == 7).all()
+        assert (self._whole[-self.BAND :] == 7).all()

@@ -1,0 +1,151 @@
+"""Runs the kernels' real source on a CPU, in place of the CUDA driver. Blackwell's instructions run as their twins.
+
+It shows mistakes of indexing, layout, alignment and barrier protocol. It says nothing of speed, of the machine code,
+of memory ordering or of how tensor cores round, and it believes what we believe about each instruction.
+"""
+
+import ctypes
+import hashlib
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import fp8linear as fl
+from fp8linear.cuda import compiler, driver
+from fp8linear.kernels.mma.configs import Chip
+from fp8linear.kernels.sm90 import gemm
+from fp8linear.ops import packed
+from fp8linear.paths import self_check
+
+from .. import twins
+from .translate import translate
+
+CHIPS = {
+    "ampere": (8, 0),
+    "ada": (8, 9),
+    "weight-only": (8, 6),
+    "hopper": (9, 0),
+    "blackwell": (10, 0),
+    "cublaslt": (10, 0),
+    "blackwell-rtx": (12, 0),
+}
+"""A chip for each path."""
+
+needs_simulator = pytest.mark.skipif(not shutil.which("g++"), reason="the simulator needs g++")
+
+_HERE = Path(__file__).parent
+_GXX = ["g++", "-std=c++20", "-w", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", f"-I{_HERE}"]
+_scratch = tempfile.TemporaryDirectory(prefix="fp8linear-simulator-")
+_one_at_a_time = threading.Lock()
+
+
+def _gxx(*arguments, text=None):
+    done = subprocess.run([*_GXX, *map(str, arguments)], input=text, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[:4000]
+    return done.stdout
+
+
+@cache
+def _runtime():
+    library = Path(_scratch.name, "libsimulator.so")
+    _gxx("-O3", "-march=native", "-shared", *_HERE.glob("*.cpp"), "-o", library)
+    runtime = ctypes.CDLL(str(library))
+    runtime.launch.restype = ctypes.c_char_p
+    return runtime
+
+
+@cache
+def _folder_of(files):
+    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
+    for name, text in files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(text)
+    return folder
+
+
+@cache
+def _entry(folder, source):
+    """A library that holds the kernel as a function of its packed arguments."""
+    architecture = int("".join(filter(str.isdigit, source.target))) * 10
+    defines = [f"-D{name}={value}" for name, value in (*source.defines, ("__CUDA_ARCH__", architecture))]
+    text = translate(
+        _gxx("-E", "-P", "-xc++", "-include", "cuda.h", f"-I{folder}", *defines, folder / f"{source.name}.cu")
+    )
+    text += f"""
+        template <class T> T argument_of(void (*)(T));
+        using Packed = decltype(argument_of({source.name}));
+        extern "C" const int argument_bytes = sizeof(Packed);
+        extern "C" void enter(const void* packed) {{ {source.name}(*static_cast<const Packed*>(packed)); }}
+    """
+    stem = folder / hashlib.sha256(f"{source}{threading.get_ident()}".encode()).hexdigest()
+    _gxx("-O1", "-fsanitize=alignment", "-fno-gnu-unique", "-xc++", "-c", "-", "-o", f"{stem}.o", text=text)
+    _gxx("-shared", "-Wl,-Bsymbolic", f"{stem}.o", _runtime()._name, "-o", f"{stem}.so")
+    return ctypes.CDLL(f"{stem}.so")
+
+
+class Simulator:
+    """A small GPU whose memory is the CPU's: layers and operators on CPU tensors take its paths."""
+
+    def __init__(self, monkeypatch, capability, sms=4, files=twins.FILES):
+        self.capability, self.sms, self.launched = capability, sms, []
+        self._folder = _folder_of(tuple(files.items()))
+        _runtime()
+        properties = SimpleNamespace(name="simulator", multi_processor_count=sms, L2_cache_size=2**16)
+        stand_ins = {"capability_of": lambda _: capability, "resolve": lambda _: torch.device("cpu"), "identify": str}
+        for name, module in list(sys.modules.items()):
+            for function in filter(vars(module).__contains__, stand_ins) if name.startswith("fp8linear.") else ():
+                monkeypatch.setattr(module, function, stand_ins[function])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        monkeypatch.setattr(torch, "_scaled_mm", twins.scaled_mm)
+        monkeypatch.setattr(compiler, "version", lambda: (13, 0))
+        monkeypatch.setattr(self_check, "_verdicts", {})
+        monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
+        for name in ("load", "Launch", "tensor_map"):
+            monkeypatch.setattr(driver, name, getattr(self, f"_{name.lower()}"))
+        for owner, name in ((packed, "bind"), (Chip, "of"), (gemm, "_prefill_maps")):  # they remember the device
+            monkeypatch.setattr(owner, name, cache(getattr(owner, name).__wrapped__))
+
+    def _load(self, sources, index, wants_l1=False):
+        def kernel(source):
+            library = _entry(self._folder, source)
+            return SimpleNamespace(
+                source=source, library=library, resident_clusters=lambda *shape: self.sms // shape[2]
+            )
+
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(kernel, sources))
+
+    def _launch(self, kernel, grid, threads, shared=0, cluster=1, dependent=True):
+        major, minor = self.capability
+        assert shared <= 1024 * (227 if 9 <= major <= 11 else 163 if (major, minor) == (8, 0) else 99)
+        assert major >= 9 or not dependent
+
+        def call(arguments):
+            assert len(arguments) == ctypes.c_int.in_dll(kernel.library, "argument_bytes").value
+            aligned = torch.frombuffer(bytearray(arguments), dtype=torch.uint8).clone()
+            with _one_at_a_time:
+                self.launched.append(kernel.source)
+                address = ctypes.c_void_p(aligned.data_ptr())
+                failure = _runtime().launch(kernel.library.enter, address, *grid, threads, shared, cluster)
+            if failure:
+                raise fl.Error(f"{kernel.source.name}: {failure.decode()}")
+
+        return call
+
+    def _tensor_map(self, index, address, item, rows, columns, stride, box_rows, box_columns):
+        assert (address % 16, stride % 16) == (0, 0)
+        assert stride >= columns * item
+        assert 0 < box_rows <= 256
+        assert box_columns * item in (32, 64, 128)
+        return struct.pack("P6q72x", address, item, rows, columns, stride, box_rows, box_columns)
