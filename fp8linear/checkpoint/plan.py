@@ -56,8 +56,9 @@ def make_plan(
 ) -> Plan:
     """`scheme` None dequantizes."""
     tensors = [tensor for name, tensor in checkpoint.tensors.items() if name not in checkpoint.companions]
-    for pattern in ignore:
-        if pattern != "lm_head" and not any(_picks(pattern, t.name) for t in tensors):  # a tied head has no tensor
+    rules = policy.Policy(ignore)
+    for pattern in rules.ignore.unused(name for t in tensors for name in (layer_name(t.name), t.name)):
+        if pattern != "lm_head":  # a tied head has no tensor
             example = next((t.name for t in tensors if not roles.why_left(t.name, t.shape)), tensors[0].name)
             raise Error(f"--ignore {pattern!r} matches no tensor; use whole parts of a name like {layer_name(example)}")
     specs = {tensor.name: tensor.spec for tensor in tensors}
@@ -69,7 +70,7 @@ def make_plan(
         steps = [_step(checkpoint, specs, tensor, None, None) for tensor in tensors]
         return Plan(_split(steps, shard_bytes), [], True)
 
-    ignored = {name for name in specs if any(_picks(pattern, name) for pattern in ignore)}
+    ignored = {name for name in specs if rules.ignore.picks(layer_name(name), name)}
     # Every engine holds a layer's experts in one tensor, so one ignored expert takes the others with it.
     blocks = {roles.fusion_group(name) for name in ignored if roles.is_expert(name)}
     ignored |= {name for name in specs if blocks and roles.fusion_group(name) in blocks}
@@ -83,10 +84,6 @@ def make_plan(
         cure = "drop --aligned-only or --ignore" if aligned_only or ignore else "pass a model that has some"
         raise Error(f"{checkpoint.folder}: no linear layer is left to quantize; {cure}")
     return Plan(_split(steps, shard_bytes), *_warnings(checkpoint, steps, scheme))
-
-
-def _picks(pattern: str, tensor: str) -> bool:
-    return policy.matches(pattern, layer_name(tensor)) or policy.matches(pattern, tensor)
 
 
 def _why_left(checkpoint: Checkpoint, tensor: StoredTensor, ignored: bool) -> str | None:

@@ -90,10 +90,11 @@ def replacement(
 
 def warn_of_unknown_experts(model: nn.Module, ignore: Iterable[str]) -> None:
     """Experts are most of such a model, so leaving them unquantized must not pass in silence."""
+    rules = policy.Policy(ignore)
     left = {
         f"{name}.{key}".lstrip("."): weight.nbytes
         for name, module in model.named_modules()
-        if not expert_weights(module) and not policy.sensitive_role(name) and not policy.matches_any(ignore, name)
+        if not expert_weights(module) and not rules.why_left(name)
         for key, weight in module.named_parameters(recurse=False)
         if weight.dim() == 3 and "bias" not in key and re.search("expert|moe", f"{name}.{key}")
     }
@@ -108,11 +109,9 @@ def warn_of_unknown_experts(model: nn.Module, ignore: Iterable[str]) -> None:
 
 def find_layers(model: nn.Module, ignore: str | Iterable[str] = ()) -> list[list[str]]:
     """The layers that `quantize_model` replaces, each as all the names under which the model holds it."""
-    patterns = policy.as_patterns(ignore)
+    rules = policy.Policy(ignore)
     modules = dict(model.named_modules(remove_duplicate=False))
-    for pattern in patterns:
-        if not any(policy.matches(pattern, name) for name in modules):
-            raise Error(f"ignore pattern {pattern!r} matches no module; use a name from model.named_modules()")
+    rules.check_used(modules, "use a name from model.named_modules()")
     head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None  # type: ignore[operator]
     holders = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
 
@@ -125,7 +124,7 @@ def find_layers(model: nn.Module, ignore: str | Iterable[str] = ()) -> list[list
     def stays(name: str) -> bool:
         # nn.MultiheadAttention reads its projection's weight and never calls the layer.
         never_called = isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention)
-        return never_called or policy.sensitive_role(name) is not None or policy.matches_any(patterns, name)
+        return never_called or rules.why_left(name) is not None
 
     return [group for group in aliases.values() if not any(map(stays, group))]
 

@@ -171,8 +171,8 @@ class PluginConfig(QuantizationConfig):
         if self.renames.match(self.options.ignore, layer):
             return None
         if self.dialect is None:
-            sensitive = any(policy.sensitive_role(alias) for name in layer for alias in self.renames.aliases(name))
-            return None if sensitive else self.scheme
+            aliases = (alias for name in layer for alias in self.renames.aliases(name))
+            return policy.Policy().scheme_for(self.scheme, *aliases)
         if self.renames.match(self.dialect.ignore, layer):
             return None
         groups = (group for group in self.dialect.groups if self.renames.match(group.targets or ("*",), layer))

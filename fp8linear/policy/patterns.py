@@ -1,0 +1,173 @@
+"""Lists of patterns for dotted layer names, in our own syntax and in those of other libraries' checkpoints.
+
+A checkpoint can list 50,000 names and hold 100,000 tensors, so a name is never tried against every pattern. Each
+pattern is compiled once into a test and an anchor: a run of whole dotted parts that every name it picks must contain.
+A name looks its own runs up in a dictionary of anchors. Only patterns without an anchor are tried on every name.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import translate
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ..errors import Error
+
+Given = str | Iterable[str] | None
+
+
+class Rule(NamedTuple):
+    anchor: str  # empty if there is none
+    test: Callable[[str], object]
+
+
+Syntax = Callable[[str], Rule]
+
+_WILD_PART = re.compile(r"[^.]*[*?][^.]*")
+_PLAIN = re.compile(r"[\w.-]*")
+
+
+def whole_parts(pattern: str) -> Rule:
+    """Our syntax: a run of whole dotted parts under any prefix, which picks a module and all that it holds.
+
+    `mlp.gate` picks `model.layers.0.mlp.gate` and not `mlp.gate_proj`. A pattern may hold `*` and `?`. After `re:`
+    comes a regular expression, anchored at the start.
+    """
+    if pattern.startswith("re:"):
+        return Rule("", _compile(pattern[3:], pattern).match)
+    run = pattern.strip(".")
+    if not _is_glob(run):
+        return Rule(run, lambda name: f".{run}." in f".{name}.")
+    test = re.compile(translate(f"*.{run}.*")).match
+    return Rule(_glob_anchor(run), lambda name: test(f".{name}."))
+
+
+def exact(pattern: str) -> Rule:
+    """The syntax of compressed-tensors: a module's full name, or `re:`. A parent does not cover its children."""
+    return whole_parts(pattern) if pattern.startswith("re:") else Rule(pattern, pattern.__eq__)
+
+
+def glob(pattern: str) -> Rule:
+    """The syntax of Quark: a shell pattern for the full name, or `re:`."""
+    if pattern.startswith("re:") or not _is_glob(pattern):
+        return exact(pattern)
+    return Rule(_glob_anchor(pattern), re.compile(translate(pattern)).match)
+
+
+def substring_or_glob(pattern: str) -> Rule:
+    """The syntax of ModelOpt's lists in vLLM: any piece of the name, or a shell pattern for all of it."""
+    if _is_glob(pattern):
+        return glob(pattern)
+    return Rule(".".join(pattern.split(".")[1:-1]), lambda name: pattern in name)
+
+
+def prefix_or_suffix(pattern: str) -> Rule:
+    """The syntax of transformers: a regular expression from the start to the end of some part, or the name's ending."""
+    if pattern.startswith("re:"):  # lists copied from llm-compressor's recipes
+        return whole_parts(pattern)
+    if _PLAIN.fullmatch(pattern):
+        start = pattern.removesuffix(".") + "."
+        return Rule(start.partition(".")[2][:-1], lambda name: name.endswith(pattern) or name.startswith(start))
+    if pattern.startswith("*"):  # no regular expression, so its writer can only have meant a shell pattern
+        return whole_parts(pattern)
+    test = _compile(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", pattern).match
+    return Rule("", lambda name: test(name) or name.endswith(pattern))
+
+
+class Patterns:
+    """A list of patterns in one syntax. The time to match a name does not grow with the plain names in the list."""
+
+    def __init__(self, patterns: Given = (), syntax: Syntax = whole_parts) -> None:
+        self.entries = tuple(dict.fromkeys(as_patterns(patterns)))
+        self.syntax = syntax
+        self._tests: dict[str, list[tuple[str, Callable[[str], object]]]] = {}
+        for pattern in self.entries:
+            anchor, test = syntax(pattern)
+            self._tests.setdefault(anchor, []).append((pattern, test))
+        self._unanchored = self._tests.pop("", [])
+        self._lengths = sorted({anchor.count(".") + 1 for anchor in self._tests})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patterns, (self.entries, self.syntax)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Patterns) and (self.entries, self.syntax) == (other.entries, other.syntax)
+
+    def __hash__(self) -> int:
+        return hash(self.entries)
+
+    def __repr__(self) -> str:
+        return f"Patterns({self.entries!r}, {self.syntax.__name__})"
+
+    def matching(self, *names: str) -> Iterator[str]:
+        """The patterns that pick one of `names`. A pattern may come more than once."""
+        for name in names:
+            parts = name.split(".")
+            for length in self._lengths:
+                for start in range(len(parts) - length + 1):
+                    for pattern, test in self._tests.get(".".join(parts[start : start + length]), ()):
+                        if test(name):
+                            yield pattern
+            for pattern, test in self._unanchored:
+                if test(name):
+                    yield pattern
+
+    def picks(self, *names: str) -> bool:
+        return bool(self.entries) and next(self.matching(*names), None) is not None
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The patterns that pick none of `names`."""
+        left = dict.fromkeys(self.entries)
+        for name in names:
+            if not left:
+                break
+            for pattern in self.matching(name):
+                left.pop(pattern, None)
+        return list(left)
+
+
+def as_patterns(patterns: Given) -> list[str]:
+    """A lone pattern need not come in a list, and None is no pattern."""
+    if patterns is None:
+        return []
+    found = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes) else [patterns]
+    for pattern in found:
+        if not isinstance(pattern, str):
+            raise Error(f"the pattern {pattern!r:.60} is not a string; pass names such as 'layers.0' or 'down_proj'")
+    return found  # type: ignore[return-value]
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether one pattern in our syntax picks the module `name` or a module that holds it."""
+    return matches_any([pattern], name)
+
+
+def matches_any(patterns: Iterable[str], name: str) -> bool:
+    """For a short list. Keep a `Patterns` for a long one."""
+    return _compiled(tuple(patterns)).picks(name)
+
+
+_compiled = lru_cache(maxsize=256)(Patterns)
+
+
+def _is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
+
+
+def _glob_anchor(pattern: str) -> str:
+    if "[" in pattern:  # a set of characters can hold a dot
+        pattern = pattern.partition("[")[0] + "*"
+    return max((run.strip(".") for run in _WILD_PART.split(pattern)), key=len)
+
+
+def _compile(expression: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(expression)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise Error(f"the pattern {pattern!r} is not a regular expression ({error}); correct it") from None
