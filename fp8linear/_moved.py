@@ -23,6 +23,16 @@ MOVED_MODULES = {
 }
 """From each old name under `fp8linear` to today's."""
 
+PICKLED_CLASSES = {
+    "experts": ("QuantExperts",),
+    "linear": ("QuantLinear", "BlockFP8Linear", "BlockInt8Linear", "RotatedInt8Linear", "MXFP8Linear"),
+    "mx": ("Swizzled",),
+    "quantized": ("Quantized",),
+    "schemes": ("Scheme",),
+}
+"""By old module, the classes that keep their old names. `torch.load(weights_only=True)` compares a pickle's names with
+those of the classes in `safe_globals` as text, so an alias would not be enough."""
+
 
 def install() -> None:
     """Make each old name an alias of its module, so that both give the very same classes and functions."""
@@ -30,3 +40,5 @@ def install() -> None:
     for old, new in MOVED_MODULES.items():
         module = sys.modules[f"fp8linear.{old}"] = import_module(f"fp8linear.{new}")
         setattr(package, old, module)
+        for name in PICKLED_CLASSES.get(old, ()):
+            getattr(module, name).__module__ = f"fp8linear.{old}"
