@@ -3,21 +3,19 @@
 import hashlib
 import logging
 import os
-import uuid
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..errors import Error
+from .cache import cache_folder, read_entry, write_entry
 
 INSTALL_HINT = "install a CUDA build of PyTorch and `pip install cuda-bindings` of the same CUDA version"
 
 _log = logging.getLogger("fp8linear")
-_DIGEST_BYTES = 32
 
 compiled: list["Source"] = []
 """What this process has compiled, as opposed to found in the cache."""
@@ -56,12 +54,6 @@ def version() -> tuple[int, int] | None:
     return major, minor
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("FP8LINEAR_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fp8linear")  # noqa: PTH111
-
-
 def build(source: Source) -> bytes:
     """The cubin of `source`, or for a virtual target its PTX, from the cache if it is there and whole."""
     if version() is None:
@@ -92,29 +84,6 @@ def _files() -> dict[str, bytes]:
 @cache
 def files_digest() -> str:
     return hashlib.sha256(repr(_files()).encode()).hexdigest()
-
-
-def read_entry(entry: Path) -> bytes | None:
-    """What `write_entry` stored, if it is there and whole."""
-    try:
-        stored = entry.read_bytes()
-    except OSError:
-        return None
-    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return content if hashlib.sha256(content).digest() == digest else None
-
-
-def write_entry(entry: Path, content: bytes) -> None:
-    """Readers see a whole entry or none. A cache that cannot be written is done without."""
-    draft = entry.with_suffix(f".{uuid.uuid4().hex}.part")
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(content).digest() + content)
-        draft.replace(entry)
-    except OSError as error:
-        _log.debug("not caching %s: %s", entry, error)
-        with suppress(OSError):
-            draft.unlink()
 
 
 def _compile(source: Source) -> bytes:

@@ -8,6 +8,7 @@ from importlib import metadata
 import torch
 
 from ..cuda import compiler
+from ..cuda.cache import cache_folder
 from ..cuda.device import describe, driver_version
 from ..errors import Error, SlowPathWarning
 from ..quant.schemes import SCHEMES
@@ -48,7 +49,7 @@ def diagnose(recheck: bool = False) -> Diagnosis:
     }
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     devices = [_device(str(gpu), describe(gpu)) for gpu in gpus]
-    return Diagnosis(versions, str(compiler.cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU")])
+    return Diagnosis(versions, str(cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU")])
 
 
 def _installed(package: str) -> str | None:

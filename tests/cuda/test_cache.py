@@ -1,14 +1,18 @@
-"""The compiler's cache under concurrent, damaged and unwritable conditions."""
+"""The compiler's cache under concurrent, damaged, full and unwritable conditions."""
 
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import fp8linear as fl
 from fp8linear.cuda import compiler
+from fp8linear.cuda.cache import cache_folder, read_entry, write_entry
 from fp8linear.kernels.quantizer import Quantizer
 
 from ..support.oracle import FP8
@@ -105,3 +109,71 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
     with pytest.raises(fl.Error, match="pip install cuda-bindings"):
         compiler.build(SOURCE)
     assert "pip install cuda-bindings" in fl.select_path("fp8-block", capability=(9, 0)).reason
+
+
+def entry_in(folder, number):
+    return folder / f"kernel-{number:032x}.bin"
+
+
+def age(path, seconds):
+    os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_the_least_recently_used_entries_go(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8LINEAR_CACHE_MB", "1")
+    for number in range(3):
+        write_entry(entry_in(tmp_path, number), bytes(300_000))
+        age(entry_in(tmp_path, number), 100 - number)
+    assert read_entry(entry_in(tmp_path, 0))
+    write_entry(entry_in(tmp_path, 3), bytes(300_000))
+    assert set(tmp_path.iterdir()) == {entry_in(tmp_path, number) for number in (0, 2, 3)}
+
+
+def test_eviction_takes_abandoned_drafts_and_none_of_the_users_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8LINEAR_CACHE_MB", "0")
+    abandoned, live = (entry_in(tmp_path, number).with_suffix(f".{'a' * 32}.part") for number in range(2))
+    users = {tmp_path / "pytorch_model-00001-of-00002.bin", tmp_path / "download.part"}
+    for path in (abandoned, *users):
+        path.write_bytes(b"data")
+        age(path, 100_000)
+    live.write_bytes(b"data")
+    write_entry(entry_in(tmp_path, 2), b"kernel")
+    assert set(tmp_path.iterdir()) == {live, *users}
+
+
+def test_readers_get_a_whole_entry_or_none_while_others_evict(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP8LINEAR_CACHE_MB", "1")
+
+    def use(turn):
+        entry, content = entry_in(tmp_path, turn % 7), bytes([turn % 7]) * 300_000
+        assert read_entry(entry) in (None, content)
+        write_entry(entry, content)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(use, range(100)))
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 1_000_000
+
+
+def test_a_read_only_cache_serves_its_entries(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("Read-only file system")
+
+    write_entry(entry_in(tmp_path, 0), b"kernel")
+    monkeypatch.setattr(os, "utime", refuse)
+    assert read_entry(entry_in(tmp_path, 0)) == b"kernel"
+
+
+def test_a_tilde_in_the_caches_path_means_the_home(monkeypatch):
+    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", "~/x")
+    assert cache_folder() == Path.home() / "x"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("FP8LINEAR_CACHE_DIR", "~nouser/x"), ("FP8LINEAR_CACHE_MB", "2GB"), ("FP8LINEAR_CACHE_MB", "-1")],
+)
+def test_a_bad_setting_is_named(tmp_path, monkeypatch, name, value):
+    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv(name, value)
+    with pytest.raises(fl.Error, match=name):
+        write_entry(entry_in(cache_folder(), 0), b"kernel")

@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 
 from ...cuda import compiler
+from ...cuda.cache import cache_folder, read_entry, write_entry
 from ...cuda.device import identify
 from .trial import Trial
 from .verdict import Verdict
@@ -34,7 +35,7 @@ def recall_or_run(trial: Trial, run: Callable[[Trial], Verdict]) -> Verdict:
             return verdict
         verdict = run(trial)
         if verdict.outcome != "unfinished":
-            compiler.write_entry(entry, json.dumps(astuple(verdict)).encode())
+            write_entry(entry, json.dumps(astuple(verdict)).encode())
         return verdict
 
 
@@ -44,11 +45,11 @@ def clear() -> None:
 
 
 def _folder() -> pathlib.Path:
-    return compiler.cache_folder() / "verdicts"
+    return cache_folder() / "verdicts"
 
 
 def _read(entry: pathlib.Path) -> Verdict | None:
-    stored = compiler.read_entry(entry)
+    stored = read_entry(entry)
     return Verdict(*json.loads(stored)) if stored else None
 
 
