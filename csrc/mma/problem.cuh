@@ -1,18 +1,18 @@
 // What the mma.sync and tcgen05 products are told, and how they store a result with its bias.
 #pragma once
-#include "token_group.cuh"
+#include "quantize/token_fragment.cuh"
 
 // Packed codes are [whole group][n][128 bytes], with chunk c of row r at place c ^ r % 8. A last, short group follows
 // as a row-major matrix. Packed scales are [group][block of rows]: an FP32, or with MX four E8M0 bytes.
 struct Problem {
   Tokens<INPUT> tokens;
   const float* token_scales;  // if the tokens have any; against MX codes, four E8M0 bytes each
-  i64 token_scale_row_stride, token_scale_group_stride;
+  i64 token_scale_row_stride, token_scale_k_stride;
   const u8* weights;
   const u32* weight_scales;
   const BIAS* bias;
   OUTPUT* out;  // [tokens.rows][n]
-  int n, groups, whole_groups;
+  int n, k_blocks, whole_k_blocks;
   int token_scale_bits;  // 2^this tokens share their scales
   int tail_bytes;  // in a row of the short group
   int band_bits;   // a band of 2^band_bits tiles of tokens meets all the weights before the next does
@@ -45,7 +45,7 @@ struct Columns {
 
     if constexpr (ALIGNED_OUT) {
       constexpr int WORDS = RUN * sizeof(OUTPUT) / 4;
-      struct alignas(4 * least(WORDS, 4)) Vector { u32 words[WORDS]; } vector;
+      struct alignas(4 * min_of(WORDS, 4)) Vector { u32 words[WORDS]; } vector;
 #pragma unroll
       for (int i = 0; i < WORDS; ++i) {
         vector.words[i] = same<OUTPUT, f32> ? __float_as_uint(value(i))

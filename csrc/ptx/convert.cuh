@@ -1,6 +1,6 @@
 // Conversions between FP32 and the storage types. All round to nearest-even.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 INLINE float widen(float value) { return value; }
 INLINE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }

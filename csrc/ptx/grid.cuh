@@ -1,6 +1,6 @@
 // Dependent launch, clusters, and the division of a block's threads and registers.
 #pragma once
-#include "ptx/barrier.cuh"
+#include "ptx/mbarrier.cuh"
 
 // Until this returns, the stream's previous kernel may still be running: touch no global memory but to prefetch it.
 // Before sm_90 kernels never overlap.
@@ -17,7 +17,7 @@ INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.alig
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Writes 16 bytes to the twin of `place` in another block, and counts them at the twin of `barrier`.
-INLINE void send(u32 rank, const float4* place, float4 value, Barrier& barrier) {
+INLINE void store_to_peer(u32 rank, const float4* place, float4 value, Barrier& barrier) {
   asm volatile(
       "{ .reg .b32 place, barrier;\n"
       "mapa.shared::cluster.u32 place, %1, %0;\n"

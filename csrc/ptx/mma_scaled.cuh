@@ -3,7 +3,7 @@
 // A scale is byte BYTE of a word. With g = lane / 4, a lane's `a_scales` are those of row g + 8 (lane % 2), and its
 // `b_scales` those of row g.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 template <int BYTE>
 INLINE void mma_scaled(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2], u32 a_scales, u32 b_scales) {

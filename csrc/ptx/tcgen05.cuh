@@ -1,6 +1,6 @@
 // Blackwell's tensor memory, and the products that write to it. For sm_100a, sm_110a and their families.
 //
-// A whole warp calls each of these. Products and copies are only queued; blackwell/descriptors.cuh encodes their
+// A whole warp calls each of these. Products and copies are only queued; sm100/descriptors.cuh encodes their
 // operands.
 #pragma once
 #include "ptx/grid.cuh"
@@ -22,7 +22,7 @@ INLINE void tensor_fence_before_barrier() { asm volatile("tcgen05.fence::before_
 INLINE void tensor_fence_after_barrier() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 
 // d = a times b transposed, over 32 of K, plus d if `add`. Row i of a makes lane i of d.
-INLINE void tensor_product(u32 d, u64 a, u64 b, u32 instruction, bool add) {
+INLINE void tcgen05_mma(u32 d, u64 a, u64 b, u32 instruction, bool add) {
   if (!elect_one()) return;
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %4, 0;\n"
                "tcgen05.mma.cta_group::1.kind::f8f6f4 [%0], %1, %2, %3, add; }"
@@ -31,7 +31,7 @@ INLINE void tensor_product(u32 d, u64 a, u64 b, u32 instruction, bool add) {
 }
 
 // The same, with each row of a and of b times an E8M0 scale from tensor memory.
-INLINE void tensor_product(u32 d, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool add) {
+INLINE void tcgen05_mma(u32 d, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool add) {
   if (!elect_one()) return;
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %6, 0;\n"
                "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%0], %1, %2, %3, [%4], [%5], add; }"
@@ -45,7 +45,7 @@ INLINE void copy_to_tensor_memory(u32 to, u64 from) {
 }
 
 // Arrives once, when all that this warp has queued is done.
-INLINE void arrive_after_products(Barrier& barrier) {
+INLINE void tcgen05_commit(Barrier& barrier) {
   if (!elect_one()) return;
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
                ::"r"(shared_address(&barrier))

@@ -2,9 +2,9 @@
 //
 // Warp w holds rows 16w to 16w + 15 of d. A lane's d[4j + 2h + e] is row lane / 4 + 8h, column 8j + 2 (lane % 4) + e.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
-template <class Code> using Sum = Choose<same<Code, s8>, int, float>;
+template <class Code> using Sum = Conditional<same<Code, s8>, int, float>;
 
 // The low word of the descriptor of a tile of swizzled 128-byte rows, aligned to 1024 bytes. Adding bytes / 16 moves
 // within the tile.
@@ -13,7 +13,7 @@ INLINE u32 describe_tile(const void* tile) { return (shared_address(tile) & 0x3f
 // The high word: the 128-byte swizzle (bit 30), and 1024 / 16 from one eight rows to the next.
 #define DESCRIPTOR_HIGH "0x40000040"
 
-INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for all but the latest PENDING commits.
@@ -24,7 +24,7 @@ INLINE void wgmma_wait() {
 
 // Stops the compiler from moving uses of `d` across this point: it does not know that the product is asynchronous.
 template <class T, int COUNT>
-INLINE void pin(T (&d)[COUNT]) {
+INLINE void fence_registers(T (&d)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
     if constexpr (same<T, float>) {

@@ -1,6 +1,6 @@
 // Exact conversions to the operands of 16-bit products. They move bits, since sm_80 cannot convert FP8.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 template <class T>
 INLINE u32 fma_pair(u32 a, u32 b, u32 c) {

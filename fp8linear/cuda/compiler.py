@@ -23,7 +23,7 @@ compiled: list["Source"] = []
 
 @dataclass(frozen=True)
 class Source:
-    """A file of csrc/ that holds one kernel of the same name, and the macros that specialise it."""
+    """One kernel of csrc/, and the macros that specialise it."""
 
     name: str
     target: str
@@ -33,6 +33,11 @@ class Source:
     def of(cls, name: str, target: str, defines: Mapping[str, int | str]) -> "Source":
         texts = ((key, str(int(value)) if isinstance(value, int) else value) for key, value in defines.items())
         return cls(name, target, tuple(sorted(texts)))
+
+    @property
+    def file(self) -> str:
+        """A kernel is named after its folder and file: `sm90_decode_gemm` is in sm90/decode_gemm.cu."""
+        return f"{self.name.replace('_', '/', 1)}.cu"
 
     @property
     def options(self) -> list[str]:
@@ -101,7 +106,7 @@ def _compile(source: Source) -> bytes:
         return bytes(buffer)
 
     headers = {name.encode(): text for name, text in _files().items() if name.endswith(".cuh")}
-    file = f"{source.name}.cu"
+    file = source.file
     program = call(
         nvrtc.nvrtcCreateProgram, _files()[file], file.encode(), len(headers), list(headers.values()), list(headers)
     )

@@ -131,7 +131,7 @@ _loaded: dict[tuple[Source, int], Kernel] = {}
 def load(sources: Iterable[Source], index: int, wants_l1: bool = False) -> list[Kernel]:
     """The kernels on device `index`, compiling side by side those that are neither loaded nor cached.
 
-    Unless they want L1, they ask for an SM's memory to be shared memory, as the products need it.
+    Unless they want L1, they ask for an SM's memory to be shared memory, as the GEMMs need it.
     """
     sources = list(sources)
     if missing := [source for source in sources if (source, index) not in _loaded]:

@@ -1,4 +1,4 @@
-"""What the products on our kernels share: compiling ahead of time, and planning once for each number of tokens."""
+"""What the GEMMs on our kernels share: compiling ahead of time, and planning once for each number of tokens."""
 
 from abc import abstractmethod
 from typing import Generic, TypeVar
@@ -7,7 +7,7 @@ from ..cuda import driver
 from ..cuda.compiler import Source
 from ..quant.schemes import BLOCK_K, ceil_div
 from .packing import split_width
-from .problem import Layout, Product, Signature
+from .problem import Gemm, Layout, Signature
 from .quantizer import is_aligned
 
 Step = TypeVar("Step")
@@ -18,13 +18,13 @@ NO_MAP = bytes(128)
 _MOST_STEPS = 16384
 
 
-class PlannedProduct(Product, Generic[Step]):
+class PlannedGemm(Gemm, Generic[Step]):
     """A step is all that a call needs for one number of tokens."""
 
     def __init__(self, layout: Layout, signature: Signature, index: int) -> None:
         self._layout, self._signature, self._index = layout, signature, index
         self._n, self._k, self._offset = layout.n, layout.k, layout.offset
-        self._groups = ceil_div(layout.offset + layout.k, BLOCK_K)
+        self._k_blocks = ceil_div(layout.offset + layout.k, BLOCK_K)
         self._whole, self._tail = split_width(layout.k, layout.offset)
         self._aligned = is_aligned(layout.k, layout.offset)
         self._takes_codes = signature.input.itemsize == 1
@@ -51,7 +51,7 @@ class PlannedProduct(Product, Generic[Step]):
         return step
 
     def _tail_map(self, codes: int, box_rows: int) -> bytes:
-        """Describes the last, short group of the packed codes at this address, if there is one."""
+        """Describes the last, short K block of the packed codes at this address, if there is one."""
         if not self._tail:
             return NO_MAP
         start = codes + self._whole * self._n * BLOCK_K

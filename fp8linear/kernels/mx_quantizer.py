@@ -1,4 +1,4 @@
-"""Launches csrc/quantize_mx.cu, and gives the order of its swizzled scales."""
+"""Launches csrc/quantize/mx.cu, and gives the order of its swizzled scales."""
 
 import struct
 

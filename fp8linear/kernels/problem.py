@@ -36,7 +36,7 @@ class Layout:
 
     @property
     def key(self) -> str:
-        """The form that operators take, which therefore enters compiled graphs and their cache keys."""
+        """The config that operators take, which therefore enters compiled graphs and their cache keys."""
         numbers = (self.n, self.k, *self.block, self.offset, int(self.batch_invariant), *self.margins)
         return ":".join((self.path, self.scheme.name, *map(str, numbers)))
 
@@ -62,7 +62,7 @@ class Norm(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """The types of a product. `input` is an 8-bit type when the caller has quantized the tokens."""
+    """The types of a GEMM. `input` is an 8-bit type when the caller has quantized the tokens."""
 
     input: torch.dtype
     output: torch.dtype
@@ -72,7 +72,7 @@ class Signature(NamedTuple):
     fused: Fused = None
 
 
-class Product(ABC):
+class Gemm(ABC):
     """One layout and signature on one device, ready to run. Arguments are already checked, and M is positive."""
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Launches csrc/quantize_tokens.cu and csrc/quantize_normed.cu, and readies tokens for any kernel that reads them."""
+"""Launches csrc/quantize/tokens.cu and csrc/quantize/normed.cu, and readies tokens for any kernel that reads them."""
 
 import struct
 
@@ -20,11 +20,11 @@ C_TYPES = {
 }
 TOKENS_FORMAT = "Pq3i4x"  # struct Tokens: address, stride, rows, columns, offset
 
-_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")  # csrc/token_codes.cuh
+_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")  # csrc/quantize/arguments.cuh
 _NORM = struct.Struct("PPPf4x")
-_WARPS, _TOKENS_A_WARP, _GROUP_LANES = 8, 4, 8
+_WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
 
-WIDEST_NORM = 1024 // _GROUP_LANES * BLOCK_K
+WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
 """What the largest block holds."""
 
 
@@ -68,7 +68,7 @@ class Quantizer:
         """With `mx`, each scale that a launch writes is a word of four exponents."""
         self._rotated, self._dependent, self._fused = rotated, dependent, fused
         self._code, self._k, self._offset, self._index = code, k, offset, index
-        self._groups = ceil_div(offset + k, BLOCK_K)
+        self._k_blocks = ceil_div(offset + k, BLOCK_K)
         defines: dict[str, int | str] = {
             "INPUT": C_TYPES[source],
             "CODE": C_TYPES[code],
@@ -83,22 +83,24 @@ class Quantizer:
     def launch_for(self, m: int) -> driver.Launch:
         (kernel,) = driver.load([self.source], self._index)
         if self._fused == "norm":
-            return driver.Launch(kernel, (m, 1), round_up(_GROUP_LANES * self._groups, 32), dependent=self._dependent)
-        jobs = ceil_div(m, _TOKENS_A_WARP) * self._groups
+            return driver.Launch(
+                kernel, (m, 1), round_up(_FRAGMENT_LANES * self._k_blocks, 32), dependent=self._dependent
+            )
+        jobs = ceil_div(m, _TOKENS_PER_WARP) * self._k_blocks
         return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=self._dependent)
 
     def arguments(
         self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int, scale_stride: int = 0
     ) -> bytes:
-        """`codes` is [m][groups × 128] and `scales` [groups][scale_stride or m]. `prefetch` is two spans."""
+        """`codes` is [m][K blocks × 128] and `scales` [K blocks][scale_stride or m]. `prefetch` is two spans."""
         return _ARGUMENTS.pack(
-            x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._groups, scale_stride or m
+            x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._k_blocks, scale_stride or m
         )
 
     def __call__(self, x: torch.Tensor) -> Quantized:
         m, k, offset = len(x), self._k, self._offset
         x, stride = readable(x, k, is_aligned(k, offset))
-        codes = x.new_empty((m, self._groups * BLOCK_K), dtype=self._code)
-        scales = x.new_empty((self._groups, m), dtype=torch.float32)
+        codes = x.new_empty((m, self._k_blocks * BLOCK_K), dtype=self._code)
+        scales = x.new_empty((self._k_blocks, m), dtype=torch.float32)
         self.launch_for(m)(self.arguments(x.data_ptr(), stride, m, codes.data_ptr(), scales.data_ptr(), 0, 0, 0, 0))
         return Quantized(codes[:, offset : offset + k], scales.T, (1, BLOCK_K), offset, self._rotated)

@@ -56,11 +56,11 @@ def _run(x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tens
     if not can_fuse(step, key, dtype):
         raise Error(f"no kernel fuses a {step} of {dtype} into the layout {key}; compute it first, then call `linear`")
     check_operands(x, codes, bias, layout, layout.k if norm else 2 * layout.k)
-    product = packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False, fused=step)
-    product.prepare()  # in an engine the first call is the warm-up, so no request waits for the compiler
+    gemm = packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False, fused=step)
+    gemm.prepare()  # in an engine the first call is the warm-up, so no request waits for the compiler
     out = empty_product(x, key, dtype)
     if out.numel():
-        product.linear_fused(_dense(x), norm, codes, scales, bias, out)
+        gemm.linear_fused(_dense(x), norm, codes, scales, bias, out)
     return out
 
 

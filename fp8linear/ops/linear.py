@@ -55,12 +55,12 @@ def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, ke
     layout = parse_layout(key)
     check_operands(x, codes, bias, layout, layout.inputs)
     dtype = x.dtype
-    product = packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
+    gemm = packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
     out = x.new_empty((*x.shape[:-1], layout.n))
     if out.numel():
         if layout.inputs != layout.k:
             x = torch.nn.functional.pad(x, layout.margins)
-        product.linear(x, codes, scales, bias, out)
+        gemm.linear(x, codes, scales, bias, out)
     return out
 
 
@@ -98,13 +98,13 @@ def _linear_quantized_into(
         raise Error(f"out has dtype {out.dtype}; accumulating needs a torch.float32 out")
     scale_rows = x.block[0] if isinstance(x, Quantized) else 1
     bias_dtype = None if bias is None else bias.dtype
-    product = packed.bind(key, x.device, x_codes.dtype, out.dtype, bias_dtype, accumulate, scale_rows)
+    gemm = packed.bind(key, x.device, x_codes.dtype, out.dtype, bias_dtype, accumulate, scale_rows)
     if out.numel():
         dense = out.contiguous()
         if isinstance(x, Quantized):
-            product.linear_quantized(x, codes, scales, bias, dense)
+            gemm.linear_quantized(x, codes, scales, bias, dense)
         else:
-            product.linear(x, codes, scales, bias, dense)
+            gemm.linear(x, codes, scales, bias, dense)
         if dense is not out:
             out.copy_(dense)
 

@@ -56,7 +56,7 @@ def quantize_mxfp8(
 ) -> tuple[Result, Result]:
     """`x` in blocks of 1×32 if `rows`, and in blocks of 32×1 if `columns`.
 
-    Both keep the shape of `x`. Column-wise codes are stored column by column, so their `.T` is ready for a product.
+    Both keep the shape of `x`. Column-wise codes are stored column by column, so their `.T` is ready for a GEMM.
     Scales rounded "up" never clip a value; "down" is the OCP rule, which clips by up to an eighth.
     """
     check_matrix(x)

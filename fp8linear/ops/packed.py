@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..cuda.device import capability_of
 from ..errors import Error, SlowPathWarning
-from ..kernels.problem import Fused, Layout, Product, Signature, parse_layout
+from ..kernels.problem import Fused, Gemm, Layout, Signature, parse_layout
 from ..paths import PATHS, select_path
 from ..quant.quantized import Quantized
 from ..quant.schemes import SCHEMES, check_float
@@ -79,8 +79,8 @@ def bind(
     accumulate: bool,
     scale_rows: int = 1,
     fused: Fused = None,
-) -> Product:
-    """The product for a packed weight's key and the fields of a `Signature`."""
+) -> Gemm:
+    """The GEMM for a packed weight's key and the fields of a `Signature`."""
     layout = parse_layout(key)
     check_float(output, "the input" if source == output else "the output")
     if bias is not None:

@@ -6,7 +6,7 @@ import torch
 
 from ..cuda.compiler import INSTALL_HINT
 from ..cuda.targets import OLDEST_NVRTC, Version, portable_target
-from ..kernels.problem import Layout, Product, Signature
+from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import folding, reference
 from ..quant.quantized import Quantized
 from ..quant.schemes import SCHEMES, Scheme
@@ -20,7 +20,7 @@ def compiler_refusal(nvrtc: Version | None, oldest: Version = OLDEST_NVRTC) -> s
 
 
 class Path(ABC):
-    """One way to run the product, with a private arrangement of the weights."""
+    """One way to run the GEMM, with a private arrangement of the weights."""
 
     name: str
     untried = False  # its kernels have never run on their own chips, so its self-check is isolated and timed
@@ -46,7 +46,7 @@ class Path(ABC):
         return False
 
     def fuses(self, layout: Layout) -> bool:
-        """Whether its products of this layout have `linear_fused`."""
+        """Whether its GEMMs of this layout have `linear_fused`."""
         return False
 
     def adapt(self, weight: Quantized) -> Quantized:
@@ -66,7 +66,7 @@ class Path(ABC):
         """The exact inverse of `pack`."""
 
     @abstractmethod
-    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product: ...
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm: ...
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
         """The same bytes as the reference's, by a kernel if the path has one."""

@@ -3,8 +3,8 @@
 import torch
 
 from ..cuda.targets import Version, native_target
-from ..kernels.problem import Layout, Product, Signature
-from ..kernels.sm100.gemm import TensorMemoryProduct
+from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.sm100.gemm import Sm100Gemm
 from ..quant.schemes import MXFP8, Scheme
 from .base import compiler_refusal
 from .mma import MmaPath
@@ -41,7 +41,7 @@ class BlackwellPath(NativePath):
     name = "blackwell"
     majors = (10, 11)
 
-    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         if layout.scheme.code_dtype == torch.int8 or (layout.scheme == MXFP8 and signature.input.itemsize == 1):
             return super().bind(layout, signature, device)
-        return TensorMemoryProduct(layout, signature, self.chip(device.index), device.index)
+        return Sm100Gemm(layout, signature, self.chip(device.index), device.index)

@@ -1,4 +1,4 @@
-"""MXFP8 on Blackwell by our quantizer and PyTorch's block-scaled product. We have never run that product."""
+"""MXFP8 on Blackwell by our quantizer and PyTorch's block-scaled GEMM. We have never run that product."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from ..cuda import driver
 from ..cuda.targets import Version
 from ..kernels import mx_quantizer
 from ..kernels.mma.configs import Chip
-from ..kernels.problem import Layout, Product, Signature
+from ..kernels.problem import Gemm, Layout, Signature
 from ..quant.quantized import Quantized, scale_grid
 from ..quant.schemes import MXFP8, Scheme, round_up
 from .base import Path, compiler_refusal
@@ -45,11 +45,11 @@ class CublasLtPath(Path):
         grid = mx_quantizer.unswizzle(scales, *scale_grid((n, k), layout.block, offset))
         return Quantized(codes[:n, offset : offset + k].view(MXFP8.code_dtype), grid, layout.block, offset)
 
-    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
-        return _CublasLtProduct(self, layout, signature, device)
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
+        return _CublasLtGemm(self, layout, signature, device)
 
 
-class _CublasLtProduct(Product):
+class _CublasLtGemm(Gemm):
     def __init__(self, path: CublasLtPath, layout: Layout, signature: Signature, device: torch.device) -> None:
         self._path, self._layout, self._signature, self._index = path, layout, signature, device.index
         self._target = Chip.of(device.index).target

@@ -6,10 +6,10 @@ import torch
 
 from ..cuda.targets import Version
 from ..kernels import packing
-from ..kernels.problem import Layout, Product, Signature
+from ..kernels.problem import Gemm, Layout, Signature
 from ..kernels.quantizer import Quantizer, is_aligned
 from ..kernels.sm90 import weight_scales
-from ..kernels.sm90.gemm import TARGET, HopperProduct
+from ..kernels.sm90.gemm import TARGET, Sm90Gemm
 from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import FP8_BLOCK, MXFP8, Scheme
@@ -53,8 +53,8 @@ class HopperPath(Path):
             return folding.from_factors(self.unpack(blocks, codes, scales), factors)
         return packing.unpack(layout, codes, weight_scales.gather(scales, n, layout.block[0]))
 
-    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
-        return HopperProduct(layout, signature, device.index)
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
+        return Sm90Gemm(layout, signature, device.index)
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
         if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address

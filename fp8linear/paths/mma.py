@@ -8,8 +8,8 @@ from ..cuda.targets import Version
 from ..kernels import packing
 from ..kernels.mma import exponents
 from ..kernels.mma.configs import Chip
-from ..kernels.mma.gemm import MmaProduct
-from ..kernels.problem import Layout, Product, Signature
+from ..kernels.mma.gemm import MmaGemm
+from ..kernels.problem import Gemm, Layout, Signature
 from ..kernels.quantizer import Quantizer
 from ..quant import folding
 from ..quant.quantized import Quantized
@@ -52,11 +52,11 @@ class MmaPath(Path):
             return folding.from_blockwise(self.unpack(layout.blockwise, codes, scales))
         return packing.unpack(layout, codes, exponents.separate(scales, layout) if layout.scheme == MXFP8 else scales)
 
-    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         layout = layout.blockwise if self.folds(layout.scheme) else layout
         mixed = layout.scheme == MXFP8 and signature.input.itemsize == 1  # the tokens' scales are FP32
         widened = mixed or not self.multiplies(layout.scheme)
-        return MmaProduct(layout, signature, widened, self.chip(device.index), device.index)
+        return MmaGemm(layout, signature, widened, self.chip(device.index), device.index)
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
         converts = scheme.code_dtype == torch.int8 or (capability_of(x.device) or (0, 0)) >= FIRST_WITH_FP8

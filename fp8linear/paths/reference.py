@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..cuda.targets import Version
-from ..kernels.problem import Layout, Product, Signature
+from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import reference
 from ..quant.quantized import Quantized
 from ..quant.schemes import Scheme
@@ -24,12 +24,12 @@ class ReferencePath(Path):
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         return Quantized(codes.view(layout.scheme.code_dtype), scales, layout.block, layout.offset)
 
-    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Product:
-        return _ReferenceProduct(self, layout, signature)
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
+        return _ReferenceGemm(self, layout, signature)
 
 
 @dataclass
-class _ReferenceProduct(Product):
+class _ReferenceGemm(Gemm):
     path: ReferencePath
     layout: Layout
     signature: Signature

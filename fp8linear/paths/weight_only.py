@@ -5,7 +5,7 @@ from .mma import MmaPath
 
 
 class WeightOnlyPath(MmaPath):
-    """16-bit tensor cores: stored codes and activations both enter the product exactly."""
+    """16-bit tensor cores: stored codes and activations both enter the GEMM exactly."""
 
     name = "weight-only"
 

@@ -12,7 +12,7 @@ extern uint3 threadIdx, gridDim;
 int __shfl_sync(unsigned, int, int);
 size_t __cvta_generic_to_shared(const void*);
 float __uint_as_float(unsigned);
-#include "blackwell/descriptors.cuh"
+#include "sm100/descriptors.cuh"
 #include "twin_layouts.cuh"
 }  // namespace ours
 
@@ -31,7 +31,7 @@ alignas(1024) Code memory[256 * 128];
 template <int N>
 void check_instructions() {
   const uint32_t plain(UMMA::make_instr_desc<Code, Code, float, 128, N, K_MAJOR, K_MAJOR>());
-  EXPECT(ours::describe_product(N), plain);
+  EXPECT(ours::describe_mma(N), plain);
   EXPECT((twin::Instruction{plain, false}.valid()), true);
   EXPECT((twin::Instruction{plain, false}.columns()), N);
   EXPECT((twin::Instruction{plain, true}.valid()), false);
@@ -40,7 +40,7 @@ void check_instructions() {
   for (uint32_t byte = 0; byte < 4; ++byte) {
     auto scaled = UMMA::make_instr_desc_block_scaled<Code, Code, float, Exponent, 128, N, K_MAJOR, K_MAJOR>();
     scaled.a_sf_id_ = scaled.b_sf_id_ = byte;
-    EXPECT(ours::describe_scaled_product(N, byte), uint32_t(scaled));
+    EXPECT(ours::describe_scaled_mma(N, byte), uint32_t(scaled));
     scaled.b_sf_id_ = 3 - byte;
     const twin::Instruction read{scaled, true};
     EXPECT(read.valid(), true);

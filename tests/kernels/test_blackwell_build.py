@@ -15,12 +15,12 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels import mx_quantizer
-from fp8linear.kernels.mma.configs import Chip, forms_of
-from fp8linear.kernels.mma.gemm import MmaProduct
+from fp8linear.kernels.mma.configs import Chip, configs_of
+from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Layout, Signature
-from fp8linear.kernels.sm90 import configs as hopper_forms
+from fp8linear.kernels.sm90 import configs as sm90_configs
 from fp8linear.kernels.sm90.gemm import source_of
-from fp8linear.kernels.sm100.gemm import SHARED_BYTES, WIDTHS, TensorMemoryProduct, width_for
+from fp8linear.kernels.sm100.gemm import SHARED_BYTES, WIDTHS, Sm100Gemm, width_for
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8, ceil_div
 
@@ -34,15 +34,15 @@ PLAIN, ODD = (Signature(BF16, BF16), 4096), (Signature(F32, F32, F32, True), 333
 OLD_NVRTC = Path(sys.prefix, "nvrtc-12.8")
 
 
-def tensor_memory_product(target, weights, use=PLAIN):
+def sm100_gemm(target, weights, use=PLAIN):
     layout = Layout("blackwell", weights[0], use[1], 4096, weights[1])
-    return TensorMemoryProduct(layout, use[0], Chip.described((10, 0), 148, target), 0)
+    return Sm100Gemm(layout, use[0], Chip.described((10, 0), 148, target), 0)
 
 
-def mma_product(target, weights, use=PLAIN, block_scaled=True):
+def mma_gemm(target, weights, use=PLAIN, block_scaled=True):
     chip = Chip.described((12, 0), 170, target)._replace(block_scaled=block_scaled)
-    product = MmaProduct(Layout("blackwell-rtx", weights[0], use[1], 4096, weights[1]), use[0], False, chip, 0)
-    return product, forms_of(chip, product.operands)
+    gemm = MmaGemm(Layout("blackwell-rtx", weights[0], use[1], 4096, weights[1]), use[0], False, chip, 0)
+    return gemm, configs_of(chip, gemm.operands)
 
 
 def machines_of(sources):
@@ -51,7 +51,7 @@ def machines_of(sources):
 
 
 def check_tensor_memory_kernel(source, machine):
-    width, mx = int(dict(source.defines)["COLUMNS"]), dict(source.defines)["MX"] == "1"
+    width, mx = int(dict(source.defines)["BLOCK_N"]), dict(source.defines)["MX"] == "1"
     assert machine.count(r"UTC\w*MMA") == machine.count("UTCQMMA") == 4, source
     assert machine.count("UTCCP") == mx * (1 + ceil_div(width, 128)), source
     assert (machine.count("LDTM"), machine.count("UTCBAR")) == (width // 16, 2), source
@@ -80,11 +80,11 @@ def check_block_scaled_kernel(source, machine):
 )
 def test_the_tcgen05_kernel_holds_its_instructions_without_spilling(target, weights, use):
     assert SHARED_BYTES <= 232_448  # which the kernel asserts that it keeps within
-    machines = machines_of(tensor_memory_product(target, weights, use).sources())
-    assert sum(source.name == "blackwell_product" for source, _ in machines) == len(WIDTHS)
+    machines = machines_of(sm100_gemm(target, weights, use).sources())
+    assert sum(source.name == "sm100_gemm" for source, _ in machines) == len(WIDTHS)
     for source, machine in machines:
         assert machine.stack_bytes == 0, source
-        if source.name == "blackwell_product":
+        if source.name == "sm100_gemm":
             check_tensor_memory_kernel(source, machine)
 
 
@@ -92,25 +92,25 @@ def test_the_tcgen05_kernel_holds_its_instructions_without_spilling(target, weig
 @pytest.mark.parametrize(
     ("target", "weights", "use"), [("sm_120a", BLOCKS, PLAIN), ("sm_120a", MX, PLAIN), ("sm_121a", ROWS, ODD)]
 )
-def test_every_rtx_form_holds_the_block_scaled_instruction_without_spilling(target, weights, use):
-    product, forms = mma_product(target, weights, use)
-    for source, machine in machines_of([product.source_of(form) for form in forms]):
+def test_every_rtx_config_holds_the_block_scaled_instruction_without_spilling(target, weights, use):
+    gemm, configs = mma_gemm(target, weights, use)
+    for source, machine in machines_of([gemm.source_of(config) for config in configs]):
         check_block_scaled_kernel(source, machine)
 
 
 @needs_compiler
 @pytest.mark.parametrize("target", ["sm_100a", "sm_120a"])
 def test_int8_keeps_its_own_instruction(target):
-    product, forms = mma_product(target, (INT8_BLOCK, (128, 128)))
-    for source, machine in machines_of([product.source_of(form) for form in (forms[0], forms[8])]):
+    gemm, configs = mma_gemm(target, (INT8_BLOCK, (128, 128)))
+    for source, machine in machines_of([gemm.source_of(config) for config in (configs[0], configs[8])]):
         assert machine.count(r"IMMA\.16832") == machine.count("[A-Z]MMA") > 0, source
         assert machine.stack_bytes == 0, source
 
 
 @needs_compiler
 def test_an_unknown_chip_gets_ptx():
-    product, forms = mma_product("compute_90", BLOCKS, block_scaled=False)
-    text = compiler.build(product.source_of(forms[0]))
+    gemm, configs = mma_gemm("compute_90", BLOCKS, block_scaled=False)
+    text = compiler.build(gemm.source_of(configs[0]))
     assert b".target sm_90\n" in text
     assert text.endswith(b"\0")  # the driver takes it as a C string
 
@@ -118,9 +118,9 @@ def test_an_unknown_chip_gets_ptx():
 @needs_compiler
 def test_the_twins_compile_for_hopper(monkeypatch):
     twins.compile_with_twins(monkeypatch)
-    product, forms = mma_product("sm_90", MX)
-    sources = [tensor_memory_product("sm_90", weights).source_of_width(256) for weights in (BLOCKS, MX)]
-    for source, machine in machines_of([*sources, product.source_of(forms[0])]):
+    gemm, configs = mma_gemm("sm_90", MX)
+    sources = [sm100_gemm("sm_90", weights).source_of_width(256) for weights in (BLOCKS, MX)]
+    for source, machine in machines_of([*sources, gemm.source_of(configs[0])]):
         assert machine.count("HMMA") > 0, source
 
 
@@ -130,16 +130,14 @@ def test_nvrtc_12_8_compiles_what_it_is_chosen_for():
     def target(capability):
         return fl.select_path("fp8-block", capability=capability, nvrtc=(12, 8)).target
 
-    native = [
-        source for each in (BLOCKS, ROWS, MX) for source in tensor_memory_product(target((10, 0)), each).sources()
-    ]
-    scaled = [mma_product(target((12, 0)), weights) for weights in (BLOCKS, MX)]
-    scaled = [product.source_of(form) for product, forms in scaled for form in (forms[0], forms[5], forms[8])]
-    older = [mma_product(target(chip), BLOCKS, block_scaled=False) for chip in ((8, 9), (10, 3), (12, 1))]
-    others = [product.source_of(forms[0]) for product, forms in older]
+    native = [source for each in (BLOCKS, ROWS, MX) for source in sm100_gemm(target((10, 0)), each).sources()]
+    scaled = [mma_gemm(target((12, 0)), weights) for weights in (BLOCKS, MX)]
+    scaled = [gemm.source_of(config) for gemm, configs in scaled for config in (configs[0], configs[5], configs[8])]
+    older = [mma_gemm(target(chip), BLOCKS, block_scaled=False) for chip in ((8, 9), (10, 3), (12, 1))]
+    others = [gemm.source_of(configs[0]) for gemm, configs in older]
     others += [mx_quantizer.source_for(target(chip), BF16, *6 * [True]) for chip in ((8, 9), (10, 3))]
     layout = Layout("hopper", FP8_BLOCK, 4096, 4096, (128, 128))
-    others += [source_of(form, layout, PLAIN[0]) for form in (hopper_forms.FORMS[0], hopper_forms.FORMS[-1])]
+    others += [source_of(config, layout, PLAIN[0]) for config in (sm90_configs.CONFIGS[0], sm90_configs.CONFIGS[-1])]
 
     script = """
 import pickle, sys
@@ -155,7 +153,7 @@ pickle.dump((compiler.version(), compiler.build_all(pickle.load(sys.stdin.buffer
     for source, cubin in cubins.items():
         machine = read_cubin(cubin, source)
         assert machine.stack_bytes == 0, source
-        if source.name == "blackwell_product":
+        if source.name == "sm100_gemm":
             check_tensor_memory_kernel(source, machine)
         elif source in scaled:
             check_block_scaled_kernel(source, machine)

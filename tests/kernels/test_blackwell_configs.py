@@ -1,14 +1,14 @@
-"""Each form of the Blackwell kernels, whatever a planner would pick."""
+"""Each config of the Blackwell kernels, whatever a planner would pick."""
 
 import pytest
 import torch
 
 import fp8linear as fl
 from fp8linear import ops
-from fp8linear.kernels.mma.configs import forms_of
-from fp8linear.kernels.mma.gemm import MmaProduct
+from fp8linear.kernels.mma.configs import configs_of
+from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Signature
-from fp8linear.kernels.sm100.gemm import WIDTHS, TensorMemoryProduct
+from fp8linear.kernels.sm100.gemm import WIDTHS, Sm100Gemm
 from fp8linear.paths import PATHS
 
 from ..support import twins
@@ -19,7 +19,7 @@ from ..support.simulator import Simulator, needs_simulator
 WEIGHTS = [("fp8-block", (128, 128)), ("fp8-block", (1, 128)), ("mxfp8", (1, 32))]
 
 
-def check_product(bind, device, scheme, block, m, n, k, dtype=torch.bfloat16):
+def check_gemm(bind, device, scheme, block, m, n, k, dtype=torch.bfloat16):
     weight, bias = fl.quantize(uneven(n, k, device), scheme, block=block), torch.randn(n, device=device, dtype=dtype)
     codes, scales, layout = ops.pack(weight)
     x, guarded = uneven(m, k, device, dtype), Guarded(m, n, dtype, device)
@@ -32,7 +32,7 @@ def of_width(width):
     """On two SMs, so that each block takes several tiles."""
 
     def bind(layout, signature, index):
-        return TensorMemoryProduct(layout, signature, PATHS["blackwell"].chip(index)._replace(sms=2), index, width)
+        return Sm100Gemm(layout, signature, PATHS["blackwell"].chip(index)._replace(sms=2), index, width)
 
     return bind
 
@@ -43,22 +43,22 @@ def of_width(width):
 def test_every_width_on_ragged_edges(monkeypatch, device, scheme, block, width):
     use_path(monkeypatch, device, "blackwell")
     n, dtype = (584, torch.float16) if width % 128 else (589, torch.float32)
-    check_product(of_width(width), device, scheme, block, 150, n, 1101, dtype)
+    check_gemm(of_width(width), device, scheme, block, 150, n, 1101, dtype)
 
 
 @on_each_machine
 @pytest.mark.parametrize(("scheme", "block"), WEIGHTS[1:])
-def test_every_rtx_form_on_ragged_edges(monkeypatch, device, scheme, block):
+def test_every_rtx_config_on_ragged_edges(monkeypatch, device, scheme, block):
     use_path(monkeypatch, device, "blackwell-rtx")
     index = None if device == "cpu" else torch.cuda.current_device()
     chip = PATHS["blackwell-rtx"].chip(index)
     layout = ops.pack(fl.quantize(uneven(1, 1, device), scheme, block=block)).layout
-    for form in forms_of(chip, MmaProduct(layout, Signature(torch.bfloat16, torch.bfloat16), False, chip, 0).operands):
+    for config in configs_of(chip, MmaGemm(layout, Signature(torch.bfloat16, torch.bfloat16), False, chip, 0).operands):
 
-        def bind(layout, signature, index, form=form):
-            return MmaProduct(layout, signature, False, chip, index, form)
+        def bind(layout, signature, index, config=config):
+            return MmaGemm(layout, signature, False, chip, index, config)
 
-        check_product(bind, device, scheme, block, form.tokens + 5, 136, 1101)
+        check_gemm(bind, device, scheme, block, config.tokens + 5, 136, 1101)
 
 
 @on_each_machine
@@ -76,18 +76,18 @@ def test_fp32_scales_are_never_rounded(monkeypatch, device, name, m):
 @pytest.mark.parametrize(
     ("weights", "right", "wrong"),
     [
-        (WEIGHTS[0], "shared.empty[at.stage].wait(at.lap ^ 1);", ""),
-        (WEIGHTS[0], "if (first) shared.drained[buffer.stage].wait(buffer.lap ^ 1);", ""),
-        (WEIGHTS[0], "shared.summed[buffer.stage].wait(buffer.lap);", ""),
+        (WEIGHTS[0], "shared.empty[pipe.stage].wait(pipe.phase ^ 1);", ""),
+        (WEIGHTS[0], "if (first) shared.drained[buffer.stage].wait(buffer.phase ^ 1);", ""),
+        (WEIGHTS[0], "shared.summed[buffer.stage].wait(buffer.phase);", ""),
         (WEIGHTS[0], "wait_for_tensor_load(sums);", ""),
-        (WEIGHTS[0], "if (warp == ISSUER) free_tensor_memory(tensor_memory, TENSOR_COLUMNS);", ""),
-        (WEIGHTS[2], "arrive_after_copies(full);", "full.arrive();"),
-        (WEIGHTS[2], "describe_scaled_product(COLUMNS, step)", "describe_scaled_product(COLUMNS, 0)"),
+        (WEIGHTS[0], "if (warp == MMA_WARP) free_tensor_memory(tensor_memory, TENSOR_COLUMNS);", ""),
+        (WEIGHTS[2], "cp_async_arrive(full);", "full.arrive();"),
+        (WEIGHTS[2], "describe_scaled_mma(BLOCK_N, step)", "describe_scaled_mma(BLOCK_N, 0)"),
     ],
 )
 def test_the_twins_notice_a_broken_kernel(monkeypatch, weights, right, wrong):
-    text = twins.FILES["blackwell_product.cu"].decode()
+    text = twins.FILES["sm100/gemm.cu"].decode()
     assert text.count(right) == 1
-    Simulator(monkeypatch, (10, 0), files=twins.FILES | {"blackwell_product.cu": text.replace(right, wrong).encode()})
-    with pytest.raises((AssertionError, fl.Error), match=r"elements are wrong|blackwell_product: "):
-        check_product(of_width(256), "cpu", *weights, 150, 264, 1280)
+    Simulator(monkeypatch, (10, 0), files=twins.FILES | {"sm100/gemm.cu": text.replace(right, wrong).encode()})
+    with pytest.raises((AssertionError, fl.Error), match=r"elements are wrong|sm100_gemm: "):
+        check_gemm(of_width(256), "cpu", *weights, 150, 264, 1280)

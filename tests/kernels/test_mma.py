@@ -9,8 +9,8 @@ import torch
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
-from fp8linear.kernels.mma.configs import Chip, forms_of
-from fp8linear.kernels.mma.gemm import MmaProduct
+from fp8linear.kernels.mma.configs import Chip, configs_of
+from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Signature
 
 from ..support.oracle import FP8, Guarded, assert_product, uneven
@@ -35,7 +35,7 @@ def every_finite_code():
 
 @pytest.mark.parametrize("path", ["ada", "ampere", "weight-only"])
 @pytest.mark.parametrize("m", [1, 16, 300])
-def test_unit_scales_give_the_integer_product(path, m):
+def test_unit_scales_give_the_integer_gemm(path, m):
     need(path)
     a, b = (torch.randint(-128, 128, (rows, 1000), dtype=torch.int8, device="cuda") for rows in (m, 200))
     a[0], b[0], b[1] = -128, -128, 127  # the largest sums; the totals stay below 2^24
@@ -132,40 +132,40 @@ def test_plain_tokens_accumulate_with_a_bias(path, scheme):
         ("weight-only", "mxfp8", (1, 32), 584, 1101, torch.float32),
     ],
 )
-def test_every_form_on_ragged_edges(path, scheme, block, n, k, dtype):
-    """The forms of the A100 and of the smaller chips, as far as this GPU has room, whatever the planner would pick."""
+def test_every_config_on_ragged_edges(path, scheme, block, n, k, dtype):
+    """The configs of the A100 and of the smaller chips, as far as this GPU has room, whatever would be picked."""
     need(path, scheme)
     weight, bias = fl.quantize(uneven(n, k, "cuda"), scheme, block=block), torch.randn(n, device="cuda", dtype=dtype)
     codes, scales, layout = ops.pack(weight, path=path)
     index, room = codes.device.index, torch.cuda.get_device_properties(codes.device).shared_memory_per_block_optin
-    bind = partial(MmaProduct, layout, Signature(dtype, dtype, dtype), path == "weight-only", Chip.of(index), index)
+    bind = partial(MmaGemm, layout, Signature(dtype, dtype, dtype), path == "weight-only", Chip.of(index), index)
     operands, chips = bind().operands, [Chip.described(capability, 1, "") for capability in ((8, 0), (8, 6))]
-    forms = {form for chip in (*chips, Chip.of(index)) for form in forms_of(chip, operands)}
-    products = {form: bind(form) for form in forms if form.shared(operands) <= room}
-    compiler.build_all(source for product in products.values() for source in product.sources())
+    configs = {config for chip in (*chips, Chip.of(index)) for config in configs_of(chip, operands)}
+    gemms = {config: bind(config) for config in configs if config.shared(operands) <= room}
+    compiler.build_all(source for gemm in gemms.values() for source in gemm.sources())
     for m in (5, 301):
         x = uneven(m, k, "cuda", dtype)
-        for form, product in products.items():
+        for config, gemm in gemms.items():
             guarded = Guarded(m, n, dtype, "cuda")
-            product.linear(x, codes, scales, bias, guarded.out)
+            gemm.linear(x, codes, scales, bias, guarded.out)
             try:
                 assert_product(guarded.out, x, weight, bias, path=path)
                 guarded.assert_intact()
             except AssertionError as error:
-                error.add_note(f"{form} with {m} tokens")
+                error.add_note(f"{config} with {m} tokens")
                 raise
 
 
 @pytest.mark.parametrize("block", [(128, 128), (1, 128)])
 @pytest.mark.parametrize("widened", [False, True])
-def test_every_form_with_a_scale_for_128_tokens(block, widened):
+def test_every_config_with_a_scale_for_128_tokens(block, widened):
     path, chip = "weight-only" if widened else "ampere", Chip.of(torch.cuda.current_device())
     weight = fl.quantize(uneven(333, 1104, "cuda"), "int8-block", block=block)
     x = fl.quantize(uneven(301, 1104, "cuda"), "int8-block")
     codes, scales, layout = ops.pack(weight, path=path)
     signature = Signature(torch.int8, torch.float32, scale_rows=128)
-    bind = partial(MmaProduct, layout, signature, widened, chip, codes.device.index)
-    for form in forms_of(chip, bind().operands):
+    bind = partial(MmaGemm, layout, signature, widened, chip, codes.device.index)
+    for config in configs_of(chip, bind().operands):
         out = scales.new_full((301, 333), float("nan"))
-        bind(form).linear_quantized(x, codes, scales, None, out)
+        bind(config).linear_quantized(x, codes, scales, None, out)
         assert_product(out, x, weight, path=path)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.kernels.mma import heuristics
-from fp8linear.kernels.mma.configs import Chip, Operands, forms_of
-from fp8linear.kernels.mma.gemm import MmaProduct
+from fp8linear.kernels.mma.configs import Chip, Operands, configs_of
+from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, SCHEMES, ceil_div
@@ -54,42 +54,42 @@ def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096):
         build(L40S, "weight-only", FP8_BLOCK, 128, HMMA_BF16, Signature(F32, F32)),
     ],
 )
-def test_every_form_holds_its_instruction_without_spilling(chip, layout, signature, opcode):
-    product = MmaProduct(layout, signature, layout.path == "weight-only", chip, 0)
-    forms = forms_of(chip, product.operands)
+def test_every_config_holds_its_instruction_without_spilling(chip, layout, signature, opcode):
+    gemm = MmaGemm(layout, signature, layout.path == "weight-only", chip, 0)
+    configs = configs_of(chip, gemm.operands)
     with ThreadPoolExecutor(4) as pool:
-        machines = pool.map(lambda form: disassemble(product.source_of(form)), forms)
-    for form, machine in zip(forms, machines, strict=True):
-        assert machine.count(opcode) == machine.count("[A-Z]MMA") >= 4 * form.row_tiles * form.token_tiles, form
-        assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS\.128")) > 0, form
-        assert machine.count("(ATOM[SG]?|REDG?)") == 0, form
-        assert machine.stack_bytes == 0, form
-    for source in product.sources():
+        machines = pool.map(lambda config: disassemble(gemm.source_of(config)), configs)
+    for config, machine in zip(configs, machines, strict=True):
+        assert machine.count(opcode) == machine.count("[A-Z]MMA") >= 4 * config.mmas_n * config.mmas_m, config
+        assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS\.128")) > 0, config
+        assert machine.count("(ATOM[SG]?|REDG?)") == 0, config
+        assert machine.stack_bytes == 0, config
+    for source in gemm.sources():
         if source.name == "quantize_tokens":
             assert disassemble(source).stack_bytes == 0
 
 
 @given(chips, operands)
-def test_forms_fit_the_shared_memory(chip, operands):
-    """The kernel asserts that it takes exactly `form.shared`."""
+def test_configs_fit_the_shared_memory(chip, operands):
+    """The kernel asserts that it takes exactly `config.shared`."""
     block, sm = SHARED_BYTES[chip.target]
-    for form in forms_of(chip, operands):
-        assert form.shared(operands) <= block
-        assert form.blocks_an_sm * (form.shared(operands) + 1024) <= sm
+    for config in configs_of(chip, operands):
+        assert config.shared(operands) <= block
+        assert config.blocks_per_sm * (config.shared(operands) + 1024) <= sm
 
 
 def test_the_a100_uses_its_larger_shared_memory():
     int8 = Operands(1, 1, True)
-    form = heuristics.Planner(A100, int8, 4096, 32, False).plan(4096)
-    assert form.blocks_an_sm * form.shared(int8) > 128 * 1024
+    config = heuristics.Planner(A100, int8, 4096, 32, False).plan(4096)
+    assert config.blocks_per_sm * config.shared(int8) > 128 * 1024
 
 
 @given(chips, operands, st.integers(1, 200_000), st.integers(1, 256), st.booleans())
-def test_a_few_forms_serve_every_batch(chip, operands, n, groups, invariant):
-    plans = heuristics.Planner(chip, operands, n, groups, invariant)
-    assert len(plans.forms) <= 10
-    assert not invariant or {form.splits for form in plans.forms} == {1}
-    assert {plans.plan(m) for m in (1, 17, 999, 1_000_000)} <= set(plans.forms)
+def test_a_few_configs_serve_every_batch(chip, operands, n, k_blocks, invariant):
+    plans = heuristics.Planner(chip, operands, n, k_blocks, invariant)
+    assert len(plans.configs) <= 10
+    assert not invariant or {config.splits for config in plans.configs} == {1}
+    assert {plans.plan(m) for m in (1, 17, 999, 1_000_000)} <= set(plans.configs)
 
 
 @pytest.mark.parametrize("chip", [A100, A10, L40S])

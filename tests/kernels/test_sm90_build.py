@@ -11,7 +11,7 @@ import fp8linear as fl
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90 import cost, heuristics
-from fp8linear.kernels.sm90.configs import FORMS, Decode, Operands, Prefill
+from fp8linear.kernels.sm90.configs import CONFIGS, Decode, Operands, Prefill
 from fp8linear.kernels.sm90.gemm import TARGET, source_of
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8
@@ -38,9 +38,9 @@ def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("forms", "layout", "signature"),
+    ("configs", "layout", "signature"),
     [
-        pytest.param(FORMS, layout(), Signature(BF16, BF16), id="every form"),
+        pytest.param(CONFIGS, layout(), Signature(BF16, BF16), id="every config"),
         pytest.param(LARGEST, layout(rows=1), Signature(BF16, BF16), id="scales of rows"),
         pytest.param(LARGEST, layout(MXFP8), Signature(BF16, BF16, BF16), id="factors of rows, and bias"),
         pytest.param(LARGEST, layout(INT8_BLOCK), Signature(BF16, BF16), id="int8"),
@@ -50,19 +50,19 @@ def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
         pytest.param(LARGEST, layout(), Signature(FP8, F32, None, True), id="codes, accumulating"),
     ],
 )
-def test_products_use_wgmma_without_spilling(forms, layout, signature):
+def test_gemms_use_wgmma_without_spilling(configs, layout, signature):
     with ThreadPoolExecutor(4) as pool:
-        machines = pool.map(lambda form: disassemble(source_of(form, layout, signature)), forms)
+        machines = pool.map(lambda config: disassemble(source_of(config, layout, signature)), configs)
     opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
-    for form, machine in zip(forms, machines, strict=True):
-        batch = 1 if isinstance(form, Decode) else int(dict(source_of(form, layout, signature).defines)["BATCH"])
-        waits = 1 if isinstance(form, Decode) else form.passes + batch * (batch > 1)
-        assert machine.count(opcode) == 4 * (form.slabs if isinstance(form, Decode) else waits), form
-        assert machine.count(r"WARPGROUP\.DEPBAR") == waits, f"the compiler serialised the wgmmas of {form}"
-        assert machine.count("UBLKCP") > 0, form
-        assert machine.count("(ATOMG?|REDG?)") == 0, form
-        assert machine.stack_bytes == 0, form
-        assert machine.registers * form.threads <= 65536, form
+    for config, machine in zip(configs, machines, strict=True):
+        batch = 1 if isinstance(config, Decode) else int(dict(source_of(config, layout, signature).defines)["BATCH"])
+        waits = 1 if isinstance(config, Decode) else config.passes + batch * (batch > 1)
+        assert machine.count(opcode) == 4 * (config.wgmmas if isinstance(config, Decode) else waits), config
+        assert machine.count(r"WARPGROUP\.DEPBAR") == waits, f"the compiler serialised the wgmmas of {config}"
+        assert machine.count("UBLKCP") > 0, config
+        assert machine.count("(ATOMG?|REDG?)") == 0, config
+        assert machine.stack_bytes == 0, config
+        assert machine.registers * config.threads <= 65536, config
 
 
 @needs_compiler
@@ -84,23 +84,23 @@ def test_packing_has_an_exact_inverse(block, n, k, offset):
 
 
 @given(st.integers(1, 200_000), st.integers(1, 256), st.sampled_from([60, 78, 114, 132]), st.booleans(), OPERANDS)
-def test_a_few_forms_serve_every_batch(n, groups, sms, invariant, operands):
-    layer = heuristics.Layer(n, groups, sms, invariant, operands)
-    forms = heuristics.forms_for(layer)
-    assert len(forms) < len(FORMS) / 2
-    assert all(form.splits <= (1 if invariant else groups) for form in forms)
-    assert isinstance(heuristics.form_for(1_000_000, layer), Prefill)
+def test_a_few_configs_serve_every_batch(n, k_blocks, sms, invariant, operands):
+    layer = heuristics.Layer(n, k_blocks, sms, invariant, operands)
+    configs = heuristics.configs_for(layer)
+    assert len(configs) < len(CONFIGS) / 2
+    assert all(config.splits <= (1 if invariant else k_blocks) for config in configs)
+    assert isinstance(heuristics.config_for(1_000_000, layer), Prefill)
 
 
 def test_a_narrow_layer_splits_k_to_use_the_card():
-    form = heuristics.form_for(1, heuristics.Layer(1024, 64, 132))
-    assert form.clusters(1, 1024) * form.splits >= 64
+    config = heuristics.config_for(1, heuristics.Layer(1024, 64, 132))
+    assert config.clusters(1, 1024) * config.splits >= 64
 
 
 @given(st.integers(1, 30_000), st.integers(1, 128), st.integers(65, 8192))
-def test_those_few_are_nearly_as_good_as_all(n, groups, m):
-    def time(form):
-        return cost.microseconds(form, m, n, groups, 132, Operands())
+def test_those_few_are_nearly_as_good_as_all(n, k_blocks, m):
+    def time(config):
+        return cost.microseconds(config, m, n, k_blocks, 132, Operands())
 
-    best = min(time(form) for form in FORMS if isinstance(form, Prefill) and form.splits <= groups)
-    assert time(heuristics.form_for(m, heuristics.Layer(n, groups, 132))) <= 1.04 * best
+    best = min(time(config) for config in CONFIGS if isinstance(config, Prefill) and config.splits <= k_blocks)
+    assert time(heuristics.config_for(m, heuristics.Layer(n, k_blocks, 132))) <= 1.04 * best

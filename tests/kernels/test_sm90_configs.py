@@ -1,4 +1,4 @@
-"""Every form of both Hopper kernels, whether or not the planner would pick it for the shape."""
+"""Every config of both Hopper kernels, whether or not the planner would pick it for the shape."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
-from fp8linear.kernels.sm90.configs import FORMS, Decode, Prefill
-from fp8linear.kernels.sm90.gemm import HopperProduct, source_of
+from fp8linear.kernels.sm90.configs import CONFIGS, Decode, Prefill
+from fp8linear.kernels.sm90.gemm import Sm90Gemm, source_of
 from fp8linear.paths import PATHS
 
 from ..support.oracle import FP8, Guarded, assert_product, uneven
@@ -21,19 +21,19 @@ pytestmark = [
 ]
 
 
-def check_forms(forms, weight, tokens, dtype, bias):
+def check_configs(configs, weight, tokens, dtype, bias):
     codes, scales, layout = ops.pack(weight, path="hopper")
     signature = Signature(dtype, dtype, None if bias is None else bias.dtype)
-    compiler.build_all(source_of(form, layout, signature) for form in forms)
-    for form in forms:
+    compiler.build_all(source_of(config, layout, signature) for config in configs)
+    for config in configs:
         for m in tokens:
             x, guarded = uneven(m, layout.k, "cuda", dtype), Guarded(m, layout.n, dtype, "cuda")
-            HopperProduct(layout, signature, x.device.index, form).linear(x, codes, scales, bias, guarded.out)
+            Sm90Gemm(layout, signature, x.device.index, config).linear(x, codes, scales, bias, guarded.out)
             try:
                 assert_product(guarded.out, x, weight, bias, path="hopper")
                 guarded.assert_intact()
             except AssertionError as error:
-                error.add_note(f"{form} with {m} tokens")
+                error.add_note(f"{config} with {m} tokens")
                 raise
 
 
@@ -49,28 +49,28 @@ def check_forms(forms, weight, tokens, dtype, bias):
 def test_ragged_edges(scheme, block, n, k, dtype, has_bias):
     weight = PATHS["hopper"].adapt(fl.quantize(uneven(n, k, "cuda"), scheme, block=block))
     bias = torch.randn(n, device="cuda", dtype=dtype) if has_bias else None
-    check_forms(FORMS, weight, (5, 301), dtype, bias)
+    check_configs(CONFIGS, weight, (5, 301), dtype, bias)
 
 
 def test_many_tiles_a_block_and_more_than_one_band():
     weight = fl.quantize(uneven(2120, 656, "cuda"), "fp8-block")
-    check_forms([form for form in FORMS if isinstance(form, Prefill)], weight, (4500,), torch.bfloat16, None)
+    check_configs([config for config in CONFIGS if isinstance(config, Prefill)], weight, (4500,), torch.bfloat16, None)
 
 
-def test_many_laps_of_the_decode_ring():
+def test_many_phases_of_the_decode_ring():
     weight = fl.quantize(uneven(200, 40_000, "cuda"), "fp8-block")
-    check_forms([form for form in FORMS if isinstance(form, Decode)], weight, (16,), torch.bfloat16, None)
+    check_configs([config for config in CONFIGS if isinstance(config, Decode)], weight, (16,), torch.bfloat16, None)
 
 
-@pytest.mark.parametrize("form", [Decode(8, 1, 1), Decode(8, 1, 2), Decode(16, 2, 1)], ids=str)
-def test_a_stage_is_not_refilled_before_its_scales_are_read(form):
+@pytest.mark.parametrize("config", [Decode(8, 1, 1), Decode(8, 1, 2), Decode(16, 2, 1)], ids=str)
+def test_a_stage_is_not_refilled_before_its_scales_are_read(config):
     """Crowded SMs and scalar loads of tokens hold up reads of shared memory, while the copy engine is not held up."""
     codes, scales, layout = ops.pack(fl.quantize(uneven(584, 2349, "cuda"), "fp8-block", block=(1, 128)), path="hopper")
     x, bias = uneven(301, 2349, "cuda", torch.float32), torch.randn(584, device="cuda")
-    product = HopperProduct(layout, Signature(x.dtype, x.dtype, bias.dtype), x.device.index, form)
+    gemm = Sm90Gemm(layout, Signature(x.dtype, x.dtype, bias.dtype), x.device.index, config)
     results = x.new_empty(200, 301, 584)
     for out in results:
-        product.linear(x.clone(), codes, scales, bias.clone(), out)
+        gemm.linear(x.clone(), codes, scales, bias.clone(), out)
     assert (results == results[0]).all()
 
 

@@ -40,15 +40,15 @@ class Flawed(ReferencePath):
         self.name, self.flaw, self.untried = name, flaw, untried
 
     def bind(self, layout, signature, device):
-        product = super().bind(layout, signature, device)
-        right = product.linear
+        gemm = super().bind(layout, signature, device)
+        right = gemm.linear
 
         def linear(x, codes, scales, bias, out):
             right(x, codes, scales, bias, out)
             self.spoil(out)
 
-        product.linear = linear
-        return product
+        gemm.linear = linear
+        return gemm
 
     def spoil(self, out):
         if self.flaw == "slow":
@@ -218,7 +218,7 @@ def test_the_doctor_reports_every_verdict(offer):
 
 @needs_simulator
 def test_a_layer_whose_kernel_is_wrong_lands_on_the_next_path(offer, monkeypatch):
-    files = twins.FILES | {"mma/multiply.cuh": twins.FILES["mma/multiply.cuh"].replace(b"127, 127", b"128, 127")}
+    files = twins.FILES | {"mma/mainloop.cuh": twins.FILES["mma/mainloop.cuh"].replace(b"127, 127", b"128, 127")}
     Simulator(monkeypatch, (12, 1), files=files)
     monkeypatch.setattr(child, "run", lambda trial: dataclasses.replace(trial, rival=None).run())
     monkeypatch.delenv("FP8LINEAR_SELF_CHECK")
@@ -251,5 +251,5 @@ def test_the_problems_are_exact_on_tensor_cores_that_keep_14_bits(scheme):
     b /= b.abs()[b != 0].min()
     assert torch.equal(a, a.round())
     assert torch.equal(b, b.round())
-    groups = zip(a.abs().split(128, 1), b.abs().split(128, 1), strict=True)
-    assert max((tokens @ rows.T).max() for tokens, rows in groups) < 2**12
+    k_blocks = zip(a.abs().split(128, 1), b.abs().split(128, 1), strict=True)
+    assert max((tokens @ rows.T).max() for tokens, rows in k_blocks) < 2**12

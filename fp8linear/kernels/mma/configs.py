@@ -1,4 +1,4 @@
-"""The shapes that csrc/mma_product.cu is compiled in, and what a chip has room for. The kernel explains each field."""
+"""The shapes that csrc/mma/gemm.cu is compiled in, and what a chip has room for. The kernel explains each field."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -42,7 +42,7 @@ class Chip(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """What the size and the cost of a form depend on, besides the form."""
+    """What the size and the cost of a config depend on, besides the config."""
 
     token_bytes: int  # of one value in shared memory: 1 for codes, more if the weights are widened to meet it
     scale_rows: int
@@ -51,32 +51,32 @@ class Operands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
-    row_tiles: int
-    token_tiles: int
-    row_warps: int
-    token_warps: int
+class Config:
+    mmas_n: int
+    mmas_m: int
+    warps_n: int
+    warps_m: int
     splits: int
     stages: int
-    blocks_an_sm: int = 2
+    blocks_per_sm: int = 2
     eager: bool = False
     fused: bool = False  # the kernel quantizes the tokens itself
 
     @property
     def rows(self) -> int:
-        return 16 * self.row_tiles * self.row_warps
+        return 16 * self.mmas_n * self.warps_n
 
     @property
     def tokens(self) -> int:
-        return 8 * self.token_tiles * self.token_warps
+        return 8 * self.mmas_m * self.warps_m
 
     @property
     def warps(self) -> int:
-        return self.row_warps * self.token_warps * self.splits
+        return self.warps_n * self.warps_m * self.splits
 
     def shared(self, operands: Operands) -> int:
         """The size of the kernel's `Shared`, which the kernel asserts."""
-        weights = self.rows * BLOCK_K + 4 * self.rows // min(16 * self.row_tiles, operands.scale_rows)
+        weights = self.rows * BLOCK_K + 4 * self.rows // min(16 * self.mmas_n, operands.scale_rows)
         tokens = self.tokens * (BLOCK_K * operands.token_bytes + 4)
         ring = self.stages * weights + (1 if self.fused else self.stages) * tokens
         parts = 4 * self.rows * self.tokens if self.splits > 1 else 0
@@ -89,44 +89,46 @@ class Form:
 
 # Each with the most stages and blocks that are of use. The last two of each list serve few tokens without splitting K.
 _FOR_CODES = (
-    Form(1, 1, 1, 1, 8, 2, eager=True, fused=True),
-    Form(2, 1, 1, 1, 8, 1, eager=True, fused=True),
-    Form(1, 2, 1, 1, 8, 2, eager=True),
-    Form(2, 2, 1, 1, 4, 2, eager=True),
-    Form(2, 4, 1, 1, 4, 3, eager=True),
-    Form(4, 4, 1, 1, 4, 2, eager=True),
-    Form(4, 4, 1, 2, 2, 3),
-    Form(4, 4, 2, 2, 1, 4),
-    Form(4, 8, 2, 2, 1, 3),
-    Form(4, 8, 2, 4, 1, 3, 1),
-    Form(2, 4, 2, 2, 1, 4),
-    Form(1, 2, 1, 1, 1, 8, eager=True),
+    Config(1, 1, 1, 1, 8, 2, eager=True, fused=True),
+    Config(2, 1, 1, 1, 8, 1, eager=True, fused=True),
+    Config(1, 2, 1, 1, 8, 2, eager=True),
+    Config(2, 2, 1, 1, 4, 2, eager=True),
+    Config(2, 4, 1, 1, 4, 3, eager=True),
+    Config(4, 4, 1, 1, 4, 2, eager=True),
+    Config(4, 4, 1, 2, 2, 3),
+    Config(4, 4, 2, 2, 1, 4),
+    Config(4, 8, 2, 2, 1, 3),
+    Config(4, 8, 2, 4, 1, 3, 1),
+    Config(2, 4, 2, 2, 1, 4),
+    Config(1, 2, 1, 1, 1, 8, eager=True),
 )
 _WIDENED = (
-    Form(1, 1, 1, 1, 8, 2, eager=True),
-    Form(1, 2, 1, 1, 8, 2, eager=True),
-    Form(2, 2, 1, 1, 4, 2, eager=True),
-    Form(2, 4, 1, 1, 4, 2, eager=True),
-    Form(2, 8, 2, 1, 2, 2, eager=True),
-    Form(2, 8, 4, 1, 1, 3),
-    Form(2, 8, 8, 1, 1, 3, 1),
-    Form(2, 4, 2, 1, 1, 4, eager=True),
-    Form(1, 2, 1, 1, 1, 8, eager=True),
+    Config(1, 1, 1, 1, 8, 2, eager=True),
+    Config(1, 2, 1, 1, 8, 2, eager=True),
+    Config(2, 2, 1, 1, 4, 2, eager=True),
+    Config(2, 4, 1, 1, 4, 2, eager=True),
+    Config(2, 8, 2, 1, 2, 2, eager=True),
+    Config(2, 8, 4, 1, 1, 3),
+    Config(2, 8, 8, 1, 1, 3, 1),
+    Config(2, 4, 2, 1, 1, 4, eager=True),
+    Config(1, 2, 1, 1, 1, 8, eager=True),
 )
 
 
 @cache
-def forms_of(chip: Chip, operands: Operands) -> tuple[Form, ...]:
-    """The forms for these operands, cut down to the chip's shared memory: to two stages, one block, then one stage."""
+def configs_of(chip: Chip, operands: Operands) -> tuple[Config, ...]:
+    """The configs for these operands, cut to the chip's shared memory: to two stages, one block, then one stage."""
 
-    def fits(form: Form) -> bool:
-        return form.shared(operands) <= min(chip.block_shared, chip.sm_shared // form.blocks_an_sm - RESERVED_BYTES)
+    def fits(config: Config) -> bool:
+        return config.shared(operands) <= min(
+            chip.block_shared, chip.sm_shared // config.blocks_per_sm - RESERVED_BYTES
+        )
 
-    forms = []
+    configs = []
     for wanted in _FOR_CODES if operands.token_bytes == 1 else _WIDENED:
-        blocks = range(wanted.blocks_an_sm, 0, -1)
+        blocks = range(wanted.blocks_per_sm, 0, -1)
         sizes = [*product(blocks, range(wanted.stages, 1, -1)), *product(blocks, [1] if wanted.eager else [])]
-        smaller = (replace(wanted, blocks_an_sm=count, stages=stages) for count, stages in sizes)
-        if (form := next(filter(fits, smaller), None)) and (operands.raw or not form.fused):
-            forms.append(form)
-    return tuple(forms)
+        smaller = (replace(wanted, blocks_per_sm=count, stages=stages) for count, stages in sizes)
+        if (config := next(filter(fits, smaller), None)) and (operands.raw or not config.fused):
+            configs.append(config)
+    return tuple(configs)

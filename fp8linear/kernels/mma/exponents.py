@@ -1,18 +1,18 @@
-"""MXFP8's scales as the kernel reads them: a row's four E8M0 bytes for one group of K make one word."""
+"""MXFP8's scales as the kernel reads them: a row's four E8M0 bytes for one K block make one word."""
 
 import torch
 
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div
 from ..problem import Layout
 
-_A_GROUP = BLOCK_K // MXFP8.block[1]
+_RUNS_PER_K_BLOCK = BLOCK_K // MXFP8.block[1]
 _ONE = 127
 
 
 def interleave(scales: torch.Tensor) -> torch.Tensor:
-    """From [block of K][row] to [group][row][4]."""
-    padded = torch.nn.functional.pad(scales, (0, 0, 0, -len(scales) % _A_GROUP), value=_ONE)
-    return padded.unflatten(0, (-1, _A_GROUP)).transpose(1, 2).contiguous()
+    """From [block of K][row] to [K block][row][4]."""
+    padded = torch.nn.functional.pad(scales, (0, 0, 0, -len(scales) % _RUNS_PER_K_BLOCK), value=_ONE)
+    return padded.unflatten(0, (-1, _RUNS_PER_K_BLOCK)).transpose(1, 2).contiguous()
 
 
 def separate(scales: torch.Tensor, layout: Layout) -> torch.Tensor:

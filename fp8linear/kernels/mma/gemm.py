@@ -1,4 +1,4 @@
-"""Turns a form into launches."""
+"""Turns a config into launches."""
 
 import struct
 from typing import NamedTuple
@@ -10,10 +10,10 @@ from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.rotation import rotate
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
-from ..launch import PlannedProduct
+from ..launch import PlannedGemm
 from ..problem import Layout, Signature
 from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, readable
-from .configs import Chip, Form, Operands
+from .configs import Chip, Config, Operands
 from .heuristics import planner_for
 
 _PROBLEM = struct.Struct(f"{TOKENS_FORMAT}PqqPPPP6i")  # csrc/mma/problem.cuh
@@ -30,11 +30,11 @@ class Step(NamedTuple):
     box_rows: int = 0  # of weights, for a kernel that reads through tensor maps
 
 
-class MmaProduct(PlannedProduct[Step]):
+class MmaGemm(PlannedGemm[Step]):
     def __init__(
-        self, layout: Layout, signature: Signature, widened: bool, chip: Chip, index: int, form: Form | None = None
+        self, layout: Layout, signature: Signature, widened: bool, chip: Chip, index: int, config: Config | None = None
     ) -> None:
-        """`widened` multiplies in 16 bits. `form` overrides the planner, for tests and tuning."""
+        """`widened` multiplies in 16 bits. `config` overrides the planner, for tests and tuning."""
         super().__init__(layout, signature, index)
         self._widened, self._chip = widened, chip
         code = layout.scheme.code_dtype
@@ -51,36 +51,36 @@ class MmaProduct(PlannedProduct[Step]):
             self._token = torch.float32 if layout.scheme.rotated else signature.input
         quantized_here = self._quantizer is not None
         self.operands = Operands(self._token.itemsize, layout.block[0], quantized_here, layout.scheme.rotated)
-        self._planner = planner_for(chip, self.operands, layout.n, self._groups, layout.batch_invariant)
-        self._forced = form
+        self._planner = planner_for(chip, self.operands, layout.n, self._k_blocks, layout.batch_invariant)
+        self._forced = config
 
-    def source_of(self, form: Form) -> Source:
-        """The kernel for `form`. N and K are arguments, so layers of all shapes share it."""
+    def source_of(self, config: Config) -> Source:
+        """The kernel for `config`. N and K are arguments, so layers of all shapes share it."""
         layout, signature = self._layout, self._signature
         defines: dict[str, int | str] = {
-            "INPUT": C_TYPES[signature.input if form.fused else self._token],
+            "INPUT": C_TYPES[signature.input if config.fused else self._token],
             "CODE": C_TYPES[layout.scheme.code_dtype],
             "OUTPUT": C_TYPES[signature.output],
             "BIAS": C_TYPES[signature.bias],
             "ACCUMULATE": signature.accumulate,
             "WIDENED": self._widened,
-            "SCALED_INPUT": self._takes_codes or not (self._widened or form.fused),
-            "ROTATED": form.fused and layout.scheme.rotated,
-            "ALIGNED": not form.fused or self._aligned,
+            "SCALED_INPUT": self._takes_codes or not (self._widened or config.fused),
+            "ROTATED": config.fused and layout.scheme.rotated,
+            "ALIGNED": not config.fused or self._aligned,
             "ALIGNED_OUT": layout.n % 8 == 0,
             "SCALE_ROWS": layout.block[0],
             "TOKEN_SCALE_ROWS": signature.scale_rows,
             "MX": layout.scheme == MXFP8,
             "BLOCK_SCALED": self._chip.block_scaled and self._token == torch.float8_e4m3fn,
-            **form.defines(self.operands),
+            **config.defines(self.operands),
         }
-        return Source.of("mma_product", self._chip.target, defines)
+        return Source.of("mma_gemm", self._chip.target, defines)
 
     def sources(self) -> list[Source]:
-        return [*self._product_sources(), *([self._quantizer.source] if self._quantizer else [])]
+        return [*self._gemm_sources(), *([self._quantizer.source] if self._quantizer else [])]
 
-    def _product_sources(self) -> list[Source]:
-        return [self.source_of(form) for form in ([self._forced] if self._forced else self._planner.forms)]
+    def _gemm_sources(self) -> list[Source]:
+        return [self.source_of(config) for config in ([self._forced] if self._forced else self._planner.configs)]
 
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
@@ -97,8 +97,8 @@ class MmaProduct(PlannedProduct[Step]):
         if step.quantize is None:
             self._multiply(step, (x.data_ptr(), stride, m, self._k, self._offset, 0, 0, 0), codes, scales, bias, out)
             return
-        width = self._groups * BLOCK_K
-        scratch = codes.new_empty(m * (width + 4 * self._groups))
+        width = self._k_blocks * BLOCK_K
+        scratch = codes.new_empty(m * (width + 4 * self._k_blocks))
         x_codes = scratch.data_ptr()
         x_scales = x_codes + m * width
         step.quantize(self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, 0, 0, 0, 0))
@@ -138,7 +138,7 @@ class MmaProduct(PlannedProduct[Step]):
         aligned = out.clone() if out.data_ptr() % _CHUNK else out
         addresses = codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), aligned.data_ptr()
         scale_bits = self._signature.scale_rows.bit_length() - 1
-        sizes = self._n, self._groups, self._whole, scale_bits, self._tail, step.band_bits
+        sizes = self._n, self._k_blocks, self._whole, scale_bits, self._tail, step.band_bits
         self._launch(step, _PROBLEM.pack(*tokens, *addresses, *sizes), tokens, addresses[0])
         if aligned is not out:
             out.copy_(aligned)
@@ -147,11 +147,11 @@ class MmaProduct(PlannedProduct[Step]):
         step.launch(problem)
 
     def _plan(self, m: int) -> Step:
-        form = self._forced or self._planner.plan(m)
-        (kernel,) = driver.load([self.source_of(form)], self._index)
-        tiles = ceil_div(m, form.tokens)
-        band_bits = (min(tiles, _BAND_TOKENS // form.tokens) - 1).bit_length()
-        grid = ceil_div(self._n, form.rows) << band_bits, ceil_div(tiles, 1 << band_bits)
-        launch = driver.Launch(kernel, grid, 32 * form.warps, form.shared(self.operands), dependent=False)
-        quantize = self._quantizer.launch_for(m) if self._quantizer and not form.fused else None
+        config = self._forced or self._planner.plan(m)
+        (kernel,) = driver.load([self.source_of(config)], self._index)
+        tiles = ceil_div(m, config.tokens)
+        band_bits = (min(tiles, _BAND_TOKENS // config.tokens) - 1).bit_length()
+        grid = ceil_div(self._n, config.rows) << band_bits, ceil_div(tiles, 1 << band_bits)
+        launch = driver.Launch(kernel, grid, 32 * config.warps, config.shared(self.operands), dependent=False)
+        quantize = self._quantizer.launch_for(m) if self._quantizer and not config.fused else None
         return Step(launch, quantize, band_bits)

@@ -1,10 +1,10 @@
-"""Plans and launches csrc/blackwell_product.cu, and leaves few tokens to the `mma.sync` kernel."""
+"""Plans and launches csrc/sm100/gemm.cu, and leaves few tokens to the `mma.sync` kernel."""
 
 from ...cuda import driver
 from ...cuda.compiler import Source
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div
 from ..mma.configs import Chip
-from ..mma.gemm import MmaProduct, Step
+from ..mma.gemm import MmaGemm, Step
 from ..problem import Layout, Signature
 from ..quantizer import C_TYPES
 
@@ -21,13 +21,13 @@ def width_for(m: int, n: int, sms: int) -> int:
     """The width that takes the fewest clocks. The rates are from the data sheet, and have not been fitted."""
 
     def clocks(width: int) -> float:
-        tensor_cores, shared_memory = 2 * width, 1.5 * (_TOKENS + width)  # for one group
+        tensor_cores, shared_memory = 2 * width, 1.5 * (_TOKENS + width)  # for one K block
         return ceil_div(ceil_div(m, _TOKENS) * ceil_div(n, width), sms) * max(tensor_cores, shared_memory)
 
     return min(WIDTHS, key=clocks)
 
 
-class TensorMemoryProduct(MmaProduct):
+class Sm100Gemm(MmaGemm):
     def __init__(self, layout: Layout, signature: Signature, chip: Chip, index: int, width: int | None = None) -> None:
         """`width` overrides the planner, for tests and tuning."""
         super().__init__(layout, signature, False, chip, index)
@@ -44,14 +44,14 @@ class TensorMemoryProduct(MmaProduct):
             "ALIGNED_OUT": layout.n % 8 == 0,
             "SCALE_ROWS": layout.block[0],
             "MX": layout.scheme == MXFP8,
-            "COLUMNS": width,
+            "BLOCK_N": width,
             "SHARED_BYTES": SHARED_BYTES,
         }
-        return Source.of("blackwell_product", self._chip.target, defines)
+        return Source.of("sm100_gemm", self._chip.target, defines)
 
-    def _product_sources(self) -> list[Source]:
-        forms = dict.fromkeys(self._planner.plan(m) for m in range(1, self._few + 1))
-        return [*map(self.source_of, forms), *map(self.source_of_width, [self._width] if self._width else WIDTHS)]
+    def _gemm_sources(self) -> list[Source]:
+        configs = dict.fromkeys(self._planner.plan(m) for m in range(1, self._few + 1))
+        return [*map(self.source_of, configs), *map(self.source_of_width, [self._width] if self._width else WIDTHS)]
 
     def _plan(self, m: int) -> Step:
         if m <= self._few:

@@ -10,7 +10,7 @@ _RESERVED_BYTES = 1024  # the driver keeps this much for each block
 
 
 class Operands(NamedTuple):
-    """What a form's cost depends on, besides sizes."""
+    """What a config's cost depends on, besides sizes."""
 
     int8: bool = False
     row_scales: bool = False  # each weight row has its own
@@ -20,18 +20,18 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Decode:
-    """csrc/hopper_decode.cu."""
+    """csrc/sm90/decode_gemm.cu."""
 
     tokens: int
-    slabs: int
+    wgmmas: int
     splits: int
     token_warps: int = 4
 
-    kernel = "hopper_decode"
+    kernel = "sm90_decode_gemm"
 
     @property
     def tile(self) -> tuple[int, int]:
-        return self.tokens, 64 * self.slabs
+        return self.tokens, 64 * self.wgmmas
 
     @property
     def cluster(self) -> int:
@@ -39,10 +39,10 @@ class Decode:
 
     @property
     def weight_slice(self) -> int:
-        return 64 * self.slabs
+        return 64 * self.wgmmas
 
     @property
-    def blocks_an_sm(self) -> int:
+    def blocks_per_sm(self) -> int:
         return 3 if self.token_warps == 4 else 2
 
     @property
@@ -51,32 +51,32 @@ class Decode:
 
     @property
     def shared(self) -> int:
-        return _SM_SHARED_BYTES // self.blocks_an_sm - _RESERVED_BYTES
+        return _SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES
 
     def clusters(self, m: int, n: int) -> int:
-        return ceil_div(m, self.tokens) * ceil_div(n, 64 * self.slabs)
+        return ceil_div(m, self.tokens) * ceil_div(n, 64 * self.wgmmas)
 
     def defines(self) -> dict[str, int]:
         return {
-            "TOKENS": self.tokens,
-            "SLABS": self.slabs,
+            "BLOCK_M": self.tokens,
+            "WGMMAS": self.wgmmas,
             "SPLITS": self.splits,
             "TOKEN_WARPS": self.token_warps,
-            "BLOCKS_AN_SM": self.blocks_an_sm,
+            "BLOCKS_PER_SM": self.blocks_per_sm,
             "SHARED_BYTES": self.shared,
         }
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """csrc/hopper_prefill.cu."""
+    """csrc/sm90/prefill_gemm.cu."""
 
     consumers: int
     columns: int
-    sharers: int = 1
+    multicast: int = 1
     splits: int = 1
 
-    kernel = "hopper_prefill"
+    kernel = "sm90_prefill_gemm"
 
     @property
     def passes(self) -> int:
@@ -88,11 +88,11 @@ class Prefill:
 
     @property
     def cluster(self) -> int:
-        return self.sharers * self.splits
+        return self.multicast * self.splits
 
     @property
     def weight_slice(self) -> int:
-        return self.columns // self.sharers
+        return self.columns // self.multicast
 
     @property
     def threads(self) -> int:
@@ -104,7 +104,7 @@ class Prefill:
         return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.columns > 320 else 6)
 
     def batch(self, operands: Operands) -> int:
-        """Overlapping groups pays for narrow tiles, and for fewer of them if a value needs more than its one FMA."""
+        """Overlapping K blocks pays for narrow tiles, and for fewer of them if a value needs more than its one FMA."""
         return 4 if self.columns <= (64 if operands.int8 or operands.row_scales else 128) else 1
 
     @property
@@ -112,30 +112,30 @@ class Prefill:
         return next(columns for columns in (64, 32, 16) if self.columns // self.passes % columns == 0)
 
     def clusters(self, m: int, n: int) -> int:
-        return ceil_div(ceil_div(m, 64 * self.consumers) * ceil_div(n, self.columns), self.sharers)
+        return ceil_div(ceil_div(m, 64 * self.consumers) * ceil_div(n, self.columns), self.multicast)
 
     def defines(self) -> dict[str, int]:
         return {
             "CONSUMERS": self.consumers,
             "PASSES": self.passes,
-            "WIDTH": self.columns // self.passes,
-            "SHARERS": self.sharers,
+            "WGMMA_N": self.columns // self.passes,
+            "MULTICAST": self.multicast,
             "SPLITS": self.splits,
-            "COPIERS": 2 if self.splits == 1 and self.columns <= 144 else 1,
+            "PRODUCERS": 2 if self.splits == 1 and self.columns <= 144 else 1,
             "BOX_COLUMNS": self.box_columns,
             "SHARED_BYTES": self.shared,
         }
 
 
-Form = Decode | Prefill
+Config = Decode | Prefill
 
-FORMS: tuple[Form, ...] = (
+CONFIGS: tuple[Config, ...] = (
     *(
-        Decode(tokens, slabs, splits, warps)
+        Decode(tokens, wgmmas, splits, warps)
         for tokens, warps in ((8, 4), (16, 8), (24, 6))
-        for slabs in (1, 2)
+        for wgmmas in (1, 2)
         for splits in (1, 2, 4)
-        if tokens * slabs * splits <= 128  # or the sum of the splits spills
+        if tokens * wgmmas * splits <= 128  # or the sum of the splits spills
     ),
     *(Decode(16, 2, splits, 4) for splits in (1, 2)),
     *(Prefill(1, columns) for columns in (32, 64, 96, 128, 192)),

@@ -10,15 +10,15 @@ from ...cuda import driver
 from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
-from ..launch import NO_MAP, PlannedProduct
+from ..launch import NO_MAP, PlannedGemm
 from ..problem import Layout, Norm, Signature
 from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, is_aligned, norm_arguments, readable
 from . import heuristics, weight_scales
-from .configs import Decode, Form, Operands
+from .configs import Config, Decode, Operands
 
 TARGET = "sm_90a"
 
-_PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP6i16x")  # csrc/hopper/problem.cuh
+_PROBLEM = struct.Struct(f"128s{TOKENS_FORMAT}PqqPPPP6i16x")  # csrc/sm90/problem.cuh
 _PREFETCH_BYTES = 4.5e6  # what DRAM delivers between one kernel's last load and the next one's first
 _BAND_TOKENS = 4096
 
@@ -34,10 +34,10 @@ class _Step(NamedTuple):
     boxes: tuple[int, int] | None  # rows of a box of tokens, and columns of a box of output (0: there are none)
 
 
-def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
-    """The kernel for `form`. N and K are arguments, so layers of all shapes share it."""
+def source_of(config: Config, layout: Layout, signature: Signature) -> Source:
+    """The kernel for `config`. N and K are arguments, so layers of all shapes share it."""
     code = layout.scheme.code_dtype
-    source = signature.input if isinstance(form, Decode) and not signature.fused else code
+    source = signature.input if isinstance(config, Decode) and not signature.fused else code
     defines: dict[str, int | str] = {
         "INPUT": C_TYPES[source],
         "CODE": C_TYPES[code],
@@ -47,16 +47,16 @@ def source_of(form: Form, layout: Layout, signature: Signature) -> Source:
         "ROTATED": layout.scheme.rotated and source != code,
         "SCALE_ROWS": weight_scales.rows_of(layout),
         "FACTORS": layout.scheme == MXFP8,
-        **form.defines(),
+        **config.defines(),
     }
-    if isinstance(form, Decode):
+    if isinstance(config, Decode):
         defines["ALIGNED"] = source == code or is_aligned(layout.k, layout.offset)
     else:
-        defines["BATCH"] = form.batch(_operands(layout, signature))
+        defines["BATCH"] = config.batch(_operands(layout, signature))
         defines["PAIRS"] = layout.n % 2 == 0
-        if not _has_outbox(layout, signature):
+        if not _stores_by_tma(layout, signature):
             defines["BOX_COLUMNS"] = 0
-    return Source.of(form.kernel, TARGET, defines)
+    return Source.of(config.kernel, TARGET, defines)
 
 
 def _operands(layout: Layout, signature: Signature) -> Operands:
@@ -64,7 +64,7 @@ def _operands(layout: Layout, signature: Signature) -> Operands:
     return Operands(scheme.code_dtype == torch.int8, weight_scales.rows_of(layout) == 1, scheme.rotated, quantized)
 
 
-def _has_outbox(layout: Layout, signature: Signature) -> bool:
+def _stores_by_tma(layout: Layout, signature: Signature) -> bool:
     return signature.output.itemsize == 2 and layout.n % 8 == 0
 
 
@@ -80,11 +80,11 @@ def _prefill_maps(index: int, tokens: tuple[int, ...], out: int, n: int, boxes: 
     return b"".join([*maps, driver.tensor_map(index, out, 2, m, n, 2 * n, 16, columns) if columns else NO_MAP])
 
 
-class HopperProduct(PlannedProduct[_Step]):
-    def __init__(self, layout: Layout, signature: Signature, index: int, form: Form | None = None) -> None:
-        """`form` overrides the planner, for tests and tuning."""
+class Sm90Gemm(PlannedGemm[_Step]):
+    def __init__(self, layout: Layout, signature: Signature, index: int, config: Config | None = None) -> None:
+        """`config` overrides the planner, for tests and tuning."""
         super().__init__(layout, signature, index)
-        self._forced = form
+        self._forced = config
         self._scale_stride = weight_scales.stride(layout.n, weight_scales.rows_of(layout))
         source = torch.bfloat16 if self._takes_codes else signature.input
         code, rotated = layout.scheme.code_dtype, layout.scheme.rotated
@@ -93,12 +93,12 @@ class HopperProduct(PlannedProduct[_Step]):
         )
         sms = torch.cuda.get_device_properties(index).multi_processor_count
         self._layer = heuristics.Layer(
-            layout.n, self._groups, sms, layout.batch_invariant, _operands(layout, signature)
+            layout.n, self._k_blocks, sms, layout.batch_invariant, _operands(layout, signature)
         )
 
     def sources(self) -> list[Source]:
-        forms = [self._forced] if self._forced else heuristics.forms_for(self._layer)
-        sources = [source_of(form, self._layout, self._signature) for form in forms]
+        configs = [self._forced] if self._forced else heuristics.configs_for(self._layer)
+        sources = [source_of(config, self._layout, self._signature) for config in configs]
         return sources + ([] if self._takes_codes else [self._quantizer.source])
 
     def linear(
@@ -139,8 +139,8 @@ class HopperProduct(PlannedProduct[_Step]):
         """`x` is the tokens' address, stride and number; `more` follows the quantizer's arguments."""
         assert step.quantize
         m, weights = x[2], (codes.data_ptr(), scales.data_ptr())
-        width, height = self._groups * BLOCK_K, (m + 3) // 4 * 4
-        scratch = codes.new_empty(height * (width + 4 * self._groups))
+        width, height = self._k_blocks * BLOCK_K, (m + 3) // 4 * 4
+        scratch = codes.new_empty(height * (width + 4 * self._k_blocks))
         x_codes = scratch.data_ptr()
         x_scales = x_codes + m * width
         prefetch = weights[0], step.prefetch_bytes[0], weights[1], step.prefetch_bytes[1]
@@ -160,7 +160,7 @@ class HopperProduct(PlannedProduct[_Step]):
             x_codes[:, self._offset : self._offset + self._k] = x.codes.view(torch.uint8)
         x_scales = x.scales
         if step.boxes and (x_scales.stride(0) != 1 or x_scales.stride(1) % 4 or x_scales.data_ptr() % 16):
-            x_scales = x_scales.new_empty((self._groups, round_up(m, 4)))[:, :m].T.copy_(x_scales)
+            x_scales = x_scales.new_empty((self._k_blocks, round_up(m, 4)))[:, :m].T.copy_(x_scales)
         tokens = (x_codes.data_ptr(), stride, m, x_codes.shape[1], 0, x_scales.data_ptr(), *x_scales.stride())
         aligned = out.clone() if out.data_ptr() % 16 else out
         self._multiply(step, tokens, (codes.data_ptr(), scales.data_ptr()), bias, aligned)
@@ -186,7 +186,7 @@ class HopperProduct(PlannedProduct[_Step]):
             0 if bias is None else bias.data_ptr(),
             out_address,
             n,
-            self._groups,
+            self._k_blocks,
             self._whole,
             *step.schedule,
             self._scale_stride,
@@ -196,24 +196,24 @@ class HopperProduct(PlannedProduct[_Step]):
         step.launch(arguments)
 
     def _plan(self, m: int) -> _Step:
-        form = self._forced or heuristics.form_for(m, self._layer)
-        (kernel,) = driver.load([source_of(form, self._layout, self._signature)], self._index)
-        tile_m, tile_n = form.tile
-        head = round(_PREFETCH_BYTES / (self._n * BLOCK_K))  # groups that the first kernel to start prefetches
+        config = self._forced or heuristics.config_for(m, self._layer)
+        (kernel,) = driver.load([source_of(config, self._layout, self._signature)], self._index)
+        tile_m, tile_n = config.tile
+        head = round(_PREFETCH_BYTES / (self._n * BLOCK_K))  # K blocks that the first kernel to start prefetches
         boxes = None
-        if isinstance(form, Decode):
-            grid, band = (ceil_div(self._n, tile_n) * form.splits, ceil_div(m, tile_m)), 1
+        if isinstance(config, Decode):
+            grid, band = (ceil_div(self._n, tile_n) * config.splits, ceil_div(m, tile_m)), 1
         else:
-            clusters = form.clusters(m, self._n)
-            if form.splits == 1:
-                clusters = min(clusters, kernel.resident_clusters(form.threads, form.shared, form.cluster))
-            grid, band = (clusters * form.cluster, 1), _BAND_TOKENS // tile_m
-            boxes = tile_m, form.box_columns * _has_outbox(self._layout, self._signature)
+            clusters = config.clusters(m, self._n)
+            if config.splits == 1:
+                clusters = min(clusters, kernel.resident_clusters(config.threads, config.shared, config.cluster))
+            grid, band = (clusters * config.cluster, 1), _BAND_TOKENS // tile_m
+            boxes = tile_m, config.box_columns * _stores_by_tma(self._layout, self._signature)
         apart = self._signature.fused or (boxes and not self._takes_codes)
         quantize = self._quantizer.launch_for(m) if apart else None
-        launch = driver.Launch(kernel, grid, form.threads, form.shared, form.cluster)
+        launch = driver.Launch(kernel, grid, config.threads, config.shared, config.cluster)
         # A block of the prefill kernel fills an SM, so it starts too late to prefetch; the quantizer does, if any.
-        schedule = 0 if quantize and boxes else ceil_div(head, form.splits), band
+        schedule = 0 if quantize and boxes else ceil_div(head, config.splits), band
         head = min(head, self._whole) if boxes and m <= 512 else 0  # more tokens keep DRAM busy by themselves
         prefetch = head * self._n * BLOCK_K, 4 * head * self._scale_stride
-        return _Step(form.weight_slice, schedule, launch, quantize, prefetch, boxes)
+        return _Step(config.weight_slice, schedule, launch, quantize, prefetch, boxes)

@@ -1,6 +1,6 @@
-"""Weight scales in the form that the Hopper kernels copy in bulk; csrc/hopper/problem.cuh is the other side of it.
+"""Weight scales in the config that the Hopper kernels copy in bulk; csrc/sm90/problem.cuh is the other side of it.
 
-Each group of K has one run of scales, zero-filled to 16 bytes. A block's scale is repeated for every 16 of its rows.
+Each K block has one run of scales, zero-filled to 16 bytes. A block's scale is repeated for every 16 of its rows.
 Scales of single rows are reordered within each 16: row 8j + 2c + e goes to place 4c + 2j + e.
 A folded MXFP8 weight has scales of blocks, and after them a factor for each row.
 """
@@ -24,7 +24,7 @@ def stride(n: int, block_rows: int) -> int:
 
 
 def spread(scales: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
-    """From [group][block of rows] to [group][stride]."""
+    """From [K block][block of rows] to [K block][stride]."""
     width = stride(n, block_rows)
     if block_rows > 1:
         return scales.repeat_interleave(block_rows // _RUN, dim=1)[:, :width].contiguous()

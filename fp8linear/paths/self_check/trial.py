@@ -85,14 +85,14 @@ class Trial:
         """A call of the layer, on the device."""
         x, bias, weight = x.to(self.device), bias.to(self.device), path.adapt(weight).to(self.device)
         n, k = weight.shape
-        product = path.bind(
+        gemm = path.bind(
             Layout(path.name, weight.scheme, n, k, weight.block), Signature(_BF16, _BF16, _BF16), self.device
         )
         codes, scales = path.pack(weight)
         out = x.new_full((len(x), n), float("nan"))
 
         def call() -> torch.Tensor:
-            product.linear(x, codes, scales, bias, out)
+            gemm.linear(x, codes, scales, bias, out)
             return out
 
         return call
@@ -116,7 +116,7 @@ def _time(call: Callable[[], torch.Tensor]) -> float:
 def exact_problem(scheme: Scheme, block: Block, shape: Shape) -> tuple[torch.Tensor, Quantized, torch.Tensor]:
     """Tokens, a weight and a bias of small integers times short scales, so that no sum rounds in any order.
 
-    FP8 tensor cores keep about 14 bits. So the largest code, which each group of a token needs in order to quantize
+    FP8 tensor cores keep about 14 bits. So the largest code, which each K block of a token needs in order to quantize
     without loss, meets a weight of zero.
     """
     generator = torch.Generator().manual_seed(0)
@@ -126,11 +126,13 @@ def exact_problem(scheme: Scheme, block: Block, shape: Shape) -> tuple[torch.Ten
         return torch.tensor(values, dtype=torch.float32, device="cpu")[places]
 
     m, n, k = shape
-    groups = ceil_div(k, BLOCK_K)
-    anchors = [min(k - 1, group * BLOCK_K + 37 * group % BLOCK_K) for group in range(groups)]
+    k_blocks = ceil_div(k, BLOCK_K)
+    anchors = [min(k - 1, k_block * BLOCK_K + 37 * k_block % BLOCK_K) for k_block in range(k_blocks)]
     x, codes = choose([-3, -2, -1, 1, 2, 3], m, k), choose([-2, -1, 1, 2], n, k)
     x[:, anchors], codes[:, anchors] = scheme.largest_code, 0
-    x *= choose([0.75, 1, 1.5] if scheme == FP8_BLOCK else [0.5, 1, 2], m, groups).repeat_interleave(BLOCK_K, 1)[:, :k]
+    x *= choose([0.75, 1, 1.5] if scheme == FP8_BLOCK else [0.5, 1, 2], m, k_blocks).repeat_interleave(BLOCK_K, 1)[
+        :, :k
+    ]
     scales = choose([125, 126, 127] if scheme == MXFP8 else [0.25, 0.75, 1, 1.25, 1.75], *scale_grid((n, k), block))
     weight = Quantized(codes.to(scheme.code_dtype), scales.to(scheme.scale_dtype), block, rotated=scheme.rotated)
     return x.to(_BF16), weight, choose([-7, -2, 3, 5], n).to(_BF16)

@@ -78,9 +78,7 @@ def _entry(folder, source):
     """A library that holds the kernel as a function of its packed arguments."""
     architecture = int("".join(filter(str.isdigit, source.target))) * 10
     defines = [f"-D{name}={value}" for name, value in (*source.defines, ("__CUDA_ARCH__", architecture))]
-    text = translate(
-        _gxx("-E", "-P", "-xc++", "-include", "cuda.h", f"-I{folder}", *defines, folder / f"{source.name}.cu")
-    )
+    text = translate(_gxx("-E", "-P", "-xc++", "-include", "cuda.h", f"-I{folder}", *defines, folder / source.file))
     text += f"""
         template <class T> T argument_of(void (*)(T));
         using Packed = decltype(argument_of({source.name}));

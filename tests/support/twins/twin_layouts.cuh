@@ -1,7 +1,7 @@
 // Where the twins believe that the hardware finds things. It shares no code with the kernels' encoders, and
 // tests/kernels/cutlass_oracle.cpp holds both against CUTLASS.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 namespace twin {
 

@@ -118,17 +118,17 @@ INLINE void free_tensor_memory(u32 address, u32 columns) {
 INLINE void tensor_fence_before_barrier() {}
 INLINE void tensor_fence_after_barrier() {}
 
-INLINE void tensor_product(u32 d, u64 a, u64 b, u32 instruction, bool add) {
+INLINE void tcgen05_mma(u32 d, u64 a, u64 b, u32 instruction, bool add) {
   twin::queue({false, add, d, 0, 0, {a}, {b}, {instruction, false}});
 }
 
-INLINE void tensor_product(u32 d, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool add) {
+INLINE void tcgen05_mma(u32 d, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool add) {
   twin::queue({false, add, d, a_scales, b_scales, {a}, {b}, {instruction, true}});
 }
 
 INLINE void copy_to_tensor_memory(u32 to, u64 from) { twin::queue({true, false, to, 0, 0, {from}}); }
 
-INLINE void arrive_after_products(Barrier& barrier) {
+INLINE void tcgen05_commit(Barrier& barrier) {
   twin::run_queue();
   if (lane_index() == 0) barrier.arrive();
 }

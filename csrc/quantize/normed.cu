@@ -4,7 +4,7 @@
 // the new residual. Rows are aligned and have no offset.
 //
 // Macros: INPUT (16 bits), CODE, ROTATED; MX, which is false.
-#include "token_codes.cuh"
+#include "quantize/arguments.cuh"
 
 struct Arguments {
   Quantization work;
@@ -24,15 +24,15 @@ extern "C" __global__ __launch_bounds__(1024) void quantize_normed(const __grid_
   __shared__ alignas(4) float squares[32];
   const Quantization& work = arguments.work;
   const Tokens<INPUT>& tokens = work.tokens;
-  const int row = blockIdx.x, group = threadIdx.x / GROUP_LANES;
+  const int row = blockIdx.x, k_block = threadIdx.x / FRAGMENT_LANES;
   if (row == 0 && threadIdx.x * 16 < tokens.columns) prefetch_line(arguments.gains + threadIdx.x * 16);
   work.begin();
 
-  GroupShare<INPUT> token, residual, gains;
-  token.load<true>(tokens, row, group);
-  residual.load<true>(tokens.at(arguments.residual), row, group);
-  gains.load<true>(tokens.at(arguments.gains), 0, group);
-  const GroupShare<f32> sum = token.replaced([&](int i) { return token[i] + residual[i]; });
+  TokenFragment<INPUT> token, residual, gains;
+  token.load<true>(tokens, row, k_block);
+  residual.load<true>(tokens.at(arguments.residual), row, k_block);
+  gains.load<true>(tokens.at(arguments.gains), 0, k_block);
+  const TokenFragment<f32> sum = token.replaced([&](int i) { return token[i] + residual[i]; });
 
   float own = 0.0f;
 #pragma unroll
@@ -42,7 +42,7 @@ extern "C" __global__ __launch_bounds__(1024) void quantize_normed(const __grid_
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     auto pair = [&](int i) { return narrow_pair<INPUT>(sum[8 * half + i], sum[8 * half + i + 1]); };
-    const int first = group * GROUP + sum.column(half);
+    const int first = k_block * BLOCK_K + sum.column(half);
     if (first >= tokens.columns) continue;
     *reinterpret_cast<uint4*>(arguments.sum + row * tokens.stride + first) = {pair(0), pair(2), pair(4), pair(6)};
   }
@@ -50,5 +50,5 @@ extern "C" __global__ __launch_bounds__(1024) void quantize_normed(const __grid_
 
   const float total = warp_sum(lane_index() < blockDim.x / 32 ? squares[lane_index()] : 0.0f);
   const float factor = rsqrtf(__fdividef(total, tokens.columns) + arguments.epsilon);
-  work.finish(sum.replaced([&](int i) { return sum[i] * factor * gains[i]; }), row, group);
+  work.finish(sum.replaced([&](int i) { return sum[i] * factor * gains[i]; }), row, k_block);
 }

@@ -1,6 +1,6 @@
 // Reading eight neighbouring values of a row into registers.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 // Values `first` onward of a row of `width`, into zeroed words; those outside the row stay zero.
 // VECTORS promises that the row's address, `first` and `width` are all multiples of eight values.
@@ -9,7 +9,7 @@ template <bool VECTORS, bool ONCE = false, class T>
 INLINE void load_eight(u32 (&to)[2 * sizeof(T)], const T* row, int first, int width) {
   const T* from = row + first;
   if constexpr (!VECTORS) {
-    using Bits = Choose<sizeof(T) == 2, u16, u32>;
+    using Bits = Conditional<sizeof(T) == 2, u16, u32>;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (u32(first + i) >= u32(width)) continue;

@@ -11,8 +11,8 @@
 //
 // Macros: INPUT; BY_ROWS, BY_COLUMNS; ROUND_UP; SWIZZLED; ALIGNED, if every line can be read and written in vectors;
 // STREAMING, to have L2 give up values and codes first.
-#include "exponent.cuh"
-#include "load_eight.cuh"
+#include "quantize/exponent.cuh"
+#include "quantize/load_eight.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/grid.cuh"
 
@@ -100,9 +100,9 @@ INLINE void store_scales(const Result& result, const u8 (&scales)[TILE][RUNS], i
 }
 
 // A block loads, works and stores in turn, so it takes four of them to keep an SM's loads in flight.
-constexpr int BLOCKS_AN_SM = sizeof(INPUT) == 2 && ALIGNED ? 4 : 2;
+constexpr int BLOCKS_PER_SM = sizeof(INPUT) == 2 && ALIGNED ? 4 : 2;
 
-extern "C" __global__ __launch_bounds__(256, BLOCKS_AN_SM) void quantize_mx(
+extern "C" __global__ __launch_bounds__(256, BLOCKS_PER_SM) void quantize_mx(
     const __grid_constant__ Arguments arguments) {
   __shared__ alignas(4) u8 scales[2][TILE][RUNS];
   __shared__ alignas(16) u8 tile[GATHERED ? TILE * TILE : 16];

@@ -1,6 +1,6 @@
 // MXFP8's scales: one E8M0 byte for each run of 32 values.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 // The byte for a run's largest magnitude. 448 is 1.75 x 2^8.
 template <bool UP>

@@ -1,6 +1,6 @@
 // Asynchronous copies between global and shared memory, and prefetches into L2.
 #pragma once
-#include "ptx/barrier.cuh"
+#include "ptx/mbarrier.cuh"
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -12,10 +12,10 @@ INLINE u64 cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-// With MULTICAST the bytes land, and are counted, at the same addresses in each block whose bit is set in `ranks`.
-template <bool MULTICAST>
-INLINE void load_bytes(void* to, const void* from, u32 bytes, Barrier& barrier, u64 policy, u16 ranks) {
-  if constexpr (MULTICAST) {
+// With TO_CLUSTER the bytes land, and are counted, at the same addresses in each block whose bit is set in `ranks`.
+template <bool TO_CLUSTER>
+INLINE void bulk_load(void* to, const void* from, u32 bytes, Barrier& barrier, u64 policy, u16 ranks) {
+  if constexpr (TO_CLUSTER) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4, %5;"
@@ -30,9 +30,9 @@ INLINE void load_bytes(void* to, const void* from, u32 bytes, Barrier& barrier, 
 }
 
 // What lies outside the tensor arrives as zeros, and is counted like the rest of the box.
-template <bool MULTICAST>
-INLINE void load_box(void* to, const TensorMap& map, int column, int row, Barrier& barrier, u16 ranks) {
-  if constexpr (MULTICAST) {
+template <bool TO_CLUSTER>
+INLINE void tma_load_2d(void* to, const TensorMap& map, int column, int row, Barrier& barrier, u16 ranks) {
+  if constexpr (TO_CLUSTER) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3}], [%4], %5;"
@@ -46,25 +46,25 @@ INLINE void load_box(void* to, const TensorMap& map, int column, int row, Barrie
 }
 
 // What lies outside the tensor is not written.
-INLINE void store_box(const TensorMap& map, int column, int row, u32 from) {
+INLINE void tma_store_2d(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
                ::"l"(&map), "r"(column), "r"(row), "r"(from)
                : "memory");
 }
 
-INLINE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's latest PENDING commits have finished reading shared memory.
 template <int PENDING>
-INLINE void wait_for_stores() {
+INLINE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 // L2 is where all writes meet, so a prefetch can never make a later read stale.
-INLINE void prefetch_bytes(const void* from, u32 bytes) {
+INLINE void bulk_prefetch(const void* from, u32 bytes) {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }

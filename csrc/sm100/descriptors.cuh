@@ -1,6 +1,6 @@
 // How tcgen05's instructions are told about their operands. The tests compare all of this with CUTLASS.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 // Tensor memory is 128 lanes by 512 columns of words.
 constexpr int TENSOR_LANES = 128, TENSOR_COLUMNS = 512;
@@ -13,7 +13,7 @@ constexpr u64 describe_matrix(u32 address, u64 row_bytes, u64 swizzle) {
 }
 
 // Swizzled rows of 128 codes, aligned to 1024 bytes.
-constexpr u64 describe_codes(u32 address) { return describe_matrix(address, GROUP, 2); }
+constexpr u64 describe_codes(u32 address) { return describe_matrix(address, BLOCK_K, 2); }
 
 // The exponents of 128 rows for one group of K: 32 plain rows of four words.
 constexpr u64 describe_exponents(u32 address) { return describe_matrix(address, 16, 0); }
@@ -24,13 +24,13 @@ constexpr u32 exponent_place(u32 row) { return row / 128 * 128 + row % 32 * 4 + 
 // Operand types of zero mean E4M3, and transposition bits of zero mean that K runs along rows.
 constexpr u32 describe_shape(u32 columns) { return columns / 8 << 17 | TENSOR_LANES / 16 << 24; }
 
-constexpr u32 describe_product(u32 columns) {
+constexpr u32 describe_mma(u32 columns) {
   constexpr u32 FP32_SUMS = 1 << 4;
   return describe_shape(columns) | FP32_SUMS;
 }
 
 // Both operands take their scales from this `byte` of each row's word.
-constexpr u32 describe_scaled_product(u32 columns, u32 byte) {
+constexpr u32 describe_scaled_mma(u32 columns, u32 byte) {
   constexpr u32 E8M0_SCALES = 1 << 23;
   return describe_shape(columns) | E8M0_SCALES | byte << 4 | byte << 29;
 }

@@ -7,7 +7,7 @@
 #include "ptx/grid.cuh"
 
 template <int PARTIES, int WARPS, int VALUES>
-struct SplitSum {
+struct SplitKReduction {
   static constexpr int OWNED = ceil_div(WARPS, PARTIES), QUADS = VALUES / 4;
   float4 inbox[OWNED][PARTIES - 1][QUADS][32];
   Barrier arrived[OWNED];
@@ -23,7 +23,7 @@ struct SplitSum {
 #pragma unroll
       for (int q = 0; q < QUADS; ++q) {
         const float* v = values + 4 * q;
-        send(first_rank + owner * rank_step, &inbox[slot][split - (split > owner)][q][lane], {v[0], v[1], v[2], v[3]},
+        store_to_peer(first_rank + owner * rank_step, &inbox[slot][split - (split > owner)][q][lane], {v[0], v[1], v[2], v[3]},
              arrived[slot]);
       }
       return false;
@@ -48,7 +48,7 @@ struct SplitSum {
 };
 
 template <int WARPS, int VALUES>
-struct SplitSum<1, WARPS, VALUES> {
+struct SplitKReduction<1, WARPS, VALUES> {
   INLINE void init() {}
   INLINE bool add(float (&)[VALUES], int, int, int, int) { return true; }
 };

@@ -1,8 +1,8 @@
 // Writes out one warp's 16 rows of a tile, held as wgmma leaves them, with their factors and bias.
 #pragma once
-#include "hopper/problem.cuh"
+#include "sm90/problem.cuh"
 #include "ptx/grid.cuh"
-#include "ptx/matrix.cuh"
+#include "ptx/ldmatrix.cuh"
 
 // Of 16 columns.
 INLINE void finish_columns(const Problem& problem, float* values, int first_column) {
@@ -20,8 +20,8 @@ INLINE void finish_columns(const Problem& problem, float* values, int first_colu
 }
 
 // Shared memory that a warp may borrow: pieces of 16 rows by 128 bytes, `step` bytes apart. At 0 there is none.
-struct Loan {
-  static constexpr int PIECE = 16 * GROUP;
+struct BorrowedStages {
+  static constexpr int PIECE = 16 * BLOCK_K;
   u32 address, step;
 };
 
@@ -29,18 +29,18 @@ struct Loan {
 // tile is multiplied. With a loan that holds all columns, no round waits for the one before.
 // For 16-bit outputs whose rows are aligned to 16 bytes.
 template <int BOX_WIDTH, int ROUND>
-struct Outbox {
+struct Epilogue {
   static constexpr int ROW_BYTES = 2 * BOX_WIDTH, BYTES = 32 * ROUND;
-  static_assert(sizeof(Choose<BOX_WIDTH != 0, OUTPUT, none>) == 2 && ROUND % BOX_WIDTH == 0);
+  static_assert(sizeof(Conditional<BOX_WIDTH != 0, OUTPUT, none>) == 2 && ROUND % BOX_WIDTH == 0);
   u32 own;
 
   template <int COLUMNS>
   INLINE void store(const Problem& problem, const TensorMap& map, float* values, int first_row, int first_column,
-                    Loan loan) const {
+                    BorrowedStages borrowed) const {
     const int lane = lane_index();
     auto box_of = [&](int column) {
       const int byte = column / BOX_WIDTH * 16 * ROW_BYTES;
-      return loan.address ? loan.address + byte / Loan::PIECE * loan.step + byte % Loan::PIECE : own + byte % BYTES;
+      return borrowed.address ? borrowed.address + byte / BorrowedStages::PIECE * borrowed.step + byte % BorrowedStages::PIECE : own + byte % BYTES;
     };
 #pragma unroll
     for (int first = 0; first < COLUMNS; first += ROUND) {
@@ -48,43 +48,43 @@ struct Outbox {
       for (int column = first; column < first + ROUND; column += 16) {
         if (column < COLUMNS) finish_columns(problem, values + column / 2, first_column + column);
       }
-      if (!loan.address) drain();
+      if (!borrowed.address) drain();
 #pragma unroll
       for (int column = first; column < first + ROUND; column += 16) {
         if (column >= COLUMNS) continue;
         const float* v = values + column / 2;
         const u32 place = swizzle<ROW_BYTES>(lane % 16 * ROW_BYTES + lane / 16 * 16 + column % BOX_WIDTH * 2);
-        store_matrices(box_of(column) + place, {narrow_pair<OUTPUT>(v[0], v[1]), narrow_pair<OUTPUT>(v[2], v[3]),
+        stmatrix_x4(box_of(column) + place, {narrow_pair<OUTPUT>(v[0], v[1]), narrow_pair<OUTPUT>(v[2], v[3]),
                                                 narrow_pair<OUTPUT>(v[4], v[5]), narrow_pair<OUTPUT>(v[6], v[7])});
       }
-      publish_shared();
+      fence_proxy_async();
       __syncwarp();
       if (elect_one()) {
 #pragma unroll
         for (int column = first; column < first + ROUND; column += BOX_WIDTH) {
-          if (column < COLUMNS) store_box(map, first_column + column, first_row, box_of(column));
+          if (column < COLUMNS) tma_store_2d(map, first_column + column, first_row, box_of(column));
         }
-        commit_stores();
+        tma_store_commit();
       }
     }
   }
 
   // Waits until the boxes may be written again, or the block may exit.
   INLINE void drain() const {
-    wait_for_stores<0>();
+    tma_store_wait<0>();
     __syncwarp();
   }
 };
 
 // Without boxes, values go straight from registers: any type and any N. PAIRS promises that N is even.
 template <int ROUND>
-struct Outbox<0, ROUND> {
+struct Epilogue<0, ROUND> {
   static constexpr int BYTES = 0;
   u32 own;
 
   template <int COLUMNS>
   INLINE void store(const Problem& problem, const TensorMap&, float* values, int first_row, int first_column,
-                    Loan) const {
+                    BorrowedStages) const {
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; i += 2) {
       if (i % 8 == 0) finish_columns(problem, values + i, first_column + 2 * i);

@@ -5,16 +5,16 @@
 //
 // Macro: ROTATED, if defined and true, rotates each group before it is quantized. Such tokens have no offset.
 #pragma once
-#include "exponent.cuh"
-#include "load_eight.cuh"
+#include "quantize/exponent.cuh"
+#include "quantize/load_eight.cuh"
 #include "ptx/convert.cuh"
 
 #ifndef ROTATED
 #define ROTATED false
 #endif
 
-constexpr int GROUP_LANES = 8;
-constexpr int GROUPS_A_WARP = 32 / GROUP_LANES;
+constexpr int FRAGMENT_LANES = 8;
+constexpr int TOKENS_PER_WARP = 32 / FRAGMENT_LANES;
 
 // A matrix of tokens. Its column c is column c + offset of the grid of groups; the rest of the grid reads as zero.
 template <class T>
@@ -28,20 +28,20 @@ struct Tokens {
 };
 
 template <class T>
-struct GroupShare {
+struct TokenFragment {
   static constexpr int WORDS = 2 * sizeof(T);  // for eight values
   u32 words[2][WORDS];
   int width;  // of the group, if ROTATED
 
-  static INLINE int column(int half) { return half * 64 + lane_index() % GROUP_LANES * 8; }
+  static INLINE int column(int half) { return half * 64 + lane_index() % FRAGMENT_LANES * 8; }
 
   // This lane's value `i` of 16.
   INLINE float operator[](int i) const { return widen_element<T>(words[i / 8], i % 8); }
 
   // The share of the same place whose values are `value(i)`.
   template <class Value>
-  INLINE GroupShare<f32> replaced(Value value) const {
-    GroupShare<f32> result;
+  INLINE TokenFragment<f32> replaced(Value value) const {
+    TokenFragment<f32> result;
     if constexpr (ROTATED) result.width = width;
 #pragma unroll
     for (int i = 0; i < 16; ++i) result.words[i / 8][i % 8] = __float_as_uint(value(i));
@@ -50,13 +50,13 @@ struct GroupShare {
 
   // VECTORS promises that the address, stride, width and offset are all multiples of eight values.
   template <bool VECTORS>
-  INLINE void load(const Tokens<T>& tokens, int row, int group) {
-    if constexpr (ROTATED) width = tokens.columns - group * GROUP;
+  INLINE void load(const Tokens<T>& tokens, int row, int k_block) {
+    if constexpr (ROTATED) width = tokens.columns - k_block * BLOCK_K;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int i = 0; i < WORDS; ++i) words[half][i] = 0;
-      const int first = group * GROUP + column(half) - tokens.offset;
+      const int first = k_block * BLOCK_K + column(half) - tokens.offset;
       if (row < tokens.rows) load_eight<VECTORS>(words[half], tokens.values + row * tokens.stride, first, tokens.columns);
     }
   }
@@ -92,12 +92,12 @@ struct GroupShare {
     float values[16], maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
 #pragma unroll
     for (int i = 0; i < 16; ++i) values[i] = (*this)[i];
-    if constexpr (ROTATED) width >= GROUP ? rotate<true>(values) : rotate<false>(values);
+    if constexpr (ROTATED) width >= BLOCK_K ? rotate<true>(values) : rotate<false>(values);
 #pragma unroll
     for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));
     float maximum = max_or_nan(maxima[0], maxima[1]);
 #pragma unroll
-    for (int step = 1; step < GROUP_LANES; step *= 2) maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
+    for (int step = 1; step < FRAGMENT_LANES; step *= 2) maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
 
     // One correction makes the product with the reciprocal equal the rounded quotient.
     const float estimate = maximum * (1.0f / LARGEST_CODE);

@@ -2,9 +2,9 @@
 //
 // They leave DRAM nearly idle when the tokens are few, so they also pull the start of the product's weights into L2.
 #pragma once
-#include "ptx/copy.cuh"
+#include "ptx/tma.cuh"
 #include "ptx/grid.cuh"
-#include "token_group.cuh"
+#include "quantize/token_fragment.cuh"
 
 struct Span {
   const u8* start;
@@ -14,7 +14,7 @@ struct Span {
   INLINE void prefetch() const {
     constexpr i64 CHUNK = 8192;
     for (i64 at = (i64(lane_index()) * gridDim.x + blockIdx.x) * CHUNK; at < bytes; at += 32 * CHUNK * gridDim.x) {
-      prefetch_bytes(start + at, min(CHUNK, bytes - at));
+      bulk_prefetch(start + at, min(CHUNK, bytes - at));
     }
   }
 };
@@ -24,7 +24,7 @@ struct Quantization {
   u8* codes;      // [rows][groups * 128], zero where the grid overhangs the input
   float* scales;  // [groups][scale_stride]
   Span weights, weight_scales;
-  int groups, scale_stride;
+  int k_blocks, scale_stride;
 
   INLINE void begin() const {
     if (threadIdx.x < 32) weight_scales.prefetch(), weights.prefetch();
@@ -34,13 +34,13 @@ struct Quantization {
   }
 
   template <class T>
-  INLINE void finish(const GroupShare<T>& share, int row, int group) const {
+  INLINE void finish(const TokenFragment<T>& fragment, int row, int k_block) const {
     uint2 made[2];
-    const float scale = MX ? share.quantize_runs(made) : share.template quantize<CODE>(made);
-    if (row >= tokens.rows || group >= groups) return;
-    u8* to = codes + (i64(row) * groups + group) * GROUP;
+    const float scale = MX ? fragment.quantize_runs(made) : fragment.template quantize<CODE>(made);
+    if (row >= tokens.rows || k_block >= k_blocks) return;
+    u8* to = codes + (i64(row) * k_blocks + k_block) * BLOCK_K;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + share.column(half)) = made[half];
-    if (lane_index() % GROUP_LANES == 0) scales[i64(group) * scale_stride + row] = scale;
+    for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + fragment.column(half)) = made[half];
+    if (lane_index() % FRAGMENT_LANES == 0) scales[i64(k_block) * scale_stride + row] = scale;
   }
 };

@@ -8,20 +8,20 @@
 // registers, though, so with BATCH > 1 a group starts before the one before it is added. ptxas serialises wgmmas that
 // are in flight at the end of a loop, so the overlap ends after each BATCH groups.
 #pragma once
-#include "hopper/prefill_tile.cuh"
+#include "sm90/prefill_tile.cuh"
 #include "ptx/wgmma.cuh"
 
 static_assert(BATCH == 1 || PASSES == 1);
 
-struct Multiplier {
-  static constexpr int RUNS = SCALE_ROWS == 1 ? 1 : WIDTH / SCALE_RUN;
-  using Sums = Sum<CODE>[WIDTH / 2];
+struct Mainloop {
+  static constexpr int RUNS = SCALE_ROWS == 1 ? 1 : WGMMA_N / SCALE_RUN;
+  using Sums = Sum<CODE>[WGMMA_N / 2];
   using Scales = float[RUNS][2];  // for this lane's two tokens: their scale, times the weights' if a run shares one
 
   Shared& shared;
-  const int warp, first_sharer;
+  const int warp, first_peer;
   const u32 zero = warp_uniform(hidden_zero());  // or it is loaded afresh between two wgmmas
-  Cursor<STAGES> at;
+  PipelineState<STAGES> pipe;
   int scale_skip;  // scales at the start of a stage that belong to the tile before
   Scales pass_scales[PASSES];
   u32 tokens, weights;
@@ -31,42 +31,42 @@ struct Multiplier {
     for (int i = 0; i < 2 * RUNS; ++i) {
       float& scale = scales[i / 2][i % 2];
       scale = stage.token_scales[warp * 16 + lane_index() / 4 + i % 2 * 8];
-      if (SCALE_ROWS > 1) scale *= stage.weight_scales[scale_skip + (pass * WIDTH + i / 2 * SCALE_RUN) / PACKED_ROWS];
+      if (SCALE_ROWS > 1) scale *= stage.weight_scales[scale_skip + (pass * WGMMA_N + i / 2 * SCALE_RUN) / PACKED_ROWS];
     }
   }
 
   // Readies the stage at the cursor for all but its last pass.
   INLINE void enter_stage() {
-    tokens = describe_tile(shared.tokens[at.stage] + warp / 4 * 64 * GROUP);
-    weights = describe_tile(shared.weights[at.stage]);
+    tokens = describe_tile(shared.tokens[pipe.stage] + warp / 4 * 64 * BLOCK_K);
+    weights = describe_tile(shared.weights[pipe.stage]);
     asm volatile("" : "+r"(tokens), "+r"(weights));  // or the compiler works them out at the top of the loop
 #pragma unroll
-    for (int pass = 0; pass < PASSES - 1; ++pass) read_scales(pass_scales[pass], shared.stages[at.stage], pass);
+    for (int pass = 0; pass < PASSES - 1; ++pass) read_scales(pass_scales[pass], shared.stages[pipe.stage], pass);
   }
 
   // Reads the scales of the stage's last pass, which has started, and moves on to the next stage if there is `more`.
   INLINE void leave_stage(Scales& scales, bool more) {
-    const Stage& stage = shared.stages[at.stage];
-    at.advance();
-    if (more) shared.stages[at.stage].full.wait(at.lap);
+    const Stage& stage = shared.stages[pipe.stage];
+    pipe.advance();
+    if (more) shared.stages[pipe.stage].full.wait(pipe.phase);
     read_scales(scales, stage, PASSES - 1);
     enter_stage();  // unused after the last group, but inside the branch it costs 3%
   }
 
   INLINE void start(Sums& sums, int pass) {
-    pin(sums);
-    wgmma_begin();
+    fence_registers(sums);
+    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < GROUP; k += 32) wgmma(sums, tokens + k / 16, weights + (pass * WIDTH * GROUP + k) / 16, k);
+    for (int k = 0; k < BLOCK_K; k += 32) wgmma(sums, tokens + k / 16, weights + (pass * WGMMA_N * BLOCK_K + k) / 16, k);
     wgmma_commit();
   }
 
   INLINE void free(Stage& stage, Reads reads) {
     __syncwarp();
-    if constexpr (SHARERS == 1) {
+    if constexpr (MULTICAST == 1) {
       if (lane_index() == 0) stage.empty.arrive(reads);
     } else {
-      if (lane_index() < SHARERS) stage.empty.arrive_at(first_sharer + lane_index(), reads);
+      if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);
     }
   }
 
@@ -74,23 +74,23 @@ struct Multiplier {
   template <bool LATER>
   INLINE void finish(Sums& sums, const Scales& scales, int pass, Stage& stage, float* totals) {
     constexpr int AHEAD = 2;  // scales of single rows are read this many 16-column steps before their use
-    const float4* row_scales = reinterpret_cast<float4*>(stage.weight_scales + pass * WIDTH) + lane_index() % 4;
-    float4 own[WIDTH / 16];
+    const float4* row_scales = reinterpret_cast<float4*>(stage.weight_scales + pass * WGMMA_N) + lane_index() % 4;
+    float4 own[WGMMA_N / 16];
 #pragma unroll
     for (int j = 0; SCALE_ROWS == 1 && j < AHEAD; ++j) own[j] = row_scales[4 * j];
     Reads reads{zero};  // earlier passes have used up theirs
 #pragma unroll
     for (int i = 0; i < 2 * RUNS; ++i) reads.add(scales[i / 2][i % 2]);
     wgmma_wait<LATER>();
-    pin(sums);
+    fence_registers(sums);
     if (pass == PASSES - 1 && SCALE_ROWS > 1) free(stage, reads);
 #pragma unroll
-    for (int j = 0; j < WIDTH / 16; ++j) {
-      if (SCALE_ROWS == 1 && j + AHEAD < WIDTH / 16) own[j + AHEAD] = row_scales[4 * (j + AHEAD)];
+    for (int j = 0; j < WGMMA_N / 16; ++j) {
+      if (SCALE_ROWS == 1 && j + AHEAD < WGMMA_N / 16) own[j + AHEAD] = row_scales[4 * (j + AHEAD)];
       if (SCALE_ROWS == 1) reads.add(own[j].x);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float sum = float(sums[8 * j + i]), scale = scales[16 * j * RUNS / WIDTH][i / 2 % 2];
+        const float sum = float(sums[8 * j + i]), scale = scales[16 * j * RUNS / WGMMA_N][i / 2 % 2];
         float& total = totals[8 * j + i];
         if constexpr (SCALE_ROWS == 1) {
           total = fmaf(sum * scale, i < 4 ? (i % 2 ? own[j].y : own[j].x) : (i % 2 ? own[j].w : own[j].z), total);
@@ -102,14 +102,14 @@ struct Multiplier {
     if (pass == PASSES - 1 && SCALE_ROWS == 1) free(stage, reads);
   }
 
-  INLINE void add_group(float* totals, bool more) {
-    Stage& stage = shared.stages[at.stage];
+  INLINE void add_k_block(float* totals, bool more) {
+    Stage& stage = shared.stages[pipe.stage];
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
       Sums sums;
       start(sums, pass);
       if (pass == PASSES - 1) leave_stage(pass_scales[pass], more);
-      finish<false>(sums, pass_scales[pass], pass, stage, totals + pass * WIDTH / 2);
+      finish<false>(sums, pass_scales[pass], pass, stage, totals + pass * WGMMA_N / 2);
     }
   }
 
@@ -118,7 +118,7 @@ struct Multiplier {
     start(sums[0], 0);
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {
-      Stage& stage = shared.stages[at.stage];
+      Stage& stage = shared.stages[pipe.stage];
       Scales scales;
       leave_stage(scales, more || i + 1 < BATCH);
       if (i + 1 < BATCH) {
@@ -130,13 +130,13 @@ struct Multiplier {
     }
   }
 
-  INLINE void multiply(float (&totals)[VALUES], int first_row, int groups) {
+  INLINE void multiply(float (&totals)[VALUES], int first_row, int k_blocks) {
     scale_skip = SCALES_ALIGNED ? 0 : first_row / PACKED_ROWS % 4;
-    shared.stages[at.stage].full.wait(at.lap);
+    shared.stages[pipe.stage].full.wait(pipe.phase);
     enter_stage();
 #pragma unroll 1
-    for (; BATCH > 1 && groups >= BATCH; groups -= BATCH) add_batch(totals, groups > BATCH);
+    for (; BATCH > 1 && k_blocks >= BATCH; k_blocks -= BATCH) add_batch(totals, k_blocks > BATCH);
 #pragma unroll 1
-    for (; groups > 0; --groups) add_group(totals, groups > 1);
+    for (; k_blocks > 0; --k_blocks) add_k_block(totals, k_blocks > 1);
   }
 };

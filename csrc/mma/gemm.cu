@@ -2,10 +2,10 @@
 //
 // The instruction's rows come in 16s and its columns in 8s, so the weights take the rows and the tokens the columns:
 //
-//                         TOKEN_WARPS x TOKEN_TILES x 8 tokens
+//                         WARPS_M x MMAS_M x 8 tokens
 //                         +--------+--------+                    A block has one tile, and SPLITS crews of warps laid
-//     ROW_WARPS x         | warp 0 | warp 2 |                    out like this. Crew s takes groups s, s + SPLITS, ...
-//     ROW_TILES x 16      +--------+--------+                    of K. Many tokens get one large crew. Few get many
+//     WARPS_N x         | warp 0 | warp 2 |                    out like this. Crew s takes groups s, s + SPLITS, ...
+//     MMAS_N x 16      +--------+--------+                    of K. Many tokens get one large crew. Few get many
 //     weight rows         | warp 1 | warp 3 |                    crews, as small as a warp, on a tile so narrow that
 //                         +--------+--------+                    every SM has weights to stream.
 //
@@ -23,61 +23,61 @@
 //   types     INPUT, CODE, OUTPUT, BIAS; ACCUMULATE
 //   operands  WIDENED: the codes become 16-bit values in registers and the tokens are used as they come
 //             SCALED_INPUT: the tokens come with scales, each for TOKEN_SCALE_ROWS of them
-//             ROTATED, ALIGNED: see token_group.cuh; ALIGNED_OUT: see problem.cuh
+//             ROTATED, ALIGNED: see quantize/token_fragment.cuh; ALIGNED_OUT: see problem.cuh
 //             SCALE_ROWS: the weight rows that share a scale; MX: the scales are E8M0, one for each 32 columns,
 //             and so are the tokens' unless WIDENED
 //             BLOCK_SCALED: the chip has the FP8 instruction that applies such scales
-//   form      those above; BLOCKS_AN_SM; SHARED_BYTES
-#include "mma/fill.cuh"
-#include "mma/finish.cuh"
-#include "mma/multiply.cuh"
+//   form      those above; BLOCKS_PER_SM; SHARED_BYTES
+#include "mma/loads.cuh"
+#include "mma/epilogue.cuh"
+#include "mma/mainloop.cuh"
 
 constexpr int LEAD = EAGER ? STAGES : STAGES - 1;  // turns from the start of a copy to its use
 // After a product the warps are out of step and their copies do not queue, but two stages cannot wait that long.
 constexpr bool REFILL_FIRST = !EAGER && STAGES == 2;
-constexpr bool IN_STEP = CREW_WARPS > 1 && SPLITS > 1;
+constexpr bool IN_STEP = SLICE_WARPS > 1 && SPLITS > 1;
 static_assert(LEAD >= 1);
 
-INLINE void meet_crew() {
-  if constexpr (CREW_WARPS == 1) {
+INLINE void sync_slice() {
+  if constexpr (SLICE_WARPS == 1) {
     __syncwarp();
   } else {
     __syncthreads();
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_AN_SM) void mma_product(
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void mma_gemm(
     const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Work work(problem);
   if (work.first_token >= problem.tokens.rows) return;  // the last band may overhang
-  Ring& ring = shared.rings[work.split];
+  Stages& stages = shared.slices[work.split];
 
   RawTokens raw;
   if constexpr (FUSED) raw.load(problem, work, work.split);
-  Feed feed(problem, work, ring);
+  Loader loader(problem, work, stages);
 #pragma unroll 1
-  for (int stage = 0; stage < LEAD; ++stage) feed.start(stage), feed.commit();
+  for (int stage = 0; stage < LEAD; ++stage) loader.start(stage), loader.commit();
 
-  Multiplier multiplier(problem, work);
+  Mainloop mainloop(problem, work);
   int stage = 0;
 #pragma unroll 1
-  while (feed.group - (IN_STEP ? work.split : 0) < problem.groups + LEAD * SPLITS) {
+  while (loader.k_block - (IN_STEP ? work.split : 0) < problem.k_blocks + LEAD * SPLITS) {
     if constexpr (FUSED) {
-      raw.quantize_into(problem, work, ring);
-      raw.load(problem, work, feed.group - (LEAD - 1) * SPLITS);
+      raw.quantize_into(problem, work, stages);
+      raw.load(problem, work, loader.k_block - (LEAD - 1) * SPLITS);
     }
-    wait_for_copies<LEAD - 1>();
-    meet_crew();
+    cp_async_wait<LEAD - 1>();
+    sync_slice();
 
     const int free_stage = EAGER ? stage : (stage ? stage : STAGES) - 1;
-    if constexpr (REFILL_FIRST) feed.start(free_stage);
-    if (!IN_STEP || feed.group < problem.groups + LEAD * SPLITS) multiplier.add_group(ring, stage, FUSED ? 0 : stage);
-    if constexpr (EAGER) meet_crew();
-    if constexpr (!REFILL_FIRST) feed.start(free_stage);
-    feed.commit();
+    if constexpr (REFILL_FIRST) loader.start(free_stage);
+    if (!IN_STEP || loader.k_block < problem.k_blocks + LEAD * SPLITS) mainloop.add_k_block(stages, stage, FUSED ? 0 : stage);
+    if constexpr (EAGER) sync_slice();
+    if constexpr (!REFILL_FIRST) loader.start(free_stage);
+    loader.commit();
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
-  finish(problem, work, shared, multiplier.totals);
+  epilogue(problem, work, shared, mainloop.totals);
 }

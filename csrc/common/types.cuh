@@ -20,12 +20,12 @@ template <class A> constexpr bool same<A, A> = true;
 
 template <bool FIRST, class A, class B> struct Choice { using Type = A; };
 template <class A, class B> struct Choice<false, A, B> { using Type = B; };
-template <bool FIRST, class A, class B> using Choose = typename Choice<FIRST, A, B>::Type;
+template <bool FIRST, class A, class B> using Conditional = typename Choice<FIRST, A, B>::Type;
 
-constexpr int GROUP = 128;  // elements along K that share a scale; also the bytes in a row of a tile
+constexpr int BLOCK_K = 128;  // elements along K that share a scale; also the bytes in a row of a tile
 
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
-constexpr int least(int a, int b) { return a < b ? a : b; }
+constexpr int min_of(int a, int b) { return a < b ? a : b; }
 constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
 
 #define INLINE __device__ __forceinline__
@@ -43,7 +43,7 @@ INLINE u32 hidden_zero() { return gridDim.z - 1; }
 INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // Where byte `offset` of a tile with rows of ROW_BYTES lies once its 16-byte chunks are swizzled across the banks.
-template <int ROW_BYTES = GROUP>
+template <int ROW_BYTES = BLOCK_K>
 INLINE u32 swizzle(u32 offset) {
   return offset ^ ((offset >> 3) & (ROW_BYTES - 16));
 }

@@ -1,6 +1,6 @@
 // Barriers in shared memory. A barrier completes a phase once its arrivals, and any bytes it expects, are all in.
 #pragma once
-#include "types.cuh"
+#include "common/types.cuh"
 
 // Values read from shared memory that the copy engine may overwrite once a barrier is told so.
 //
@@ -57,10 +57,10 @@ struct Barrier {
 };
 
 // Makes initialised barriers visible to the copy engine and to the rest of the cluster.
-INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Orders this thread's ordinary writes to shared memory before reads by the tensor cores or the copy engine.
-INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int THREADS>
 INLINE void named_wait(int name) {

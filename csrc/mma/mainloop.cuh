@@ -7,28 +7,28 @@
 // of the output and can store them as one vector.
 #pragma once
 #include "mma/tile.cuh"
-#include "ptx/matrix.cuh"
+#include "ptx/ldmatrix.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/mma_scaled.cuh"
 #include "ptx/widen.cuh"
 
-using Operand = Choose<same<Token, f32>, bf16, Token>;
-using Accumulator = Choose<same<Operand, s8>, int, float>;
+using Operand = Conditional<same<Token, f32>, bf16, Token>;
+using Accumulator = Conditional<same<Operand, s8>, int, float>;
 constexpr int TERMS = same<Token, f32> ? 3 : 1;   // operands that add up to a token
-constexpr int SPAN = MX && WIDENED ? 32 : GROUP;  // the columns of weights that a warp holds at once
+constexpr int SPAN = MX && WIDENED ? 32 : BLOCK_K;  // the columns of weights that a warp holds at once
 constexpr int DEPTH = 32 / sizeof(Operand), STEPS = SPAN / DEPTH;
-constexpr int BATCH = gcd(TOKEN_TILES, ceil_div(4, ROW_TILES));  // token tiles a round: four sums hide the latency
-constexpr int ROUNDS = TOKEN_TILES / BATCH;
+constexpr int BATCH = gcd(MMAS_M, ceil_div(4, MMAS_N));  // token tiles a round: four sums hide the latency
+constexpr int ROUNDS = MMAS_M / BATCH;
 static_assert(!BLOCK_SCALED || same<Operand, e4m3>);
 
 // With 128 totals, or 64 and short spans, ptxas starts so many rounds at once that it spills. It cannot move work out
 // of a loop, so every FENCE rounds one is the body of a loop that runs once. A round then loads the next one's tokens.
-constexpr int FENCE = MX && RUN * TOKEN_TILES >= 32 ? ROUNDS : RUN * TOKEN_TILES < 64 ? 0 : SCALE_RUN == 1 ? 1 : 2;
+constexpr int FENCE = MX && RUN * MMAS_M >= 32 ? ROUNDS : RUN * MMAS_M < 64 ? 0 : SCALE_RUN == 1 ? 1 : 2;
 
 // Aligned to 16 bytes, or to all of `to` if that is less.
 template <int COUNT, class T>
 INLINE void read(T (&to)[COUNT], const void* stage, u32 place) {
-  struct alignas(4 * least(COUNT, 4)) Vector { T values[COUNT]; };
+  struct alignas(4 * min_of(COUNT, 4)) Vector { T values[COUNT]; };
   const Vector vector = *reinterpret_cast<const Vector*>(static_cast<const u8*>(stage) + place);
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) to[i] = vector.values[i];
@@ -44,8 +44,8 @@ INLINE void multiply(Sum (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   }
 }
 
-struct Multiplier {
-  using Weights = u32[STEPS][ROW_TILES][4];
+struct Mainloop {
+  using Weights = u32[STEPS][MMAS_N][4];
   using TokenPair = u32[2][TERMS][2];  // two steps of one tile
 
   Totals totals = {};
@@ -53,7 +53,7 @@ struct Multiplier {
   u32 weights_at, tokens_at, weight_scales_at, token_scales_at;  // where in a stage this lane starts to read
   int never_negative;                                            // which the compiler does not know
 
-  INLINE Multiplier(const Problem& problem, const Work& work) : never_negative(problem.tail_bytes) {
+  INLINE Mainloop(const Problem& problem, const Work& work) : never_negative(problem.tail_bytes) {
     const int lane = lane_index();
     empty_sums(empty);
     weights_at = kept(weight_place(work.warp_row + lane % 8 * RUN + lane / 8 % 2, lane / 16 * 16));
@@ -63,26 +63,26 @@ struct Multiplier {
     token_scales_at = kept((work.warp_token + (MX && BLOCK_SCALED ? lane / 4 : lane % 4 * 2)) / TOKEN_RUN * 4);
   }
 
-  INLINE void add_group(const Ring& ring, int stage, int token_stage) {
+  INLINE void add_k_block(const Stages& stages, int stage, int token_stage) {
     u32 stored[ceil_div(RUN, SCALE_RUN)];
-    read(stored, ring.weight_scales[stage], weight_scales_at);
+    read(stored, stages.weight_scales[stage], weight_scales_at);
     if constexpr (MX_TOKENS) {
-      add_runs(stored, ring.weights[stage], ring.tokens[token_stage], ring.token_scales[token_stage]);
+      add_runs(stored, stages.weights[stage], stages.tokens[token_stage], stages.token_scales[token_stage]);
       return;
     }
     float common[1] = {1.0f};  // the scale of all the warp's tokens, if they share one
-    if constexpr (TOKEN_SCALE_ROWS > 1) read(common, ring.token_scales[token_stage], token_scales_at);
+    if constexpr (TOKEN_SCALE_ROWS > 1) read(common, stages.token_scales[token_stage], token_scales_at);
 #pragma unroll
-    for (int span = 0; span < GROUP / SPAN; ++span) {
+    for (int span = 0; span < BLOCK_K / SPAN; ++span) {
       Weights a;
-      load_weights(a, ring.weights[stage], span * SPAN);
+      load_weights(a, stages.weights[stage], span * SPAN);
       float scales[RUN];
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {
         scales[i] = MX ? widen_exponent(stored[i / SCALE_RUN], span) : __uint_as_float(stored[i / SCALE_RUN]);
         if constexpr (TOKEN_SCALE_ROWS > 1) scales[i] *= common[0];
       }
-      add_span(a, scales, ring.tokens[token_stage], ring.token_scales[token_stage], span * SPAN);
+      add_span(a, scales, stages.tokens[token_stage], stages.token_scales[token_stage], span * SPAN);
     }
   }
 
@@ -91,7 +91,7 @@ struct Multiplier {
     Weights a;
     load_weights(a, weights, 0);
 #pragma unroll
-    for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+    for (int tile = 0; tile < MMAS_M; ++tile) {
       TokenPair b[2];
       u32 token_words[BLOCK_SCALED ? 1 : 2];
       load_tokens(b[0], tokens, tile, 0);
@@ -107,7 +107,7 @@ struct Multiplier {
   template <int STEP>
   INLINE void add_run(int tile, const Weights& a, const u32 (&b)[2], const u32* weight_words, const u32* token_words) {
 #pragma unroll
-    for (int r = 0; r < ROW_TILES; ++r) {
+    for (int r = 0; r < MMAS_N; ++r) {
       auto total = [&](int i) -> float& { return totals[2 * tile + i % 2][2 * r + i / 2]; };
       if constexpr (BLOCK_SCALED) {
         float sums[4] = {total(0), total(1), total(2), total(3)};
@@ -153,17 +153,17 @@ struct Multiplier {
     for (int round = 0; round < ROUNDS; ++round) {
       const bool ahead = FENCE && round + 1 < ROUNDS;
       do {
-        Accumulator sums[BATCH][ROW_TILES][4];
+        Accumulator sums[BATCH][MMAS_N][4];
 #pragma unroll
-        for (int i = 0; i < BATCH * ROW_TILES * 4; ++i) {
-          sums[i / 4 / ROW_TILES][i / 4 % ROW_TILES][i % 4] = empty[i % 4];
+        for (int i = 0; i < BATCH * MMAS_N * 4; ++i) {
+          sums[i / 4 / MMAS_N][i / 4 % MMAS_N][i % 4] = empty[i % 4];
         }
 #pragma unroll
         for (int pair = 0; pair < STEPS / 2; ++pair) {
           if constexpr (!FENCE) load(round, pair);
 #pragma unroll
-          for (int i = 0; i < 2 * TERMS * BATCH * ROW_TILES; ++i) {
-            const int r = i % ROW_TILES, j = i / ROW_TILES % BATCH, part = i / ROW_TILES / BATCH;
+          for (int i = 0; i < 2 * TERMS * BATCH * MMAS_N; ++i) {
+            const int r = i % MMAS_N, j = i / MMAS_N % BATCH, part = i / MMAS_N / BATCH;
             multiply(sums[j][r], a[2 * pair + part / TERMS][r], b[pair][j][part / TERMS][part % TERMS]);
           }
           if (ahead) load(round + 1, pair);
@@ -176,7 +176,7 @@ struct Multiplier {
     }
   }
 
-  INLINE void promote(int tile, const Accumulator (&sums)[ROW_TILES][4], const float (&weight_scales)[RUN],
+  INLINE void promote(int tile, const Accumulator (&sums)[MMAS_N][4], const float (&weight_scales)[RUN],
                       const float (&token_scales)[2]) {
 #pragma unroll
     for (int i = 0; i < 2 * RUN; ++i) {
@@ -198,9 +198,9 @@ struct Multiplier {
 #pragma unroll
     for (int k = 0; k < SPAN; k += 32) {
 #pragma unroll
-      for (int r = 0; r < ROW_TILES; ++r) {
+      for (int r = 0; r < MMAS_N; ++r) {
         u32 codes[4];
-        load_matrices(codes, ((shared_address(stage) + weights_at) ^ (first_column + k)) + 2 * r * GROUP);
+        ldmatrix_x4(codes, ((shared_address(stage) + weights_at) ^ (first_column + k)) + 2 * r * BLOCK_K);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           if constexpr (WIDENED) {
@@ -218,7 +218,7 @@ struct Multiplier {
     const int tile_start = tile * 8 * TOKEN_BYTES;
     if constexpr (!WIDENED) {
       u32 codes[4];
-      load_matrices(codes, ((shared_address(stage) + tokens_at) ^ first_column) + tile_start);
+      ldmatrix_x4(codes, ((shared_address(stage) + tokens_at) ^ first_column) + tile_start);
 #pragma unroll
       for (int i = 0; i < 4; ++i) b[i / 2][0][i % 2] = codes[i];
     } else {
