@@ -4,9 +4,8 @@ import hashlib
 import json
 import math
 import shlex
-import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -20,7 +19,8 @@ from .devices import choose_device
 from .plan import Plan, Step, make_plan, output_specs
 from .reader import Checkpoint, layer_name, open_checkpoint
 from .shards import ShardWriter, total_size
-from .staging import OLD_MODEL, Staging, staged
+from .side_files import find_side_files
+from .staging import Staging, staged
 from .transcode import Transcoder
 
 DEQUANTIZE = "bf16"
@@ -48,10 +48,13 @@ class Conversion:
     converted_tensors: int
     errors: dict[str, float]  # each quantized layer's ‖new − source‖ / ‖source‖, the worst first
     left: list[Left]  # the largest first
-    skipped_files: list[str]  # other copies of the weights
+    skipped_files: list[str]  # other copies of the weights, training state, and links that lead nowhere or in a circle
     resumed_shards: int
     warnings: list[str]
     serve_command: str | None  # None if vLLM cannot load the result
+    removed_files: list[str] = field(default_factory=list)  # the earlier model's in `dest`
+    renamed_files: dict[str, str] = field(default_factory=dict)  # the user's that were in the way, with their new names
+    already_done: bool = False  # an earlier run wrote this very result, so `errors` is empty
 
 
 def convert(
@@ -85,19 +88,37 @@ def convert(
         if progress is not None:
             progress(done, total)
 
-    with staged(dest, force=force, sources=[checkpoint.folder, *checkpoint.shards]) as staging:
-        try:
-            errors, resumed = _write_shards(plan, Transcoder(target, search, place, advance), staging)
-        except torch.OutOfMemoryError:
-            raise Error(f"{place} is out of memory; free some, or convert with --device cpu") from None
-        skipped = _write_other_files(checkpoint, plan, target, staging.new)
-        staging.publish(OLD_MODEL)
-    summary = _summarize(checkpoint, plan, errors, staging.dest, scheme, place)
-    return replace(summary, skipped_files=skipped, resumed_shards=resumed)
-
-
-def _write_shards(plan: Plan, transcoder: Transcoder, staging: Staging) -> tuple[_Errors, int]:
+    transcoder = Transcoder(target, search, place, advance)
     fingerprints = {shard: _fingerprint(steps, transcoder) for shard, steps in plan.shards.items()}
+    rewritten = [shard.relative_to(checkpoint.folder).as_posix() for shard in checkpoint.shards]
+    side = find_side_files(checkpoint.folder, [files.CONFIG, files.INDEX, files.MODELOPT_CONFIG, *rewritten], dest)
+    job = hashlib.sha256(repr((fingerprints, checkpoint.config, side.copied)).encode()).hexdigest()
+    errors: _Errors = {}
+    resumed = 0
+    with staged(dest, force=force, sources=[checkpoint.folder, *checkpoint.shards], job=job) as staging:
+        if not staging.done:
+            try:
+                errors, resumed = _write_shards(plan, fingerprints, transcoder, staging)
+            except torch.OutOfMemoryError:
+                raise Error(f"{place} is out of memory; free some, or convert with --device cpu") from None
+            _write_config_and_index(checkpoint, plan, target, staging.new)
+            side.copy_to(staging.new)
+            staging.publish()
+    summary = _summarize(checkpoint, plan, errors, staging.dest, scheme, place)
+    return replace(
+        summary,
+        skipped_files=side.left,
+        resumed_shards=resumed,
+        warnings=summary.warnings + staging.changes.warnings,
+        removed_files=staging.changes.removed,
+        renamed_files=staging.changes.renamed,
+        already_done=staging.done,
+    )
+
+
+def _write_shards(
+    plan: Plan, fingerprints: dict[str, str], transcoder: Transcoder, staging: Staging
+) -> tuple[_Errors, int]:
     receipts = {shard: _read_receipt(staging, shard, fingerprints[shard]) for shard in plan.shards}
     finished = {shard: errors for shard, errors in receipts.items() if errors is not None}
     staging.keep_only(finished)
@@ -135,8 +156,7 @@ def _read_receipt(staging: Staging, shard: str, fingerprint: str) -> _Errors | N
         return None
 
 
-def _write_other_files(checkpoint: Checkpoint, plan: Plan, scheme: Scheme | None, folder: Path) -> list[str]:
-    """Write the config and the index, copy the side files, and return the names of the files left behind."""
+def _write_config_and_index(checkpoint: Checkpoint, plan: Plan, scheme: Scheme | None, folder: Path) -> None:
     config = formats.without_quantization(checkpoint.config)
     if scheme is not None:
         config["quantization_config"] = formats.quantization_config(scheme, plan.specs)
@@ -145,22 +165,6 @@ def _write_other_files(checkpoint: Checkpoint, plan: Plan, scheme: Scheme | None
         places = {name: shard for shard, steps in plan.shards.items() for name in output_specs(steps)}
         index = {"metadata": {"total_size": total_size(plan.specs.values())}, "weight_map": places}
         (folder / files.INDEX).write_bytes(files.json_bytes(index))
-
-    replaced = {files.CONFIG, files.INDEX, files.MODELOPT_CONFIG}
-    replaced |= {shard.relative_to(checkpoint.folder).as_posix() for shard in checkpoint.shards}
-    skipped = []
-    for name in files.list_files(checkpoint.folder):
-        if name in replaced:
-            continue
-        if files.is_other_format(name) or Path("/", name).match("/model*.safetensors"):
-            skipped.append(name)
-            continue
-        with files.file_errors(checkpoint.folder / name):
-            original = (checkpoint.folder / name).open("rb")
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with original, (folder / name).open("wb") as copy:
-            shutil.copyfileobj(original, copy)
-    return skipped
 
 
 def _summarize(

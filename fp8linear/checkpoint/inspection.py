@@ -8,7 +8,7 @@ from pathlib import Path
 from ..paths import select_path
 from . import files, roles
 from .reader import Checkpoint, survey
-from .shards import DTYPE_NAMES, StoredTensor, parse_header, total_size
+from .shards import DTYPE_NAMES, StoredTensor, parse_header, read_header, total_size
 
 _GENERATIONS = {
     "Ampere": (8, 0),
@@ -82,6 +82,8 @@ def _survey_hub(model: str) -> Checkpoint:
     folder = files.locate(model, weights=False)
 
     def fetch_header(path: Path) -> dict[str, StoredTensor]:
+        if path.exists():  # in the Hub's cache, which also serves offline
+            return read_header(path)
         shard = path.relative_to(folder).as_posix()
         with files.hub_errors(f"{model}/{shard}"):
             found = parse_safetensors_file_metadata(model, shard).tensors

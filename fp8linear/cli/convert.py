@@ -45,13 +45,17 @@ def _summary(result: Conversion) -> list[tuple[str, str]]:
     left = (f"{size(g.bytes)}, {g.reason}: {_some(g.names)}" for g in result.left)
     worst = (f"{error:.2%} {name}" for name, error in list(result.errors.items())[:5])
     return [
-        ("Wrote", f"{result.dest} as {result.scheme}, on {result.device}"),
+        ("Done", f"{result.dest} already holds this conversion to {result.scheme}")
+        if result.already_done
+        else ("Wrote", f"{result.dest} as {result.scheme}, on {result.device}"),
         *([("Resumed", f"{result.resumed_shards} finished shards")] if result.resumed_shards else []),
         ("Size", f"{size(result.source_bytes)} before, {size(result.dest_bytes)} after"),
         ("Converted", f"{result.converted_tensors} tensors, {share:.1%} of the source's bytes"),
         *listed("Unquantized", left),
         *listed("Largest errors", worst),
-        *([("Not copied", _some(result.skipped_files))] if result.skipped_files else []),
+        *listed("Not copied", result.skipped_files),
+        *listed("Removed", result.removed_files),
+        *listed("Renamed", (f"{name} to {kept}" for name, kept in result.renamed_files.items())),
         ("Serve", result.serve_command)
         if result.serve_command
         else ("Load", f"fp8linear.load_model({str(result.dest)!r})"),

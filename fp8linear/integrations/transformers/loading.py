@@ -14,7 +14,7 @@ from ...checkpoint import files
 from ...checkpoint.devices import choose_device
 from ...checkpoint.formats import without_quantization
 from ...checkpoint.reader import Checkpoint, open_checkpoint
-from ...checkpoint.staging import OLD_WEIGHTS, staged
+from ...checkpoint.staging import saving
 from ...errors import Error
 from ...nn.linear import QuantLinear
 from ...nn.replace import find_layers, replaceable_weights
@@ -79,16 +79,11 @@ def save(model: torch.nn.Module, folder: files.Source) -> None:
     if not any(isinstance(module, QuantLinear) for module in model.modules()):
         raise Error("the model has no quantized layer; call quantize_model first, or use save_pretrained")
     make_saveable(model)
-    with staged(folder, force=True) as staging:
-        staging.keep_only(())
+    with saving(folder) as new:
         try:
-            model.save_pretrained(staging.new)
+            model.save_pretrained(new)
         except SafetensorError as error:
             raise OSError(files.first_line(error)) from None
-        ordinary = (staging.new / files.CONFIG).stat().st_mode  # safetensors can leave its files private
-        for shard in staging.new.glob("*.safetensors"):
-            shard.chmod(ordinary)
-        staging.publish(OLD_WEIGHTS)
 
 
 def read_config(folder: Path) -> Any:
