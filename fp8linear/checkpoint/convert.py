@@ -17,7 +17,8 @@ from ..version import __version__
 from . import files, formats
 from .devices import choose_device
 from .plan import Plan, Step, make_plan, output_specs
-from .reader import Checkpoint, layer_name, open_checkpoint
+from .reader import Checkpoint, open_checkpoint
+from .roles import layer_name
 from .shards import ShardWriter, total_size
 from .side_files import find_side_files
 from .staging import Staging, staged

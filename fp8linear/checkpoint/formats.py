@@ -1,72 +1,147 @@
-"""The dialect that we write for each scheme: the one that the most engines read without us."""
+"""The dialect that we write for a model's schemes: the one that the most engines read without us."""
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from .. import policy
-from ..quant.schemes import FP8_BLOCK, MXFP8, Block, Scheme
-from . import roles
-from .dialects import ROTATED_METHOD, ROTATED_VERSION
-from .reader import layer_name
+from ..quant.schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, MXFP8, Block, Scheme
+from . import families, roles
+from .dialects import MIXED_METHOD, MIXED_VERSION, ROTATED_METHOD, ROTATED_VERSION
 from .shards import Spec
 
-_CONFIG_KEYS = ("quantization_config", "compression_config")
+COMPRESSED_TENSORS = "compressed-tensors"
+
+_CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _TIED_HEADS = {"cls.predictions.bias": "cls.predictions.decoder", "model.encoder.conv1.weight": "proj_out"}
+_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
+Stored = tuple[Scheme, Block]
+
+
+class Format:
+    """How to store a model, given each 8-bit weight's scheme and block by its tensor's name, and the model's config."""
+
+    def __init__(self, weights: Mapping[str, Stored], config: families.Config | None = None) -> None:
+        self._weights = weights
+        groups = defaultdict(list)
+        for name, stored in sorted(weights.items()):
+            groups[stored].append(name)
+        self._groups = dict(sorted(groups.items(), key=lambda item: len(item[1])))  # the largest last
+        self._scheme, self._block = [*self._groups][-1]
+        # vLLM's loader for these knows one name for the scales of fused experts, that of compressed-tensors.
+        self._hybrid_granite = families.is_family(config or {}, "granitemoehybrid") and any(
+            map(roles.expert_block, weights)
+        )
+        self._granite = families.is_family(config or {}, "granitemoe", "granitemoeshared")
+        self.method = self._choose_method()
+
+    def _choose_method(self) -> str:
+        several = len(self._groups) > 1
+        if any(scheme.rotated for scheme, _ in self._groups):
+            return MIXED_METHOD if several else ROTATED_METHOD
+        if several or self._scheme == MXFP8 or self._hybrid_granite:
+            return COMPRESSED_TENSORS
+        return "blockwise_int8" if self._scheme == INT8_BLOCK else "fp8"
+
+    def scales_of(self, weight: str) -> str:
+        """The name of the tensor that holds the scales of `weight`."""
+        suffix = "weight_scale" if self.method == COMPRESSED_TENSORS else self._weights[weight][0].scale_name
+        # vLLM renames Granite's fused experts and not their scales, which must therefore have the new name already.
+        return roles.companion_name(roles.owner_names(weight)[-1] if self._granite else weight, suffix)
+
+    def config(self, specs: Mapping[str, Spec]) -> dict[str, Any]:
+        """The `quantization_config` of a checkpoint that holds the tensors `specs`."""
+        ignore = unquantized_layers(specs)
+        if self.method == ROTATED_METHOD:
+            return {"quant_method": self.method, "version": ROTATED_VERSION, "ignored_layers": ignore}
+        if self.method == MIXED_METHOD:
+            groups = [
+                {"scheme": scheme.name, "block": list(block)} | ({"layers": names} if names else {})
+                for (scheme, block), names in self._targets().items()
+            ]
+            ignore = _with_first_experts(ignore)
+            return {"quant_method": self.method, "version": MIXED_VERSION, "groups": groups, "ignored_layers": ignore}
+        if self.method == COMPRESSED_TENSORS:
+            return self._compressed_tensors(ignore)
+        return {
+            "quant_method": self.method,
+            **({"fmt": "e4m3"} if self._scheme == FP8_BLOCK else {}),
+            "activation_scheme": "dynamic",
+            "weight_block_size": list(self._block),
+            "ignored_layers": ignore,  # vLLM looks here first, and transformers at the next
+            "modules_to_not_convert": ignore,
+        }
+
+    def _targets(self) -> dict[Stored, list[str]]:
+        """Each group's layers. The largest group lists none, and takes every layer that is not named elsewhere."""
+        targets = {}
+        for stored, weights in self._groups.items():
+            names = {*map(roles.layer_name, weights), *filter(None, map(roles.expert_block, weights))}
+            targets[stored] = [] if stored == (self._scheme, self._block) else _with_first_experts(names)
+        return targets
+
+    def _compressed_tensors(self, ignore: list[str]) -> dict[str, Any]:
+        # compressed-tensors compares whole module names, and transformers moves towers under a prefix as it loads them.
+        towers = set(map(policy.tower_of, ignore)) - set(map(policy.tower_of, self._weights))
+        patterns = sorted(rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers if tower)
+        groups = [_config_group(*stored, names or ["Linear"]) for stored, names in self._targets().items()]
+        storages = {group["format"] for group in groups}
+        return {
+            "quant_method": COMPRESSED_TENSORS,
+            "format": storages.pop() if len(storages) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": _with_first_experts(ignore) + patterns,
+        }
+
+
+def _config_group(scheme: Scheme, block: Block, targets: list[str]) -> dict[str, Any]:
+    kind = "int" if scheme.code_dtype == torch.int8 else "float"
+    common: dict[str, Any] = {"num_bits": 8, "type": kind, "symmetric": True}
+    by_row = common | {"strategy": "group", "group_size": block[1] if scheme == MXFP8 else BLOCK_K}
+    by_row |= {"scale_dtype": "torch.uint8"} if scheme == MXFP8 else {}
+    weights = by_row if block[0] == 1 else common | {"strategy": "block", "block_structure": list(block)}
+    return {
+        "targets": targets,
+        "format": f"{'mxfp8' if scheme == MXFP8 else kind}-quantized",
+        "weights": weights | {"dynamic": False},
+        "input_activations": by_row | {"dynamic": True},
+    }
+
+
+def _with_first_experts(layers: Iterable[str]) -> list[str]:
+    """vLLM looks a block of experts up under the names of its first expert, even in a checkpoint that fuses them."""
+    names = set(layers)
+    for block in [name for name in names if name.endswith("experts")]:
+        first = {f"{block}.0.{part}" for part in _EXPERT_PARTS}
+        names |= first if names.isdisjoint(first) else set()
+    return sorted(names)
 
 
 def unquantized_layers(specs: Mapping[str, Spec]) -> list[str]:
     """The full name of everything among these tensors that an engine could expect scales for and find none."""
-    plain = [name for name, spec in specs.items() if spec.dtype.itemsize > 1 and roles.is_matrix(name, spec.shape)]
+    matrices = [name for name, spec in specs.items() if roles.is_matrix(name, spec.shape)]
+    plain = [name for name in matrices if specs[name].dtype.itemsize > 1]
+    quantized = [name for name in matrices if specs[name].dtype.itemsize == 1]
+    # Engines hold a layer's experts, or a table's shards, in one module, and may look for that module's name.
+    holders = {roles.expert_block(name) or roles.table_of(name) for name in plain}
+    holders -= set(map(roles.expert_block, quantized))
     # A head that is tied to the embedding has no tensor, but engines still build a linear layer for it.
-    heads = ["lm_head", *(head for sign, head in _TIED_HEADS.items() if sign in specs)]
-    quantized = [layer_name(name) for name, spec in specs.items() if spec.dtype.itemsize == 1]
-    heads = [head for head in heads if not any(policy.matches(head, layer) for layer in quantized)]
-    return sorted({*map(layer_name, plain), *heads})
+    heads = policy.Patterns(["lm_head", *(head for sign, head in _TIED_HEADS.items() if sign in specs)])
+    return sorted({*map(roles.layer_name, plain), *filter(None, holders), *heads.unused(quantized)})
 
 
 def quantization_config(scheme: Scheme, specs: Mapping[str, Spec], block: Block | None = None) -> dict[str, Any]:
-    """The config of a checkpoint that holds the tensors `specs`."""
-    ignore = unquantized_layers(specs)
-    if scheme.rotated:
-        return {"quant_method": ROTATED_METHOD, "version": ROTATED_VERSION, "ignored_layers": ignore}
-    if scheme != MXFP8:
-        return {
-            "quant_method": "fp8" if scheme == FP8_BLOCK else "blockwise_int8",
-            **({"fmt": "e4m3"} if scheme == FP8_BLOCK else {}),
-            "activation_scheme": "dynamic",
-            "weight_block_size": list(block or scheme.block),
-            "ignored_layers": ignore,  # vLLM looks here first, and transformers at the next
-            "modules_to_not_convert": ignore,
-        }
-    # compressed-tensors compares whole module names, and transformers moves towers under a prefix as it loads them.
-    towers = {policy.tower_of(layer) for layer in ignore}
-    towers -= {policy.tower_of(name) for name, spec in specs.items() if spec.dtype == scheme.code_dtype}
-    ignore += sorted(rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers if tower)
-    arguments = {
-        "num_bits": 8,
-        "type": "float",
-        "symmetric": True,
-        "strategy": "group",
-        "group_size": MXFP8.block[1],
-        "scale_dtype": "torch.uint8",
-    }
-    group = {
-        "targets": ["Linear"],
-        "format": "mxfp8-quantized",
-        "weights": arguments | {"dynamic": False},
-        "input_activations": arguments | {"dynamic": True},
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "mxfp8-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": ignore,
-    }
+    """The config of a checkpoint that holds the tensors `specs`, with every 8-bit weight in one scheme and block."""
+    weights = [name for name, spec in specs.items() if spec.dtype == scheme.code_dtype]
+    return Format(dict.fromkeys(weights, (scheme, block or scheme.block))).config(specs)
 
 
-def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+def without_quantization(config: families.Config) -> dict[str, Any]:
     """A model's config with every mention of a dialect removed."""
     plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
     if isinstance(plain.get("text_config"), Mapping):

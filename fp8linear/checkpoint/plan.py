@@ -10,10 +10,12 @@ from .. import policy
 from ..errors import Error
 from ..quant.quantized import scale_grid
 from ..quant.schemes import FLOAT_DTYPES, INT8_BLOCK, MXFP8, Scheme
-from . import roles
+from . import families, roles
 from .files import SINGLE_SHARD
-from .reader import Checkpoint, StoredWeight, companion_name, layer_name
+from .reader import Checkpoint
+from .roles import companion_name, layer_name
 from .shards import Spec, StoredTensor, total_size
+from .weights import StoredWeight
 
 _RAGGED = "not aligned to the block, or fused with a layer that is not (--aligned-only)"
 
@@ -72,7 +74,7 @@ def make_plan(
 
     ignored = {name for name in specs if rules.ignore.picks(layer_name(name), name)}
     # Every engine holds a layer's experts in one tensor, so one ignored expert takes the others with it.
-    blocks = {roles.fusion_group(name) for name in ignored if roles.is_expert(name)}
+    blocks = {roles.fusion_group(name) for name in ignored if roles.expert_block(name)}
     ignored |= {name for name in specs if blocks and roles.fusion_group(name) in blocks}
     steps = [_step(checkpoint, specs, t, scheme, _why_left(checkpoint, t, t.name in ignored)) for t in tensors]
     if aligned_only:
@@ -104,7 +106,7 @@ def _step(
     quantizes = scheme is not None and reason is None
     if stored is None and not quantizes:
         return Step(tensor, None, {name: tensor.spec}, reason)
-    if roles.is_conv1d(name, checkpoint.config):
+    if families.is_conv1d(name, checkpoint.config):
         source_transposed, output_transposed = stored is None, not quantizes
     else:
         fused = roles.is_fused_experts(name, tensor.shape)
@@ -173,7 +175,7 @@ def _warnings(checkpoint: Checkpoint, steps: list[Step], scheme: Scheme) -> tupl
         f"{roles.UNKNOWN_EXPERTS}; NOT quantized.",
     )
     if scheme == MXFP8:
-        experts = [step for step in quantized if roles.is_expert(step.source.name)]
+        experts = [step for step in quantized if roles.expert_block(step.source.name)]
         warn(experts, "stock transformers cannot read MXFP8 experts; use fp8linear.load_model.")
 
     groups = defaultdict(list)
@@ -188,11 +190,11 @@ def _warnings(checkpoint: Checkpoint, steps: list[Step], scheme: Scheme) -> tupl
     obstacles = [
         warn(split, "unquantized, but fused by vLLM and SGLang with quantized layers; give --ignore the whole group."),
         warn(
-            [step for step in quantized if scheme.code_dtype == torch.int8 and roles.is_expert(step.source.name)],
+            [step for step in quantized if scheme.code_dtype == torch.int8 and roles.expert_block(step.source.name)],
             "vLLM cannot serve INT8 experts, even with fp8linear's plugin; use --scheme fp8-block for vLLM.",
         ),
         warn(
-            [step for step in quantized if roles.is_conv1d(step.source.name, checkpoint.config)],
+            [step for step in quantized if families.is_conv1d(step.source.name, checkpoint.config)],
             "quantized Conv1D layers are read by fp8linear.load_model only, not by vLLM or stock transformers.",
         ),
     ]

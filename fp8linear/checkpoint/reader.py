@@ -1,73 +1,26 @@
 """A checkpoint as its headers describe it: the config, the tensors, and which of them form 8-bit weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-import torch
 from pydantic import BaseModel, Field
 
-from .. import policy
 from ..errors import Error, about
-from ..quant.quantized import Quantized
 from . import files
 from .configs import validate
-from .dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, find_dialect
+from .dialects import Dialect, find_dialect
+from .dialects.torchao import usual_name
 from .shards import StoredTensor, read_header
+from .weights import Pairing, StoredWeight
 
-_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
-_UNUSED = (*ACTIVATION_SCALE_NAMES, "weight_zero_point", "input_zero_point")
 _CURE = "download or convert the model again"
 
 
 class _Index(BaseModel):
     weight_map: dict[str, str] = Field(min_length=1)
-
-
-def layer_name(weight: str) -> str:
-    return weight.removesuffix(".weight")
-
-
-def companion_name(weight: str, suffix: str) -> str:
-    """What a weight's scales are called. Fused experts have no `.weight`: `down_proj` has `down_proj_scale_inv`."""
-    if weight.endswith(".weight"):
-        return f"{layer_name(weight)}.{suffix}"
-    return f"{weight}_{suffix.removeprefix('weight_')}"
-
-
-@dataclass(frozen=True)
-class StoredWeight:
-    """An 8-bit matrix, or a stack of them with one for each expert."""
-
-    codes: StoredTensor
-    scales: StoredTensor
-    encoding: Encoding
-    transposed: bool = False  # a stack of K×N matrices, as far as the shape of the scales tells
-
-    def read(self, expert: int | None = None) -> Quantized:
-        """The matrix, or one expert's, in the orientation in which it is stored."""
-        codes = self.codes.read(expert)
-        scales = self.scales.read(expert if self._scales_are_stacked else None)
-        with about(self.codes.name):
-            weight = (
-                self.encoding.decode(codes.T, scales.T).T if self.transposed else self.encoding.decode(codes, scales)
-            )
-            weight.check_finite()
-        return weight
-
-    def check(self) -> None:
-        shape, scale_shape = self.codes.shape, self.scales.shape
-        if len(shape) == 3:
-            shape, scale_shape = shape[1:], scale_shape[self._scales_are_stacked :]
-        if self.transposed:
-            shape, scale_shape = shape[::-1], scale_shape[::-1]
-        self.encoding.check(self.codes.dtype, shape, self.scales.dtype, scale_shape)
-
-    @property
-    def _scales_are_stacked(self) -> bool:
-        return len(self.codes.shape) == 3 and self.scales.shape[:1] == self.codes.shape[:1]
 
 
 @dataclass
@@ -164,57 +117,22 @@ def _add_shard(checkpoint: Checkpoint, shard: Path, tensors: dict[str, StoredTen
 
 
 def _pair_weights(checkpoint: Checkpoint) -> None:
-    tensors, dialect = checkpoint.tensors, checkpoint.dialect
-    if dialect is not None:
-        # An entry that is the full name of an unquantized layer means that layer, not others that end alike.
-        plain = {layer_name(name) for name, tensor in tensors.items() if tensor.dtype not in _CODE_DTYPES}
-        dialect = replace(dialect, ignore=tuple(pattern for pattern in dialect.ignore if pattern not in plain))
-    for name, tensor in tensors.items():
-        with checkpoint.noting_faults(), about(name):
-            scales = next((tensors[key] for key in _companions(name, SCALE_NAMES) if key in tensors), None)
-            is_matrix = len(tensor.shape) in (2, 3)
-            is_weight = name.endswith(".weight") or tensor.dtype != torch.int8 or scales is not None
-            if is_matrix and tensor.dtype in _CODE_DTYPES and is_weight:
-                checkpoint.weights[name] = _pair(tensor, scales, dialect, tensors)
-                checkpoint.companions |= tensors.keys() & _companions(name, SCALE_NAMES + _UNUSED)
-            elif is_matrix and scales is not None and dialect is not None:
-                raise Error(f"it has scales but is stored as {tensor.dtype}, not as 8-bit codes; {_CURE}")
-    if not checkpoint.faults and not tensors:
+    dialect = checkpoint.dialect
+    if dialect is not None and dialect.method == "torchao":
+        renamed = (replace(tensor, name=usual_name(name)) for name, tensor in checkpoint.tensors.items())
+        checkpoint.tensors = {tensor.name: tensor for tensor in renamed}
+    pairing = Pairing(checkpoint.tensors, dialect, checkpoint.config)
+    for name, tensor in checkpoint.tensors.items():
+        try:
+            if weight := pairing.weight(tensor):
+                checkpoint.weights[name] = weight
+                checkpoint.companions.update(pairing.companions(weight))
+        except Error as error:
+            checkpoint.faults.append(f"{name}: {error}")
+    if not checkpoint.faults and not checkpoint.tensors:
         checkpoint.faults.append(f"{checkpoint.folder}: the weight files hold no tensor; {_CURE}")
     if not checkpoint.faults and dialect is not None and not checkpoint.weights:
         checkpoint.faults.append(
             f"{checkpoint.folder / files.CONFIG}: it says {dialect.method}, but no weight is stored in 8 bits; "
             "remove its quantization_config"
         )
-
-
-def _companions(weight: str, suffixes: tuple[str, ...]) -> list[str]:
-    return [companion_name(weight, suffix) for suffix in suffixes]
-
-
-def _pair(
-    codes: StoredTensor, scales: StoredTensor | None, dialect: Dialect | None, tensors: dict[str, StoredTensor]
-) -> StoredWeight:
-    layer = layer_name(codes.name)
-    if dialect is None:
-        raise Error(f"it is stored as {codes.dtype}, but {files.CONFIG} has no quantization_config; {_CURE}")
-    for pattern in dialect.ignore:
-        if policy.matches(pattern, layer):
-            raise Error(f"it is stored in 8 bits, but the config ignores {pattern!r}; correct the ignore list")
-    if scales is None:
-        if f"{layer}.scale" in tensors:
-            raise Error("fp8linear cannot read DeepSeek-V4's layout (`.scale` tensors); use the model's own loader")
-        raise Error(f"its scales, {companion_name(codes.name, dialect.encoding.scale_name)}, are missing; {_CURE}")
-    dialect.encoding.check_scale_name(scales.name)
-    # Targets may be class names, which headers do not show, so any group's encoding that fits the tensors will do.
-    expected = StoredWeight(codes, scales, dialect.encoding_of(layer) or dialect.encoding)
-    choices = [expected, *(replace(expected, encoding=group.encoding) for group in dialect.groups)]
-    if len(codes.shape) == len(scales.shape) == 3:
-        choices += [replace(choice, transposed=True) for choice in choices]
-    for choice in choices:
-        with suppress(Error):
-            choice.check()
-            return choice
-    with about(scales.name):
-        expected.check()
-    return expected

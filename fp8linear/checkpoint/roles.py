@@ -1,19 +1,27 @@
-"""What a tensor is for, told from its name, its shape and the config alone."""
+"""What a tensor is for, told from its name and its shape."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from .. import policy
+from . import families
 from .shards import Spec
 
 UNKNOWN_EXPERTS = "experts in a layout that fp8linear does not know"
+EMBEDDING = "embedding"
 
 _EMBEDDING = re.compile(r"emb(ed|s?$|_)|^(wte|wpe|shared)$|relative_attention_bias")
-_FUSED_EXPERTS = re.compile(r"(?P<block>(.+\.)?experts)\.(?P<part>gate_up_proj|up_proj|down_proj)(?P<end>\.weight)?")
+_NORM = re.compile("norm|^ln", re.IGNORECASE)
+_TABLE_SHARD = re.compile(r"(?P<table>.+)\.shard_\d+(\.weight)?")
 _ONE_EXPERT = re.compile(r"(?P<block>(.+\.)?experts)\.\d+\..+")
-_CONV1D_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D = re.compile(r"(.+\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
+_STACK = re.compile(
+    r"(?P<holder>(.+\.)?(experts|\w*moe))\."
+    r"(?P<part>gate_up_proj|gate_proj|up_proj|down_proj|input_linear|output_linear)(?P<end>\.weight)?"
+)
+_STACK_PARTS = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}  # Granite's names, and the usual ones
+_CACHE_SCALE = re.compile(
+    r".+\.(([qkv]|kv|prob)_(scale|zero_point)|(\w+_proj\.|prob_)output_scale|\w+_fake_quantizer\..+)"
+)
 _FUSED_BY_ENGINES = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -23,11 +31,56 @@ _FUSED_BY_ENGINES = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
+    ("wi_0", "wi_1"),
 )
 
 
+def layer_name(weight: str) -> str:
+    return weight.removesuffix(".weight")
+
+
+def companion_name(weight: str, suffix: str) -> str:
+    """What a weight's scales are called. Fused experts have no `.weight`: `down_proj` has `down_proj_scale_inv`."""
+    if weight.endswith(".weight"):
+        return f"{layer_name(weight)}.{suffix}"
+    return f"{weight}_{suffix.removeprefix('weight_')}"
+
+
+def owner_names(weight: str) -> list[str]:
+    """The names that a weight's scales may be called after: its own, then that of the parameter that it loads into."""
+    if table := table_of(weight):
+        return [weight, f"{table}.weight"]
+    if "put_linear" in weight and (stack := _STACK.fullmatch(weight)):
+        return [weight, f"{expert_block(weight)}.{_STACK_PARTS.get(stack['part'], stack['part'])}"]
+    return [weight]
+
+
+def table_of(name: str) -> str | None:
+    """The embedding table that `name` is one shard of."""
+    match = _TABLE_SHARD.fullmatch(name) if ".shard_" in name else None
+    return match["table"] if match else None
+
+
+def is_table(name: str) -> bool:
+    """Whether the matrix `name` is looked up by row, not multiplied."""
+    parts = [part for part in (table_of(name) or layer_name(name)).split(".") if not part.isdigit()]
+    if not parts or parts[-1] == "embed_out" or "proj" in parts[-1]:
+        return False
+    return parts == ["transformer", "w"] or _EMBEDDING.search(parts[-1]) is not None
+
+
+def is_cache_scale(name: str) -> bool:
+    """Whether this is a static scale for an 8-bit KV cache or attention, under any writer's name."""
+    return _CACHE_SCALE.fullmatch(name) is not None
+
+
 def is_fused_experts(name: str, shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and _FUSED_EXPERTS.fullmatch(name) is not None
+    """Whether this is a stack of matrices, one for each expert, in a layout that we know."""
+    return len(shape) == 3 and _STACK.fullmatch(name) is not None
+
+
+def holds_gate_and_up(name: str) -> bool:
+    return "gate_up_proj" in name or "input_linear" in name
 
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
@@ -36,17 +89,16 @@ def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def why_not_linear(name: str, shape: tuple[int, ...]) -> str | None:
-    """What a tensor is, unless it is the weight of a linear layer or of fused experts."""
+    """What a tensor is, unless it could be the weight of a linear layer or of fused experts."""
     if not is_matrix(name, shape):
-        if len(shape) == 3 and re.search("expert|moe", name) and not re.search("bias|router|gate\\.", name):
+        if len(shape) == 3 and re.search("expert|moe", name) and not re.search(r"bias|router|gate\.", name):
             return UNKNOWN_EXPERTS
         return "convolution" if len(shape) > 2 and name.endswith(".weight") else "norm, bias or other parameter"
-    parts = [part for part in name.split(".")[:-1] if not part.isdigit()]
     if 0 in shape:
         return "empty"
-    if parts == ["transformer", "w"] or (parts and parts[-1] != "embed_out" and _EMBEDDING.search(parts[-1])):
-        return "embedding"
-    return "norm, bias or other parameter" if parts and re.search("norm|^ln", parts[-1], re.IGNORECASE) else None
+    if is_table(name):
+        return EMBEDDING
+    return "norm, bias or other parameter" if _NORM.search(layer_name(name).rpartition(".")[2]) else None
 
 
 def why_left(name: str, shape: tuple[int, ...]) -> str | None:
@@ -57,35 +109,31 @@ def why_left(name: str, shape: tuple[int, ...]) -> str | None:
     return why_not_linear(name, shape) or policy.sensitive_role(layer)
 
 
+def expert_block(name: str) -> str | None:
+    """The module in which engines hold the routed experts that `name` belongs to, if it belongs to any."""
+    if one := _ONE_EXPERT.fullmatch(name):
+        return one["block"]
+    if stack := _STACK.fullmatch(name):
+        return stack["holder"] if stack["holder"].endswith("experts") else f"{stack['holder']}.experts"
+    return None
+
+
 def fusion_group(name: str) -> str:
     """A key shared by the weights that serving engines join, and therefore need stored alike."""
-    if experts := _FUSED_EXPERTS.fullmatch(name) or _ONE_EXPERT.fullmatch(name):
-        return experts["block"]
-    parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-    return next((f"{parent}.{'+'.join(group)}" for group in _FUSED_BY_ENGINES if leaf in group), name)
+    parent, _, leaf = layer_name(name).rpartition(".")
+    return expert_block(name) or next((f"{parent}.{'+'.join(g)}" for g in _FUSED_BY_ENGINES if leaf in g), name)
 
 
-def is_expert(name: str) -> bool:
-    return bool(_FUSED_EXPERTS.fullmatch(name) or _ONE_EXPERT.fullmatch(name))
-
-
-def is_conv1d(name: str, config: Mapping[str, Any]) -> bool:
-    """Whether this is the weight of GPT-2's `Conv1D`: K×N in 16 bits, and N×K like any other once quantized."""
-    holder = config.get("decoder") if name.startswith("decoder.") else None
-    family = (holder if isinstance(holder, Mapping) else config).get("model_type")
-    return family in _CONV1D_FAMILIES and _CONV1D.fullmatch(name) is not None
-
-
-def experts_are_transposed(name: str, specs: Mapping[str, Spec], config: Mapping[str, Any]) -> bool:
+def experts_are_transposed(name: str, specs: Mapping[str, Spec], config: families.Config) -> bool:
     """Whether the fused experts `name` are a stack of K×N matrices. Families differ, and some have used both."""
-    match = _FUSED_EXPERTS.fullmatch(name)
+    match = _STACK.fullmatch(name)
     assert match is not None
+    if match["end"] and not match["holder"].endswith("experts"):
+        return False  # Granite and Step, whose stacks are modules of their own
     gate_up, down = (
-        specs.get(f"{match['block']}.{part}{match['end'] or ''}") for part in ("gate_up_proj", "down_proj")
+        specs.get(f"{match['holder']}.{part}{match['end'] or ''}") for part in ("gate_up_proj", "down_proj")
     )
     if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
         return gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1])
-    text = config.get("text_config")
-    hidden = (text if isinstance(text, Mapping) else config).get("hidden_size")
     n, k = specs[name].shape[1:]
-    return n != k and hidden == (k if match["part"] == "down_proj" else n)
+    return n != k and families.size(config, "hidden_size") == (k if match["part"] == "down_proj" else n)

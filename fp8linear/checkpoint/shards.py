@@ -66,6 +66,7 @@ class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
     start: int  # in the file
+    key: str  # its name in the file, which differs where a dialect has names of its own for weights
 
     @property
     def spec(self) -> Spec:
@@ -123,7 +124,7 @@ def parse_header(path: Path, header: Mapping[str, Any], data_start: int) -> dict
             if entry.dtype not in DTYPES:
                 raise Error(f"fp8linear cannot read the type {entry.dtype}; start from a 16-bit or 8-bit checkpoint")
             begin, end = entry.data_offsets
-            tensor = StoredTensor(name, path, DTYPES[entry.dtype], tuple(entry.shape), data_start + begin)
+            tensor = StoredTensor(name, path, DTYPES[entry.dtype], tuple(entry.shape), data_start + begin, name)
             if end - begin != tensor.size:
                 raise Error(f"{end - begin:,} bytes do not fit the shape {tensor.shape}; {_DOWNLOAD}")
         tensors.append(tensor)

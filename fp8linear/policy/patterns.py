@@ -24,7 +24,7 @@ class Rule(NamedTuple):
 Syntax = Callable[[str], Rule]
 
 _WILD_PART = re.compile(r"[^.]*[*?][^.]*")
-_PLAIN = re.compile(r"[\w.-]*")
+_PLAIN = re.compile(r"[\w.-]*\w")
 
 
 def whole_parts(pattern: str) -> Rule:
@@ -66,8 +66,7 @@ def prefix_or_suffix(pattern: str) -> Rule:
     if pattern.startswith("re:"):  # lists copied from llm-compressor's recipes
         return whole_parts(pattern)
     if _PLAIN.fullmatch(pattern):
-        start = pattern.removesuffix(".") + "."
-        return Rule(start.partition(".")[2][:-1], lambda name: name.endswith(pattern) or name.startswith(start))
+        return Rule(pattern.partition(".")[2], lambda name: name.endswith(pattern) or name.startswith(f"{pattern}."))
     if pattern.startswith("*"):  # no regular expression, so its writer can only have meant a shell pattern
         return whole_parts(pattern)
     test = _compile(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", pattern).match
@@ -140,7 +139,7 @@ def as_patterns(patterns: Given) -> list[str]:
     for pattern in found:
         if not isinstance(pattern, str):
             raise Error(f"the pattern {pattern!r:.60} is not a string; pass names such as 'layers.0' or 'down_proj'")
-    return found  # type: ignore[return-value]
+    return found
 
 
 def matches(pattern: str, name: str) -> bool:

@@ -1,7 +1,9 @@
 """Every dialect gives back exactly what it stores, and the rest are refused by name."""
 
 import math
+import pickle
 from contextlib import suppress
+from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.dialects import find_dialect, parse_dialect
+from fp8linear.checkpoint.dialects import UnreadableError, find_dialect, parse_dialect
 from fp8linear.checkpoint.reader import open_checkpoint
 
 from .models import build, layers, outputs, read_tensors, write_checkpoint
@@ -27,6 +29,18 @@ def compressed(storage, **weights):
 
 def modelopt(algorithm, **more):
     return {"quant_method": "modelopt", "quant_algo": algorithm, **more}
+
+
+def quark(qscheme, **more):
+    weight = {"dtype": "fp8_e4m3", "qscheme": qscheme, "is_dynamic": False} | more
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight}}
+
+
+def torchao(kind, granularity=None):
+    return {
+        "quant_method": "torchao",
+        "quant_type": {"default": {"_type": kind, "_data": {"granularity": granularity}}},
+    }
 
 
 _CT_BLOCK = {"strategy": "block", "block_structure": [128, 128]}
@@ -46,6 +60,10 @@ DIALECTS = {
     "ModelOpt block": (modelopt("FP8_PB_WO"), FP8, (128, 128), "weight_scale"),
     "ModelOpt MXFP8": (modelopt("MXFP8"), FP8, (1, 32), "weight_scale"),
     "ModelOpt INT8": (modelopt("INT8_PB_WO", group_size=256), INT8, (1, 256), "weight_scale"),
+    "fbgemm": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, FP8, (1, WHOLE), "weight_scale"),
+    "Quark tensor": (quark("per_tensor"), FP8, (WHOLE, WHOLE), "weight_scale"),
+    "Quark channel": (quark("per_channel", ch_axis=0), FP8, (1, WHOLE), "weight_scale"),
+    "Quark block": (quark("per_block", block_size=[128, 128]), FP8, (128, 128), "weight_scale"),
 }
 
 
@@ -129,20 +147,78 @@ def test_mxfp8_scales_are_read_in_plain_order(tmp_path, n, k):
         )
 
 
-@pytest.mark.parametrize("prefix", ["", "model.", "model.language_model."])
-@pytest.mark.parametrize("key", ["ignored_layers", "modules_to_not_convert"])
-def test_ignore_lists_match_on_dot_boundaries(prefix, key):
-    dialect = parse_dialect(BLOCK | {key: ["mlp.gate", "layers.1", "linear_attn.in_proj_qkv"]})
-    for name in ("layers.0.mlp.gate", "layers.1.mlp.up_proj", "layers.2.linear_attn.in_proj_qkv"):
-        assert dialect.encoding_of(prefix + name) is None
-    for name in ("0.mlp.gate_proj", "0.mlp.gate_up_proj", "10.mlp.up_proj", "2.linear_attn.in_proj_qkvz"):
-        assert dialect.encoding_of(f"{prefix}layers.{name}") == dialect.encoding
+LAYERS = [
+    f"{prefix}{layer}"
+    for prefix in ("model.layers.1.", "model.layers.10.", "visual.layers.1.")
+    for layer in ("mlp.gate", "mlp.gate_proj", "mlp.experts.1.w1", "linear_attn.out_proj", "self_attn.q_b_proj")
+]
+ENTRIES = ["gate", "mlp.gate", "b_proj", "layers.1", "model.layers.1", "model.layers.1.", "visual", "experts.1"]
+ENTRIES += ["model.layers.1.linear_attn", "model.layers.1.mlp.gate", "model.layers.*.mlp", "visual.*"]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_each_ignore_list_matches_as_its_owner_does(entry):
+    from compressed_tensors.utils.match import match_name
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    owners = [
+        (BLOCK | {"modules_to_not_convert": [entry]}, lambda name: not should_convert_module(name, [entry])),
+        (DIALECTS["CT block"][0] | {"ignore": [entry]}, lambda name: match_name(name, entry)),
+        (DIALECTS["CT block"][0] | {"ignore": [f"re:{entry}"]}, lambda name: match_name(name, f"re:{entry}")),
+        (modelopt("FP8", exclude_modules=[entry]), lambda name: entry in name or fnmatch(name, entry)),
+        (quark("per_tensor") | {"exclude": [entry]}, lambda name: fnmatch(name, entry)),
+    ]
+    for config, ignores in owners:
+        assert list(filter(parse_dialect(config).ignores, LAYERS)) == list(filter(ignores, LAYERS)), config
 
 
 def test_an_ignore_list_that_contradicts_the_stored_types_raises(tmp_path):
     tensors = {"layers.1.proj.weight": torch.ones(4, 4).to(FP8), "layers.1.proj.weight_scale_inv": torch.ones(1, 1)}
-    with pytest.raises(fl.Error, match=r"layers\.1\.proj\.weight: it is stored in 8 bits.*'layers\.1'"):
-        open_checkpoint(write_checkpoint(tmp_path, tensors, BLOCK | {"ignored_layers": ["layers.1"]}))
+    with pytest.raises(fl.Error, match=r"layers\.1\.proj\.weight: it is stored in 8 bits.*'layers\.1\.proj'"):
+        open_checkpoint(write_checkpoint(tmp_path, tensors, BLOCK | {"ignored_layers": ["layers.1.proj"]}))
+    for config in (BLOCK | {"ignored_layers": ["proj"]}, DIALECTS["CT block"][0] | {"ignore": ["layers.1"]}):
+        assert open_checkpoint(write_checkpoint(tmp_path, tensors, config)).weights  # as stock vLLM reads them
+
+
+def rotations(*locations):
+    uses = [{"targets": ["re:.*down_proj$"], "location": location} for location in locations]
+    return DIALECTS["CT block"][0] | {"transform_config": {"config_groups": {"R": {"apply": uses}}}}
+
+
+def with_4_bits(targets):
+    group = {"targets": targets, "format": "pack-quantized", "weights": {"num_bits": 4, "group_size": 128}}
+    config = DIALECTS["CT block"][0]
+    return config | {"format": "mixed-precision", "config_groups": config["config_groups"] | {"group_1": group}}
+
+
+_BY_LAYER = {"mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}, "attn.q_proj": {"quant_algo": "FP8"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        (with_4_bits(["re:.*experts"]), "INT4"),
+        (rotations("input", "weight_input"), "rotates activations"),
+        (BLOCK | {"store_dtype": "mxfp4"}, "mxfp4"),
+        (modelopt("MIXED_PRECISION", quantized_layers=_BY_LAYER), "NVFP4"),
+    ],
+)
+def test_layers_that_we_cannot_read_can_be_handed_to_another_library(config, named):
+    with pytest.raises(UnreadableError, match=named):
+        parse_dialect(config)
+    dialect = pickle.loads(pickle.dumps(parse_dialect(config, partial=True)))
+    assert dialect.encoding_of("attn.q_proj").scheme.name == "fp8-block"
+    assert named in dialect.group_of("mlp.experts.0.down_proj").unreadable
+
+
+def test_a_checkpoint_with_no_layer_for_us_is_refused_even_in_part():
+    with pytest.raises(UnreadableError, match="FP4"):
+        parse_dialect(compressed("nvfp4-pack-quantized", num_bits=4), partial=True)
+
+
+def test_options_that_change_nothing_are_let_pass():
+    for config in (BLOCK | {"fmt": "float8_e4m3fn"}, rotations("weight_input", "weight_output")):
+        assert parse_dialect(config).encoding_of("mlp.down_proj").stored_block == (128, 128)
 
 
 def test_groups_of_compressed_tensors_keep_their_own_encodings():
@@ -168,7 +244,11 @@ def test_the_config_is_found_wherever_it_sits():
     [
         ({"quant_method": "gptq", "bits": 8}, "gptq"),
         ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "quark"}, "quark"),
+        (quark("per_group", dtype="fp4"), "fp4"),
+        (quark("per_channel", ch_axis=1), "axis 1"),
+        (quark("per_tensor") | {"algo_config": [{"name": "rotation", "r4": True}]}, "rotation of activations"),
+        (torchao("Int4WeightOnlyConfig"), "Int4WeightOnlyConfig"),
+        ({"quant_method": None}, "quant_method is None; name one"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
         (modelopt("NVFP4"), "NVFP4"),
         (modelopt("MIXED_PRECISION"), "MIXED_PRECISION"),
@@ -176,7 +256,6 @@ def test_the_config_is_found_wherever_it_sits():
         (compressed("nvfp4-pack-quantized", num_bits=4), "FP4"),
         (compressed("pack-quantized", type="int", strategy="channel"), "pack-quantized"),
         (compressed("int-quantized", type="int", strategy="channel", symmetric=False), "asymmetric"),
-        (DIALECTS["CT block"][0] | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (BLOCK | {"weight_block_size": [32, 32]}, "32×32"),
         (BLOCK | {"fmt": "e5m2"}, "e5m2"),
         (BLOCK | {"expert_dtype": "fp4"}, "fp4"),
@@ -203,7 +282,7 @@ def _damaged(data, value):
     return value | {key: _damaged(data, value[key])}
 
 
-@pytest.mark.parametrize("dialect", ["fp8 block", "CT block", "CT MXFP8", "ModelOpt INT8"])
+@pytest.mark.parametrize("dialect", ["fp8 block", "CT block", "CT MXFP8", "ModelOpt INT8", "Quark block"])
 @given(data=st.data())
 def test_a_damaged_config_is_refused_or_gives_a_block_that_runs(dialect, data):
     with suppress(fl.Error):

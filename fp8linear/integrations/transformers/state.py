@@ -10,7 +10,7 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...checkpoint.formats import quantization_config
-from ...checkpoint.reader import companion_name
+from ...checkpoint.roles import companion_name
 from ...checkpoint.shards import Spec
 from ...errors import Error, about
 from ...nn.experts import QuantExperts

@@ -1,0 +1,78 @@
+"""A parsed `quantization_config`: which layers it quantizes, and how each of them is stored."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...policy import Patterns
+from ...quant.schemes import Scheme
+from .encoding import Encoding, UnreadableError
+
+FIX_CONFIG = "correct the config"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that are stored alike. Those without an encoding can only be served by another library's method."""
+
+    encoding: Encoding | None
+    targets: Patterns = field(default_factory=Patterns)  # none means every linear layer
+    unreadable: str | None = None  # what we cannot read in them; None too if their weights are not quantized
+
+
+def group(encode: Callable[[], Encoding], targets: Patterns | None = None) -> Group:
+    """The group that `encode` describes, whether or not we can read it."""
+    try:
+        return Group(encode(), targets or Patterns())
+    except UnreadableError as error:
+        return Group(None, targets or Patterns(), error.what)
+
+
+def special_experts(**settings: object) -> tuple[Group, ...]:
+    """The exceptions for config keys that give experts a format of their own."""
+    special = [f"{key} {value!r}" for key, value in settings.items() if str(value).lower() not in ("none", "fp8")]
+    return tuple(Group(None, Patterns("experts"), what) for what in special)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The lookups take all the names of one layer. For compressed-tensors, its class's name may be among them."""
+
+    method: str  # the config's `quant_method`
+    groups: tuple[Group, ...]  # those with targets come first
+    ignore: Patterns = field(default_factory=Patterns)  # in the syntax of the library that owns the dialect
+    exceptions: tuple[Group, ...] = ()  # layers that an option takes from us, whatever the groups and `ignore` say
+    config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as it was given
+
+    @property
+    def encodings(self) -> list[Encoding]:
+        return list(dict.fromkeys(group.encoding for group in self.groups if group.encoding))
+
+    @property
+    def encoding(self) -> Encoding:
+        """The encoding of most layers."""
+        return next(group.encoding for group in reversed(self.groups) if group.encoding)
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.encoding.scheme
+
+    def ignores(self, *names: str) -> bool:
+        return self.ignore.picks(*names)
+
+    def group_of(self, *names: str) -> Group | None:
+        """The group of a linear layer; None if the config leaves it unquantized."""
+        for exception in self.exceptions:
+            if not exception.targets or exception.targets.picks(*names):
+                return exception
+        if self.ignores(*names):
+            return None
+        named = [(target, group) for group in self.groups for target in group.targets.matching(*names)]
+        if named:  # a name wins over a regular expression, and then the earlier group
+            return min(named, key=lambda pair: pair[0].startswith("re:"))[1]
+        return next((group for group in self.groups if not group.targets), None)
+
+    def encoding_of(self, *names: str) -> Encoding | None:
+        """How the config says that a linear layer is stored; None if it is unquantized, or not ours to read."""
+        found = self.group_of(*names)
+        return found.encoding if found else None

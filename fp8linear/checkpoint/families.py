@@ -1,0 +1,44 @@
+"""What a model's config says about how its tensors are laid out, and about how engines load them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+_CONV1D_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D = re.compile(r"(.+\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
+
+
+def text_config(config: Config) -> Config:
+    """The part of a config that describes the language model."""
+    text = config.get("text_config")
+    return text if isinstance(text, Mapping) else config
+
+
+def is_family(config: Config, *model_types: str) -> bool:
+    return config.get("model_type") in model_types or text_config(config).get("model_type") in model_types
+
+
+def size(config: Config, *keys: str) -> int | None:
+    """The language model's first setting among `keys` that is a positive integer."""
+    values = (text_config(config).get(key) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def head_size(config: Config) -> int | None:
+    hidden, heads = size(config, "hidden_size", "dim"), size(config, "num_attention_heads", "n_heads")
+    return size(config, "head_dim") or (hidden // heads if hidden and heads else None)
+
+
+def is_conv1d(name: str, config: Config) -> bool:
+    """Whether this is the weight of GPT-2's `Conv1D`: K×N in 16 bits, and N×K like any other once quantized."""
+    holder = config.get("decoder") if name.startswith("decoder.") else None
+    family = (holder if isinstance(holder, Mapping) else config).get("model_type")
+    return family in _CONV1D_FAMILIES and _CONV1D.fullmatch(name) is not None
+
+
+def qkv_chunks(config: Config) -> int | None:
+    """The number of [Q | K | V] chunks in an 8-bit `qkv_proj` of MiMo-V2, which is stored already cut for its ranks."""
+    chunked = config.get("attention_projection_layout") == "fused_qkv" or "MiMoV2" in str(config.get("architectures"))
+    return size(config, "num_key_value_heads") if chunked else None
