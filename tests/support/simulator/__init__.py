@@ -5,16 +5,11 @@ of memory ordering or of how tensor cores round, and it believes what we believe
 """
 
 import ctypes
-import hashlib
 import shutil
 import struct
-import subprocess
 import sys
-import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -28,7 +23,7 @@ from fp8linear.ops import packed
 from fp8linear.paths import self_check
 
 from .. import twins
-from .translate import translate
+from . import build
 
 CHIPS = {
     "ampere": (8, 0),
@@ -43,52 +38,7 @@ CHIPS = {
 
 needs_simulator = pytest.mark.skipif(not shutil.which("g++"), reason="the simulator needs g++")
 
-_HERE = Path(__file__).parent
-_GXX = ["g++", "-std=c++20", "-w", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", f"-I{_HERE}"]
-_scratch = tempfile.TemporaryDirectory(prefix="fp8linear-simulator-")
 _one_at_a_time = threading.Lock()
-
-
-def _gxx(*arguments, text=None):
-    done = subprocess.run([*_GXX, *map(str, arguments)], input=text, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[:4000]
-    return done.stdout
-
-
-@cache
-def _runtime():
-    library = Path(_scratch.name, "libsimulator.so")
-    _gxx("-O3", "-march=native", "-shared", *_HERE.glob("*.cpp"), "-o", library)
-    runtime = ctypes.CDLL(str(library))
-    runtime.launch.restype = ctypes.c_char_p
-    return runtime
-
-
-@cache
-def _folder_of(files):
-    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
-    for name, text in files:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(text)
-    return folder
-
-
-@cache
-def _entry(folder, source):
-    """A library that holds the kernel as a function of its packed arguments."""
-    architecture = int("".join(filter(str.isdigit, source.target))) * 10
-    defines = [f"-D{name}={value}" for name, value in (*source.defines, ("__CUDA_ARCH__", architecture))]
-    text = translate(_gxx("-E", "-P", "-xc++", "-include", "cuda.h", f"-I{folder}", *defines, folder / source.file))
-    text += f"""
-        template <class T> T argument_of(void (*)(T));
-        using Packed = decltype(argument_of({source.name}));
-        extern "C" const int argument_bytes = sizeof(Packed);
-        extern "C" void enter(const void* packed) {{ {source.name}(*static_cast<const Packed*>(packed)); }}
-    """
-    stem = folder / hashlib.sha256(f"{source}{threading.get_ident()}".encode()).hexdigest()
-    _gxx("-O1", "-fsanitize=alignment", "-fno-gnu-unique", "-xc++", "-c", "-", "-o", f"{stem}.o", text=text)
-    _gxx("-shared", "-Wl,-Bsymbolic", f"{stem}.o", _runtime()._name, "-o", f"{stem}.so")
-    return ctypes.CDLL(f"{stem}.so")
 
 
 class Simulator:
@@ -96,8 +46,7 @@ class Simulator:
 
     def __init__(self, monkeypatch, capability, sms=4, files=twins.FILES):
         self.capability, self.sms, self.launched = capability, sms, []
-        self._folder = _folder_of(tuple(files.items()))
-        _runtime()
+        self._folder = build.folder_of(tuple(files.items()))
         properties = SimpleNamespace(name="simulator", multi_processor_count=sms, L2_cache_size=2**16)
         stand_ins = {"capability_of": lambda _: capability, "resolve": lambda _: torch.device("cpu"), "identify": str}
         for name, module in list(sys.modules.items()):
@@ -115,14 +64,8 @@ class Simulator:
             monkeypatch.setattr(owner, name, cache(getattr(owner, name).__wrapped__))
 
     def _load(self, sources, index, wants_l1=False):
-        def kernel(source):
-            library = _entry(self._folder, source)
-            return SimpleNamespace(
-                source=source, library=library, resident_clusters=lambda *shape: self.sms // shape[2]
-            )
-
-        with ThreadPoolExecutor(4) as pool:
-            return list(pool.map(kernel, sources))
+        """Builds nothing: a layer loads kernels for every batch size, and a test launches few of them."""
+        return [SimpleNamespace(source=each, resident_clusters=lambda *shape: self.sms // shape[2]) for each in sources]
 
     def _launch(self, kernel, grid, threads, shared=0, cluster=1, dependent=True):
         major, minor = self.capability
@@ -130,12 +73,13 @@ class Simulator:
         assert major >= 9 or not dependent
 
         def call(arguments):
-            assert len(arguments) == ctypes.c_int.in_dll(kernel.library, "argument_bytes").value
+            library = build.kernel_library(self._folder, kernel.source)
+            assert len(arguments) == ctypes.c_int.in_dll(library, "argument_bytes").value
             aligned = torch.frombuffer(bytearray(arguments), dtype=torch.uint8).clone()
             with _one_at_a_time:
                 self.launched.append(kernel.source)
                 address = ctypes.c_void_p(aligned.data_ptr())
-                failure = _runtime().launch(kernel.library.enter, address, *grid, threads, shared, cluster)
+                failure = build.runtime().launch(library.enter, address, *grid, threads, shared, cluster)
             if failure:
                 raise fl.Error(f"{kernel.source.name}: {failure.decode()}")
 
