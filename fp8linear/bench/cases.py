@@ -15,18 +15,10 @@ from ..ops.functional import quantize
 from ..paths import select_path
 from ..quant.schemes import Block, get_scheme
 from . import timing
+from .shapes import Shape
 
-SHAPES = (
-    (6144, 4096),  # the four layers of Qwen3-8B
-    (4096, 4096),
-    (24576, 4096),
-    (4096, 12288),
-    (2112, 7168),  # three of DeepSeek-V3
-    (24576, 1536),
-    (7168, 16384),
-    (1024, 1024),
-)
-TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
+FLASHINFER_TOKENS = 32
+"""On Hopper, stock vLLM runs FlashInfer's GEMM below this many tokens, and DeepGEMM's from there on."""
 
 Builder = Callable[[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
 """Makes a layer with its own copy of a BF16 weight."""
@@ -49,9 +41,12 @@ class Case:
     gbps: float  # weights at a byte each, tokens in and results out
     others: dict[str, Timing] = field(default_factory=dict)  # "bf16", and each rival that ran
     refusals: dict[str, str] = field(default_factory=dict)
+    layer: str = ""  # the model's layer that has this shape, if it is one of the defaults
 
     def speedup(self, over: str) -> float | None:
-        """The time of another contender, or of the "best" rival, over ours."""
+        """The time of another contender, of the "best" rival or of "stock" vLLM's choice, over ours."""
+        if over == "stock":
+            over = "flashinfer" if self.m < FLASHINFER_TOKENS else "deepgemm"
         if over == "best":
             rivals = [other.microseconds for name, other in self.others.items() if name != "bf16"]
             return min(rivals) / self.microseconds if rivals else None
@@ -71,7 +66,7 @@ class Report:
     cases: list[Case] = field(default_factory=list)
 
     def mean_speedups(self, over: str) -> dict[int, float]:
-        """The geometric mean over shapes, for each number of tokens."""
+        """The geometric mean over the shapes on which that contender ran, for each number of tokens."""
         ratios: dict[int, list[float]] = {}
         for case in self.cases:
             if ratio := case.speedup(over):
@@ -82,11 +77,13 @@ class Report:
 class Benchmark(ExitStack):
     """Use as a context, which holds the rivals' settings. `report` grows as `run` goes."""
 
-    def __init__(self, scheme: str, block: Block | None = None, path: str = "auto", rivals: bool = True) -> None:
+    def __init__(
+        self, scheme: str, block: Block | None = None, path: str = "auto", rivals: bool = True, device: str = "cuda"
+    ) -> None:
         super().__init__()
-        self._scheme, self._path = get_scheme(scheme), path
+        self._scheme, self._path, self._device = get_scheme(scheme), path, device
         timing.check_gpu()
-        chosen = select_path(scheme, path=path).name
+        chosen = select_path(scheme, device=device, path=path).name
         versions = timing.versions()
         self._others: dict[str, Builder] = {"bf16": _bf16}
         if rivals and find_spec("vllm"):
@@ -97,28 +94,30 @@ class Benchmark(ExitStack):
         name, block = torch.cuda.get_device_name(), block or self._scheme.block
         self.report = Report(name, versions, scheme, block, chosen, list(self._others)[1:], *timing.ceilings())
 
-    def run(self, shapes: Iterable[tuple[int, int]], tokens: Sequence[int]) -> Iterator[Case]:
-        for n, k in shapes:
+    def run(self, shapes: Iterable[Shape], tokens: Sequence[int]) -> Iterator[Case]:
+        for n, k, layer in shapes:
             try:
-                yield from self._run_shape(n, k, tokens)
+                yield from self._run_shape(n, k, layer, tokens)
             except torch.OutOfMemoryError:
                 raise Error(f"copies of a {n}×{k} weight do not fit the GPU; free it, or choose other shapes") from None
 
-    def _run_shape(self, n: int, k: int, tokens: Sequence[int]) -> Iterator[Case]:
-        generator = torch.Generator("cuda").manual_seed(0)
-        weight = 0.02 * torch.randn(n, k, device="cuda", dtype=torch.bfloat16, generator=generator)
+    def _run_shape(self, n: int, k: int, layer: str, tokens: Sequence[int]) -> Iterator[Case]:
+        generator = torch.Generator(self._device).manual_seed(0)
+        weight = 0.02 * torch.randn(n, k, device=self._device, dtype=torch.bfloat16, generator=generator)
         copies = timing.copies_needed(n * k)
         first = layer_class(self._scheme)(quantize(weight, self._scheme, block=self.report.block), path=self._path)
         ours: list[QuantLinear] = [first, *(copy.deepcopy(first) for _ in range(copies - 1))]
         built: dict[str, list] = {}
         for m in tokens:
-            x = torch.randn(m, k, device="cuda", dtype=torch.bfloat16, generator=generator)
+            x = torch.randn(m, k, device=self._device, dtype=torch.bfloat16, generator=generator)
             exact = x.float() @ weight.float().T
             own = _time(ours, x, exact)
             moved = n * k + 2 * m * (n + k)
             tflops, gbps = 2e-6 * m * n * k / own.microseconds, 1e-3 * moved / own.microseconds
-            case = Case(n, k, m, own.microseconds, own.error, tflops, gbps)
+            case = Case(n, k, m, own.microseconds, own.error, tflops, gbps, layer=layer)
             for name, build in self._others.items():
+                if name == "flashinfer" and m >= FLASHINFER_TOKENS:  # vLLM found it inaccurate there
+                    continue
                 try:
                     if name not in built:
                         built[name] = [build(weight) for _ in range(copies)]

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ..bench.cases import SHAPES, TOKENS, Benchmark, Case, Report
+from ..bench.cases import FLASHINFER_TOKENS, Benchmark, Case, Report
 from ..bench.plot import check_can_plot, save_plot
+from ..bench.shapes import SHAPES, TOKENS, Shape
 from ..errors import Error
 from ..quant.schemes import SCHEMES
 from .bench_quantization import bench_quantization
@@ -33,7 +34,7 @@ def bench(
         _refuse_layer_options(context)
         bench_quantization(json)
         return
-    shapes = [_pair(text, "--shape") for text in shape or ()]
+    shapes = [Shape(*_pair(text, "--shape")) for text in shape or ()]
     if not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", tokens):
         raise Error(f"--tokens is {tokens!r}; give positive numbers with commas between, such as 1,16,256")
     counts = [int(count) for count in tokens.split(",")]
@@ -43,7 +44,7 @@ def bench(
     if model:
         from ..integrations.transformers.loading import layer_shapes
 
-        shapes += layer_shapes(model)
+        shapes += [Shape(n, k) for n, k in layer_shapes(model)]
     shapes = shapes or list(SHAPES)
 
     with Benchmark(scheme, scale_block, path, rivals) as benchmark, progress_bar("Timing") as advance:
@@ -58,8 +59,7 @@ def bench(
         print_json(report)
     else:
         _print_means(report)
-    for name, reason in {name: why for case in report.cases for name, why in case.refusals.items()}.items():
-        print(f"{name} refused some cases: {reason}", file=sys.stderr)
+    _print_refusals(report)
     if plot:
         save_plot(report, plot)
 
@@ -84,21 +84,29 @@ def _heading(report: Report) -> str:
     return (
         f"{report.scheme} in {report.block[0]}×{report.block[1]} blocks, path {report.path}, on {report.device}\n"
         "Under each other kernel's name is its time over ours.\n"
-        f"{'N':>6}{'K':>7}{'M':>7}{''.join(f'{column:>10}' for column in columns)}"
+        f"{'N':>6}{'K':>7}{'M':>7}{''.join(f'{column:>11}' for column in columns)}"
     )
 
 
 def _ratio(value: float | None) -> str:
-    return f"{value:>9.2f}×" if value else f"{'-':>10}"
+    return f"{value:>10.2f}×" if value else f"{'-':>11}"
 
 
 def _line(case: Case, report: Report) -> str:
-    own = f"{case.microseconds:>10.1f}{case.tflops:>10.1f}{case.gbps:>10.0f}{case.error:>10.2%}"
+    own = f"{case.microseconds:>11.1f}{case.tflops:>11.1f}{case.gbps:>11.0f}{case.error:>11.2%}"
     others = "".join(_ratio(case.speedup(name)) for name in ("bf16", *report.rivals))
-    return f"{case.n:>6}{case.k:>7}{case.m:>7}{own}{others}"
+    return f"{case.n:>6}{case.k:>7}{case.m:>7}{own}{others}  {case.layer}".rstrip()
 
 
 def _print_means(report: Report) -> None:
-    for over, label in (("bf16", "BF16 cuBLAS"), ("best", "the best rival")):
+    stock = f"FlashInfer below {FLASHINFER_TOKENS} tokens and DeepGEMM from there, as in stock vLLM on Hopper"
+    for over, label in (("bf16", "BF16 cuBLAS"), ("stock", stock), ("best", "the best rival")):
         if means := report.mean_speedups(over):
             print(f"Geometric mean over {label}:", ", ".join(f"{mean:.2f}× at M={m}" for m, mean in means.items()))
+
+
+def _print_refusals(report: Report) -> None:
+    for name in ("bf16", *report.rivals):
+        if reasons := [case.refusals[name] for case in report.cases if name in case.refusals]:
+            count = f"{len(reasons)} of {len(report.cases)} cases"
+            print(f"{name} refused {count}, which the means count without it: {reasons[0]}", file=sys.stderr)

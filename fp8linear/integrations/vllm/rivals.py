@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...errors import Error
 from ...ops.functional import quantize
 from ...quant.schemes import BLOCK_K
 
@@ -17,6 +18,7 @@ with redirect_stdout(sys.stderr):  # vLLM logs to what it finds as standard outp
     from vllm import _custom_ops
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.quantization.utils import fp8_utils
+    from vllm.utils import flashinfer
 
 VERSION: str = vllm.__version__
 
@@ -30,6 +32,15 @@ def _deepgemm(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
     out = x.new_empty((len(x), len(codes)))
     deep_gemm.fp8_gemm_nt(_tokens(x, column_major_scales=True, tma_aligned_scales=True), (codes, scales), out)
     return out
+
+
+def _flashinfer(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
+    """It takes BF16 tokens, and quantizes them itself."""
+    if not flashinfer.has_flashinfer_fp8_blockscale_gemm():
+        raise Error("it needs a Hopper GPU, flashinfer-python, and nvcc and ninja to compile it")
+    if not flashinfer.should_use_flashinfer_for_blockscale_fp8_gemm(True, x.dtype, x.dtype, codes.dtype, codes.shape):
+        raise Error("N must be a multiple of 64, and K of 128")
+    return flashinfer.flashinfer_fp8_blockscale_gemm(input=x, weight=codes, weight_scale=scales, out_dtype=x.dtype)
 
 
 def _cutlass(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
@@ -54,7 +65,13 @@ def _build(multiply: Callable[[Tensor, Tensor, Tensor], Tensor], weight: Tensor)
 
 @contextmanager
 def builders() -> Iterator[dict[str, Any]]:
-    """For each rival, a function from a BF16 weight to a layer. All quantize tokens with vLLM's kernel."""
-    kernels = {"deepgemm": _deepgemm, "cutlass": _cutlass, "cublaslt": _cublaslt, "triton": _triton}
+    """For each rival, a function from a BF16 weight to a layer. All but FlashInfer use vLLM's quantizer."""
+    kernels = {
+        "deepgemm": _deepgemm,
+        "flashinfer": _flashinfer,
+        "cutlass": _cutlass,
+        "cublaslt": _cublaslt,
+        "triton": _triton,
+    }
     with set_current_vllm_config(VllmConfig()):
         yield {name: partial(_build, multiply) for name, multiply in kernels.items()}

@@ -1,0 +1,35 @@
+"""The default problems: layers of real models, as vLLM fuses them and as one tensor-parallel (TP) rank holds them."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    n: int
+    k: int
+    layer: str = ""
+
+
+def _decoder(model: str, hidden: int, heads: int, kv_heads: int, intermediate: int, ranks: int = 1) -> list[Shape]:
+    """The four linear layers of a Llama-like block, whose attention heads are 128 wide."""
+    name = f"{model} TP{ranks}" if ranks > 1 else model
+    queries, keys, width = 128 * heads // ranks, 128 * kv_heads // ranks, intermediate // ranks
+    return [
+        Shape(queries + 2 * keys, hidden, f"{name} qkv_proj"),
+        Shape(hidden, queries, f"{name} o_proj"),
+        Shape(2 * width, hidden, f"{name} gate_up_proj"),
+        Shape(hidden, width, f"{name} down_proj"),
+    ]
+
+
+SHAPES = (
+    *_decoder("Qwen3-8B", hidden=4096, heads=32, kv_heads=8, intermediate=12288),
+    *_decoder("Qwen3-32B", hidden=5120, heads=64, kv_heads=8, intermediate=25600, ranks=2),
+    *_decoder("Llama-3.1-70B", hidden=8192, heads=64, kv_heads=8, intermediate=28672, ranks=4),
+    # A rank has 16 of the 128 heads, and 256 of the shared expert's 2,048 channels. Every rank holds the first layer.
+    Shape(1536 + 512 + 64, 7168, "DeepSeek-V3 TP8 fused_qkv_a_proj"),
+    Shape(16 * (128 + 64), 1536, "DeepSeek-V3 TP8 q_b_proj"),
+    Shape(7168, 16 * 128, "DeepSeek-V3 TP8 o_proj"),
+    Shape(2 * 256, 7168, "DeepSeek-V3 TP8 shared_experts.gate_up_proj"),
+    Shape(7168, 256, "DeepSeek-V3 TP8 shared_experts.down_proj"),
+)
+TOKENS = (1, 16, 64, 128, 256, 1024, 4096)

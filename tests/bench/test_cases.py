@@ -1,0 +1,133 @@
+"""`fp8linear bench` on the CPU, with a made-up clock: which contenders run on what, and the means that follow."""
+
+import json
+import runpy
+import subprocess
+import sys
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import fp8linear as fl
+from fp8linear.bench import cases, timing
+from fp8linear.bench.shapes import SHAPES, Shape
+from fp8linear.cli import main
+
+COMMAND = import_module("fp8linear.cli.bench")
+ROOT = Path(__file__).parents[2]
+TIMES = {"_deepgemm": 30.0, "_flashinfer": 20.0, "_cutlass": 15.0, "_cublaslt": 40.0, "_triton": 50.0}
+
+
+@pytest.fixture
+def flashinfer(monkeypatch):
+    """vLLM's own wrapper module. Every rival's GEMM is PyTorch's, and takes its entry of `TIMES` against our 10."""
+    pytest.importorskip("vllm")
+    from fp8linear.integrations.vllm import rivals
+
+    def gemm(input, weight, input_scale=None, weight_scale=None, out=None, out_dtype=None):  # FlashInfer's signature
+        return (input.float() @ fl.Quantized(weight, weight_scale, (128, 128)).dequantize().T).to(out_dtype)
+
+    for name in TIMES.keys() - {"_flashinfer"}:
+        stand_in = lambda codes, scales, x: gemm(x, codes, None, scales, None, x.dtype)  # noqa: E731
+        stand_in.__name__ = name
+        monkeypatch.setattr(rivals, name, stand_in)
+    monkeypatch.setattr(rivals.flashinfer, "flashinfer_fp8_blockscale_gemm", gemm)
+    monkeypatch.setattr(rivals.flashinfer, "has_flashinfer_fp8_blockscale_gemm", lambda: True)
+    monkeypatch.setattr(rivals, "VllmConfig", lambda: None)
+    monkeypatch.setattr(rivals, "set_current_vllm_config", nullcontext)
+    return rivals.flashinfer
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys):
+    def microseconds(layers, x):
+        return TIMES[layers[0].func.__name__] if isinstance(layers[0], partial) else 10.0
+
+    monkeypatch.setattr(timing, "microseconds", microseconds)
+    monkeypatch.setattr(timing, "copies_needed", lambda _: 2)
+    monkeypatch.setattr(timing, "check_gpu", lambda: None)
+    monkeypatch.setattr(timing, "ceilings", lambda: (3000.0, 1500.0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
+    monkeypatch.setattr(COMMAND, "Benchmark", partial(cases.Benchmark, device="cpu"))
+    monkeypatch.setattr(COMMAND, "SHAPES", [Shape(192, 256, "Tiny qkv_proj")])
+
+    def run(*flags):
+        capsys.readouterr()
+        with pytest.raises(SystemExit, match="0"):
+            main(["bench", "--tokens", "31,32", *flags])
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.usefixtures("flashinfer")
+def test_flashinfer_runs_where_stock_vllm_runs_it(bench):
+    few, many = json.loads(bench("--json").out)["cases"]
+    assert 0.02 < few["others"]["flashinfer"]["error"] < 0.04
+    assert few["others"].keys() - many["others"].keys() == {"flashinfer"}
+    assert (few["refusals"], many["refusals"], few["layer"]) == ({}, {}, "Tiny qkv_proj")
+    *_, row, _, stock, best = bench().out.splitlines()
+    assert row.endswith("5.00×  Tiny qkv_proj")
+    assert stock.endswith("stock vLLM on Hopper: 2.00× at M=31, 3.00× at M=32")
+    assert best.endswith("best rival: 1.50× at M=31, 1.50× at M=32")
+
+
+def test_without_flashinfer_no_figure_for_few_tokens_is_called_stock(bench, flashinfer, monkeypatch):
+    monkeypatch.setattr(flashinfer, "has_flashinfer_fp8_blockscale_gemm", lambda: False)
+    out, err = bench()
+    assert "stock vLLM on Hopper: 3.00× at M=32\n" in out
+    assert "flashinfer refused 1 of 2 cases" in err
+    assert "flashinfer-python" in err
+
+
+@pytest.mark.usefixtures("flashinfer")
+@pytest.mark.parametrize("shape", ["96x256", "64x192"])
+def test_flashinfer_gets_no_shape_that_vllm_keeps_from_it(bench, shape):
+    case = json.loads(bench("--shape", shape, "--json").out)["cases"][0]
+    assert ("multiple of 64" in case["refusals"]["flashinfer"], case["layer"]) == (True, "")
+
+
+def test_default_shapes_are_those_of_the_models():
+    shapes = {layer: (n, k) for n, k, layer in SHAPES}
+    assert len(set(shapes.values())) == len(SHAPES)
+    assert [shapes[f"Qwen3-8B {name}_proj"] for name in ("qkv", "gate_up")] == [(6144, 4096), (24576, 4096)]
+    assert [shapes[f"Llama-3.1-70B TP4 {name}_proj"] for name in ("qkv", "down")] == [(2560, 8192), (8192, 7168)]
+    with torch.device("meta"):  # the config's defaults are DeepSeek-V3's
+        config = transformers.DeepseekV3Config(num_hidden_layers=1, first_k_dense_replace=0)
+        block = transformers.DeepseekV3Model(config).layers[0]
+    attention, shared = block.self_attn, block.mlp.shared_experts
+    assert [shape for layer, shape in shapes.items() if layer.startswith("DeepSeek-V3 TP8")] == [
+        (attention.q_a_proj.out_features + attention.kv_a_proj_with_mqa.out_features, config.hidden_size),
+        (attention.q_b_proj.out_features // 8, attention.q_b_proj.in_features),
+        (config.hidden_size, attention.o_proj.in_features // 8),
+        (2 * shared.up_proj.out_features // 8, config.hidden_size),
+        (config.hidden_size, shared.down_proj.in_features // 8),
+    ]
+
+
+@pytest.mark.parametrize(("own", "status"), [(10.1, False), (10.3, True)])
+def test_two_checkouts_are_compared_on_the_same_shapes(monkeypatch, capsys, tmp_path, own, status):
+    (tmp_path / "fp8linear").mkdir()
+    (tmp_path / "fp8linear/__init__.py").touch()
+    calls = []
+
+    def report(command, cwd, env):
+        calls.append((cwd, command))
+        times = {1: 10.0, 16: own if cwd == ROOT else 10.0}
+        rows = [{"n": 8, "k": 4, "m": m, "microseconds": time} for m, time in times.items()]
+        return json.dumps({"path": "hopper", "device": "Card", "cases": rows})
+
+    monkeypatch.setattr(subprocess, "check_output", report)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--tokens", "1,16"])
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(str(ROOT / "benchmarks/against_checkout.py"), run_name="__main__")
+    assert ending.value.code == status
+    assert [tree for tree, _ in calls] == [tmp_path, ROOT, ROOT, tmp_path]
+    assert all(command == calls[0][1] for _, command in calls)
+    assert {"--shape=6144x4096", "--tokens", "1,16"} <= set(calls[0][1])
+    assert f"M=16: {own / 10:.3f}×" in capsys.readouterr().out
