@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= auto
 BIN := .venv/bin
 
 .PHONY: demo test lint test-gpu
@@ -8,7 +9,7 @@ demo: .venv/.base
 		--prompt "What is the capital of France?" --max-new-tokens 32
 
 test: lint .venv/.oracles
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not gpu" --numprocesses $(WORKERS) --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -17,7 +18,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu --require-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -4,50 +4,90 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import fp8linear as fl
-from fp8linear.paths import PATHS
-
-from .support import twins
-from .support.chips import prefer_path
-from .support.simulator import CHIPS, Simulator
+from .support import chips, twins
+from .support.simulator import CHIPS, Simulator, needs_simulator
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so do its child processes
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 
+SIMULATED = [name for name in CHIPS if name != "cublaslt"]  # cuBLASLt's GEMM is no kernel of ours
+MOST_WORKERS = 4  # each imports vLLM, which takes time and memory
+
 
 def pytest_addoption(parser):
-    parser.addoption("--path", choices=list(PATHS), help="on the GPU, pass over the paths that come before this one")
+    parser.addoption("--path", choices=list(CHIPS), help="pass over the paths that come before this one")
     parser.addoption("--twins", action="store_true", help="let an H100 run Blackwell's paths, on software twins")
-    parser.addoption("--simulate", action="store_true", help="run CPU layers on the simulated kernels of --path")
+    parser.addoption("--simulate", action="store_true", help="run only the tests that take a device, on the simulator")
+    parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, if no GPU can run our kernels")
+
+
+def pytest_configure(config):
+    """A run that asks for kernels that this machine cannot run would skip everything, and so pass."""
+    chosen, lack = config.getoption("--path"), _lack_of_a_gpu()
+    if config.getoption("--simulate"):
+        if chosen not in (None, *SIMULATED):
+            raise pytest.UsageError(f"the simulator cannot run {chosen}; choose one of {', '.join(SIMULATED)}")
+    elif lack and (chosen or config.getoption("--require-gpu")):
+        raise pytest.UsageError(f"this run {lack}; use --simulate to run the kernels on the CPU")
+    elif chosen:
+        on_twins = config.getoption("--twins") and chips.runs_on_twins(chosen)
+        if not (on_twins or chips.can_run(chosen, *chips.this_gpu())):
+            raise pytest.UsageError(f"this GPU cannot run the path {chosen}; on an H100, add --twins")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min(MOST_WORKERS, len(os.sched_getaffinity(0)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if _is_wanted(item, config.getoption)]
+    if lack := _lack_of_a_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=lack))
+
+
+def _is_wanted(item, option):
+    """Every test that takes `device` has simulated cases. Without --simulate, only those of marked tests run."""
+    simulated = _simulated_path(item)
+    if option("--simulate"):
+        return simulated is not None and option("--path") in (None, simulated)
+    marked = item.get_closest_marker("simulated") and not item.get_closest_marker("slow_to_simulate")
+    return simulated is None or marked
+
+
+def _simulated_path(item):
+    case = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+    return case if case in SIMULATED else None
+
+
+def _lack_of_a_gpu():
+    """The only reasons to skip a GPU test. A missing compiler or a failed self-check is none."""
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        return "needs a CUDA GPU"
+    if chips.expected_path("fp8-block", *chips.this_gpu()) == "reference":
+        return "needs a GPU of compute capability 8.0 or later"
+    return None
 
 
 @pytest.fixture(autouse=True)
-def _chosen_path(request, monkeypatch):
+def _gpu_path(request, monkeypatch):
     """Unlike FP8LINEAR_PATH, `--path` leaves layers on the CPU alone, so that tests can move them to and fro."""
-    option = request.config.getoption
-    chosen, on_gpu = option("--path"), request.node.get_closest_marker("gpu")
-    if option("--simulate"):
-        if not chosen or on_gpu or "device" not in request.fixturenames:
-            pytest.skip("--simulate needs --path, and takes the CPU case of tests that run on either device")
-        Simulator(monkeypatch, CHIPS[chosen])
-    elif option("--twins") and on_gpu:
-        twins.lend_to_hopper(monkeypatch)
-    if chosen and (on_gpu or option("--simulate")):
-        prefer_path(monkeypatch, chosen)
-        if fl.select_path("mxfp8").name != chosen:
-            pytest.skip(f"this GPU cannot run the path {chosen}")
-
-
-def pytest_collection_modifyitems(items):
-    needy = [item for item in items if item.get_closest_marker("gpu")]
-    if needy and (selection := fl.select_path("fp8-block")).name == "reference":
-        reason = f"no kernels here: {selection.reason}" if torch.cuda.is_available() else "needs a CUDA GPU"
-        for item in needy:
-            item.add_marker(pytest.mark.skip(reason=reason))
+    if request.node.get_closest_marker("gpu"):
+        if request.config.getoption("--twins"):
+            twins.lend_to_hopper(monkeypatch)
+        if chosen := request.config.getoption("--path"):
+            chips.prefer_path(monkeypatch, chosen)
+        chips.demand_expected_paths(chosen)
 
 
 @pytest.fixture(autouse=True)
@@ -55,12 +95,25 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        *(pytest.param(name, id=f"simulated-{name}", marks=needs_simulator) for name in SIMULATED),
+    ]
+)
+def device(request, monkeypatch):
+    if request.param not in SIMULATED:
+        return request.param
+    Simulator(monkeypatch, CHIPS[request.param])
+    chips.prefer_path(monkeypatch, request.param)
+    chips.demand_expected_paths(request.param)
+    return "cpu"
 
 
 @pytest.fixture
-def path(device):
-    """The path that blockwise layers must take on `device`."""
-    return fl.select_path("fp8-block", device=device).name
+def path(request, device):
+    """The path that `fp8-block` layers must take on `device`."""
+    if device == "cuda":
+        return chips.expected_path("fp8-block", *chips.this_gpu(), request.config.getoption("--path"))
+    return _simulated_path(request.node) or "reference"

@@ -13,6 +13,7 @@ from fp8linear.kernels.mma.configs import Chip, configs_of
 from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Signature
 
+from ..support.chips import need_path
 from ..support.oracle import FP8, Guarded, assert_product, uneven
 
 pytestmark = pytest.mark.gpu
@@ -21,10 +22,8 @@ FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 
 def need(path, scheme="int8-block"):
-    try:
-        fl.select_path(scheme, path=path)
-    except fl.Error as refusal:
-        pytest.skip(str(refusal))
+    need_path(path)
+    fl.select_path(scheme, path=path)  # raises if the self-check fails
 
 
 def every_finite_code():

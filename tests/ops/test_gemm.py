@@ -1,4 +1,4 @@
-"""Layers and `matmul` give the right numbers, on the CPU and on the GPU's own path."""
+"""Layers and `matmul` give the right numbers, on the CPU, on each simulated path and on the GPU's own."""
 
 import pytest
 import torch
@@ -8,7 +8,10 @@ from fp8linear.nn.linear import layer_class
 
 from ..support.oracle import FP8, Guarded, assert_product, held, ones_layer, uneven
 
+pytestmark = pytest.mark.simulated
+
 BLOCKWISE = [fl.BlockFP8Linear, fl.BlockInt8Linear, fl.RotatedInt8Linear]
+SLOW_SHAPES = [pytest.param(*shape, marks=pytest.mark.slow_to_simulate) for shape in ((1, 64), (16, 4304), (192, 1536))]
 
 
 def ones(m, k, device):
@@ -16,7 +19,7 @@ def ones(m, k, device):
 
 
 @pytest.mark.parametrize(("cls", "block"), [(cls, block) for cls in BLOCKWISE for block in cls.scheme.blocks])
-@pytest.mark.parametrize(("n", "k"), [(1, 64), (16, 4304), (576, 576), (192, 1536), (333, 77), (1, 1)])
+@pytest.mark.parametrize(("n", "k"), [(576, 576), (333, 77), (1, 1), *SLOW_SHAPES])
 def test_ragged_shapes(device, path, cls, block, n, k):
     weight = fl.quantize(uneven(n, k, device), cls.scheme, block=block)
     layer = cls(weight)

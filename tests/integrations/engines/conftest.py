@@ -14,6 +14,7 @@ import pytest
 
 import fp8linear as fl
 
+from ...support.chips import need_path
 from . import checkpoints
 from .oracle import Answer, Oracle
 from .scenarios import SCENARIOS, Scenario
@@ -113,8 +114,5 @@ def finished_run(request, tmp_path_factory):
 
 @pytest.fixture
 def engine(request, finished_run):
-    try:
-        fl.select_path("fp8-block", path=SCENARIOS[request.param].path)
-    except fl.Error as refusal:
-        pytest.skip(str(refusal))
+    need_path(SCENARIOS[request.param].path)
     return finished_run(request.param)
