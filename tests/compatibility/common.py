@@ -1,6 +1,7 @@
 """Tiny models, and ways to compare results, for the tests and for the script that wrote `stored/`."""
 
 import hashlib
+import statistics
 from pathlib import Path
 
 import torch
@@ -70,8 +71,14 @@ def distance(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def median_distance(actual, expected):
+    """Over the tokens of two models' logits. A rounding can send a single token to another expert."""
+    return statistics.median(map(distance, actual.flatten(0, 1), expected.flatten(0, 1)))
+
+
 def digest(tensor):
-    content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    content = flat.view(torch.uint8).numpy().tobytes()
     return f"{tensor.dtype} {list(tensor.shape)} {hashlib.sha256(content).hexdigest()[:16]}"
 
 

@@ -9,6 +9,7 @@ import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.integrations.transformers import Fp8LinearConfig
 
+from . import common
 from .common import CLASSES, STORED, TOKENS, digests, distance, layers_of, llama, logits, qwen_moe, read_tensors
 
 BOUND = 0.25  # against the 16-bit model; another model's logits are 1.4 off
@@ -61,7 +62,7 @@ def test_a_plain_model_keeps_its_hooks():
 def test_experts_are_replaced(place):
     model = fl.quantize_model(qwen_moe().to(place), "int8-rotated")
     assert isinstance(model.model.layers[0].mlp.experts, fl.QuantExperts)
-    assert distance(logits(model), logits(qwen_moe())) < BOUND
+    assert common.median_distance(logits(model), logits(qwen_moe())) < BOUND
 
 
 def test_from_pretrained(place, source, tmp_path):

@@ -54,7 +54,7 @@ def test_a_checkpoint_loads_whole(name, tmp_path):
 @each("checkpoints")
 def test_a_checkpoint_runs_on_the_gpu(name):
     """The bound allows for paths that re-encode the weights or round inputs in another way."""
-    assert distance(logits(fl.load_model(STORED / name, device="cuda")), OUTPUTS[name]) < 0.2
+    assert common.median_distance(logits(fl.load_model(STORED / name, device="cuda")), OUTPUTS[name]) < 0.2
 
 
 @each("layers")
