@@ -117,7 +117,7 @@ def _download(
         return [(Path(glob.escape(str(subfolder))) / name).as_posix() for name in names]
 
     def fetch(wanted: Iterable[str], unwanted: Iterable[str] = ()) -> Path:
-        filters = {"allow_patterns": patterns(wanted), "ignore_patterns": patterns(unwanted)}
+        filters: dict[str, Any] = {"allow_patterns": patterns(wanted), "ignore_patterns": patterns(unwanted)}
         return Path(huggingface_hub.snapshot_download(model, revision=revision, **filters, **hub))
 
     if hub.get("local_files_only") or huggingface_hub.constants.HF_HUB_OFFLINE:

@@ -1,4 +1,4 @@
-"""DEST appears whole or not at all, and nothing that was there is lost."""
+"""The work folder: where it may be, who may write it, and what a second run takes from it."""
 
 import os
 import resource
@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.staging import staged
 
+from .folders import content, put
 from .models import build, write_checkpoint
 
 OPTIONS = {"device": "cpu", "shard_bytes": 20_000}
@@ -27,10 +29,6 @@ def source(tmp_path):
     return write_checkpoint(
         tmp_path / "source", {f"layers.{i}.weight": torch.randn(n, 128) for i, n in enumerate(sizes)}
     )
-
-
-def content(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def interrupt(source, dest, **options):
@@ -98,30 +96,6 @@ def test_shards_that_no_longer_fit_are_not_resumed(source, tmp_path, change):
     assert content(tmp_path / "dest") == content(tmp_path / "fresh")
 
 
-def test_force_replaces_the_model_and_keeps_the_users_files(source, tmp_path):
-    dest = tmp_path / "dest"
-    convert(source, dest, **OPTIONS)
-    mine = {"notes.txt": b"mine", "runs/first/result.json": b"{}"}
-    (dest / "runs/first").mkdir(parents=True)
-    for name, data in (mine | {"pytorch_model.bin": b"", "hf_quant_config.json": b"", "tokenizer.json": b""}).items():
-        (dest / name).write_bytes(data)
-    before = content(dest)
-    with pytest.raises(fl.Error, match=r"not empty.*--force"):
-        convert(source, dest, "mxfp8", device="cpu")
-    assert content(dest) == before
-    convert(source, dest, "mxfp8", force=True, device="cpu")
-    convert(source, tmp_path / "fresh", "mxfp8", device="cpu")
-    assert content(dest) == content(tmp_path / "fresh") | mine
-
-
-def test_a_swap_that_was_cut_short_is_undone(source, tmp_path):
-    old = tmp_path / ".dest.partial" / "old"
-    old.mkdir(parents=True)
-    (old / "notes.txt").write_text("mine")
-    convert(source, tmp_path / "dest", force=True, **OPTIONS)
-    assert (tmp_path / "dest" / "notes.txt").read_text() == "mine"
-
-
 @pytest.mark.parametrize("place", ["source", "source/inner", "link", "link/inner", "source/../source", "."])
 def test_dest_may_not_overlap_the_source(source, tmp_path, place):
     (tmp_path / "link").symlink_to(source)
@@ -155,3 +129,60 @@ def test_files_get_ordinary_permissions(source, tmp_path):
     for folder in (tmp_path / "converted", tmp_path / "saved"):
         assert stat.S_IMODE(folder.stat().st_mode) == 0o755
         assert {stat.S_IMODE(Path(file).stat().st_mode) for file in folder.iterdir()} == {0o644}
+
+
+@pytest.mark.parametrize("dest", ["~nouser/x", "x" * 300, "a\0b", "source.txt/inner", None], ids=lambda d: str(d)[:12])
+def test_a_dest_that_cannot_exist_is_named(source, tmp_path, monkeypatch, dest):
+    monkeypatch.chdir(put(tmp_path, {"source.txt": b""}))
+    with pytest.raises(fl.Error, match=r"no such user|choose another path|pass the path of a folder"):
+        convert(source, dest, **OPTIONS)
+    assert {path.name for path in tmp_path.iterdir()} == {"source", "source.txt"}
+
+
+def test_shards_are_resumed_after_dest_is_made(source, tmp_path):
+    interrupt(source, tmp_path / "dest")
+    (tmp_path / "dest").mkdir()
+    assert convert(source, tmp_path / "dest", **OPTIONS).resumed_shards == 3
+
+
+@pytest.mark.parametrize("change", [None, "scheme", "side file", "result"])
+def test_the_same_command_again_is_done_unless_something_changed(source, tmp_path, change):
+    dest = tmp_path / "dest"
+    assert not convert(source, dest, **OPTIONS).already_done
+    if change == "side file":
+        put(source, {"tokenizer.json": b"{}"})
+    if change == "result":
+        time.sleep(0.02)  # past one tick of the file system's clock
+        shard = min(dest.glob("*.safetensors"))
+        shard.write_bytes(bytes(shard.stat().st_size))
+    before = content(dest)
+    if change is None:
+        assert convert(source, dest, **OPTIONS).already_done
+        assert not convert(source, dest, force=True, **OPTIONS).already_done
+    else:
+        with pytest.raises(fl.Error, match=r"not empty.*--force"):
+            convert(source, dest, "mxfp8" if change == "scheme" else "fp8-block", **OPTIONS)
+    assert content(dest) == before
+
+
+@pytest.mark.parametrize("since", ["nothing", "mkdir", "cd", "a log", "the swap ended"])
+def test_nothing_is_lost_of_a_swap_in_which_version_0_1_was_killed(source, tmp_path, monkeypatch, since):
+    dest, work = tmp_path / "dest", tmp_path / ".dest.partial"
+    mine = {"notes.txt": b"mine", "optimizer.pt": b"state", "runs/log": b"1"}
+    convert(source, work / "old", "mxfp8", device="cpu")
+    put(work / "old", mine)
+    # It linked the user's files into the new folder, but for those that matched its globs.
+    new = dest if since == "the swap ended" else work / "new"
+    shutil.copytree(work / "old", new, copy_function=os.link, ignore=shutil.ignore_patterns("*.pt"))
+    if since != "nothing":
+        dest.mkdir(exist_ok=True)
+    if since == "cd":
+        monkeypatch.chdir(dest)
+    if since == "a log":
+        put(dest, {"notes.txt": b"newer"})
+        mine["earlier.kept/notes.txt"], mine["notes.txt"] = b"mine", b"newer"
+    result = convert(source, dest, force=True, **OPTIONS)
+    convert(source, tmp_path / "fresh", **OPTIONS)
+    assert content(dest).items() >= (content(tmp_path / "fresh") | mine).items()
+    assert any("earlier.kept" in warning for warning in result.warnings) == (dest / "earlier.kept").exists()
+    assert not work.exists()
