@@ -8,6 +8,8 @@ Config = Mapping[str, Any]
 
 _CONV1D_FAMILIES = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D = re.compile(r"(.+\.)?(c_attn|q_attn|c_proj|c_fc)\.weight")
+_MISTRAL_PARTS = {"attention": "self_attn", "feed_forward": "mlp", "w1": "gate_proj", "w2": "down_proj"}
+_MISTRAL_PARTS |= {"w3": "up_proj"} | {f"w{letter}": f"{letter}_proj" for letter in "qkvo"}
 
 
 def text_config(config: Config) -> Config:
@@ -42,3 +44,9 @@ def qkv_chunks(config: Config) -> int | None:
     """The number of [Q | K | V] chunks in an 8-bit `qkv_proj` of MiMo-V2, which is stored already cut for its ranks."""
     chunked = config.get("attention_projection_layout") == "fused_qkv" or "MiMoV2" in str(config.get("architectures"))
     return size(config, "num_key_value_heads") if chunked else None
+
+
+def from_mistral(layer: str) -> str:
+    """What vLLM calls a layer of a checkpoint in Mistral's format."""
+    parts = (_MISTRAL_PARTS.get(part, part) for part in layer.split("."))
+    return f"model.{'.'.join(parts)}" if layer.startswith("layers.") else layer

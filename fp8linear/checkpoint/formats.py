@@ -128,8 +128,8 @@ def unquantized_layers(specs: Mapping[str, Spec]) -> list[str]:
     plain = [name for name in matrices if specs[name].dtype.itemsize > 1]
     quantized = [name for name in matrices if specs[name].dtype.itemsize == 1]
     # Engines hold a layer's experts, or a table's shards, in one module, and may look for that module's name.
-    holders = {roles.expert_block(name) or roles.table_of(name) for name in plain}
-    holders -= set(map(roles.expert_block, quantized))
+    holders = {roles.expert_block(name) or roles.table_of(name) for name, spec in specs.items() if spec.shape[1:]}
+    holders -= {roles.expert_block(name) or roles.table_of(name) for name in specs if specs[name].dtype.itemsize == 1}
     # A head that is tied to the embedding has no tensor, but engines still build a linear layer for it.
     heads = policy.Patterns(["lm_head", *(head for sign, head in _TIED_HEADS.items() if sign in specs)])
     return sorted({*map(roles.layer_name, plain), *filter(None, holders), *heads.unused(quantized)})
@@ -141,9 +141,10 @@ def quantization_config(scheme: Scheme, specs: Mapping[str, Spec], block: Block 
     return Format(dict.fromkeys(weights, (scheme, block or scheme.block))).config(specs)
 
 
-def without_quantization(config: families.Config) -> dict[str, Any]:
-    """A model's config with every mention of a dialect removed."""
-    plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
+def without_quantization(config: families.Config, *, keep_tables: bool = False) -> dict[str, Any]:
+    """A model's config with every mention of a dialect removed, and of 8-bit embeddings unless they are kept."""
+    removed = _CONFIG_KEYS if keep_tables else (*_CONFIG_KEYS, "ple_embedding_dtype")
+    plain = {key: value for key, value in config.items() if key not in removed}
     if isinstance(plain.get("text_config"), Mapping):
-        plain["text_config"] = without_quantization(plain["text_config"])
+        plain["text_config"] = without_quantization(plain["text_config"], keep_tables=keep_tables)
     return plain

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..paths import select_path
-from . import files, roles
+from ..policy import Policy
+from . import files
 from .reader import Checkpoint, survey
+from .selection import Selection
 from .shards import DTYPE_NAMES, StoredTensor, parse_header, read_header, total_size
 
 _GENERATIONS = {
@@ -39,11 +41,15 @@ class Inspection:
     faults: list[str]
 
 
-def inspect_checkpoint(source: files.Source) -> Inspection:
+def inspect_checkpoint(
+    source: files.Source, *, revision: str | None = None, subfolder: str | None = None
+) -> Inspection:
     """For a Hub id only the config, the index and the headers are fetched."""
-    checkpoint = _survey_hub(str(source)) if files.is_hub_id(source) else survey(files.locate(source))
+    place = files.locate(source, weights=False, revision=revision, subfolder=subfolder)
+    checkpoint = _survey_hub(str(source), place, revision, subfolder) if files.is_hub_id(source) else survey(place)
     dialect, tensors, weights = checkpoint.dialect, checkpoint.tensors.values(), checkpoint.weights.values()
     proper = [tensor for tensor in tensors if tensor.name not in checkpoint.companions]
+    selection = Selection(checkpoint, Policy())
     by_dtype: Counter[str] = Counter()
     for tensor in tensors:
         by_dtype[DTYPE_NAMES[tensor.dtype]] += tensor.size
@@ -53,7 +59,7 @@ def inspect_checkpoint(source: files.Source) -> Inspection:
         sides = zip(weight.codes.shape[-2:], block[::-1] if weight.transposed else block, strict=True)
         ragged += any(side % size for side, size in sides)
     scheme = dialect.scheme.name if dialect else None
-    model_type = checkpoint.config.get("model_type")
+    model_type = checkpoint.config.get("model_type") or checkpoint.config.get("_class_name")
     return Inspection(
         model=str(source),
         model_type=model_type if isinstance(model_type, str) else None,
@@ -66,7 +72,7 @@ def inspect_checkpoint(source: files.Source) -> Inspection:
         bytes=total_size(tensors),
         quantized_bytes=sum(weight.codes.size + weight.scales.size for weight in weights),
         bytes_by_dtype=dict(by_dtype.most_common()),
-        unquantized_linear_layers=sum(t.dtype.itemsize > 1 and not roles.why_left(t.name, t.shape) for t in proper),
+        unquantized_linear_layers=sum(t.dtype.itemsize > 1 and not selection.why_left_by_default(t) for t in proper),
         ragged_layers=ragged,
         paths={
             name: select_path(scheme or "fp8-block", capability=capability, nvrtc=_NVRTC).name
@@ -76,17 +82,15 @@ def inspect_checkpoint(source: files.Source) -> Inspection:
     )
 
 
-def _survey_hub(model: str) -> Checkpoint:
+def _survey_hub(model: str, folder: Path, revision: str | None, subfolder: str | None) -> Checkpoint:
     from huggingface_hub import parse_safetensors_file_metadata
-
-    folder = files.locate(model, weights=False)
 
     def fetch_header(path: Path) -> dict[str, StoredTensor]:
         if path.exists():  # in the Hub's cache, which also serves offline
             return read_header(path)
-        shard = path.relative_to(folder).as_posix()
+        shard = (Path(subfolder or "") / path.relative_to(folder)).as_posix()
         with files.hub_errors(f"{model}/{shard}"):
-            found = parse_safetensors_file_metadata(model, shard).tensors
+            found = parse_safetensors_file_metadata(model, shard, revision=revision).tensors
         fields = ("dtype", "shape", "data_offsets")
         return parse_header(path, {name: {key: getattr(found[name], key) for key in fields} for name in found}, 0)
 

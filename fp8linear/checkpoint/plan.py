@@ -1,19 +1,20 @@
 """What a conversion will do to each tensor, settled from the headers before a byte is written."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
 
-from .. import policy
 from ..errors import Error
+from ..policy import Policy
 from ..quant.quantized import scale_grid
-from ..quant.schemes import FLOAT_DTYPES, INT8_BLOCK, MXFP8, Scheme
-from . import families, roles
-from .files import SINGLE_SHARD
+from ..quant.schemes import FP8_BLOCK, MXFP8, Scheme
+from . import families, formats, roles
+from .layouts import Layout
 from .reader import Checkpoint
-from .roles import companion_name, layer_name
+from .selection import Choice, Selection
 from .shards import Spec, StoredTensor, total_size
 from .weights import StoredWeight
 
@@ -23,114 +24,145 @@ _RAGGED = "not aligned to the block, or fused with a layer that is not (--aligne
 @dataclass(frozen=True)
 class Step:
     source: StoredTensor
-    stored: StoredWeight | None  # if the source is 8-bit already
-    outputs: dict[str, Spec]  # the tensor itself, then its scales if it has any
+    outputs: dict[str, Spec]  # the tensor itself, then its scales if it is quantized
+    stored: StoredWeight | None = None  # if the source's 8 bits are decoded
+    scheme: Scheme | None = None  # if the tensor is quantized
     left_because: str | None = None
     source_transposed: bool = False  # K×N
     output_transposed: bool = False
 
     @property
-    def quantizes(self) -> bool:
-        return len(self.outputs) == 2
+    def is_ragged(self) -> bool:
+        """Whether the output has blocks that are cut short, or that hold both gate rows and up rows."""
+        if self.scheme is None:
+            return False
+        n, k = self.source.shape[:-3:-1] if self.source_transposed else self.source.shape[-2:]
+        fused = len(self.source.shape) == 3 and roles.holds_gate_and_up(self.source.name) and self.scheme != MXFP8
+        return bool(n % ((1 + fused) * self.scheme.block[0]) or k % self.scheme.block[1])
 
 
 @dataclass(frozen=True)
 class Plan:
     shards: dict[str, list[Step]]
-    warnings: list[str]
-    servable: bool  # whether vLLM with our plugin can load the result
+    config: dict[str, Any]  # the whole config.json or params.json
+    dropped: list[str] = field(default_factory=list)  # the source's scales that the result has no use for
 
-    @property
+    @cached_property
     def steps(self) -> list[Step]:
         return [step for steps in self.shards.values() for step in steps]
 
-    @property
+    @cached_property
     def specs(self) -> dict[str, Spec]:
         return output_specs(self.steps)
 
 
-def output_specs(steps: Sequence[Step]) -> dict[str, Spec]:
+def output_specs(steps: Iterable[Step]) -> dict[str, Spec]:
     return {name: spec for step in steps for name, spec in step.outputs.items()}
 
 
 def make_plan(
-    checkpoint: Checkpoint, scheme: Scheme | None, ignore: Sequence[str], aligned_only: bool, shard_bytes: int
+    checkpoint: Checkpoint, scheme: Scheme | None, policy: Policy, aligned_only: bool, shard_bytes: int
 ) -> Plan:
     """`scheme` None dequantizes."""
-    tensors = [tensor for name, tensor in checkpoint.tensors.items() if name not in checkpoint.companions]
-    rules = policy.Policy(ignore)
-    for pattern in rules.ignore.unused(name for t in tensors for name in (layer_name(t.name), t.name)):
-        if pattern != "lm_head":  # a tied head has no tensor
-            example = next((t.name for t in tensors if not roles.why_left(t.name, t.shape)), tensors[0].name)
-            raise Error(f"--ignore {pattern!r} matches no tensor; use whole parts of a name like {layer_name(example)}")
-    specs = {tensor.name: tensor.spec for tensor in tensors}
+    selection = Selection(checkpoint, policy)
+    selection.check_patterns()
+    planner = _Planner(checkpoint)
     if scheme is None:
         if checkpoint.dialect is None:
             raise Error(
                 f"{checkpoint.folder}: the model is not quantized, so there is nothing to undo; use it as it is"
             )
-        steps = [_step(checkpoint, specs, tensor, None, None) for tensor in tensors]
-        return Plan(_split(steps, shard_bytes), [], True)
+        if policy.include:
+            raise Error("--include has no meaning with --scheme bf16, which quantizes nothing; leave it out")
+        return planner.plan(dict.fromkeys(tensor.name for tensor in selection.tensors), None, shard_bytes)
 
-    ignored = {name for name in specs if rules.ignore.picks(layer_name(name), name)}
-    # Every engine holds a layer's experts in one tensor, so one ignored expert takes the others with it.
-    blocks = {roles.fusion_group(name) for name in ignored if roles.expert_block(name)}
-    ignored |= {name for name in specs if blocks and roles.fusion_group(name) in blocks}
-    steps = [_step(checkpoint, specs, t, scheme, _why_left(checkpoint, t, t.name in ignored)) for t in tensors]
+    choices = selection.choose(scheme)
     if aligned_only:
-        groups = {roles.fusion_group(step.source.name) for step in steps if _is_ragged(step, scheme)}
-        for place, step in enumerate(steps):
-            if step.quantizes and roles.fusion_group(step.source.name) in groups:
-                steps[place] = _step(checkpoint, specs, step.source, scheme, _RAGGED)
-    if not any(step.quantizes for step in steps):
-        cure = "drop --aligned-only or --ignore" if aligned_only or ignore else "pass a model that has some"
-        raise Error(f"{checkpoint.folder}: no linear layer is left to quantize; {cure}")
-    return Plan(_split(steps, shard_bytes), *_warnings(checkpoint, steps, scheme))
+        steps = (planner.step(checkpoint.tensors[name], choice) for name, choice in choices.items())
+        groups = {roles.fusion_group(step.source.name) for step in steps if step.is_ragged}
+        for name, choice in choices.items():
+            if isinstance(choice, Scheme) and roles.fusion_group(name) in groups:
+                choices[name] = _RAGGED
+    weights = {name: (choice, choice.block) for name, choice in choices.items() if isinstance(choice, Scheme)}
+    if not weights:
+        cure = "drop --aligned-only or --ignore" if aligned_only or policy.ignore else "name some with --include"
+        raise Error(f"{checkpoint.lone_file or checkpoint.folder}: no linear layer is left to quantize; {cure}")
+    return planner.plan(choices, formats.Format(weights, checkpoint.config), shard_bytes)
 
 
-def _why_left(checkpoint: Checkpoint, tensor: StoredTensor, ignored: bool) -> str | None:
-    default = roles.why_left(tensor.name, tensor.shape)
-    if tensor.name in checkpoint.weights:  # its publisher chose to quantize it, even if it is a head or in a tower
-        default = roles.why_not_linear(tensor.name, tensor.shape)
-    elif default is None and checkpoint.dialect is not None:
-        default = "unquantized in the source"
-    elif default is None and tensor.dtype not in FLOAT_DTYPES:
-        default = f"stored as {tensor.dtype}"
-    return default or ("matched by --ignore" if ignored else None)
+class _Planner:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._specs = {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
+
+    def plan(self, choices: Mapping[str, Choice | None], form: formats.Format | None, shard_bytes: int) -> Plan:
+        checkpoint = self._checkpoint
+        is_fp8 = form is not None and form.method == "fp8"
+        kept = [weight for name, weight in checkpoint.weights.items() if is_fp8 and _keeps_bits(weight, choices[name])]
+        copied = {tensor.name for weight in kept for tensor in (weight.codes, weight.scales)}
+        used = {weight.scales.name for weight in checkpoint.weights.values()}
+        steps, dropped = [], []
+        for name, tensor in checkpoint.tensors.items():
+            if name in copied:
+                steps.append(Step(tensor, {name: tensor.spec}))
+            elif name in checkpoint.companions or self._is_lost_cache_scale(tensor, is_fp8):
+                dropped += [] if name in used else [name]
+            else:
+                steps.append(self.step(tensor, choices[name], form))
+        tables = sorted({table for weight in kept if (table := roles.table_of(weight.codes.name))})
+        config = self._config(form, output_specs(steps), tables)
+        return Plan(_split(steps, shard_bytes, checkpoint.layout.written_name), config, dropped)
+
+    def step(self, tensor: StoredTensor, choice: Choice | None, form: formats.Format | None = None) -> Step:
+        name, stored, config = tensor.name, self._checkpoint.weights.get(tensor.name), self._checkpoint.config
+        scheme, reason = (choice, None) if isinstance(choice, Scheme) else (None, choice)
+        if stored is None and scheme is None:
+            return Step(tensor, {name: tensor.spec}, left_because=reason)
+        if families.is_conv1d(name, config):
+            source_transposed, output_transposed = stored is None, scheme is None
+        elif roles.is_fused_experts(name, tensor.shape):
+            source_transposed = output_transposed = roles.experts_are_transposed(name, self._specs, config)
+        else:
+            source_transposed = output_transposed = stored is not None and stored.transposed
+        shape = tensor.shape if source_transposed == output_transposed else tensor.shape[::-1]
+        outputs = {name: Spec(torch.bfloat16 if scheme is None else scheme.code_dtype, shape)}
+        if scheme is not None and form is not None:
+            grid = scale_grid(shape[-2:], scheme.block[::-1] if output_transposed else scheme.block)
+            outputs[form.scales_of(name)] = Spec(scheme.scale_dtype, (*shape[:-2], *grid))
+        return Step(tensor, outputs, stored, scheme, reason, source_transposed, output_transposed)
+
+    def _is_lost_cache_scale(self, tensor: StoredTensor, is_fp8: bool) -> bool:
+        """Of the dialects that we write only `fp8` has KV-cache scales, one a layer. vLLM fails on any others."""
+        dialect = self._checkpoint.dialect
+        if dialect is None or not roles.is_cache_scale(tensor.name):
+            return False
+        if tensor.size == tensor.dtype.itemsize:
+            return not is_fp8 or tensor.name.endswith("zero_point")
+        # A vector of such a name is the model's own parameter, unless the config quantizes attention.
+        return bool(dialect.config.get("kv_cache_scheme")) or not all(group.encoding for group in dialect.groups)
+
+    def _config(self, form: formats.Format | None, specs: dict[str, Spec], tables: list[str]) -> dict[str, Any]:
+        source = self._checkpoint
+        config = formats.without_quantization(source.config, keep_tables=bool(tables))
+        if form is None:
+            return config
+        quantization = config["quantization_config"] = form.config(specs)
+        if tables and source.dialect is not None:  # how transformers learns of 8-bit embeddings
+            quantization["modules_to_convert"] = source.dialect.config.get("modules_to_convert") or tables
+        if source.layout is Layout.MISTRAL:
+            for key in quantization.keys() & {"ignore", "ignored_layers", "modules_to_not_convert"}:
+                quantization[key] = sorted({*quantization[key], *map(families.from_mistral, quantization[key])})
+        return config
 
 
-def _step(
-    checkpoint: Checkpoint, specs: dict[str, Spec], tensor: StoredTensor, scheme: Scheme | None, reason: str | None
-) -> Step:
-    name, stored = tensor.name, checkpoint.weights.get(tensor.name)
-    quantizes = scheme is not None and reason is None
-    if stored is None and not quantizes:
-        return Step(tensor, None, {name: tensor.spec}, reason)
-    if families.is_conv1d(name, checkpoint.config):
-        source_transposed, output_transposed = stored is None, not quantizes
-    else:
-        fused = roles.is_fused_experts(name, tensor.shape)
-        source_transposed = output_transposed = fused and roles.experts_are_transposed(name, specs, checkpoint.config)
-    shape = tensor.shape if source_transposed == output_transposed else tensor.shape[::-1]
-    outputs = {name: Spec(torch.bfloat16, shape)}
-    if scheme is not None and quantizes:
-        grid = scale_grid(shape[-2:], scheme.block[::-1] if output_transposed else scheme.block)
-        outputs = {
-            name: Spec(scheme.code_dtype, shape),
-            companion_name(name, scheme.scale_name): Spec(scheme.scale_dtype, (*shape[:-2], *grid)),
-        }
-    return Step(tensor, stored, outputs, reason, source_transposed, output_transposed)
+def _keeps_bits(weight: StoredWeight, choice: Choice | None) -> bool:
+    """Whether engines read this weight in the `fp8` dialect only as it is stored, and not in our usual blocks."""
+    if weight.chunks > 1:
+        return choice == FP8_BLOCK and weight.scales.name.endswith("weight_scale_inv")
+    return roles.table_of(weight.codes.name) is not None and weight.encoding.granularity == "tensor"
 
 
-def _is_ragged(step: Step, scheme: Scheme) -> bool:
-    if not step.quantizes:
-        return False
-    n, k = step.source.shape[:-3:-1] if step.source_transposed else step.source.shape[-2:]
-    parts = 2 if len(step.source.shape) == 3 and "gate_up_proj" in step.source.name and scheme != MXFP8 else 1
-    return bool(n % (parts * scheme.block[0]) or k % scheme.block[1])
-
-
-def _split(steps: list[Step], shard_bytes: int) -> dict[str, list[Step]]:
+def _split(steps: list[Step], shard_bytes: int, single_name: str) -> dict[str, list[Step]]:
     """A new shard begins wherever one of the source's does, and before one would outgrow `shard_bytes`."""
     shards: list[list[Step]] = []
     filled = 0
@@ -142,60 +174,6 @@ def _split(steps: list[Step], shard_bytes: int) -> dict[str, list[Step]]:
         shards[-1].append(step)
         filled += size
     if len(shards) == 1:
-        return {SINGLE_SHARD: shards[0]}
-    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-
-
-def _warnings(checkpoint: Checkpoint, steps: list[Step], scheme: Scheme) -> tuple[list[str], bool]:
-    """What would surprise the user later, and whether vLLM with our plugin can still serve the result."""
-    quantized = [step for step in steps if step.quantizes]
-    warnings = ["Of the stock engines only SGLang reads INT8 blocks."] if scheme == INT8_BLOCK else []
-    if scheme.rotated:
-        warnings.append(f"No stock engine reads {scheme.name}; use fp8linear.load_model or fp8linear's vLLM plugin.")
-
-    def warn(subjects: list[Step], what: str) -> bool:
-        if subjects:
-            first = layer_name(subjects[0].source.name)
-            warnings.append(f"{first}{f' and {len(subjects) - 1} more' if subjects[1:] else ''}: {what}")
-        return bool(subjects)
-
-    warn(
-        [step for step in steps if _is_ragged(step, scheme) and not scheme.rotated],
-        f"not a whole number of {scheme.block[0]}×{scheme.block[1]} blocks. fp8linear reads such layers, but "
-        + (
-            "stock vLLM and stock transformers cannot load them."
-            if scheme == MXFP8
-            else "stock transformers fails on them or misreads them, and stock vLLM and SGLang can do the same where "
-            "they fuse them or split them across GPUs."
-        )
-        + " --aligned-only leaves them unquantized.",
-    )
-    warn(
-        [step for step in steps if step.left_because == roles.UNKNOWN_EXPERTS],
-        f"{roles.UNKNOWN_EXPERTS}; NOT quantized.",
-    )
-    if scheme == MXFP8:
-        experts = [step for step in quantized if roles.expert_block(step.source.name)]
-        warn(experts, "stock transformers cannot read MXFP8 experts; use fp8linear.load_model.")
-
-    groups = defaultdict(list)
-    for step in steps:
-        if roles.is_matrix(step.source.name, step.source.shape) and not roles.why_left(
-            step.source.name, step.source.shape
-        ):
-            groups[roles.fusion_group(step.source.name)].append(step)
-    split = [
-        step for group in groups.values() if any(s.quantizes for s in group) for step in group if not step.quantizes
-    ]
-    obstacles = [
-        warn(split, "unquantized, but fused by vLLM and SGLang with quantized layers; give --ignore the whole group."),
-        warn(
-            [step for step in quantized if scheme.code_dtype == torch.int8 and roles.expert_block(step.source.name)],
-            "vLLM cannot serve INT8 experts, even with fp8linear's plugin; use --scheme fp8-block for vLLM.",
-        ),
-        warn(
-            [step for step in quantized if families.is_conv1d(step.source.name, checkpoint.config)],
-            "quantized Conv1D layers are read by fp8linear.load_model only, not by vLLM or stock transformers.",
-        ),
-    ]
-    return warnings, not any(obstacles)
+        return {single_name: shards[0]}
+    stem = single_name.removesuffix(".safetensors")
+    return {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}

@@ -3,24 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
-
 from ..errors import Error, about
-from . import files
-from .configs import validate
+from . import files, layouts
 from .dialects import Dialect, find_dialect
 from .dialects.torchao import usual_name
+from .layouts import Layout
 from .shards import StoredTensor, read_header
 from .weights import Pairing, StoredWeight
 
-_CURE = "download or convert the model again"
-
-
-class _Index(BaseModel):
-    weight_map: dict[str, str] = Field(min_length=1)
+_CURE = "the files come from different saves, so download or save the whole model again"
 
 
 @dataclass
@@ -32,6 +26,8 @@ class Checkpoint:
     weights: dict[str, StoredWeight] = field(default_factory=dict)  # by the name of the codes
     companions: set[str] = field(default_factory=set)  # the names of those weights' scales, used or not
     faults: list[str] = field(default_factory=list)
+    layout: Layout = Layout.MODULE
+    lone_file: Path | None = None  # if the checkpoint is one file, and not all of `folder`
 
     @property
     def shards(self) -> list[Path]:
@@ -45,66 +41,49 @@ class Checkpoint:
             self.faults.append(str(error))
 
 
-def open_checkpoint(source: files.Source) -> Checkpoint:
-    """A sound checkpoint from a folder or a Hub id, or an `Error` that names its first fault."""
-    checkpoint = survey(files.locate(source))
+def open_checkpoint(source: files.Source, **where: Any) -> Checkpoint:
+    """A sound checkpoint from a folder, a lone file or a Hub id, or an `Error` that names its first fault.
+
+    `where` holds the arguments of `files.locate`, such as `revision` and `subfolder`.
+    """
+    checkpoint = survey(files.locate(source, **where))
     if checkpoint.faults:
         more = len(checkpoint.faults) - 1
         raise Error(checkpoint.faults[0] + (f" (`fp8linear inspect` lists {more} more)" if more else ""))
     return checkpoint
 
 
-def survey(folder: Path, read: Callable[[Path], dict[str, StoredTensor]] | None = None) -> Checkpoint:
-    """All that can be learnt from the headers, with every fault noted and none raised. `read` fetches headers."""
-    checkpoint = Checkpoint(folder)
+def survey(place: Path, fetch: Callable[[Path], dict[str, StoredTensor]] | None = None) -> Checkpoint:
+    """All that can be learnt from the headers, with every fault noted and none raised.
+
+    `place` is a folder or a lone file. `fetch` reads the headers of a folder whose weights are not downloaded.
+    """
+    if place.is_file() and place.name in files.WEIGHT_NAMES and layouts.config_file(place.parent).exists():
+        place = place.parent  # the file is a model's weights, which mean little without its config
+    checkpoint = Checkpoint(place.parent, lone_file=place) if place.is_file() else Checkpoint(place)
+    if not checkpoint.lone_file:
+        with checkpoint.noting_faults():
+            _read_config(checkpoint)
     with checkpoint.noting_faults():
-        checkpoint.config = files.read_json(folder / files.CONFIG)
-        modelopt = folder / files.MODELOPT_CONFIG
-        modelopt_config = files.read_json(modelopt) if modelopt.exists() else None
-        with about(str(folder / files.CONFIG)):
-            checkpoint.dialect = find_dialect(checkpoint.config, modelopt_config)
-    with checkpoint.noting_faults():
-        shards = _list_shards(folder) if read is None or (folder / files.INDEX).exists() else {files.SINGLE_SHARD: []}
+        shards: dict[str, list[str]] = {place.name: []}
+        if not checkpoint.lone_file:
+            shards = layouts.list_shards(place, checkpoint.layout, remote=fetch is not None)
         for shard, promised in shards.items():
             with checkpoint.noting_faults():
-                _add_shard(checkpoint, folder / shard, (read or read_header)(folder / shard), promised)
+                path = checkpoint.folder / shard
+                _add_shard(checkpoint, path, (fetch or read_header)(path), promised)
     if not checkpoint.faults:  # with a shard or the config unread, every scale would seem to be missing too
         _pair_weights(checkpoint)
     return checkpoint
 
 
-def _list_shards(folder: Path) -> dict[str, list[str]]:
-    """Each shard, with the tensors that the index places in it."""
-    index = folder / files.INDEX
-    single = folder / files.SINGLE_SHARD
-    if single.exists():  # as in transformers, it wins over an index left by an earlier save
-        return {files.SINGLE_SHARD: []}
-    if index.exists():
-        data = files.read_json(index)
-        shards: dict[str, list[str]] = {}
-        with about(str(index)):
-            for name, shard in validate(_Index, data, _CURE).weight_map.items():
-                shards.setdefault(shard, []).append(name)
-            for shard in shards:
-                path = PureWindowsPath(shard)  # which splits at either kind of slash
-                if path.anchor or ".." in path.parts or "\0" in shard:
-                    raise Error(f"it points outside its folder, at {shard!r}; use a copy of the model that you trust")
-                if PurePosixPath(shard).suffix != ".safetensors":
-                    raise Error(f"it names {shard!r}, which is no safetensors file; {_CURE}")
-        return dict(sorted(shards.items()))
-    with files.file_errors(folder):
-        present = sorted(path.name for path in folder.iterdir())
-    found = [name for name in present if name.endswith(".safetensors") and not name.startswith(".")]
-    if len(found) == 1 and "-of-" not in found[0].replace("00001-of-00001", ""):
-        return {found[0]: []}
-    if found:
-        raise Error(f"{index}: the file is missing, and {found[0]} needs it; {_CURE}")
-    if pickles := [name for name in present if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
-        raise Error(
-            f"{folder / pickles[0]}: these weights are a pickle, which can run code and is never opened; "
-            "save the model as safetensors, with transformers' save_pretrained"
-        )
-    raise Error(f"{folder}: no .safetensors weights here; pass a model that is saved as safetensors")
+def _read_config(checkpoint: Checkpoint) -> None:
+    file, modelopt = layouts.config_file(checkpoint.folder), checkpoint.folder / files.MODELOPT_CONFIG
+    checkpoint.config = files.read_json(file)
+    checkpoint.layout = layouts.layout_of(file, checkpoint.config)
+    modelopt_config = files.read_json(modelopt) if modelopt.exists() else None
+    with about(str(file)):
+        checkpoint.dialect = find_dialect(checkpoint.config, modelopt_config)
 
 
 def _add_shard(checkpoint: Checkpoint, shard: Path, tensors: dict[str, StoredTensor], promised: list[str]) -> None:
@@ -130,9 +109,9 @@ def _pair_weights(checkpoint: Checkpoint) -> None:
         except Error as error:
             checkpoint.faults.append(f"{name}: {error}")
     if not checkpoint.faults and not checkpoint.tensors:
-        checkpoint.faults.append(f"{checkpoint.folder}: the weight files hold no tensor; {_CURE}")
+        checkpoint.faults.append(f"{checkpoint.folder}: the weight files hold no tensor; pass a model that has weights")
     if not checkpoint.faults and dialect is not None and not checkpoint.weights:
         checkpoint.faults.append(
-            f"{checkpoint.folder / files.CONFIG}: it says {dialect.method}, but no weight is stored in 8 bits; "
+            f"{layouts.config_file(checkpoint.folder)}: it says {dialect.method}, but no weight is stored in 8 bits; "
             "remove its quantization_config"
         )

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 
-from .. import policy
 from . import families
 from .shards import Spec
 
@@ -13,7 +12,7 @@ EMBEDDING = "embedding"
 _EMBEDDING = re.compile(r"emb(ed|s?$|_)|^(wte|wpe|shared)$|relative_attention_bias")
 _NORM = re.compile("norm|^ln", re.IGNORECASE)
 _TABLE_SHARD = re.compile(r"(?P<table>.+)\.shard_\d+(\.weight)?")
-_ONE_EXPERT = re.compile(r"(?P<block>(.+\.)?experts)\.\d+\..+")
+_IN_EXPERTS = re.compile(r"(?P<block>(.+\.)?experts)\..+")
 _STACK = re.compile(
     r"(?P<holder>(.+\.)?(experts|\w*moe))\."
     r"(?P<part>gate_up_proj|gate_proj|up_proj|down_proj|input_linear|output_linear)(?P<end>\.weight)?"
@@ -21,6 +20,22 @@ _STACK = re.compile(
 _STACK_PARTS = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}  # Granite's names, and the usual ones
 _CACHE_SCALE = re.compile(
     r".+\.(([qkv]|kv|prob)_(scale|zero_point)|(\w+_proj\.|prob_)output_scale|\w+_fake_quantizer\..+)"
+)
+_FEED_FORWARD = re.compile("mlp|ffn|ff|feed_forward")
+_BLOCK = re.compile(
+    r"attn|attention|mlp|ffn|feed_?forward|expert|moe|mixer|mamba|^(conv|self|intermediate|output|ff|dense\w+)$",
+    re.IGNORECASE,
+)
+_IN_BLOCK = re.compile(
+    r"""(?!(x|dt|weights)_proj$)  # the small matrices of Mamba's scan and of an indexer
+    ( (\w+_)?proj(_\w+|\d)? | \w*_projection | dense\w* | (c_)?fc\w* | (linear|lin)(_?\w+)? | (in|out)put_linear
+    | w?[qkvo] | w[qkv]_[ab] | w?qkv\w? | w(1|2|3|12|13) | wi(_\d)? | wo_\w+ | w_pack | [cq]_attn | (q|k|v|out)_lin
+    | query | key | value | (query_)?key_value | (query|key|value)_net | receptance | output | out )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_IN_LAYER = re.compile(  # for the families that have no module for the block
+    r"fc\d|linear\d|ffn(_output)?|(att|ff|q|k|v|o|in|out|gate|up|down)_proj|proj|(attn|ff)_out"
+    r"|per_layer_(input_gate|projection)"
 )
 _FUSED_BY_ENGINES = (
     ("q_proj", "k_proj", "v_proj"),
@@ -91,7 +106,8 @@ def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
 def why_not_linear(name: str, shape: tuple[int, ...]) -> str | None:
     """What a tensor is, unless it could be the weight of a linear layer or of fused experts."""
     if not is_matrix(name, shape):
-        if len(shape) == 3 and re.search("expert|moe", name) and not re.search(r"bias|router|gate\.", name):
+        stacked = re.search("expert|moe", name) if len(shape) == 3 else len(shape) == 2 and ".experts." in name
+        if stacked and not re.search(r"bias|router|gate\.", name):
             return UNKNOWN_EXPERTS
         return "convolution" if len(shape) > 2 and name.endswith(".weight") else "norm, bias or other parameter"
     if 0 in shape:
@@ -101,20 +117,31 @@ def why_not_linear(name: str, shape: tuple[int, ...]) -> str | None:
     return "norm, bias or other parameter" if _NORM.search(layer_name(name).rpartition(".")[2]) else None
 
 
-def why_left(name: str, shape: tuple[int, ...]) -> str | None:
-    """Why a tensor stays unquantized by default, or None if it does not."""
-    layer = name.removesuffix(".weight")
-    if policy.tower_of(layer):
-        return policy.sensitive_role(layer)
-    return why_not_linear(name, shape) or policy.sensitive_role(layer)
+def is_projection(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether engines are known to quantize this matrix: a projection of an attention, MLP or state-space block.
+
+    Models have other linear layers, such as a draft layer's input, an indexer's weights or a residual mixer. Engines
+    often build those in 16 bits whatever the checkpoint says, and then fail on 8-bit codes or take them for weights.
+    """
+    if is_fused_experts(name, shape):
+        return True
+    *above, leaf = layer_name(name).split(".")
+    holder = next((part for part in reversed(above) if not part.isdigit()), "")
+    if leaf.isdigit():  # in an nn.Sequential
+        return holder == "layers" or _FEED_FORWARD.fullmatch(holder) is not None
+    if not holder or _BLOCK.search(holder):
+        return _IN_BLOCK.fullmatch(leaf) is not None
+    return above[-1].isdigit() and _IN_LAYER.fullmatch(leaf) is not None
 
 
 def expert_block(name: str) -> str | None:
     """The module in which engines hold the routed experts that `name` belongs to, if it belongs to any."""
-    if one := _ONE_EXPERT.fullmatch(name):
-        return one["block"]
+    if "expert" not in name and "moe" not in name:
+        return None
+    if inside := _IN_EXPERTS.fullmatch(name):
+        return inside["block"]
     if stack := _STACK.fullmatch(name):
-        return stack["holder"] if stack["holder"].endswith("experts") else f"{stack['holder']}.experts"
+        return f"{stack['holder']}.experts"
     return None
 
 

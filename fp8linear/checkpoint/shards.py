@@ -7,6 +7,7 @@ neither to happen, so this module handles the layout itself: 8 bytes of length, 
 import json
 import math
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,20 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class FileState(NamedTuple):
+    """Changes whenever a file is written or replaced. A program can set the modification time, but not the others."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, file: Path | int) -> "FileState":
+        status = os.stat(file)  # noqa: PTH116
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
@@ -67,6 +82,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     start: int  # in the file
     key: str  # its name in the file, which differs where a dialect has names of its own for weights
+    state: FileState | None  # of the file when its header was read; None if it is not downloaded
 
     @property
     def spec(self) -> Spec:
@@ -86,15 +102,24 @@ class StoredTensor:
         values = torch.empty(count, dtype=self.dtype, device="cpu")
         with file_errors(self.file), self.file.open("rb") as file:
             file.seek(self.start + first * self.dtype.itemsize)
-            if count and file.readinto(_memory(values)) != values.nbytes:
-                raise Error(f"{self.file}: the file ends inside {self.name}; {_DOWNLOAD}")
+            whole = not count or file.readinto(_memory(values)) == values.nbytes
+            self.check_unchanged(file.fileno())  # after reading, so that a write at any earlier time is seen
+        if not whole:
+            raise Error(f"{self.file}: the file ends inside {self.name}; {_DOWNLOAD}")
         return values
+
+    def check_unchanged(self, descriptor: int | None = None) -> None:
+        """Raise if the file is no longer the one whose header placed this tensor."""
+        with file_errors(self.file):
+            if FileState.of(self.file if descriptor is None else descriptor) != self.state:
+                raise Error(f"{self.file}: the file changed while it was read; wait until it is saved, and run again")
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a file, after checking that all their bytes are there."""
     with file_errors(path), path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        state = FileState.of(file.fileno())
+        size = state.size
         start = file.read(32)
         refuse_lfs_pointer(path, start)
         length = int.from_bytes(start[:8], "little")
@@ -106,7 +131,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             raise Error(f"{path}: truncated inside its header, at {size:,} bytes; {_DOWNLOAD}")
         file.seek(8)
         header = parse_json(file.read(length), f"{path}, header")
-    tensors = parse_header(path, header, 8 + length)
+    tensors = parse_header(path, header, 8 + length, state)
     needed = 8 + length + sum(tensor.size for tensor in tensors.values())
     if size != needed:
         fault = "truncated" if size < needed else "longer than its header says"
@@ -114,7 +139,9 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def parse_header(path: Path, header: Mapping[str, Any], data_start: int) -> dict[str, StoredTensor]:
+def parse_header(
+    path: Path, header: Mapping[str, Any], data_start: int, state: FileState | None = None
+) -> dict[str, StoredTensor]:
     tensors = []
     for name, fields in header.items():
         if name == "__metadata__":
@@ -124,7 +151,7 @@ def parse_header(path: Path, header: Mapping[str, Any], data_start: int) -> dict
             if entry.dtype not in DTYPES:
                 raise Error(f"fp8linear cannot read the type {entry.dtype}; start from a 16-bit or 8-bit checkpoint")
             begin, end = entry.data_offsets
-            tensor = StoredTensor(name, path, DTYPES[entry.dtype], tuple(entry.shape), data_start + begin, name)
+            tensor = StoredTensor(name, path, DTYPES[entry.dtype], tuple(entry.shape), data_start + begin, name, state)
             if end - begin != tensor.size:
                 raise Error(f"{end - begin:,} bytes do not fit the shape {tensor.shape}; {_DOWNLOAD}")
         tensors.append(tensor)
@@ -138,7 +165,7 @@ def parse_header(path: Path, header: Mapping[str, Any], data_start: int) -> dict
 
 
 class ShardWriter:
-    """Writes the header for `specs` at once, then takes each tensor's values in pieces, the tensors in any order."""
+    """Writes the header for `specs` at once, then takes each tensor's values in pieces, from any thread."""
 
     def __init__(self, file: BinaryIO, specs: Mapping[str, Spec]) -> None:
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -151,18 +178,30 @@ class ShardWriter:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         file.write(len(text).to_bytes(8, "little") + text)
-        self._file = file
-        self._unwritten = {name: [8 + len(text) + at for at in header[name]["data_offsets"]] for name in specs}
+        file.flush()
+        self._file, self._specs = file, specs
+        self._starts = {name: 8 + len(text) + header[name]["data_offsets"][0] for name in specs}
+        self._written = dict.fromkeys(specs, 0)
+        self._counting = threading.Lock()
+
+    def write(self, name: str, first: int, values: torch.Tensor) -> None:
+        """Place `values` in a tensor, from its element number `first` on."""
+        if not values.numel():
+            return
+        data, position = _memory(values.contiguous().cpu()), self._starts[name] + first * values.dtype.itemsize
+        while data:
+            count = os.pwrite(self._file.fileno(), data, position)
+            data, position = data[count:], position + count
+        with self._counting:
+            self._written[name] += values.nbytes
 
     def append(self, name: str, values: torch.Tensor) -> None:
-        if values.numel():
-            self._file.seek(self._unwritten[name][0])
-            self._unwritten[name][0] += self._file.write(_memory(values.contiguous().cpu()))
+        """Continue a tensor that one thread writes in order."""
+        self.write(name, self._written[name] // values.dtype.itemsize, values)
 
     def finish(self) -> None:
-        uneven = [name for name, (position, end) in self._unwritten.items() if position != end]
+        uneven = [name for name, spec in self._specs.items() if self._written[name] != spec.size]
         assert not uneven, f"the plan and the data of {uneven} differ in size"
-        self._file.flush()
         os.fsync(self._file.fileno())
 
 

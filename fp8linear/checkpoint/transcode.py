@@ -1,8 +1,10 @@
-"""Carrying out one step of a conversion, a strip of rows at a time."""
+"""Carrying out one step of a conversion, as tasks that threads can run in any order."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -16,63 +18,85 @@ from .search import quantize_searched
 from .shards import ShardWriter
 
 _COPY_BYTES = 2**24
+_TASK_ELEMENTS = 2**22
 _STRIP_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}  # a CPU wants its cache to hold the temporaries; a GPU wants work
+
+_Matrix = torch.Tensor | Quantized
+
+
+class Outcome(NamedTuple):
+    """The Frobenius norms of a task's rounding error and of its source. The error of a copy that holds NaN is NaN."""
+
+    source_bytes: int
+    error: float = 0.0
+    norm: float = 0.0
+
+
+Task = Callable[[], Outcome]
 
 
 @dataclass(frozen=True)
 class Transcoder:
-    scheme: Scheme | None
     search: bool
     device: torch.device
-    advance: Callable[[int], None]  # told of each further number of source bytes done
 
-    def run(self, step: Step, writer: ShardWriter) -> float | None:
-        """Write the step's outputs. Returns a quantized weight's relative error, or NaN for a copy that holds one."""
-        if step.quantizes:
-            return self._quantize(step, writer)
-        if step.stored is None:
-            return self._copy(step, writer)
-        for matrix in self._matrices(step, step.source_transposed != step.output_transposed):
-            for strip in self._strips(matrix):
+    def tasks(self, step: Step, writer: ShardWriter) -> Iterator[Task]:
+        """Each task reads at most one matrix of the source, converts it and writes it to its place."""
+        tensor = step.source
+        if step.stored is None and step.scheme is None:
+            count, at_once = math.prod(tensor.shape), _COPY_BYTES // tensor.dtype.itemsize
+            for first in range(0, count, at_once):
+                yield partial(_copy, step, writer, first, min(at_once, count - first))
+            return
+        n, k = tensor.shape[-2:]
+        by_rows = step.stored is None and not step.source_transposed
+        height = round_up(max(1, _TASK_ELEMENTS // k), self._strip_height(k)) if by_rows else n
+        for expert in range(math.prod(tensor.shape[:-2])):
+            for start in range(0, n, height):
+                yield partial(self._convert, step, writer, expert, start, min(height, n - start))
+
+    def _convert(self, step: Step, writer: ShardWriter, expert: int, start: int, count: int) -> Outcome:
+        """Convert `count` rows of a stored matrix. A matrix that must be transposed or decoded comes whole."""
+        tensor, (n, k) = step.source, step.source.shape[-2:]
+        matrix: _Matrix
+        if step.stored is not None:
+            matrix = step.stored.read(expert if len(tensor.shape) == 3 else None)
+        else:
+            matrix = tensor.read_flat((expert * n + start) * k, count * k).view(count, k)
+        size = count * k * tensor.dtype.itemsize
+
+        def write(name: str, row: int, values: torch.Tensor) -> None:
+            rows, columns = step.outputs[name].shape[-2:]
+            writer.write(name, (expert * rows + row) * columns, values)
+
+        if step.scheme is None:
+            for row, strip in self._strips(matrix.T if step.source_transposed != step.output_transposed else matrix):
                 assert isinstance(strip, Quantized)
-                writer.append(step.source.name, strip.dequantize(torch.bfloat16))
-        return None
+                write(tensor.name, row, strip.dequantize(torch.bfloat16))
+            return Outcome(size)
 
-    def _copy(self, step: Step, writer: ShardWriter) -> float | None:
-        tensor, spoilt = step.source, False
-        count, at_once = math.prod(tensor.shape), _COPY_BYTES // tensor.dtype.itemsize
-        for first in range(0, count, at_once):
-            values = tensor.read_flat(first, min(at_once, count - first))
-            spoilt = spoilt or (tensor.dtype in FLOAT_DTYPES and bool(values.max().isnan()))
-            writer.append(tensor.name, values)
-            self.advance(values.nbytes)
-        return math.nan if spoilt else None
-
-    def _quantize(self, step: Step, writer: ShardWriter) -> float:
         codes_name, scales_name = step.outputs
         error = norm = 0.0
-        for matrix in self._matrices(step, step.source_transposed):
-            held = []
-            for strip in self._strips(matrix):
-                values = strip.dequantize() if isinstance(strip, Quantized) else strip.float().contiguous()
-                with about(codes_name):
-                    weight = self._encode(strip, values)
-                error = math.hypot(error, _norm(weight.dequantize().sub_(values)))
-                norm = math.hypot(norm, _norm(values))
+        held = []
+        for row, strip in self._strips(matrix.T if step.source_transposed else matrix):
+            values = strip.dequantize() if isinstance(strip, Quantized) else strip.float().contiguous()
+            with about(codes_name):
+                weight = self._encode(step.scheme, strip, values)
+            error = math.hypot(error, _norm(weight.dequantize().sub_(values)))
+            norm = math.hypot(norm, _norm(values))
+            if step.output_transposed:
                 held.append(weight.to("cpu"))
-                if not step.output_transposed:
-                    writer.append(codes_name, held[0].codes)
-                    writer.append(scales_name, held.pop().scales)
-            if held:
-                whole = concatenate(held).T
-                held.clear()
-                writer.append(codes_name, whole.codes)
-                writer.append(scales_name, whole.scales)
-        return error / norm if norm else 0.0
+            else:
+                write(codes_name, start + row, weight.codes)
+                write(scales_name, (start + row) // step.scheme.block[0], weight.scales)
+        if held:
+            whole = concatenate(held).T
+            held.clear()
+            write(codes_name, 0, whole.codes)
+            write(scales_name, 0, whole.scales)
+        return Outcome(size, error, norm)
 
-    def _encode(self, strip: torch.Tensor | Quantized, values: torch.Tensor) -> Quantized:
-        scheme = self.scheme
-        assert scheme is not None
+    def _encode(self, scheme: Scheme, strip: _Matrix, values: torch.Tensor) -> Quantized:
         if isinstance(strip, Quantized) and strip.scheme == scheme and strip.block == scheme.block:
             return strip  # only the dialect changes
         check_finite_weight(values)
@@ -80,20 +104,23 @@ class Transcoder:
             return quantize_searched(values)
         return reference.quantize(values, scheme, scheme.block)
 
-    def _matrices(self, step: Step, transpose: bool) -> Iterator[torch.Tensor | Quantized]:
-        shape = step.source.shape
-        experts = range(shape[0]) if len(shape) == 3 else [None]
-        for expert in experts:
-            matrix = (step.stored or step.source).read(expert)
-            yield matrix.T if transpose else matrix
-            self.advance(step.source.size // len(experts))
+    def _strip_height(self, width: int) -> int:
+        return round_up(max(1, _STRIP_ELEMENTS[self.device.type] // width), BLOCK_K)
 
-    def _strips(self, matrix: torch.Tensor | Quantized) -> Iterator[torch.Tensor | Quantized]:
+    def _strips(self, matrix: _Matrix) -> Iterator[tuple[int, _Matrix]]:
+        """Runs of rows on the device, each with the number of its first row."""
         n, k = matrix.shape
-        height = round_up(max(1, _STRIP_ELEMENTS.get(self.device.type, 2**22) // k), BLOCK_K)
-        for start in range(0, n, height):
+        for start in range(0, n, height := self._strip_height(k)):
             stop = min(start + height, n)
-            yield (matrix.rows(start, stop) if isinstance(matrix, Quantized) else matrix[start:stop]).to(self.device)
+            strip = matrix.rows(start, stop) if isinstance(matrix, Quantized) else matrix[start:stop]
+            yield start, strip.to(self.device)
+
+
+def _copy(step: Step, writer: ShardWriter, first: int, count: int) -> Outcome:
+    values = step.source.read_flat(first, count)
+    writer.write(step.source.name, first, values)
+    spoilt = values.dtype in FLOAT_DTYPES and bool(values.max().isnan())
+    return Outcome(values.nbytes, math.nan if spoilt else 0.0)
 
 
 def _norm(values: torch.Tensor) -> float:

@@ -1,19 +1,30 @@
+import re
+import statistics
 from typing import Annotated
 
 import typer
 
+from ..checkpoint.advice import some
 from ..checkpoint.convert import DEQUANTIZE, Conversion
 from ..checkpoint.convert import convert as convert_checkpoint
+from ..checkpoint.roles import layer_name
+from ..checkpoint.selection import UNKNOWN
 from ..quant.schemes import SCHEMES
-from .output import Device, listed, print_rows, progress_bar, size, warn
+from .output import Device, Revision, Subfolder, listed, print_rows, progress_bar, size, warn
+
+_OUTLIER = 1.25
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A model's folder or Hub id, in 32, 16 or 8 bits.")],
+    source: Annotated[str, typer.Argument(help="A model's folder, safetensors file or Hub id, in 32, 16 or 8 bits.")],
     dest: Annotated[str, typer.Argument(help="The folder to write.")],
     scheme: Annotated[str, typer.Option(help=f"{', '.join(SCHEMES)}, or {DEQUANTIZE} to dequantize.")] = "fp8-block",
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Leave these layers unquantized. Can be repeated.")
+    ] = None,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Quantize these layers, which are left by default. Can be repeated."),
     ] = None,
     aligned_only: Annotated[
         bool, typer.Option("--aligned-only", help="Leave out the layers whose shape stock engines cannot load.")
@@ -21,6 +32,9 @@ def convert(
     force: Annotated[bool, typer.Option("--force", help="Replace the model in DEST.")] = False,
     search: Annotated[bool, typer.Option(help="Search each FP8 block's scale for the least error.")] = True,
     device: Device = "auto",
+    workers: Annotated[int | None, typer.Option(help="The number of threads. The default is one a core.")] = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
 ) -> None:
     """Write a model in another 8-bit scheme, or back in 16 bits."""
     with progress_bar("Converting") as progress:
@@ -28,11 +42,15 @@ def convert(
             source,
             dest,
             scheme,
-            ignore=ignore or (),
+            ignore=ignore,
+            include=include,
             aligned_only=aligned_only,
             force=force,
             search=search,
             device=device,
+            workers=workers,
+            revision=revision,
+            subfolder=subfolder,
             progress=progress,
         )
     for warning in result.warnings:
@@ -42,8 +60,9 @@ def convert(
 
 def _summary(result: Conversion) -> list[tuple[str, str]]:
     share = result.converted_bytes / result.source_bytes
-    left = (f"{size(g.bytes)}, {g.reason}: {_some(g.names)}" for g in result.left)
-    worst = (f"{error:.2%} {name}" for name, error in list(result.errors.items())[:5])
+    left = (
+        f"{size(g.bytes)}, {g.reason}: {_kinds(g.names) if g.reason == UNKNOWN else some(g.names)}" for g in result.left
+    )
     return [
         ("Done", f"{result.dest} already holds this conversion to {result.scheme}")
         if result.already_done
@@ -52,15 +71,24 @@ def _summary(result: Conversion) -> list[tuple[str, str]]:
         ("Size", f"{size(result.source_bytes)} before, {size(result.dest_bytes)} after"),
         ("Converted", f"{result.converted_tensors} tensors, {share:.1%} of the source's bytes"),
         *listed("Unquantized", left),
-        *listed("Largest errors", worst),
+        *listed("Weight error", _errors(result.errors)),
+        *([("Unused scales", f"dropped: {_kinds(result.dropped_scales)}")] if result.dropped_scales else []),
         *listed("Not copied", result.skipped_files),
         *listed("Removed", result.removed_files),
         *listed("Renamed", (f"{name} to {kept}" for name, kept in result.renamed_files.items())),
-        ("Serve", result.serve_command)
-        if result.serve_command
-        else ("Load", f"fp8linear.load_model({str(result.dest)!r})"),
+        *([("Serve", result.serve_command)] if result.serve_command else listed("Load", result.load_code)),
     ]
 
 
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+def _errors(errors: dict[str, float]) -> list[str]:
+    """Rounding costs nearly every layer the same share of its norm, so only the layers that stand out are named."""
+    if not errors:
+        return []
+    median = statistics.median(errors.values())
+    outliers = [f"{error:.2%} in {name}" for name, error in errors.items() if error > _OUTLIER * median]
+    return [f"{median:.2%} in the median layer", *outliers[:5]]
+
+
+def _kinds(names: list[str]) -> str:
+    """Every kind of name, with a star for the numbers of layers, so that each can be given as a pattern."""
+    return ", ".join(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", layer_name(name)) for name in names))

@@ -4,12 +4,17 @@ import typer
 
 from ..checkpoint.inspection import Inspection, inspect_checkpoint
 from ..errors import Error
-from .output import Json, listed, print_json, print_rows, size
+from .output import Json, Revision, Subfolder, listed, print_json, print_rows, size
 
 
-def inspect(model: Annotated[str, typer.Argument(help="A model's folder or Hub id.")], json: Json = False) -> None:
+def inspect(
+    model: Annotated[str, typer.Argument(help="A model's folder, safetensors file or Hub id.")],
+    json: Json = False,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+) -> None:
     """Show a checkpoint's dialect, sizes and faults, from its headers alone. The status is 1 if it has a fault."""
-    result = inspect_checkpoint(model)
+    result = inspect_checkpoint(model, revision=revision, subfolder=subfolder)
     if json:
         print_json(result)
     elif result.tensors:

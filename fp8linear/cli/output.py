@@ -14,10 +14,17 @@ from rich.progress import Progress
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
+Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a model on the Hub.")]
+Subfolder = Annotated[str | None, typer.Option(help="The folder that holds the model, inside the folder or Hub id.")]
+
+
+def printable(text: str) -> str:
+    """Names come from files that anyone may have written, so their control characters are shown and not obeyed."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def warn(message: str) -> None:
-    print("warning:", message, file=sys.stderr)
+    print("warning:", printable(" ".join(message.splitlines())), file=sys.stderr)
 
 
 def print_json(result: Any) -> None:
@@ -29,7 +36,7 @@ def print_rows(rows: Iterable[tuple[str, str]]) -> None:
     rows = list(rows)
     width = max(len(label) for label, _ in rows)
     for label, value in rows:
-        print(f"{label:{width}}  {value}")
+        print(f"{label:{width}}  {printable(value)}")
 
 
 def listed(label: str, values: Iterable[str]) -> list[tuple[str, str]]:

@@ -89,7 +89,7 @@ def test_ignore_takes_the_patterns_of_other_tools(tmp_path, pattern):
 
 def test_heads_routers_and_embeddings_are_known_by_many_names(tmp_path):
     left = ["output", "embed_out", "pooler.dense", "mlp.gate.wg", "mlp.router.layer", "shared", "tok_embeddings"]
-    done = ["layer.0.output.dense", "mlp.gate_proj", "layer.0.supervision"]
+    done = ["layer.0.output.dense", "mlp.gate_proj", "supervision.mlp.fc1"]
     assert quantized(run(tmp_path, {f"{name}.weight": random(8, 8) for name in left + done})[1]) == set(done)
 
 

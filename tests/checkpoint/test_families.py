@@ -41,7 +41,8 @@ def test_every_way_to_quantize_gives_the_same_model(original, tmp_path, family, 
     in_memory = fl.quantize_model(plain, scheme)
     assert close(outputs(in_memory), expected)
 
-    convert(source, tmp_path / "converted", scheme, search=False, device="cpu")
+    include = "experts" if family == "gpt-oss" else None  # they are left by default, for vLLM's sake
+    convert(source, tmp_path / "converted", scheme, include=include, search=False, device="cpu")
     converted = load(tmp_path / "converted")
     on_load = type(plain).from_pretrained(source, quantization_config=Fp8LinearConfig(scheme))
     for model in (converted, on_load):

@@ -17,7 +17,7 @@ def test_convert_shows_progress_and_a_summary(run, model, tmp_path):
     status, out, err = run("convert", model, tmp_path / "8 bit", "--ignore", "down_proj", "--ignore", "o_proj")
     assert status == 0
     assert "100%" in err
-    for text in ("10 tensors", "embedding: model.embed_tokens", "output head: lm_head", "--ignore", "Largest errors"):
+    for text in ("10 tensors", "embedding: model.embed_tokens", "output head: lm_head", "--ignore", "median layer"):
         assert text in out
     assert f"vllm serve '{tmp_path / '8 bit'}' --quantization fp8linear" in out
 

@@ -1,0 +1,44 @@
+"""What vLLM 0.35 can load: its architectures, and the weights whose scales its models' loaders would misplace."""
+
+from functools import cache
+from importlib.resources import files
+
+from ..quant.schemes import MXFP8, Scheme
+from . import families, roles
+from .layouts import Layout
+from .reader import Checkpoint
+from .shards import StoredTensor
+
+_QKV = ("q_proj", "k_proj", "v_proj", "wq", "wk", "wv")  # V goes with the others, since vLLM fuses the three
+
+
+@cache
+def vllm_architectures() -> frozenset[str]:
+    """The names in vLLM's registry of models, without those of draft models."""
+    return frozenset(files(__package__).joinpath("vllm_architectures.txt").read_text(encoding="utf-8").split())
+
+
+def has_architecture(checkpoint: Checkpoint) -> bool:
+    """Whether vLLM has code of its own for this model, and we know the names that it gives the layers."""
+    config = checkpoint.config
+    if checkpoint.layout is Layout.MISTRAL:
+        return not any(config.get(key) for key in ("moe", "vision_encoder", "multimodal"))
+    names = config.get("architectures")
+    known = isinstance(names, list) and any(isinstance(name, str) and name in vllm_architectures() for name in names)
+    return known and checkpoint.layout is Layout.TRANSFORMERS
+
+
+def why_misread(checkpoint: Checkpoint, tensor: StoredTensor, scheme: Scheme) -> str | None:
+    """Why vLLM would load wrong values from this weight if we stored it in `scheme`, or None if it would not."""
+    config, mistral = checkpoint.config, checkpoint.layout is Layout.MISTRAL
+    leaf = roles.layer_name(tensor.name).rpartition(".")[2]
+    if len(tensor.shape) == 3 and families.is_family(config, "gpt_oss"):
+        return "vLLM does not load the scales of this family's experts"
+    if leaf in _QKV and (mistral or families.is_family(config, "llama4", "llama4_text")):
+        # These loaders reorder the rows within each head. Only Llama 4's reorders scales too, and only MXFP8's.
+        within_blocks = scheme.block[0] % (families.head_size(config) or 1) == 0 and scheme.block[0] > 1
+        if not within_blocks and (mistral or scheme != MXFP8):
+            return "vLLM reorders the rows of this family's Q and K, and not their scales"
+    if leaf == "qkv_proj" and families.qkv_chunks(config) and tensor.name not in checkpoint.weights:
+        return "vLLM expects this family's 8-bit QKV in another order of rows"
+    return None
