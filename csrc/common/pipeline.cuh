@@ -1,8 +1,8 @@
-// Rings of buffers that barriers guard.
+// Software pipelines: rings of shared-memory stages that a producer fills and consumers empty, guarded by mbarriers.
 #pragma once
 #include "common/types.cuh"
 
-// A place in a ring of stages, and the parity of the lap.
+// The current stage, and the parity of the barrier phase that belongs to this pass round the ring.
 template <int STAGES>
 struct PipelineState {
   int stage = 0;

@@ -8,25 +8,48 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 // The host names these in macros.
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
 using f32 = float;
-struct e4m3 { u8 bits; };
-struct s8 { u8 bits; };
+struct e4m3 {
+  u8 bits;
+};
+struct s8 {
+  u8 bits;
+};
 struct none {};
 
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
 
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
-template <bool FIRST, class A, class B> using Conditional = typename Choice<FIRST, A, B>::Type;
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Conditional = typename Choice<FIRST, A, B>::Type;
 
-constexpr int BLOCK_K = 128;  // elements along K that share a scale; also the bytes in a row of a tile
+constexpr int BLOCK_K = 128;  // a K block: the elements along K that share a scale, and one step of a main loop
 
 constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
 constexpr int min_of(int a, int b) { return a < b ? a : b; }
 constexpr int gcd(int a, int b) { return b == 0 ? a : gcd(b, a % b); }
+
+// Words that are loaded or stored together. It is aligned to 16 bytes, or to its whole size if that is less.
+template <class T, int COUNT>
+struct alignas(4 * min_of(COUNT, 4)) Vector {
+  T values[COUNT];
+};
 
 #define INLINE __device__ __forceinline__
 

@@ -1,34 +1,37 @@
-// Adding up the crews' totals, and storing them with the bias.
+// The mma.sync kernel's epilogue: it adds up the slices' totals, and hands each thread's columns to ColumnEpilogue.
 #pragma once
+#include "common/epilogue.cuh"
 #include "mma/tile.cuh"
 
-// The crews share out the tokens, and each adds the parts of its own in the order of the crews.
+// The slices share out the tokens. Each adds the parts of its own tokens in the order of the slices, so the sum does
+// not depend on timing.
 INLINE void epilogue(const Problem& problem, const Work& work, Shared& shared, const Totals& totals) {
   constexpr int SLOTS = 2 * MMAS_M;
-  const Columns<RUN> columns(problem, work.first_row + work.warp_row + lane_index() / 4 * RUN);
+  const Tile& tile = work.tile;
+  const ColumnEpilogue<RUN> columns(problem, tile, tile.first_row + work.warp_row + lane_index() / 4 * RUN);
   auto token = [&](int slot) {  // slots number the lane's tokens as Totals does
-    return work.first_token + work.warp_token + slot / 2 * 8 + lane_index() % 4 * 2 + slot % 2;
+    return tile.first_token + work.warp_token + slot / 2 * 8 + lane_index() % 4 * 2 + slot % 2;
   };
-  if constexpr (SPLITS == 1) {
+  if constexpr (SLICES == 1) {
 #pragma unroll
-    for (int slot = 0; slot < SLOTS; ++slot) columns.store(problem, token(slot), totals[slot]);
+    for (int slot = 0; slot < SLOTS; ++slot) columns.store(problem, tile, token(slot), totals[slot]);
   } else {
-    __syncthreads();  // the parts overwrite the rings
+    __syncthreads();  // the parts overwrite the stages
 #pragma unroll
     for (int i = 0; i < SLOTS * MMAS_N; ++i) {
       const float* pair = totals[i / MMAS_N] + i % MMAS_N * 2;
-      shared.parts[work.split][i][work.thread] = {pair[0], pair[1]};
+      shared.parts[work.slice][i][work.thread] = {pair[0], pair[1]};
     }
     __syncthreads();
-    for (int slot = work.split; slot < SLOTS; slot += SPLITS) {
+    for (int slot = work.slice; slot < SLOTS; slot += SLICES) {
       float sums[RUN] = {};
 #pragma unroll
-      for (int i = 0; i < SPLITS * MMAS_N; ++i) {
+      for (int i = 0; i < SLICES * MMAS_N; ++i) {
         const int r = i % MMAS_N;
         const float2 part = shared.parts[i / MMAS_N][slot * MMAS_N + r][work.thread];
         sums[2 * r] += part.x, sums[2 * r + 1] += part.y;
       }
-      columns.store(problem, token(slot), sums);
+      columns.store(problem, tile, token(slot), sums);
     }
   }
 }

@@ -1,4 +1,4 @@
-// One warp's product over one group of K.
+// The mma.sync kernel's main loop: one warp's work on one K block.
 //
 // The warp holds its weights for a span of K in registers, and takes the tokens past them in rounds of a few tiles.
 // Each result is summed over the span by the tensor cores, then scaled and added to its FP32 total.
@@ -14,7 +14,7 @@
 
 using Operand = Conditional<same<Token, f32>, bf16, Token>;
 using Accumulator = Conditional<same<Operand, s8>, int, float>;
-constexpr int TERMS = same<Token, f32> ? 3 : 1;   // operands that add up to a token
+constexpr int TERMS = same<Token, f32> ? 3 : 1;     // operands that add up to a token
 constexpr int SPAN = MX && WIDENED ? 32 : BLOCK_K;  // the columns of weights that a warp holds at once
 constexpr int DEPTH = 32 / sizeof(Operand), STEPS = SPAN / DEPTH;
 constexpr int BATCH = gcd(MMAS_M, ceil_div(4, MMAS_N));  // token tiles a round: four sums hide the latency
@@ -28,8 +28,7 @@ constexpr int FENCE = MX && RUN * MMAS_M >= 32 ? ROUNDS : RUN * MMAS_M < 64 ? 0 
 // Aligned to 16 bytes, or to all of `to` if that is less.
 template <int COUNT, class T>
 INLINE void read(T (&to)[COUNT], const void* stage, u32 place) {
-  struct alignas(4 * min_of(COUNT, 4)) Vector { T values[COUNT]; };
-  const Vector vector = *reinterpret_cast<const Vector*>(static_cast<const u8*>(stage) + place);
+  const auto vector = *reinterpret_cast<const Vector<T, COUNT>*>(static_cast<const u8*>(stage) + place);
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) to[i] = vector.values[i];
 }

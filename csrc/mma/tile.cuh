@@ -1,6 +1,6 @@
-// The sizes of the mma.sync product's tile, and where things lie in shared memory.
+// The sizes of the mma.sync kernel's tile, and where things lie in shared memory.
 #pragma once
-#include "mma/problem.cuh"
+#include "common/scheduler.cuh"
 
 constexpr bool FUSED = !WIDENED && !SCALED_INPUT;
 constexpr bool OWN_TOKEN_SCALES = (FUSED || SCALED_INPUT) && TOKEN_SCALE_ROWS == 1;  // each token has its own
@@ -11,16 +11,18 @@ constexpr int TOKEN_BYTES = BLOCK_K * sizeof(Token);
 constexpr int RUN = 2 * MMAS_N;  // neighbouring weight rows, and so output columns, that one lane holds
 constexpr int WARP_N = 8 * RUN, WARP_M = 8 * MMAS_M;
 constexpr int BLOCK_N = WARPS_N * WARP_N, BLOCK_M = WARPS_M * WARP_M;
-constexpr int SLICE_WARPS = WARPS_N * WARPS_M, SLICE_THREADS = 32 * SLICE_WARPS, THREADS = SPLITS * SLICE_THREADS;
+constexpr int SLICE_WARPS = WARPS_N * WARPS_M, SLICE_THREADS = 32 * SLICE_WARPS, THREADS = SLICES * SLICE_THREADS;
 constexpr int SCALE_RUN = min_of(WARP_N, SCALE_ROWS), WEIGHT_SCALES = BLOCK_N / SCALE_RUN;
 constexpr int TOKEN_RUN = min_of(WARP_M, TOKEN_SCALE_ROWS), TOKEN_SCALES = BLOCK_M / TOKEN_RUN;
 static_assert(TOKEN_SCALE_ROWS % TOKEN_RUN == 0);
 static_assert((RUN & (RUN - 1)) == 0 && (SLICE_THREADS & (SLICE_THREADS - 1)) == 0, "places are worked out by XOR");
-static_assert(SCALE_ROWS == 1 || (SCALE_ROWS == BLOCK_K && !MX));
+static_assert(SCALE_ROWS == 1 || !MX);
 
-// Tokens that the kernel quantizes are written just before their use, and need no ring.
+using Scheduler = GridScheduler<BLOCK_M, BLOCK_N, 1>;
+
+// Tokens that the kernel quantizes are written just before their use, and need only one stage.
 constexpr int TOKEN_STAGES = FUSED ? 1 : STAGES;
-static_assert(!FUSED || EAGER, "only the second meeting frees the tokens' one stage");
+static_assert(!FUSED || EAGER, "only the second barrier frees the tokens' one stage");
 
 struct alignas(128) Stages {
   u8 weights[STAGES][BLOCK_N * BLOCK_K];
@@ -32,8 +34,8 @@ struct alignas(128) Stages {
 using Totals = float[2 * MMAS_M][RUN];  // a lane's: tokens 8j + 2 (lane % 4) + e at [2j + e]
 
 union Shared {
-  Stages slices[SPLITS];
-  float2 parts[SPLITS][SPLITS > 1 ? 2 * MMAS_M * MMAS_N : 1][SLICE_THREADS];
+  Stages slices[SLICES];
+  float2 parts[SLICES][SLICES > 1 ? 2 * MMAS_M * MMAS_N : 1][SLICE_THREADS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -43,7 +45,7 @@ constexpr u32 weight_place(u32 row, u32 column) { return row * BLOCK_K + (column
 // The same for a token. Lanes read four values each, and the tokens that are read together fall in different banks.
 constexpr u32 token_place(u32 row, u32 column) { return row * TOKEN_BYTES + (column ^ row * 16 * sizeof(Token) % 128); }
 
-// ptxas would rather work a value out again in every turn than give it a register, but it cannot repeat a shuffle.
+// ptxas would rather work a value out again in every iteration than give it a register, but it cannot repeat a shuffle.
 INLINE u32 kept(u32 value) { return __shfl_sync(~0u, value, lane_index()); }
 
 // The value, as if it could have changed since it was last looked at.
@@ -52,21 +54,17 @@ INLINE int opaque(int value) {
   return value;
 }
 
-// A thread's place in the product.
+// A thread's place in its block's tile.
 struct Work {
-  int split;                   // which crew
-  u32 thread;                  // within the crew
-  int first_row, first_token;  // of the tile
-  int warp_row, warp_token;    // within the tile
+  Tile tile;
+  int slice;
+  u32 thread;                // within the slice
+  int warp_row, warp_token;  // within the tile
 
-  INLINE explicit Work(const Problem& problem) {
-    split = SPLITS == 1 ? 0 : warp_index() / SLICE_WARPS;
+  INLINE explicit Work(const Tile& tile) : tile(tile) {
+    slice = SLICES == 1 ? 0 : warp_index() / SLICE_WARPS;
     thread = threadIdx.x % SLICE_THREADS;
     warp_row = thread / 32 % WARPS_N * WARP_N;
     warp_token = thread / 32 / WARPS_N * WARP_M;
-
-    // Taking a whole band of tokens before the next weights keeps what is in use at one time within L2.
-    first_token = ((blockIdx.y << problem.band_bits) + blockIdx.x % (1u << problem.band_bits)) * BLOCK_M;
-    first_row = (blockIdx.x >> problem.band_bits) * BLOCK_N;
   }
 };

@@ -1,30 +1,31 @@
-// Dependent launch, clusters, and the division of a block's threads and registers.
+// Programmatic dependent launch (PDL), clusters, and the division of a block's threads and registers.
 #pragma once
 #include "ptx/mbarrier.cuh"
 
 // Until this returns, the stream's previous kernel may still be running: touch no global memory but to prefetch it.
 // Before sm_90 kernels never overlap.
 INLINE void wait_for_previous_kernel() {
-  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" : : : "memory");
 }
 
 // Lets the stream's next kernel start, once every block has said so. That kernel still waits for this one's results.
 INLINE void release_next_kernel() {
-  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
 }
 
-INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
 
-// Writes 16 bytes to the twin of `place` in another block, and counts them at the twin of `barrier`.
+// Writes 16 bytes to `place` in another block of the cluster, and counts them at that block's `barrier`.
 INLINE void store_to_peer(u32 rank, const float4* place, float4 value, Barrier& barrier) {
   asm volatile(
       "{ .reg .b32 place, barrier;\n"
       "mapa.shared::cluster.u32 place, %1, %0;\n"
       "mapa.shared::cluster.u32 barrier, %2, %0;\n"
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [place], {%3, %4, %5, %6}, [barrier]; }"
-      ::"r"(rank), "r"(shared_address(place)), "r"(shared_address(&barrier)),
-      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      :
+      : "r"(rank), "r"(shared_address(place)), "r"(shared_address(&barrier)), "f"(value.x), "f"(value.y), "f"(value.z),
+        "f"(value.w)
       : "memory");
 }
 
@@ -37,10 +38,10 @@ INLINE bool elect_one() {
 
 template <int REGISTERS>
 INLINE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(REGISTERS));
 }
 
 template <int REGISTERS>
 INLINE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(REGISTERS));
 }

@@ -1,4 +1,5 @@
-// Moving four 8 x 16-byte matrices between shared memory and a warp's fragments. Lane i gives the address of row i.
+// ldmatrix and stmatrix move four 8 x 16-byte matrices between shared memory and a warp's fragments. Lane i gives the
+// address of row i.
 #pragma once
 #include "common/types.cuh"
 
@@ -11,6 +12,7 @@ INLINE void ldmatrix_x4(u32 (&words)[4], u32 address) {
 
 INLINE void stmatrix_x4(u32 address, const u32 (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               :
+               : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }

@@ -1,4 +1,4 @@
-// A warp's product: d (16 x 8) = a (16 x 32 bytes) times b (8 x 32 bytes) transposed, plus d.
+// mma.sync, a warp's MMA: d (16 x 8) = a (16 x 32 bytes) times b (8 x 32 bytes) transposed, plus d.
 //
 // With g = lane / 4 and t = lane % 4:
 //   a[2c + h] holds bytes 16c + 4t to 16c + 4t + 3 of row g + 8h
@@ -7,9 +7,9 @@
 #pragma once
 #include "ptx/convert.cuh"
 
-#define MMA(FORM, SUM)                                                                                  \
-  asm("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
-      : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])                                                      \
+#define MMA(FORM, SUM)                                                                            \
+  asm("mma.sync.aligned." FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3])                                                \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 template <class Operand, class Sum>
@@ -25,11 +25,11 @@ INLINE void mma(Sum (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   }
 }
 
-// An integer sum starts as the bits of 1.5 x 2^23. It moves by at most 2^21 within a group, so read as FP32 it stays
+// An integer sum starts as the bits of 1.5 x 2^23. It moves by at most 2^21 within a K block, so read as FP32 it stays
 // that number plus the sum, and a subtraction replaces a conversion that sm_80 runs at a quarter of the rate.
 INLINE void empty_sums(int (&d)[4]) {
   d[0] = d[1] = d[2] = d[3] = 0x4b400000;
-  mma<s8>(d, {}, {});  // adds nothing; as constants, the four would be written out again for every product
+  mma<s8>(d, {}, {});  // adds nothing; as constants, the four would be written out again for every MMA
 }
 
 INLINE void empty_sums(float (&d)[4]) { d[0] = d[1] = d[2] = d[3] = 0; }

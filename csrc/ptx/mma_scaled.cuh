@@ -1,4 +1,4 @@
-// The FP8 product of mma.cuh, with each row of a and of b times an E8M0 scale. For sm_120a and its family.
+// The FP8 MMA of mma.cuh, with each row of a and of b times an E8M0 scale. For sm_120a and its family.
 //
 // A scale is byte BYTE of a word. With g = lane / 4, a lane's `a_scales` are those of row g + 8 (lane % 2), and its
 // `b_scales` those of row g.

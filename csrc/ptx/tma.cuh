@@ -1,8 +1,11 @@
-// Asynchronous copies between global and shared memory, and prefetches into L2.
+// TMA, the tensor memory accelerator: asynchronous copies between global and shared memory, either of a run of bytes
+// (bulk) or of a box of a tensor that a TensorMap describes. Also prefetches into L2.
 #pragma once
 #include "ptx/mbarrier.cuh"
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 // The L2 policy for data that is read once, or for data that is read again.
 INLINE u64 cache_policy(bool read_once) {
@@ -19,13 +22,16 @@ INLINE void bulk_load(void* to, const void* from, u32 bytes, Barrier& barrier, u
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
         " [%0], [%1], %2, [%3], %4, %5;"
-        ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(ranks), "l"(policy)
+        :
+        : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(ranks), "l"(policy)
         : "memory");
   } else {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1], %2, [%3], %4;"
-                 ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+        : "memory");
   }
 }
 
@@ -36,35 +42,40 @@ INLINE void tma_load_2d(void* to, const TensorMap& map, int column, int row, Bar
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1, {%2, %3}], [%4], %5;"
-        ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(ranks)
+        :
+        : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(ranks)
         : "memory");
   } else {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+        :
+        : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+        : "memory");
   }
 }
 
 // What lies outside the tensor is not written.
 INLINE void tma_store_2d(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               ::"l"(&map), "r"(column), "r"(row), "r"(from)
+               :
+               : "l"(&map), "r"(column), "r"(row), "r"(from)
                : "memory");
 }
 
-INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" : : : "memory"); }
 
 // Waits until all but this thread's latest PENDING commits have finished reading shared memory.
 template <int PENDING>
 INLINE void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(PENDING) : "memory");
 }
 
 // L2 is where all writes meet, so a prefetch can never make a later read stale.
 INLINE void bulk_prefetch(const void* from, u32 bytes) {
-  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  if constexpr (__CUDA_ARCH__ >= 900)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(from), "r"(bytes));
 }
 
-INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" : : "l"(from)); }
 
-INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" : : "l"(&map)); }

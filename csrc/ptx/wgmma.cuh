@@ -1,10 +1,11 @@
-// Hopper's warpgroup product on 8-bit codes: d (64 x N) = a (64 x 32) times b (N x 32) transposed, plus d.
+// Hopper's warpgroup MMA on 8-bit codes: d (64 x N) = a (64 x 32) times b (N x 32) transposed, plus d.
 //
 // Warp w holds rows 16w to 16w + 15 of d. A lane's d[4j + 2h + e] is row lane / 4 + 8h, column 8j + 2 (lane % 4) + e.
 #pragma once
 #include "common/types.cuh"
 
-template <class Code> using Sum = Conditional<same<Code, s8>, int, float>;
+template <class Code>
+using Sum = Conditional<same<Code, s8>, int, float>;
 
 // The low word of the descriptor of a tile of swizzled 128-byte rows, aligned to 1024 bytes. Adding bytes / 16 moves
 // within the tile.
@@ -13,30 +14,31 @@ INLINE u32 describe_tile(const void* tile) { return (shared_address(tile) & 0x3f
 // The high word: the 128-byte swizzle (bit 30), and 1024 / 16 from one eight rows to the next.
 #define DESCRIPTOR_HIGH "0x40000040"
 
-INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
 
 // Waits for all but the latest PENDING commits.
 template <int PENDING>
 INLINE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory");
 }
 
-// Stops the compiler from moving uses of `d` across this point: it does not know that the product is asynchronous.
+// Stops the compiler from moving uses of `d` across this point: it does not know that the MMA is asynchronous.
 template <class T, int COUNT>
 INLINE void fence_registers(T (&d)[COUNT]) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
     if constexpr (same<T, float>) {
-      asm volatile("" : "+f"(d[i])::"memory");
+      asm volatile("" : "+f"(d[i]) : : "memory");
     } else {
-      asm volatile("" : "+r"(d[i])::"memory");
+      asm volatile("" : "+r"(d[i]) : : "memory");
     }
   }
 }
 
 // An asm statement needs its operands spelled out, so each width extends the lists of the one before. The other
 // operands come first, marked as written although they are not, so that their numbers do not depend on the width.
+// clang-format off
 #define SLOTS_8 "%3, %4, %5, %6"
 #define SLOTS_16 SLOTS_8 ", %7, %8, %9, %10"
 #define SLOTS_24 SLOTS_16 ", %11, %12, %13, %14"
@@ -82,3 +84,4 @@ INLINE void fence_registers(T (&d)[COUNT]) {
 DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(24) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(80)
 DEFINE_WGMMA(96) DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144)
 DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192)
+    // clang-format on

@@ -1,4 +1,4 @@
-// Exact conversions to the operands of 16-bit products. They move bits, since sm_80 cannot convert FP8.
+// Exact conversions to the operands of 16-bit MMAs. They move bits, since sm_80 cannot convert FP8.
 #pragma once
 #include "common/types.cuh"
 

@@ -1,9 +1,9 @@
-// What the kernels that quantize tokens for a product are told, and how they begin and end.
+// What the kernels that quantize tokens for a GEMM are told, and how they begin and end.
 //
-// They leave DRAM nearly idle when the tokens are few, so they also pull the start of the product's weights into L2.
+// They leave DRAM nearly idle when the tokens are few, so they also pull the start of the GEMM's weights into L2.
 #pragma once
-#include "ptx/tma.cuh"
 #include "ptx/grid.cuh"
+#include "ptx/tma.cuh"
 #include "quantize/token_fragment.cuh"
 
 struct Span {
@@ -21,14 +21,14 @@ struct Span {
 
 struct Quantization {
   Tokens<INPUT> tokens;
-  u8* codes;      // [rows][groups * 128], zero where the grid overhangs the input
-  float* scales;  // [groups][scale_stride]
+  u8* codes;      // [rows][K blocks * 128], zero where the grid overhangs the input
+  float* scales;  // [K blocks][scale_stride]
   Span weights, weight_scales;
   int k_blocks, scale_stride;
 
   INLINE void begin() const {
     if (threadIdx.x < 32) weight_scales.prefetch(), weights.prefetch();
-    if (weights.bytes) release_next_kernel();  // a product that prefetches for itself would do so too early
+    if (weights.bytes) release_next_kernel();  // a GEMM that prefetches for itself would do so too early
     wait_for_previous_kernel();
     release_next_kernel();
   }

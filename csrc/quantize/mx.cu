@@ -11,10 +11,10 @@
 //
 // Macros: INPUT; BY_ROWS, BY_COLUMNS; ROUND_UP; SWIZZLED; ALIGNED, if every line can be read and written in vectors;
 // STREAMING, to have L2 give up values and codes first.
-#include "quantize/exponent.cuh"
-#include "quantize/load_eight.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/grid.cuh"
+#include "quantize/exponent.cuh"
+#include "quantize/load_eight.cuh"
 
 constexpr int TILE = 128, RUN = 32, RUNS = TILE / RUN, WORDS = 2 * sizeof(INPUT);
 
@@ -102,8 +102,8 @@ INLINE void store_scales(const Result& result, const u8 (&scales)[TILE][RUNS], i
 // A block loads, works and stores in turn, so it takes four of them to keep an SM's loads in flight.
 constexpr int BLOCKS_PER_SM = sizeof(INPUT) == 2 && ALIGNED ? 4 : 2;
 
-extern "C" __global__ __launch_bounds__(256, BLOCKS_PER_SM) void quantize_mx(
-    const __grid_constant__ Arguments arguments) {
+extern "C" __global__ __launch_bounds__(256,
+                                        BLOCKS_PER_SM) void quantize_mx(const __grid_constant__ Arguments arguments) {
   __shared__ alignas(4) u8 scales[2][TILE][RUNS];
   __shared__ alignas(16) u8 tile[GATHERED ? TILE * TILE : 16];
   const int height = arguments.rows.lines, width = arguments.rows.length, warp = threadIdx.x / 32, lane = lane_index();

@@ -1,6 +1,6 @@
-// Adds tokens to a residual stream, and quantizes the RMS norm of the sum for a product that follows in the stream.
+// Adds tokens to a residual stream, and quantizes the RMS norm of the sum for a GEMM that follows in the stream.
 //
-// A block takes one token, and holds it in registers: eight lanes for each group. Nothing is rounded to 16 bits but
+// A block takes one token, and holds it in registers: eight lanes for each K block. Nothing is rounded to 16 bits but
 // the new residual. Rows are aligned and have no offset.
 //
 // Macros: INPUT (16 bits), CODE, ROTATED; MX, which is false.

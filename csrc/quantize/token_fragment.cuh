@@ -1,13 +1,14 @@
-// Reading and quantizing one token's group of 128 values, bit for bit as the reference does.
+// Reading and quantizing one token's K block of 128 values, bit for bit as the reference does.
 //
-// Eight neighbouring lanes share a group. Lane i of them holds columns 8i to 8i + 7 of each half, so that every load
+// Eight neighbouring lanes share a K block. Lane i of them holds columns 8i to 8i + 7 of each half, so that every load
 // of a 16-bit input covers whole cache lines.
 //
-// Macro: ROTATED, if defined and true, rotates each group before it is quantized. Such tokens have no offset.
+// Macro: ROTATED, if defined and true, rotates each K block before it is quantized. Such tokens have no offset.
 #pragma once
+#include "common/tokens.cuh"
+#include "ptx/convert.cuh"
 #include "quantize/exponent.cuh"
 #include "quantize/load_eight.cuh"
-#include "ptx/convert.cuh"
 
 #ifndef ROTATED
 #define ROTATED false
@@ -16,29 +17,18 @@
 constexpr int FRAGMENT_LANES = 8;
 constexpr int TOKENS_PER_WARP = 32 / FRAGMENT_LANES;
 
-// A matrix of tokens. Its column c is column c + offset of the grid of groups; the rest of the grid reads as zero.
-template <class T>
-struct Tokens {
-  const T* values;
-  i64 stride;
-  int rows, columns, offset;
-
-  // Another matrix of the same shape.
-  INLINE Tokens at(const T* other) const { return {other, stride, rows, columns, offset}; }
-};
-
 template <class T>
 struct TokenFragment {
   static constexpr int WORDS = 2 * sizeof(T);  // for eight values
   u32 words[2][WORDS];
-  int width;  // of the group, if ROTATED
+  int width;  // of the K block, if ROTATED
 
   static INLINE int column(int half) { return half * 64 + lane_index() % FRAGMENT_LANES * 8; }
 
   // This lane's value `i` of 16.
   INLINE float operator[](int i) const { return widen_element<T>(words[i / 8], i % 8); }
 
-  // The share of the same place whose values are `value(i)`.
+  // The fragment of the same place whose values are `value(i)`.
   template <class Value>
   INLINE TokenFragment<f32> replaced(Value value) const {
     TokenFragment<f32> result;
@@ -57,12 +47,13 @@ struct TokenFragment {
 #pragma unroll
       for (int i = 0; i < WORDS; ++i) words[half][i] = 0;
       const int first = k_block * BLOCK_K + column(half) - tokens.offset;
-      if (row < tokens.rows) load_eight<VECTORS>(words[half], tokens.values + row * tokens.stride, first, tokens.columns);
+      if (row < tokens.rows)
+        load_eight<VECTORS>(words[half], tokens.values + row * tokens.stride, first, tokens.columns);
     }
   }
 
-  // The Hadamard transform of fp8linear/rotation.py. A short group is transformed in runs of powers of two, and a
-  // column's run is as long as the highest bit in which the column differs from the width.
+  // The Hadamard transform of fp8linear/quant/rotation.py. A short K block is transformed in runs of powers of two, and
+  // a column's run is as long as the highest bit in which the column differs from the width.
   template <bool WHOLE>
   INLINE void rotate(float (&values)[16]) const {
     auto levels = [&](int i) { return WHOLE ? 7 : 31 - __clz(((column(i / 8) + i % 8) ^ width) | 1); };
@@ -85,7 +76,7 @@ struct TokenFragment {
     }
   }
 
-  // Gives this lane's codes and returns the group's scale, which is NaN if the group holds a NaN or an infinity.
+  // Gives this lane's codes and returns the K block's scale, which is NaN if the K block holds a NaN or an infinity.
   template <class Code>
   INLINE float quantize(uint2 (&codes)[2]) const {
     constexpr float LARGEST_CODE = same<Code, s8> ? 127.0f : 448.0f, SMALLEST_MAXIMUM = 0x1p-100f;
@@ -97,7 +88,8 @@ struct TokenFragment {
     for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));
     float maximum = max_or_nan(maxima[0], maxima[1]);
 #pragma unroll
-    for (int step = 1; step < FRAGMENT_LANES; step *= 2) maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
+    for (int step = 1; step < FRAGMENT_LANES; step *= 2)
+      maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
 
     // One correction makes the product with the reciprocal equal the rounded quotient.
     const float estimate = maximum * (1.0f / LARGEST_CODE);
@@ -108,7 +100,7 @@ struct TokenFragment {
     return scale;
   }
 
-  // The same for MXFP8, where four lanes share a run. Returns the group's four exponents, as the bits of a float.
+  // The same for MXFP8, where four lanes share a run. Returns the K block's four exponents, as the bits of a float.
   INLINE float quantize_runs(uint2 (&codes)[2]) const {
     u32 exponents = 0;
 #pragma unroll

@@ -1,6 +1,6 @@
-// Quantizes tokens in groups of 1 x 128, for a product that follows in the stream.
+// Quantizes tokens in K blocks of 1 x 128, for a GEMM that follows in the stream.
 //
-// A warp takes one group of 4 tokens. Warps share nothing, so there are no barriers, and they are small enough for an
+// A warp takes one K block of 4 tokens. Warps share nothing, so there are no barriers, and they are small enough for an
 // SM to hold its full count.
 //
 // Macros: INPUT, CODE, ALIGNED, ROTATED, WARPS; MX, for MXFP8, whose four exponents take the place of a scale;

@@ -15,7 +15,7 @@ constexpr u64 describe_matrix(u32 address, u64 row_bytes, u64 swizzle) {
 // Swizzled rows of 128 codes, aligned to 1024 bytes.
 constexpr u64 describe_codes(u32 address) { return describe_matrix(address, BLOCK_K, 2); }
 
-// The exponents of 128 rows for one group of K: 32 plain rows of four words.
+// The exponents of 128 rows for one K block: 32 plain rows of four words.
 constexpr u64 describe_exponents(u32 address) { return describe_matrix(address, 16, 0); }
 
 // Where a row's word lies among those. The tensor cores look for it in lane row % 32, column row / 32.

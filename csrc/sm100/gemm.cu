@@ -1,31 +1,30 @@
-// The FP8 product on tcgen05, for tokens that arrive as codes. Blocks stay resident and take tiles in turn.
+// Blackwell's FP8 GEMM on tcgen05, for tokens that arrive as codes. It is persistent and warp-specialised.
 //
-//                    BLOCK_N weight rows
-//                 +--------+--------+              The tensor cores sum into a ring of BUFFERS tiles in tensor memory.
-//        32       | warp 0 | warp 4 |              With FP32 scales a buffer takes one group of K, and is scaled into
-//      tokens     +--------+--------+              registers while the next one fills. With MX the tensor cores apply
-//                 :  four times this tall          the scales, and a buffer takes all of K.
+//                 BLOCK_N weight rows
+//                 +--------+--------+          The tensor cores sum into a ring of BUFFERS accumulators in tensor
+//        32       | warp 0 | warp 4 |          memory. With FP32 scales a buffer takes one K block, and is scaled into
+//      tokens     +--------+--------+          registers while the next one fills. With MX the tensor cores apply the
+//                 :  four times this tall      scales, and a buffer takes all of K.
 //
-//   finishing warps   each thread holds one token's FP32 totals for a strip of half the rows, and stores them
-//   copier            one lane starts the copies of codes; all lanes copy scales, word by word and in any layout
-//   issuer            owns the tensor memory, and queues the products
+//   epilogue warps   each thread holds one token's FP32 totals for a strip of half the weight rows, and stores them
+//   producer warp    one lane loads the codes by TMA; all lanes copy scales, word by word and in any layout
+//   MMA warp         owns the tensor memory, and issues the MMAs
 //
-// full[stage]      completes on the bytes of the codes, and on each lane of the copier once its scales have landed
-// empty[stage]     on the products that read it and, with FP32 scales, on every finishing warp
-// summed[buffer]   on the products that wrote it
-// drained[buffer]  on every finishing warp
+// full[stage]      completes on the bytes of the codes, and on each lane of the producer once its scales have landed
+// empty[stage]     on the MMAs that read it and, with FP32 scales, on every epilogue warp
+// summed[buffer]   on the MMAs that wrote it
+// drained[buffer]  on every epilogue warp
 //
-// Rows and tokens past the end keep whatever shared memory held: they reach only results that are never stored.
+// Rows and tokens past the end keep whatever shared memory held. They reach only results that are never stored.
 //
-// Macros: INPUT, OUTPUT, BIAS; ACCUMULATE; ALIGNED_OUT; SCALE_ROWS; MX, if both operands' scales are E8M0;
-// BLOCK_N; SHARED_BYTES.
-#include "sm100/descriptors.cuh"
-#include "mma/problem.cuh"
-#include "ptx/tma.cuh"
-#include "ptx/tcgen05.cuh"
-#include "ptx/cp_async.cuh"
+// Macros: those of common/epilogue.cuh; MX, if both operands' scales are E8M0; BLOCK_N; SHARED_BYTES.
+#include "common/epilogue.cuh"
 #include "common/pipeline.cuh"
 #include "common/scheduler.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/tcgen05.cuh"
+#include "ptx/tma.cuh"
+#include "sm100/descriptors.cuh"
 
 constexpr int BLOCK_M = TENSOR_LANES, STRIP = BLOCK_N / 2, DEPTH = 32;
 constexpr int CHUNK = 8;  // columns a load; ptxas keeps a few in flight
@@ -38,7 +37,7 @@ constexpr int WEIGHT_SCALES = MX ? 128 * ceil_div(BLOCK_N, 128) : BLOCK_N / SCAL
 
 struct Arguments {
   TensorMap tokens;  // in boxes of up to BLOCK_M rows
-  TensorMap tail;    // the weights' last, short group
+  TensorMap tail;    // of the weights
   Problem problem;
 };
 
@@ -48,7 +47,7 @@ struct alignas(128) Scales {
 
 constexpr int STAGES = min_of(8, (SHARED_BYTES - 256) / ((BLOCK_M + BLOCK_N) * BLOCK_K + sizeof(Scales)));
 
-// Each stage's exponents have columns of their own, since a copy need not wait for the products before it.
+// Each stage's exponents have columns of their own, since a copy need not wait for the MMAs before it.
 constexpr int EXPONENT_COLUMNS = MX ? (BLOCK_M + WEIGHT_SCALES) / 32 : 0;
 constexpr int BUFFERS = min_of(4, (TENSOR_COLUMNS - STAGES * EXPONENT_COLUMNS) / BLOCK_N);
 
@@ -62,48 +61,33 @@ struct Shared {
 static_assert(STAGES >= 4 && BUFFERS >= (MX ? 1 : 2) && sizeof(Shared) <= SHARED_BYTES);
 static_assert(2 * sizeof(Shared) > 228 * 1024, "a second block on the SM would wait for the tensor memory");
 
-template <class Visit>
-INLINE void for_each_tile(const Problem& problem, Visit visit) {
-  const int tiles = ceil_div(problem.tokens.rows, BLOCK_M) * ceil_div(problem.n, BLOCK_N);
-#pragma unroll 1
-  for (int tile_index = blockIdx.x; tile_index < tiles; tile_index += gridDim.x) visit(tile_index);
-}
+using Scheduler = PersistentScheduler<DenseTiles<BLOCK_M, BLOCK_N>>;
 
-struct Corner {
-  int first_token, first_row;
-};
-
-INLINE Corner corner_of(const Problem& problem, int tile_index) {
-  const int down = ceil_div(problem.tokens.rows, BLOCK_M), across = ceil_div(problem.n, BLOCK_N);
-  const int2 tile = raster(tile_index, down, across, 1 << problem.band_bits);
-  return {tile.x * BLOCK_M, tile.y * BLOCK_N};
-}
-
-INLINE void copy_scales(const Problem& problem, Scales& to, int k_block, int first_token, int first_row) {
+INLINE void copy_scales(const Problem& problem, Scales& to, int k_block, const Tile& tile) {
   const float* token_scales = problem.token_scales + k_block * problem.token_scale_k_stride;
 #pragma unroll
   for (int first = 0; first < BLOCK_M; first += 32) {
-    const int i = first + lane_index(), token = first_token + i;
-    cp_async_4(token < problem.tokens.rows, shared_address(to.tokens + (MX ? exponent_place(i) : i)),
+    const int i = first + lane_index(), token = tile.first_token + i;
+    cp_async_4(token < tile.end_token, shared_address(to.tokens + (MX ? exponent_place(i) : i)),
                token_scales + (token >> problem.token_scale_bits) * problem.token_scale_row_stride);
   }
-  const u32* weight_scales = problem.weight_scales + i64(k_block) * ceil_div(problem.n, SCALE_ROWS);
+  const float* weight_scales = tile.weight_scales_at(problem, k_block, 0);
 #pragma unroll
   for (int first = 0; first < BLOCK_N / SCALE_RUN; first += 32) {
-    const int i = first + lane_index(), row = first_row + i * SCALE_RUN;
+    const int i = first + lane_index(), row = tile.first_row + i * SCALE_RUN;
     cp_async_4(i < BLOCK_N / SCALE_RUN && row < problem.n, shared_address(to.weights + (MX ? exponent_place(i) : i)),
                weight_scales + row / SCALE_ROWS);
   }
 }
 
-INLINE void produce(const Arguments& arguments, Shared& shared) {
+INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler& scheduler) {
   const Problem& problem = arguments.problem;
-  const u64 policy = cache_policy(problem.tokens.rows <= BLOCK_M);
   const u32 token_bytes = min(BLOCK_M, problem.tokens.rows) * BLOCK_K;
   PipelineState<STAGES> pipe;
-  for_each_tile(problem, [&](int tile_index) {
-    const Corner corner = corner_of(problem, tile_index);
-    const int first_token = corner.first_token, first_row = corner.first_row;
+  scheduler.for_each_tile([&](int index) {
+    const Tile tile = scheduler.tile(index);
+    const int first_token = tile.first_token, first_row = tile.first_row;
+    const u64 policy = cache_policy(tile.token_tiles == 1);
 #pragma unroll 1
     for (int k_block = 0; k_block < problem.k_blocks; ++k_block, pipe.advance()) {
       Barrier& full = shared.full[pipe.stage];
@@ -113,7 +97,7 @@ INLINE void produce(const Arguments& arguments, Shared& shared) {
         const u32 weight_bytes = (whole ? min(BLOCK_N, problem.n - first_row) : BLOCK_N) * BLOCK_K;
         full.arrive_expecting(token_bytes + weight_bytes);
         if (whole) {
-          const u8* from = problem.weights + (i64(k_block) * problem.n + first_row) * BLOCK_K;
+          const u8* from = tile.weights_at(problem, k_block, first_row);
           bulk_load<false>(shared.weights[pipe.stage], from, weight_bytes, full, policy, 0);
         } else {
           tma_load_2d<false>(shared.weights[pipe.stage], arguments.tail, 0, first_row, full, 0);
@@ -121,7 +105,7 @@ INLINE void produce(const Arguments& arguments, Shared& shared) {
         const int first_column = k_block * BLOCK_K - problem.tokens.offset;
         tma_load_2d<false>(shared.tokens[pipe.stage], arguments.tokens, first_column, first_token, full, 0);
       }
-      copy_scales(problem, shared.scales[pipe.stage], k_block, first_token, first_row);
+      copy_scales(problem, shared.scales[pipe.stage], k_block, tile);
       cp_async_arrive(full);
     }
   });
@@ -129,7 +113,7 @@ INLINE void produce(const Arguments& arguments, Shared& shared) {
   cp_async_wait<0>();
 }
 
-// Queues one group's products into `sums`, which start afresh unless `add`.
+// Queues one K block's MMAs into `sums`, which start afresh unless `add`.
 INLINE void multiply_stage(Shared& shared, int stage, u32 sums, bool add, u32 tensor_memory) {
   const u32 token_exponents = tensor_memory + tensor_place(0, BUFFERS * BLOCK_N + stage * EXPONENT_COLUMNS);
   if constexpr (MX) {
@@ -147,24 +131,25 @@ INLINE void multiply_stage(Shared& shared, int stage, u32 sums, bool add, u32 te
     const u64 a = tokens + step * DEPTH / 16, b = weights + step * DEPTH / 16;
     if constexpr (MX) {
       tcgen05_mma(sums, a, b, describe_scaled_mma(BLOCK_N, step), token_exponents, token_exponents + BLOCK_M / 32,
-                     add || step > 0);
+                  add || step > 0);
     } else {
       tcgen05_mma(sums, a, b, describe_mma(BLOCK_N), add || step > 0);
     }
   }
 }
 
-INLINE void issue_mmas(const Problem& problem, Shared& shared, u32 tensor_memory) {
+INLINE void issue_mmas(const Problem& problem, Shared& shared, const Scheduler& scheduler, u32 tensor_memory) {
   PipelineState<STAGES> pipe;
   PipelineState<BUFFERS> buffer;
-  for_each_tile(problem, [&](int) {
+  scheduler.for_each_tile([&](int) {
 #pragma unroll 1
     for (int k_block = 0; k_block < problem.k_blocks; ++k_block, pipe.advance()) {
       const bool first = !MX || k_block == 0, last = !MX || k_block == problem.k_blocks - 1;
       if (first) shared.drained[buffer.stage].wait(buffer.phase ^ 1);
       shared.full[pipe.stage].wait(pipe.phase);
       tensor_fence_after_barrier();
-      multiply_stage(shared, pipe.stage, tensor_memory + tensor_place(0, buffer.stage * BLOCK_N), !first, tensor_memory);
+      multiply_stage(shared, pipe.stage, tensor_memory + tensor_place(0, buffer.stage * BLOCK_N), !first,
+                     tensor_memory);
       tcgen05_commit(shared.empty[pipe.stage]);
       if (last) tcgen05_commit(shared.summed[buffer.stage]), buffer.advance();
     }
@@ -225,7 +210,7 @@ struct EpilogueWarp {
     }
   }
 
-  INLINE void finish_tile(const Problem& problem, int tile_index) {
+  INLINE void finish_tile(const Problem& problem, const Scheduler& scheduler, int index) {
     float totals[STRIP] = {};
     if constexpr (MX) {
       drain([&](int i, float sum) { totals[i] = sum; });
@@ -233,19 +218,21 @@ struct EpilogueWarp {
 #pragma unroll 1
       for (int k_block = 0; k_block < problem.k_blocks; ++k_block) add_k_block(totals);
     }
-    const Corner corner = corner_of(problem, tile_index);  // not sooner: the loop has no registers to spare
+    const Tile tile = scheduler.tile(index);  // not sooner: the loop has no registers to spare
 #pragma unroll
     for (int first = 0; first < STRIP; first += 8) {
-      Columns<8>(problem, corner.first_row + strip + first).store(problem, corner.first_token + token, totals + first);
+      const ColumnEpilogue<8> columns(problem, tile, tile.first_row + strip + first);
+      columns.store(problem, tile, tile.first_token + token, totals + first);
     }
   }
 };
 
-extern "C" __global__ __launch_bounds__(32 * (WARPS + 2), 1) void sm100_gemm(
-    const __grid_constant__ Arguments arguments) {
+extern "C" __global__ __launch_bounds__(32 * (WARPS + 2),
+                                        1) void sm100_gemm(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Problem& problem = arguments.problem;
+  const Scheduler scheduler(problem);
   const int warp = warp_index(), lane = lane_index();
 
   if (warp == PRODUCER) {
@@ -262,13 +249,13 @@ extern "C" __global__ __launch_bounds__(32 * (WARPS + 2), 1) void sm100_gemm(
   wait_for_previous_kernel();
 
   if (warp == PRODUCER) {
-    produce(arguments, shared);
+    produce(arguments, shared, scheduler);
   } else if (warp == MMA_WARP) {
-    issue_mmas(problem, shared, tensor_memory);
+    issue_mmas(problem, shared, scheduler, tensor_memory);
   } else {
     const int quarter = warp % 4 * 32, strip = warp / 4 * STRIP;
     EpilogueWarp epilogue{shared, quarter + lane, strip, tensor_memory + tensor_place(quarter, strip)};
-    for_each_tile(problem, [&](int tile_index) { epilogue.finish_tile(problem, tile_index); });
+    scheduler.for_each_tile([&](int index) { epilogue.finish_tile(problem, scheduler, index); });
   }
   tensor_fence_before_barrier();
   __syncthreads();

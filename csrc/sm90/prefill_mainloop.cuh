@@ -1,15 +1,16 @@
-// One warp's product over its share of K, in the prefill kernel.
+// The prefill kernel's main loop, for one consumer warp.
 //
-// While a warpgroup adds a pass to its totals, the tensor cores have only the other's pass to work on, and idle if
-// this one is late with its next. So all else that a pass needs is done in the shadow of the group's last wgmmas:
-// waiting for the next stage, reading scales and working out descriptors.
+// While one warpgroup adds a pass to its totals, the tensor cores have only the other's pass to work on, and they idle
+// if the first is late with its next. So everything else that a pass needs happens while the K block's last wgmmas
+// run: waiting for the next stage, reading scales and working out descriptors.
 //
-// A narrow pass is too short to cover the other warpgroup's delay. It leaves room for a second set of scratch
-// registers, though, so with BATCH > 1 a group starts before the one before it is added. ptxas serialises wgmmas that
-// are in flight at the end of a loop, so the overlap ends after each BATCH groups.
+// A narrow pass is too short to cover the other warpgroup's delay, but it leaves room for a second set of scratch
+// registers. With BATCH > 1 a K block therefore starts before the one before it is added. ptxas serialises wgmmas that
+// are in flight at the end of a loop, so the overlap ends after each BATCH K blocks.
 #pragma once
-#include "sm90/prefill_tile.cuh"
+#include "common/pipeline.cuh"
 #include "ptx/wgmma.cuh"
+#include "sm90/prefill_tile.cuh"
 
 static_assert(BATCH == 1 || PASSES == 1);
 
@@ -35,7 +36,7 @@ struct Mainloop {
     }
   }
 
-  // Readies the stage at the cursor for all but its last pass.
+  // Readies the current stage for all but its last pass.
   INLINE void enter_stage() {
     tokens = describe_tile(shared.tokens[pipe.stage] + warp / 4 * 64 * BLOCK_K);
     weights = describe_tile(shared.weights[pipe.stage]);
@@ -50,14 +51,15 @@ struct Mainloop {
     pipe.advance();
     if (more) shared.stages[pipe.stage].full.wait(pipe.phase);
     read_scales(scales, stage, PASSES - 1);
-    enter_stage();  // unused after the last group, but inside the branch it costs 3%
+    enter_stage();  // unused after the last K block, but inside the branch it costs 3%
   }
 
   INLINE void start(Sums& sums, int pass) {
     fence_registers(sums);
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < BLOCK_K; k += 32) wgmma(sums, tokens + k / 16, weights + (pass * WGMMA_N * BLOCK_K + k) / 16, k);
+    for (int k = 0; k < BLOCK_K; k += 32)
+      wgmma(sums, tokens + k / 16, weights + (pass * WGMMA_N * BLOCK_K + k) / 16, k);
     wgmma_commit();
   }
 
@@ -70,7 +72,7 @@ struct Mainloop {
     }
   }
 
-  // Waits for a pass, though not for a LATER one, and adds it to `totals`. After the group's last, frees the stage.
+  // Waits for a pass, though not for a LATER one, and adds it to `totals`. After the K block's last, frees the stage.
   template <bool LATER>
   INLINE void finish(Sums& sums, const Scales& scales, int pass, Stage& stage, float* totals) {
     constexpr int AHEAD = 2;  // scales of single rows are read this many 16-column steps before their use

@@ -1,8 +1,8 @@
-// Adds up the partial results of the blocks that split K, through the cluster's shared memory.
+// The split-K reduction: it adds up the partial sums of a cluster's blocks through distributed shared memory.
 //
-// Consumer warp w's result belongs to the block whose split index is w % PARTIES. The other blocks' warps w write
-// their registers straight into that block's inbox and are done. The owner waits for the bytes and adds the parts in
-// the order of their split index, so the sum does not depend on timing.
+// Consumer warp w's result belongs to the block whose split index is w % PARTIES. Warp w of each other block writes its
+// registers straight into that block's inbox and is done. The owner waits for the bytes and adds the parts in the order
+// of their split index, so the sum does not depend on timing, and needs neither a workspace nor atomics.
 #pragma once
 #include "ptx/grid.cuh"
 
@@ -23,8 +23,8 @@ struct SplitKReduction {
 #pragma unroll
       for (int q = 0; q < QUADS; ++q) {
         const float* v = values + 4 * q;
-        store_to_peer(first_rank + owner * rank_step, &inbox[slot][split - (split > owner)][q][lane], {v[0], v[1], v[2], v[3]},
-             arrived[slot]);
+        store_to_peer(first_rank + owner * rank_step, &inbox[slot][split - (split > owner)][q][lane],
+                      {v[0], v[1], v[2], v[3]}, arrived[slot]);
       }
       return false;
     }

@@ -1,4 +1,4 @@
-"""Loading cubins, launching them, and describing tensors to the copy engine."""
+"""Loading cubins, launching them, and describing tensors to TMA."""
 
 import ctypes
 import struct
@@ -115,10 +115,10 @@ class Launch:
         self._attributes = (ctypes.addressof(_ATTRIBUTES[cluster]), (1 if cluster == 1 else 2) if dependent else 0)
         self._launch = _library().cuLaunchKernelEx
 
-    def __call__(self, arguments: bytes) -> None:
+    def __call__(self, arguments: ctypes.Structure) -> None:
         index = self._index
         config = _CONFIG.pack(*self._shape, torch._C._cuda_getCurrentRawStream(index), *self._attributes)
-        pointer = ctypes.byref(ctypes.c_char_p(arguments))
+        pointer = ctypes.byref(ctypes.c_void_p(ctypes.addressof(arguments)))
         # A thread that has not used CUDA yet has no context, although PyTorch names a current device for it.
         if torch._C._cuda_getDevice() != index or self._launch(config, self._handle, pointer, None):
             with _on_device(index):
@@ -140,10 +140,16 @@ def load(sources: Iterable[Source], index: int, wants_l1: bool = False) -> list[
     return [_loaded[source, index] for source in sources]
 
 
+class TensorMap(ctypes.Structure):
+    """CUtensorMap: how TMA finds a tensor's boxes."""
+
+    _fields_ = [("opaque", ctypes.c_uint64 * 16)]
+
+
 @lru_cache(maxsize=8192)
 def tensor_map(
     index: int, address: int, item: int, rows: int, columns: int, stride: int, box_rows: int, box_columns: int
-) -> bytes:
+) -> TensorMap:
     """Describe a matrix of `item`-byte values with rows `stride` bytes apart, copied in swizzled boxes.
 
     The description is a function of these numbers alone, and PyTorch's allocator repeats addresses.
@@ -167,4 +173,4 @@ def tensor_map(
     if _library().cuTensorMapEncodeTiled(*arguments):
         with _on_device(index):
             _check(_library().cuTensorMapEncodeTiled(*arguments), "cuTensorMapEncodeTiled")
-    return buffer.raw[start : start + 128]
+    return TensorMap.from_buffer_copy(buffer, start)

@@ -1,15 +1,13 @@
 """Launches csrc/quantize/mx.cu, and gives the order of its swizzled scales."""
 
-import struct
-
 import torch
 
 from ..cuda import driver
 from ..cuda.compiler import Source
 from ..quant.schemes import ceil_div
+from .arguments import MxArguments, MxResult
 from .quantizer import C_TYPES, readable
 
-_ARGUMENTS = struct.Struct("Pq" + 2 * "PP2i")
 _TILE, _RUN, _THREADS = 128, 32, 256
 
 Lines = tuple[torch.Tensor, torch.Tensor]
@@ -51,18 +49,19 @@ def quantize(
     tiles = ceil_div(height, _TILE) * ceil_div(width, _TILE)
     x, stride = readable(x, width, aligned)
     results: list[Lines | None] = []
-    fields: list[int] = []
+    described: list[MxResult] = []
     for wanted, lines, length in ((rows, height, width), (columns, width, height)):
+        described.append(MxResult(lines=lines, length=length))
         if wanted:
             codes = x.new_empty((lines, length), dtype=torch.float8_e4m3fn)
             scales = x.new_empty((512 * tiles,) if swizzled else (lines, ceil_div(length, _RUN)), dtype=torch.uint8)
+            described[-1].codes, described[-1].scales = codes.data_ptr(), scales.data_ptr()
         results.append((codes, scales) if wanted else None)
-        fields += (codes.data_ptr(), scales.data_ptr(), lines, length) if wanted else (0, 0, lines, length)
     # Streaming leaves a small result in L2, and with two large ones it leaves the scales there until they are whole.
     streaming = (rows and columns) or 2 * x.numel() <= torch.cuda.get_device_properties(x.device.index).L2_cache_size
     source = source_for(target, x.dtype, rows, columns, round_up, swizzled, aligned, streaming)
     (kernel,) = driver.load([source], x.device.index, wants_l1=True)
     driver.Launch(kernel, (tiles, 1), _THREADS, dependent=target != "sm_89")(
-        _ARGUMENTS.pack(x.data_ptr(), stride, *fields)
+        MxArguments(values=x.data_ptr(), stride=stride, rows=described[0], columns=described[1])
     )
     return results[0], results[1]

@@ -1,4 +1,4 @@
-"""The arrangement of weights that the kernels read; problem.cuh in csrc/hopper and csrc/mma is its other side.
+"""The arrangement of weights that the kernels read; csrc/common/problem.cuh is its other side.
 
 Codes are [whole K block][row][128 bytes], each row's 16-byte chunks swizzled as the tensor cores expect them in
 shared memory. A last, short K block follows row-major, its rows zero-filled to 16 bytes.

@@ -1,14 +1,13 @@
 """Launches csrc/quantize/tokens.cu and csrc/quantize/normed.cu, and readies tokens for any kernel that reads them."""
 
-import struct
-
 import torch
 
 from ..cuda import driver
 from ..cuda.compiler import Source
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, ceil_div, round_up
-from .problem import Fused, Norm
+from .arguments import Quantization, Tokens
+from .problem import Fused
 
 C_TYPES = {
     torch.bfloat16: "bf16",
@@ -18,14 +17,11 @@ C_TYPES = {
     torch.int8: "s8",
     None: "none",
 }
-TOKENS_FORMAT = "Pq3i4x"  # struct Tokens: address, stride, rows, columns, offset
 
-_ARGUMENTS = struct.Struct(f"{TOKENS_FORMAT}PPPqPq2i")  # csrc/quantize/arguments.cuh
-_NORM = struct.Struct("PPPf4x")
 _WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
 
 WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
-"""What the largest block holds."""
+"""The kernel that norms holds a whole token in the registers of one thread block."""
 
 
 def is_aligned(k: int, offset: int) -> bool:
@@ -42,11 +38,6 @@ def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]
     if stride < 0 or (aligned and (x.data_ptr() % 16 or stride % 8)):
         return x.clone(memory_format=torch.contiguous_format), k
     return x, stride
-
-
-def norm_arguments(norm: Norm) -> bytes:
-    """What follows `Quantizer.arguments` for the kernel that norms."""
-    return _NORM.pack(norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr(), norm.epsilon)
 
 
 class Quantizer:
@@ -83,24 +74,36 @@ class Quantizer:
     def launch_for(self, m: int) -> driver.Launch:
         (kernel,) = driver.load([self.source], self._index)
         if self._fused == "norm":
-            return driver.Launch(
-                kernel, (m, 1), round_up(_FRAGMENT_LANES * self._k_blocks, 32), dependent=self._dependent
-            )
+            threads = round_up(_FRAGMENT_LANES * self._k_blocks, 32)
+            return driver.Launch(kernel, (m, 1), threads, dependent=self._dependent)
         jobs = ceil_div(m, _TOKENS_PER_WARP) * self._k_blocks
         return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=self._dependent)
 
-    def arguments(
-        self, x: int, stride: int, m: int, codes: int, scales: int, *prefetch: int, scale_stride: int = 0
-    ) -> bytes:
-        """`codes` is [m][K blocks × 128] and `scales` [K blocks][scale_stride or m]. `prefetch` is two spans."""
-        return _ARGUMENTS.pack(
-            x, stride, m, self._k, self._offset, codes, scales, *prefetch, self._k_blocks, scale_stride or m
+    def scratch_bytes(self, m: int) -> int:
+        """For the codes, [m][K blocks × 128], and then the scales, [K blocks][m rounded up to 16 bytes]."""
+        return round_up(m, 4) * self._k_blocks * (BLOCK_K + 4)
+
+    def arguments(self, x: int, stride: int, m: int, scratch: int) -> Quantization:
+        """For `m` tokens at the address `x`, whose codes and scales go to the address `scratch`."""
+        return Quantization(
+            tokens=Tokens(values=x, stride=stride, rows=m, columns=self._k, offset=self._offset),
+            codes=scratch,
+            scales=scratch + m * self._k_blocks * BLOCK_K,
+            k_blocks=self._k_blocks,
+            scale_stride=round_up(m, 4),
         )
+
+    def results(self, work: Quantization, m: int) -> tuple[Tokens, tuple[int, int, int]]:
+        """What a launch with these arguments writes, as a GEMM is told about it."""
+        width = self._k_blocks * BLOCK_K
+        return Tokens(values=work.codes, stride=width, rows=m, columns=width), (work.scales, 1, work.scale_stride)
 
     def __call__(self, x: torch.Tensor) -> Quantized:
         m, k, offset = len(x), self._k, self._offset
         x, stride = readable(x, k, is_aligned(k, offset))
         codes = x.new_empty((m, self._k_blocks * BLOCK_K), dtype=self._code)
         scales = x.new_empty((self._k_blocks, m), dtype=torch.float32)
-        self.launch_for(m)(self.arguments(x.data_ptr(), stride, m, codes.data_ptr(), scales.data_ptr(), 0, 0, 0, 0))
+        work = self.arguments(x.data_ptr(), stride, m, codes.data_ptr())
+        work.scales, work.scale_stride = scales.data_ptr(), m
+        self.launch_for(m)(work)
         return Quantized(codes[:, offset : offset + k], scales.T, (1, BLOCK_K), offset, self._rotated)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-Config = TypeVar("Form")
+Config = TypeVar("Config")
 
 _SAMPLES = (8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
 _WORTH_A_KERNEL = 1.02  # a config is left out if those already chosen are within this factor of it

@@ -58,7 +58,7 @@ def test_every_rtx_config_on_ragged_edges(monkeypatch, device, scheme, block):
         def bind(layout, signature, index, config=config):
             return MmaGemm(layout, signature, False, chip, index, config)
 
-        check_gemm(bind, device, scheme, block, config.tokens + 5, 136, 1101)
+        check_gemm(bind, device, scheme, block, config.block_m + 5, 136, 1101)
 
 
 @on_each_machine

@@ -88,7 +88,7 @@ def test_the_a100_uses_its_larger_shared_memory():
 def test_a_few_configs_serve_every_batch(chip, operands, n, k_blocks, invariant):
     plans = heuristics.Planner(chip, operands, n, k_blocks, invariant)
     assert len(plans.configs) <= 10
-    assert not invariant or {config.splits for config in plans.configs} == {1}
+    assert not invariant or {config.slices for config in plans.configs} == {1}
     assert {plans.plan(m) for m in (1, 17, 999, 1_000_000)} <= set(plans.configs)
 
 
@@ -98,8 +98,8 @@ def test_a_few_configs_serve_every_batch(chip, operands, n, k_blocks, invariant)
 def test_decoding_gives_every_sm_weights_and_prefill_takes_large_tiles(chip, operands, n, k):
     plans = heuristics.Planner(chip, operands, n, k // 128, False)
     for m in (1, 3, 16):
-        assert ceil_div(n, plans.plan(m).rows) >= chip.sms
-    assert plans.plan(4096).rows * plans.plan(4096).tokens >= 64 * 128
+        assert ceil_div(n, plans.plan(m).block_n) >= chip.sms
+    assert plans.plan(4096).block_n * plans.plan(4096).block_m >= 64 * 128
 
 
 @given(st.sampled_from(list(SCHEMES.values())), st.integers(1, 300), st.integers(1, 400), st.integers(0, 31))

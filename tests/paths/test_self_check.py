@@ -60,7 +60,7 @@ class Flawed(ReferencePath):
             compiler._files()["flaw.cu"] = text.encode()
             target = self.target(torch.cuda.get_device_capability(), compiler.version())
             (kernel,) = driver.load([compiler.Source.of("flaw", target, {"FLAW": self.flaw})], out.device.index)
-            driver.Launch(kernel, (1, 1), 1, dependent=False)(bytes(ctypes.c_void_p(out.data_ptr())))
+            driver.Launch(kernel, (1, 1), 1, dependent=False)(ctypes.c_void_p(out.data_ptr()))
         elif self.flaw == "wrong":
             out.view(torch.int16)[0, 0] += 1
         elif self.flaw == "faulting":

@@ -56,31 +56,31 @@ class Config:
     mmas_m: int
     warps_n: int
     warps_m: int
-    splits: int
+    slices: int
     stages: int
     blocks_per_sm: int = 2
     eager: bool = False
     fused: bool = False  # the kernel quantizes the tokens itself
 
     @property
-    def rows(self) -> int:
+    def block_n(self) -> int:
         return 16 * self.mmas_n * self.warps_n
 
     @property
-    def tokens(self) -> int:
+    def block_m(self) -> int:
         return 8 * self.mmas_m * self.warps_m
 
     @property
     def warps(self) -> int:
-        return self.warps_n * self.warps_m * self.splits
+        return self.warps_n * self.warps_m * self.slices
 
     def shared(self, operands: Operands) -> int:
         """The size of the kernel's `Shared`, which the kernel asserts."""
-        weights = self.rows * BLOCK_K + 4 * self.rows // min(16 * self.mmas_n, operands.scale_rows)
-        tokens = self.tokens * (BLOCK_K * operands.token_bytes + 4)
+        weights = self.block_n * BLOCK_K + 4 * self.block_n // min(16 * self.mmas_n, operands.scale_rows)
+        tokens = self.block_m * (BLOCK_K * operands.token_bytes + 4)
         ring = self.stages * weights + (1 if self.fused else self.stages) * tokens
-        parts = 4 * self.rows * self.tokens if self.splits > 1 else 0
-        return self.splits * max(round_up(ring, 128), parts)
+        parts = 4 * self.block_n * self.block_m if self.slices > 1 else 0
+        return self.slices * max(round_up(ring, 128), parts)
 
     def defines(self, operands: Operands) -> dict[str, int]:
         fields = {name.upper(): value for name, value in vars(self).items() if name != "fused"}

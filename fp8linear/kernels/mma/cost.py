@@ -11,20 +11,22 @@ _L2_OVER_DRAM = 4.3  # in bandwidth
 
 
 def clocks(chip: Chip, operands: Operands, n: int, k_blocks: int, config: Config, m: int) -> float:
-    blocks = ceil_div(m, config.tokens) * ceil_div(n, config.rows)
-    resident, tokens = _resident(config, chip, operands), min(m, config.tokens)
+    blocks = ceil_div(m, config.block_m) * ceil_div(n, config.block_n)
+    resident, tokens = _resident(config, chip, operands), min(m, config.block_m)
     full_waves, rest = divmod(ceil_div(blocks, chip.sms), resident)
     turn = _turn(config, chip, operands, tokens)
-    loaded = BLOCK_K * (config.rows + tokens * (2 if config.fused else operands.token_bytes))  # by one crew in one turn
+    loaded = BLOCK_K * (
+        config.block_n + tokens * (2 if config.fused else operands.token_bytes)
+    )  # by one slice in one iteration
 
     def wave(count: int) -> float:
         """`count` blocks on one SM."""
-        crews = count * config.splits
-        barriers = crews if config.warps == config.splits else count
+        slices = count * config.slices
+        barriers = slices if config.warps == config.slices else count
         issue = count * config.warps / 4 * turn * (1 + 0.175 / barriers)  # the SM idles if all its warps wait at one
         latency = 1.15 * turn + 220 / (config.stages - (not config.eager))
-        return ceil_div(k_blocks, config.splits) * _slowest(
-            issue, latency, crews * loaded / (_L2_OVER_DRAM * chip.dram_bytes)
+        return ceil_div(k_blocks, config.slices) * _slowest(
+            issue, latency, slices * loaded / (_L2_OVER_DRAM * chip.dram_bytes)
         )
 
     loop = full_waves * wave(resident) + (wave(rest) if rest else 0)
@@ -43,11 +45,11 @@ def _slowest(*limits: float) -> float:
 
 def _turn(config: Config, chip: Chip, operands: Operands, tokens: int) -> float:
     """One warp's clocks for one K block. On an H100 the tensor cores' time and the other instructions' add up."""
-    tiles, crew = config.mmas_n * config.mmas_m, config.warps_n * config.warps_m
+    tiles, slice_warps = config.mmas_n * config.mmas_m, config.warps_n * config.warps_m
     gemms = tiles * {1: 4, 2: 8, 4: 24}[operands.token_bytes]
-    copies = (config.rows + (0 if config.fused else config.tokens * operands.token_bytes)) / 4 / crew
+    copies = (config.block_n + (0 if config.fused else config.block_m * operands.token_bytes)) / 4 / slice_warps
     widening = 31 * config.mmas_n if operands.token_bytes > 1 else 0
-    quantizing = 179 * (1 + operands.rotated) * ceil_div(tokens, 4) / crew if config.fused else 0
+    quantizing = 179 * (1 + operands.rotated) * ceil_div(tokens, 4) / slice_warps if config.fused else 0
     return gemms * chip.mma_clocks + 5.1 * tiles + 7 * copies + widening + quantizing + 154
 
 

@@ -1,6 +1,5 @@
-"""Turns a config into launches."""
+"""A dense layer on the `mma.sync` kernel: turns the heuristics' choice of config into launches."""
 
-import struct
 from typing import NamedTuple
 
 import torch
@@ -9,33 +8,31 @@ from ...cuda import driver
 from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.rotation import rotate
-from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
-from ..launch import PlannedGemm
+from ...quant.schemes import MXFP8, ceil_div, round_up
+from ..arguments import Problem, Tokens
+from ..launch import NO_SCALES, PlannedGemm, TokenScales, epilogue_defines, fill_problem
 from ..problem import Layout, Signature
-from ..quantizer import C_TYPES, TOKENS_FORMAT, Quantizer, readable
+from ..quantizer import C_TYPES, Quantizer, readable
 from .configs import Chip, Config, Operands
 from .heuristics import planner_for
 
-_PROBLEM = struct.Struct(f"{TOKENS_FORMAT}PqqPPPP6i")  # csrc/mma/problem.cuh
 _CHUNK = 16  # bytes that one copy moves
 _BAND_TOKENS = 1024
 
 
-class Step(NamedTuple):
-    """All that a call needs for one number of tokens."""
-
+class Plan(NamedTuple):
+    template: Problem
     launch: driver.Launch
     quantize: driver.Launch | None
-    band_bits: int
     box_rows: int = 0  # of weights, for a kernel that reads through tensor maps
 
 
-class MmaGemm(PlannedGemm[Step]):
+class MmaGemm(PlannedGemm[Plan]):
     def __init__(
         self, layout: Layout, signature: Signature, widened: bool, chip: Chip, index: int, config: Config | None = None
     ) -> None:
-        """`widened` multiplies in 16 bits. `config` overrides the planner, for tests and tuning."""
-        super().__init__(layout, signature, index)
+        """`widened` multiplies in 16 bits. `config` overrides the heuristics, for tests and tuning."""
+        super().__init__(layout, signature, index, ceil_div(layout.n, layout.block[0]))
         self._widened, self._chip = widened, chip
         code = layout.scheme.code_dtype
 
@@ -58,16 +55,13 @@ class MmaGemm(PlannedGemm[Step]):
         """The kernel for `config`. N and K are arguments, so layers of all shapes share it."""
         layout, signature = self._layout, self._signature
         defines: dict[str, int | str] = {
+            **epilogue_defines(layout, signature, 8),
             "INPUT": C_TYPES[signature.input if config.fused else self._token],
             "CODE": C_TYPES[layout.scheme.code_dtype],
-            "OUTPUT": C_TYPES[signature.output],
-            "BIAS": C_TYPES[signature.bias],
-            "ACCUMULATE": signature.accumulate,
             "WIDENED": self._widened,
             "SCALED_INPUT": self._takes_codes or not (self._widened or config.fused),
             "ROTATED": config.fused and layout.scheme.rotated,
             "ALIGNED": not config.fused or self._aligned,
-            "ALIGNED_OUT": layout.n % 8 == 0,
             "SCALE_ROWS": layout.block[0],
             "TOKEN_SCALE_ROWS": signature.scale_rows,
             "MX": layout.scheme == MXFP8,
@@ -86,72 +80,68 @@ class MmaGemm(PlannedGemm[Step]):
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         m = out.numel() // self._n
-        step = self._steps.get(m) or self._step(m)
+        plan = self._plans.get(m) or self._new_plan(m)
         if self._quantizer is None:
             if self._layout.scheme.rotated:
                 x = rotate(x.reshape(m, self._k).float())
             x, tokens = self._copyable(x, m)
-            self._multiply(step, (*tokens, 0, 0, 0), codes, scales, bias, out)
+            self._multiply(plan, tokens, NO_SCALES, codes, scales, bias, out)
             return
         x, stride = readable(x, self._k, self._aligned)
-        if step.quantize is None:
-            self._multiply(step, (x.data_ptr(), stride, m, self._k, self._offset, 0, 0, 0), codes, scales, bias, out)
+        if plan.quantize is None:
+            tokens = Tokens(values=x.data_ptr(), stride=stride, rows=m, columns=self._k, offset=self._offset)
+            self._multiply(plan, tokens, NO_SCALES, codes, scales, bias, out)
             return
-        width = self._k_blocks * BLOCK_K
-        scratch = codes.new_empty(m * (width + 4 * self._k_blocks))
-        x_codes = scratch.data_ptr()
-        x_scales = x_codes + m * width
-        step.quantize(self._quantizer.arguments(x.data_ptr(), stride, m, x_codes, x_scales, 0, 0, 0, 0))
-        self._multiply(step, (x_codes, width, m, width, 0, x_scales, 1, m), codes, scales, bias, out)
+        scratch = codes.new_empty(self._quantizer.scratch_bytes(m))
+        work = self._quantizer.arguments(x.data_ptr(), stride, m, scratch.data_ptr())
+        plan.quantize(work)
+        self._multiply(plan, *self._quantizer.results(work, m), codes, scales, bias, out)
 
     def linear_quantized(
         self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         m = x.shape[0]
-        step = self._steps.get(m) or self._step(m)
+        plan = self._plans.get(m) or self._new_plan(m)
         _held, tokens = self._copyable(x.codes.to(self._token) if self._widened else x.codes.view(torch.uint8), m)
-        self._multiply(step, (*tokens, x.scales.data_ptr(), *x.scales.stride()), codes, scales, bias, out)
+        token_scales = x.scales.data_ptr(), x.scales.stride(0), x.scales.stride(1)
+        self._multiply(plan, tokens, token_scales, codes, scales, bias, out)
 
-    def _copyable(self, x: torch.Tensor, m: int) -> tuple[torch.Tensor, tuple[int, ...]]:
-        """`x`, or a zero-filled copy if it does not lie in whole aligned chunks; and its struct Tokens."""
+    def _copyable(self, x: torch.Tensor, m: int) -> tuple[torch.Tensor, Tokens]:
+        """`x`, or a zero-filled copy if it does not lie in whole aligned chunks; and its description."""
         k, offset, chunk = self._k, self._offset, _CHUNK // x.element_size()
         x, stride = readable(x, k, False)
         if (k | offset | stride) % chunk == 0 and stride >= k and x.data_ptr() % _CHUNK == 0:
-            return x, (x.data_ptr(), stride, m, k, offset)
+            return x, Tokens(values=x.data_ptr(), stride=stride, rows=m, columns=k, offset=offset)
         width = round_up(offset + k, chunk)
         padded = x.new_zeros((m, width))
         padded[:, offset : offset + k] = x.reshape(m, k)
-        return padded, (padded.data_ptr(), width, m, width, 0)
+        return padded, Tokens(values=padded.data_ptr(), stride=width, rows=m, columns=width)
 
     def _multiply(
         self,
-        step: Step,
-        tokens: tuple[int, ...],
+        plan: Plan,
+        tokens: Tokens,
+        token_scales: TokenScales,
         codes: torch.Tensor,
         scales: torch.Tensor,
         bias: torch.Tensor | None,
         out: torch.Tensor,
     ) -> None:
-        """`tokens` is a struct Tokens, then the address and the two strides of their scales."""
-        if bias is not None:
-            bias = bias.contiguous()
+        bias = None if bias is None else bias.contiguous()
         aligned = out.clone() if out.data_ptr() % _CHUNK else out
-        addresses = codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), aligned.data_ptr()
-        scale_bits = self._signature.scale_rows.bit_length() - 1
-        sizes = self._n, self._k_blocks, self._whole, scale_bits, self._tail, step.band_bits
-        self._launch(step, _PROBLEM.pack(*tokens, *addresses, *sizes), tokens, addresses[0])
+        self._launch(plan, fill_problem(plan.template, tokens, token_scales, codes, scales, bias, aligned))
         if aligned is not out:
             out.copy_(aligned)
 
-    def _launch(self, step: Step, problem: bytes, tokens: tuple[int, ...], codes: int) -> None:
-        step.launch(problem)
+    def _launch(self, plan: Plan, problem: Problem) -> None:
+        plan.launch(problem)
 
-    def _plan(self, m: int) -> Step:
+    def _plan(self, m: int) -> Plan:
         config = self._forced or self._planner.plan(m)
         (kernel,) = driver.load([self.source_of(config)], self._index)
-        tiles = ceil_div(m, config.tokens)
-        band_bits = (min(tiles, _BAND_TOKENS // config.tokens) - 1).bit_length()
-        grid = ceil_div(self._n, config.rows) << band_bits, ceil_div(tiles, 1 << band_bits)
+        tiles = ceil_div(m, config.block_m)
+        band_bits = (min(tiles, _BAND_TOKENS // config.block_m) - 1).bit_length()
+        grid = ceil_div(self._n, config.block_n) << band_bits, ceil_div(tiles, 1 << band_bits)
         launch = driver.Launch(kernel, grid, 32 * config.warps, config.shared(self.operands), dependent=False)
         quantize = self._quantizer.launch_for(m) if self._quantizer and not config.fused else None
-        return Step(launch, quantize, band_bits)
+        return Plan(self._template(band_bits), launch, quantize)

@@ -11,7 +11,7 @@ class Planner:
     def __init__(self, chip: Chip, operands: Operands, n: int, k_blocks: int, batch_invariant: bool) -> None:
         """Configs that do not split K all add the K blocks in the same order, and so give the same bits."""
         self._clocks = partial(cost.clocks, chip, operands, n, k_blocks)
-        allowed = [config for config in configs_of(chip, operands) if config.splits == 1 or not batch_invariant]
+        allowed = [config for config in configs_of(chip, operands) if config.slices == 1 or not batch_invariant]
         self.configs = shortlist(allowed, self._clocks, also=[1])
 
     def plan(self, m: int) -> Config:

@@ -1,4 +1,4 @@
-"""The shapes that the two Hopper kernels are compiled in. The kernels' headers explain each field."""
+"""The configs that the two Hopper kernels are compiled in. The kernels' headers explain each field."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Operands(NamedTuple):
 class Decode:
     """csrc/sm90/decode_gemm.cu."""
 
-    tokens: int
+    block_m: int
     wgmmas: int
     splits: int
     token_warps: int = 4
@@ -31,7 +31,7 @@ class Decode:
 
     @property
     def tile(self) -> tuple[int, int]:
-        return self.tokens, 64 * self.wgmmas
+        return self.block_m, 64 * self.wgmmas
 
     @property
     def cluster(self) -> int:
@@ -54,11 +54,11 @@ class Decode:
         return _SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES
 
     def clusters(self, m: int, n: int) -> int:
-        return ceil_div(m, self.tokens) * ceil_div(n, 64 * self.wgmmas)
+        return ceil_div(m, self.block_m) * ceil_div(n, 64 * self.wgmmas)
 
     def defines(self) -> dict[str, int]:
         return {
-            "BLOCK_M": self.tokens,
+            "BLOCK_M": self.block_m,
             "WGMMAS": self.wgmmas,
             "SPLITS": self.splits,
             "TOKEN_WARPS": self.token_warps,
@@ -72,7 +72,7 @@ class Prefill:
     """csrc/sm90/prefill_gemm.cu."""
 
     consumers: int
-    columns: int
+    block_n: int
     multicast: int = 1
     splits: int = 1
 
@@ -80,11 +80,11 @@ class Prefill:
 
     @property
     def passes(self) -> int:
-        return ceil_div(self.columns, 192)  # a wider step would not fit the registers beside the totals
+        return ceil_div(self.block_n, 192)  # a wider step would not fit the registers beside the totals
 
     @property
     def tile(self) -> tuple[int, int]:
-        return 64 * self.consumers, self.columns
+        return 64 * self.consumers, self.block_n
 
     @property
     def cluster(self) -> int:
@@ -92,7 +92,7 @@ class Prefill:
 
     @property
     def weight_slice(self) -> int:
-        return self.columns // self.multicast
+        return self.block_n // self.multicast
 
     @property
     def threads(self) -> int:
@@ -101,27 +101,27 @@ class Prefill:
     @property
     def shared(self) -> int:
         """All but the widest tiles leave room for a few blocks of the next layer's quantizer."""
-        return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.columns > 320 else 6)
+        return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.block_n > 320 else 6)
 
     def batch(self, operands: Operands) -> int:
         """Overlapping K blocks pays for narrow tiles, and for fewer of them if a value needs more than its one FMA."""
-        return 4 if self.columns <= (64 if operands.int8 or operands.row_scales else 128) else 1
+        return 4 if self.block_n <= (64 if operands.int8 or operands.row_scales else 128) else 1
 
     @property
     def box_columns(self) -> int:
-        return next(columns for columns in (64, 32, 16) if self.columns // self.passes % columns == 0)
+        return next(columns for columns in (64, 32, 16) if self.block_n // self.passes % columns == 0)
 
     def clusters(self, m: int, n: int) -> int:
-        return ceil_div(ceil_div(m, 64 * self.consumers) * ceil_div(n, self.columns), self.multicast)
+        return ceil_div(ceil_div(m, 64 * self.consumers) * ceil_div(n, self.block_n), self.multicast)
 
     def defines(self) -> dict[str, int]:
         return {
             "CONSUMERS": self.consumers,
             "PASSES": self.passes,
-            "WGMMA_N": self.columns // self.passes,
+            "WGMMA_N": self.block_n // self.passes,
             "MULTICAST": self.multicast,
             "SPLITS": self.splits,
-            "PRODUCERS": 2 if self.splits == 1 and self.columns <= 144 else 1,
+            "PRODUCERS": 2 if self.splits == 1 and self.block_n <= 144 else 1,
             "BOX_COLUMNS": self.box_columns,
             "SHARED_BYTES": self.shared,
         }

@@ -28,13 +28,13 @@ def _slowest(sharpness: int, *times: float) -> float:
 def _decode(config: Decode, m: int, n: int, k_blocks: int, sms: int, operands: Operands) -> float:
     blocks = config.clusters(m, n) * config.cluster
     waves, crowd = ceil_div(blocks, sms * config.blocks_per_sm), ceil_div(blocks, sms)
-    quantizing = config.tokens * (1.75 if operands.rotated and not operands.quantized else 1)
+    quantizing = config.block_m * (1.75 if operands.rotated and not operands.quantized else 1)
     latency = _slowest(4, 0.0906, 0.0533 * quantizing / config.token_warps) * waves  # of one K block in one block
     throughput = (0.118 * config.wgmmas + 0.00628 * quantizing) * crowd  # of the blocks that share an SM
     loop = ceil_div(k_blocks, config.splits) * _slowest(3, latency, throughput)
     start = 0.685 + 0.678 * (waves - 1) + 0.561 * blocks / sms
-    epilogue = 0.232 * (config.splits > 1) + 0.0165 * config.tokens * config.wgmmas
-    reads = 1 + 0.605 * (ceil_div(m, config.tokens) - 1)  # further tiles of tokens hit L2
+    epilogue = 0.232 * (config.splits > 1) + 0.0165 * config.block_m * config.wgmmas
+    reads = 1 + 0.605 * (ceil_div(m, config.block_m) - 1)  # further tiles of tokens hit L2
     reads += 0.108 * (config.splits > 2) + 0.0614 * (waves > 1)
     quantize = 0.99 * operands.quantized  # a launch that this kernel would otherwise save
     return quantize + _slowest(4, reads * n * k_blocks * BLOCK_K / _DRAM_BYTES, start + loop + epilogue)

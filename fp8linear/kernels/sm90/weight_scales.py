@@ -1,4 +1,4 @@
-"""Weight scales in the config that the Hopper kernels copy in bulk; csrc/sm90/problem.cuh is the other side of it.
+"""Weight scales in the config that the Hopper kernels copy in bulk; csrc/sm90/weights.cuh is the other side of it.
 
 Each K block has one run of scales, zero-filled to 16 bytes. A block's scale is repeated for every 16 of its rows.
 Scales of single rows are reordered within each 16: row 8j + 2c + e goes to place 4c + 2j + e.

@@ -18,7 +18,6 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.kernels.sm90 import gemm
 from fp8linear.ops import packed
 from fp8linear.paths import self_check
 
@@ -60,7 +59,7 @@ class Simulator:
         monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
         for name in ("load", "Launch", "tensor_map"):
             monkeypatch.setattr(driver, name, getattr(self, f"_{name.lower()}"))
-        for owner, name in ((packed, "bind"), (Chip, "of"), (gemm, "_prefill_maps")):  # they remember the device
+        for owner, name in ((packed, "bind"), (Chip, "of")):  # they remember the device
             monkeypatch.setattr(owner, name, cache(getattr(owner, name).__wrapped__))
 
     def _load(self, sources, index, wants_l1=False):
@@ -74,7 +73,7 @@ class Simulator:
 
         def call(arguments):
             library = build.kernel_library(self._folder, kernel.source)
-            assert len(arguments) == ctypes.c_int.in_dll(library, "argument_bytes").value
+            assert ctypes.sizeof(arguments) == ctypes.c_int.in_dll(library, "argument_bytes").value
             aligned = torch.frombuffer(bytearray(arguments), dtype=torch.uint8).clone()
             with _one_at_a_time:
                 self.launched.append(kernel.source)
@@ -90,4 +89,6 @@ class Simulator:
         assert stride >= columns * item
         assert 0 < box_rows <= 256
         assert box_columns * item in (32, 64, 128)
-        return struct.pack("P6q72x", address, item, rows, columns, stride, box_rows, box_columns)
+        return driver.TensorMap.from_buffer_copy(
+            struct.pack("P6q72x", address, item, rows, columns, stride, box_rows, box_columns)
+        )

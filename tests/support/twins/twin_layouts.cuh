@@ -32,7 +32,7 @@ struct Matrix {
   }
 };
 
-// A descriptor of a product. Only dense E4M3 operands and 128 rows are valid here.
+// A descriptor of a MMA. Only dense E4M3 operands and 128 rows are valid here.
 struct Instruction {
   u32 word;
   bool scaled;

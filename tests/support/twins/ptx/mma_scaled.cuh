@@ -1,4 +1,4 @@
-// The software twin of csrc/ptx/mma_scaled.cuh: a plain product, times scales from the lanes that hardware reads.
+// The software twin of csrc/ptx/mma_scaled.cuh: a plain MMA, times scales from the lanes that hardware reads.
 #pragma once
 #include "ptx/mma.cuh"
 #include "twin_layouts.cuh"

@@ -1,6 +1,6 @@
 // The software twin of csrc/ptx/tcgen05.cuh, for sm_90. Tensor memory is global memory, full of NaN when allocated.
 //
-// Everything happens as late as the real instructions allow, so that a missing wait shows. Products and copies read
+// Everything happens as late as the real instructions allow, so that a missing wait shows. MMAs and copies read
 // their operands only when a barrier is to be told of them, and a load gives NaN until it is waited for.
 // What the hardware would refuse, traps.
 #pragma once
@@ -141,7 +141,7 @@ INLINE void load_tensor_memory(float (&d)[8], u32 from) {
 INLINE void wait_for_tensor_load(float (&d)[8]) {
   const u32 payload = __float_as_uint(d[0]),
             from = (twin::field(payload, 10, 7) + lane_index()) << 16 | (payload & 0x3ff);
-  __nanosleep(clock() % 64 ? 0 : 200000);  // now and then the products get far ahead
+  __nanosleep(clock() % 64 ? 0 : 200000);  // now and then the MMAs get far ahead
   twin::Sm& sm = twin::own_sm();
   for (int i = 0; i < 8; ++i) d[i] = __uint_as_float(twin::word_at(sm, from + i));
   __syncwarp();

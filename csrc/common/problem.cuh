@@ -1,0 +1,52 @@
+// The arguments of every GEMM kernel: out (M x N) = tokens (M x K) times weights (N x K) transposed, plus bias.
+// fp8linear/kernels/arguments.py is the host's side of it.
+//
+// Packed codes are [whole K block][n][128 bytes], with the 16-byte chunk c of row r at place c ^ r % 8. That is the
+// 128-byte swizzle, so any run of rows of one K block is one plain copy that lands as the tensor cores read it. A last,
+// short K block (the tail) follows as a row-major matrix. Packed scales are [K block][weight_scale_stride].
+//
+// Macros: INPUT, OUTPUT, BIAS (types); ACCUMULATE, to add to the output; SCALE_ROWS, the weight rows that share a
+// scale (1 or 128).
+#pragma once
+#include "common/tokens.cuh"
+
+struct Problem {
+  Tokens<INPUT> tokens;
+  const float* token_scales;  // only for tokens that arrive as codes; against MX codes, four E8M0 bytes each
+  i64 token_scale_row_stride, token_scale_k_stride;
+  const u8* weights;
+  const float* weight_scales;  // with MX, four E8M0 bytes each
+  const BIAS* bias;
+  OUTPUT* out;  // [tokens.rows][n]
+  int n, k_blocks, whole_k_blocks;
+  int tail_bytes;  // in one row of the tail
+  int weight_scale_stride;
+  int token_scale_bits;   // 2^this tokens share their scales
+  int band_bits;          // see scheduler.cuh
+  int prefetch_k_blocks;  // how many of its K blocks a thread block pulls into L2 while the previous kernel finishes
+
+  // How many of `count` weight rows from `first` exist.
+  INLINE int rows_within(int first, int count) const { return max(0, min(count, n - first)); }
+};
+
+// One thread block's piece of the output, and the weights that produce it. Loads, main loops and epilogues know their
+// work only through this, so they run under any scheduler.
+struct Tile {
+  int first_token, end_token;  // its rows of the output start at the first, and none reaches the end
+  int first_row;               // of the weights, and so its first column of the output
+  int token_tiles;             // how many tiles need these same weight rows
+  const u8* weights;           // the whole packed matrix, as are the next two
+  const float* weight_scales;
+  const BIAS* bias;
+
+  INLINE const u8* weights_at(const Problem& problem, int k_block, int row) const {
+    return weights + (i64(k_block) * problem.n + row) * BLOCK_K;
+  }
+
+  INLINE const float* weight_scales_at(const Problem& problem, int k_block, int place) const {
+    return weight_scales + i64(k_block) * problem.weight_scale_stride + place;
+  }
+};
+
+static_assert(SCALE_ROWS == 1 || SCALE_ROWS == BLOCK_K);
+static_assert(!ACCUMULATE || same<OUTPUT, f32>);

@@ -1,0 +1,38 @@
+// The sizes of the decode kernel's tile, and its shared memory.
+#pragma once
+#include "common/scheduler.cuh"
+#include "sm90/split_k.cuh"
+#include "sm90/weights.cuh"
+
+constexpr int BLOCK_N = 64 * WGMMAS;
+constexpr int PARTS = BLOCK_M / 8;            // a token warp handles one part of eight tokens at a time
+constexpr int VALUES = WGMMAS * BLOCK_M / 2;  // the sums that one consumer thread holds
+constexpr int THREADS = 32 * (5 + TOKEN_WARPS);
+constexpr int WEIGHT_SCALES = BLOCK_N / PACKED_ROWS;
+
+using Scheduler = GridScheduler<BLOCK_M, BLOCK_N, SPLITS>;
+
+struct Arguments {
+  TensorMap tail;
+  Problem problem;
+};
+
+struct alignas(16) Stage {
+  float token_scales[BLOCK_M];
+  float weight_scales[WEIGHT_SCALES];
+  Barrier full, empty;
+};
+
+using SplitK = SplitKReduction<SPLITS, 4, VALUES>;
+constexpr int STAGES = (SHARED_BYTES - sizeof(SplitK) - 16) / ((BLOCK_N + BLOCK_M) * BLOCK_K + sizeof(Stage));
+
+struct Shared {
+  u8 weights[STAGES][BLOCK_N * BLOCK_K];
+  u8 tokens[STAGES][BLOCK_M * BLOCK_K];
+  Stage stages[STAGES];
+  SplitK split_k;
+};
+static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
+
+// The weight row, within the tile, of a consumer thread's sums in half `h` of one wgmma's result.
+INLINE int row_of(int warp, int wgmma_index, int h) { return wgmma_index * 64 + warp * 16 + h * 8 + lane_index() / 4; }

@@ -1,0 +1,98 @@
+// The prefill kernel's epilogues. Each warp stores its own 16 tokens of the tile, which it holds as wgmma left them.
+#pragma once
+#include "common/epilogue.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/ldmatrix.cuh"
+#include "ptx/tma.cuh"
+
+// Applies factors and bias to a warp's sums of 16 columns.
+INLINE void finish_columns(const Problem& problem, const Tile& tile, float* values, int column) {
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    const ColumnEpilogue<2> pair(problem, tile, tile.first_row + column + 8 * j + lane_index() % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[4 * j + i] = pair.finish(i % 2, values[4 * j + i]);
+  }
+}
+
+// After a block's last tile its pipeline stages are idle, and the epilogue reuses them as a staging buffer: pieces of
+// 16 rows by 128 bytes, `step` bytes apart. The address is 0 while the stages are still in use.
+struct IdleStages {
+  static constexpr int PIECE = 16 * BLOCK_K;
+  u32 address, step;
+};
+
+// Writes ROUND columns at a time to the warp's staging buffer in shared memory, as boxes of BOX_WIDTH columns. TMA
+// stores them while the next tile is multiplied. Idle stages hold all columns, so with them no round waits for the one
+// before. The output must have 16 bits, and rows that are aligned to 16 bytes.
+template <int BOX_WIDTH, int ROUND>
+struct TmaEpilogue {
+  static constexpr int ROW_BYTES = 2 * BOX_WIDTH, BYTES = 32 * ROUND;
+  u32 staging;
+
+  template <int COLUMNS>
+  INLINE void store(const Problem& problem, const TensorMap& map, const Tile& tile, int first_token, float* values,
+                    IdleStages idle) const {
+    static_assert(sizeof(Conditional<BOX_WIDTH != 0, OUTPUT, none>) == 2 && ROUND % BOX_WIDTH == 0);
+    const int lane = lane_index();
+    auto box_of = [&](int column) {
+      const int byte = column / BOX_WIDTH * 16 * ROW_BYTES;
+      return idle.address ? idle.address + byte / idle.PIECE * idle.step + byte % idle.PIECE : staging + byte % BYTES;
+    };
+#pragma unroll
+    for (int first = 0; first < COLUMNS; first += ROUND) {
+#pragma unroll
+      for (int column = first; column < first + ROUND; column += 16) {
+        if (column < COLUMNS) finish_columns(problem, tile, values + column / 2, column);
+      }
+      if (!idle.address) drain();
+#pragma unroll
+      for (int column = first; column < first + ROUND; column += 16) {
+        if (column >= COLUMNS) continue;
+        const float* v = values + column / 2;
+        const u32 place = swizzle<ROW_BYTES>(lane % 16 * ROW_BYTES + lane / 16 * 16 + column % BOX_WIDTH * 2);
+        stmatrix_x4(box_of(column) + place, {narrow_pair<OUTPUT>(v[0], v[1]), narrow_pair<OUTPUT>(v[2], v[3]),
+                                             narrow_pair<OUTPUT>(v[4], v[5]), narrow_pair<OUTPUT>(v[6], v[7])});
+      }
+      fence_proxy_async();
+      __syncwarp();
+      if (elect_one()) {
+#pragma unroll
+        for (int column = first; column < first + ROUND; column += BOX_WIDTH) {
+          if (column < COLUMNS) tma_store_2d(map, tile.first_row + column, first_token, box_of(column));
+        }
+        tma_store_commit();
+      }
+    }
+  }
+
+  // Waits until the staging buffer may be written again, or the block may exit.
+  INLINE void drain() const {
+    tma_store_wait<0>();
+    __syncwarp();
+  }
+};
+
+// Stores straight from registers, which works for any type and any N.
+struct DirectEpilogue {
+  static constexpr int BYTES = 0;
+  u32 staging;
+
+  template <int COLUMNS>
+  INLINE void store(const Problem& problem, const TensorMap&, const Tile& tile, int first_token, float* values,
+                    IdleStages) const {
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += 8) {
+      const ColumnEpilogue<2> pair(problem, tile, tile.first_row + column + lane_index() % 4 * 2);
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        pair.store(problem, tile, first_token + lane_index() / 4 + 8 * h, values + column / 2 + 2 * h);
+      }
+    }
+  }
+
+  INLINE void drain() const {}
+};
+
+template <int ROUND>
+using EpilogueOf = Conditional<BOX_COLUMNS == 0, DirectEpilogue, TmaEpilogue<BOX_COLUMNS, ROUND>>;

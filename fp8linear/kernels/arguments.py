@@ -1,0 +1,102 @@
+"""The kernels' arguments, as ctypes structs with the names of their C++ counterparts, which explain each field.
+
+A test compiles the offset, size and kind of every field here against the C++ struct. A field not given is zero.
+"""
+
+from ctypes import Structure, c_char, c_float, c_int32, c_int64, c_void_p, sizeof
+from typing import Any
+
+from ..cuda.driver import TensorMap
+
+_Fields = list[tuple[str, Any]]
+
+
+def _fields(kind: Any, names: str) -> _Fields:
+    return [(name, kind) for name in names.split()]
+
+
+class Tokens(Structure):
+    """csrc/common/tokens.cuh."""
+
+    __slots__ = ()  # a misspelt field is then an error
+    _fields_ = [("values", c_void_p), ("stride", c_int64), *_fields(c_int32, "rows columns offset")]
+
+
+class Problem(Structure):
+    """csrc/common/problem.cuh. It is all that the `mma.sync` kernel takes."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("tokens", Tokens),
+        ("token_scales", c_void_p),
+        *_fields(c_int64, "token_scale_row_stride token_scale_k_stride"),
+        *_fields(c_void_p, "weights weight_scales bias out"),
+        *_fields(c_int32, "n k_blocks whole_k_blocks tail_bytes weight_scale_stride"),
+        *_fields(c_int32, "token_scale_bits band_bits prefetch_k_blocks"),
+    ]
+
+
+def _maps_and_problem(maps: str) -> _Fields:
+    """C++ aligns a tensor map to 64 bytes, and so pads any struct that holds one."""
+    return [*_fields(TensorMap, maps), ("problem", Problem), ("padding", c_char * (-sizeof(Problem) % 64))]
+
+
+class DecodeArguments(Structure):
+    """csrc/sm90/decode_tile.cuh."""
+
+    __slots__ = ()
+    _fields_ = _maps_and_problem("tail")
+
+
+class PrefillArguments(Structure):
+    """csrc/sm90/prefill_tile.cuh."""
+
+    __slots__ = ()
+    _fields_ = _maps_and_problem("tail tokens last_tokens out")
+
+
+class Sm100Arguments(Structure):
+    """csrc/sm100/gemm.cu."""
+
+    __slots__ = ()
+    _fields_ = _maps_and_problem("tokens tail")
+
+
+class Span(Structure):
+    """csrc/quantize/arguments.cuh."""
+
+    __slots__ = ()
+    _fields_ = [("start", c_void_p), ("bytes", c_int64)]
+
+
+class Quantization(Structure):
+    """csrc/quantize/arguments.cuh."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("tokens", Tokens),
+        *_fields(c_void_p, "codes scales"),
+        *_fields(Span, "weights weight_scales"),
+        *_fields(c_int32, "k_blocks scale_stride"),
+    ]
+
+
+class NormArguments(Structure):
+    """csrc/quantize/normed.cu."""
+
+    __slots__ = ()
+    _fields_ = [("work", Quantization), *_fields(c_void_p, "residual gains sum"), ("epsilon", c_float)]
+
+
+class MxResult(Structure):
+    """csrc/quantize/mx.cu."""
+
+    __slots__ = ()
+    _fields_ = [*_fields(c_void_p, "codes scales"), *_fields(c_int32, "lines length")]
+
+
+class MxArguments(Structure):
+    """csrc/quantize/mx.cu."""
+
+    __slots__ = ()
+    _fields_ = [("values", c_void_p), ("stride", c_int64), *_fields(MxResult, "rows columns")]

@@ -1,0 +1,99 @@
+"""The host's argument structs, against the C++ structs that the kernels read."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from fp8linear.kernels import arguments, mx_quantizer
+from fp8linear.kernels.mma.configs import Chip
+from fp8linear.kernels.mma.gemm import MmaGemm
+from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.kernels.quantizer import Quantizer
+from fp8linear.kernels.sm90.configs import Decode, Prefill
+from fp8linear.kernels.sm90.gemm import source_of
+from fp8linear.kernels.sm100.gemm import Sm100Gemm
+from fp8linear.quant.schemes import FP8_BLOCK
+
+from ..support.oracle import FP8
+from ..support.simulator import needs_simulator
+from ..support.simulator.translate import translate
+
+pytestmark = needs_simulator
+
+ROOT = Path(__file__).parents[2]
+BF16 = torch.bfloat16
+DENSE = Layout("", FP8_BLOCK, 256, 256, (128, 128)), Signature(BF16, BF16, BF16)
+CHIP = Chip.described((10, 0), 148, "sm_100a")
+KERNELS = {
+    arguments.DecodeArguments: source_of(Decode(8, 1, 1), *DENSE),
+    arguments.PrefillArguments: source_of(Prefill(1, 64), *DENSE),
+    arguments.Problem: MmaGemm(*DENSE, False, CHIP, 0).sources()[0],
+    arguments.Sm100Arguments: Sm100Gemm(*DENSE, CHIP, 0).source_of_width(64),
+    arguments.Quantization: Quantizer("sm_90a", BF16, FP8, 256, 0, 0).source,
+    arguments.NormArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0, fused="norm").source,
+    arguments.MxArguments: mx_quantizer.source_for("sm_90a", BF16, *6 * [True]),
+}
+KINDS = {ctypes.c_void_p: "pointer", ctypes.c_int32: "signed", ctypes.c_int64: "signed", ctypes.c_float: "floating"}
+PRELUDE = """
+template <class T> T argument_of(void (*)(T));
+template <class T> constexpr bool is_pointer = false;
+template <class T> constexpr bool is_pointer<T*> = true;
+template <class T> constexpr bool is_signed = same<T, int> || same<T, i64>;
+template <class T> constexpr bool is_floating = same<T, float>;
+"""
+
+
+def structs_in(struct):
+    """The struct, and all those inside it."""
+    inner = (kind for _, kind in struct._fields_ if issubclass(kind, ctypes.Structure))
+    return {struct}.union(*map(structs_in, inner))
+
+
+def claims(struct, cpp):
+    """What must be true of the C++ type `cpp`. A structured binding also shows that it has no further field."""
+    fields = [(name, kind) for name, kind in struct._fields_ if name != "padding"]
+    yield f"sizeof({cpp}) == {ctypes.sizeof(struct)}"
+    yield f"[] {{ {cpp} s{{}}; auto& [{', '.join(name for name, _ in fields)}] = s; return true; }}()"
+    for name, kind in fields:
+        member = f"decltype({cpp}::{name})"
+        yield f"__builtin_offsetof({cpp}, {name}) == {getattr(struct, name).offset}"
+        if issubclass(kind, ctypes.Structure):
+            yield from claims(kind, member)
+        else:
+            yield f"sizeof({member}) == {ctypes.sizeof(kind)}"
+        if kind in KINDS:
+            yield f"is_{KINDS[kind]}<{member}>"
+
+
+def complaints(struct, source):
+    defines = [f"-D{name}={value}" for name, value in (*source.defines, ("__CUDA_ARCH__", 900))]
+    includes = [f"-I{ROOT / folder}" for folder in ("tests/support/twins", "csrc", "tests/support/simulator")]
+    gxx = ["g++", "-std=c++20", "-w", "-xc++"]
+    text = subprocess.check_output(
+        [*gxx, "-E", "-P", "-include", "cuda.h", *includes, *defines, ROOT / "csrc" / source.file], text=True
+    )
+    text = f"{translate(text)}{PRELUDE}using Packed = decltype(argument_of({source.name}));\n"
+    text += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims(struct, "Packed"))
+    return subprocess.run([*gxx, "-fsyntax-only", "-"], input=text, capture_output=True, text=True, check=False).stderr
+
+
+@pytest.mark.parametrize("struct", KERNELS, ids=lambda struct: struct.__name__)
+def test_every_field_matches(struct):
+    assert complaints(struct, KERNELS[struct]) == ""
+
+
+def test_every_struct_and_every_kernel_is_checked():
+    defined = {kind for kind in vars(arguments).values() if hasattr(kind, "_fields_")}
+    assert defined == set().union(*map(structs_in, KERNELS))
+    files = {file.relative_to(ROOT / "csrc").as_posix() for file in ROOT.glob("csrc/*/*.cu")}
+    assert {source.file for source in KERNELS.values()} == files
+
+
+def test_two_swapped_fields_are_noticed():
+    class Swapped(ctypes.Structure):
+        _fields_ = [*arguments.Quantization._fields_[:-2], *arguments.Quantization._fields_[:-3:-1]]
+
+    assert "offsetof(Packed, k_blocks)" in complaints(Swapped, KERNELS[arguments.Quantization])
