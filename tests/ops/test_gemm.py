@@ -11,7 +11,8 @@ from ..support.oracle import FP8, Guarded, assert_product, held, ones_layer, une
 pytestmark = pytest.mark.simulated
 
 BLOCKWISE = [fl.BlockFP8Linear, fl.BlockInt8Linear, fl.RotatedInt8Linear]
-SLOW_SHAPES = [pytest.param(*shape, marks=pytest.mark.slow_to_simulate) for shape in ((1, 64), (16, 4304), (192, 1536))]
+SLOW = pytest.mark.slow_to_simulate
+MORE_SHAPES = [(1, 64), (16, 4304), (576, 576), (192, 1536)]
 
 
 def ones(m, k, device):
@@ -19,7 +20,7 @@ def ones(m, k, device):
 
 
 @pytest.mark.parametrize(("cls", "block"), [(cls, block) for cls in BLOCKWISE for block in cls.scheme.blocks])
-@pytest.mark.parametrize(("n", "k"), [(576, 576), (333, 77), (1, 1), *SLOW_SHAPES])
+@pytest.mark.parametrize(("n", "k"), [(333, 77), (1, 1), *(pytest.param(*shape, marks=SLOW) for shape in MORE_SHAPES)])
 def test_ragged_shapes(device, path, cls, block, n, k):
     weight = fl.quantize(uneven(n, k, device), cls.scheme, block=block)
     layer = cls(weight)
