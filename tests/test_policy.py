@@ -37,7 +37,7 @@ def test_a_name_is_tested_against_few_of_many_patterns():
 
     def counting(pattern):
         anchor, test = patterns.whole_parts(pattern)
-        return patterns.Rule(anchor, lambda name: tried.append(pattern) or test(name))
+        return patterns.Rule(anchor, lambda name, _: tried.append(pattern) or test(name, pattern))
 
     entries = [f"layers.{i}.experts.{j}.{end}" for i in range(50) for j in range(50) for end in ("up_proj", "w*")]
     assert list(Patterns(entries, counting).matching("model.layers.7.experts.9.w1")) == ["layers.7.experts.9.w*"]

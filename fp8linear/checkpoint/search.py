@@ -23,21 +23,26 @@ _ROUNDS_TO_LARGEST = 464.0  # half a step above the largest code
 
 
 def quantize_searched(weight: torch.Tensor) -> Quantized:
-    """A finite matrix as `fp8-block`. Temporaries take about 40 bytes a weight, so pass a large one in strips."""
+    """A finite matrix as `fp8-block`. Temporaries take about 24 bytes a weight, so pass a large one in strips."""
     blocks = to_blocks(weight.float(), FP8_BLOCK.block)
+    scales = _best_scales(blocks)
+    return Quantized(from_blocks(encode(blocks, scales, FP8_BLOCK), weight.shape), scales, FP8_BLOCK.block)
+
+
+def _best_scales(blocks: torch.Tensor) -> torch.Tensor:
     down, height, across, width = blocks.shape
-    flat = blocks.abs().transpose(1, 2).reshape(down * across, height * width)
+    flat = blocks.transpose(1, 2).clone(memory_format=torch.contiguous_format).abs_().view(-1, height * width)
     maxima = flat.amax(1, keepdim=True).clamp(min=SMALLEST_MAXIMUM)
 
     # With this floor the FP64 sums are exact, so the order in which a GPU adds them cannot change the result.
     cubes = _power_of_two(flat).div_(_power_of_two(maxima)).clamp_(min=2.0**-12).pow_(3).double()
-    significands = (flat.view(torch.int32) >> (23 - _SIGNIFICAND_BITS)).bitwise_and_(2**_SIGNIFICAND_BITS - 1)
+    significands = flat.view(torch.int32).bitwise_right_shift_(23 - _SIGNIFICAND_BITS)
+    significands &= 2**_SIGNIFICAND_BITS - 1
     mass = cubes.new_zeros(len(flat), 2**_SIGNIFICAND_BITS).scatter_add_(1, significands.long(), cubes)
 
-    candidates, costs = _table(weight.device)
+    candidates, costs = _table(blocks.device)
     best = candidates[(mass @ costs).argmin(1, keepdim=True)]
-    scales = (best * 2 * _power_of_two(maxima / (best * _ROUNDS_TO_LARGEST))).view(down, across)
-    return Quantized(from_blocks(encode(blocks, scales, FP8_BLOCK), weight.shape), scales, FP8_BLOCK.block)
+    return (best * 2 * _power_of_two(maxima / (best * _ROUNDS_TO_LARGEST))).view(down, across)
 
 
 def _power_of_two(magnitudes: torch.Tensor) -> torch.Tensor:

@@ -17,9 +17,9 @@ from .plan import Step
 from .search import quantize_searched
 from .shards import ShardWriter
 
-_COPY_BYTES = 2**24
-_TASK_ELEMENTS = 2**22
-_STRIP_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}  # a CPU wants its cache to hold the temporaries; a GPU wants work
+_COPY_BYTES = 2**23
+# A smaller strip needs less memory. A larger one keeps a GPU busy, and makes threads wait less for the interpreter.
+_STRIP_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 
 _Matrix = torch.Tensor | Quantized
 
@@ -50,7 +50,7 @@ class Transcoder:
             return
         n, k = tensor.shape[-2:]
         by_rows = step.stored is None and not step.source_transposed
-        height = round_up(max(1, _TASK_ELEMENTS // k), self._strip_height(k)) if by_rows else n
+        height = self._strip_height(k) if by_rows else n
         for expert in range(math.prod(tensor.shape[:-2])):
             for start in range(0, n, height):
                 yield partial(self._convert, step, writer, expert, start, min(height, n - start))

@@ -28,7 +28,8 @@ Errors = dict[str, float]
 """Each quantized tensor's relative error, and NaN for each copied tensor that holds one."""
 
 _MOST_WORKERS = {"cpu": 32, "cuda": 4}  # a container can see many more cores than it may use; a GPU needs only feeding
-_TASKS_AHEAD = 512  # enough work for the threads while a shard is synced
+_TASKS_AHEAD = 2048  # enough work for the threads while a shard is synced
+_SHARDS_OPEN = 16
 
 
 def choose_workers(workers: int | None, device: torch.device) -> int:
@@ -46,7 +47,7 @@ class Writing:
         self._total, self._done = total_size(step.source for step in plan.steps), 0
         self._norms: dict[str, tuple[float, float]] = {}
         self.errors: Errors = {}
-        self.resumed = 0
+        self.resumed = self._finished = 0
         # A step holds the state of its source files, so a fingerprint changes with all that the shard depends on.
         self.fingerprints = {
             shard: hashlib.sha256(repr((__version__, transcoder.search, steps)).encode()).hexdigest()
@@ -58,7 +59,9 @@ class Writing:
         staging.check_room(sum(total_size(output_specs(steps).values()) for steps in unwritten.values()))
         pending: deque[Callable[[], None]] = deque()
         with ExitStack() as opened, _pool(workers) as pool:
-            for shard, steps in unwritten.items():
+            for number, (shard, steps) in enumerate(unwritten.items()):
+                while number - self._finished >= _SHARDS_OPEN:
+                    pending.popleft()()
                 file = opened.enter_context((staging.new / shard).open("wb"))
                 writer = ShardWriter(file, output_specs(steps))
                 for step in steps:
@@ -106,6 +109,7 @@ class Writing:
         size = (staging.new / shard).stat().st_size
         receipt = {"fingerprint": self.fingerprints[shard], "size": size, "errors": errors}
         (staging.receipts / shard).write_text(json.dumps(receipt))
+        self._finished += 1
         self.errors |= errors
 
     def _advance(self, count: int) -> None:
@@ -117,6 +121,9 @@ class Writing:
 @contextmanager
 def _pool(workers: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that each compute on one core, since PyTorch's own threads would multiply with ours."""
+    # glibc hands free memory back to the kernel once it exceeds twice the largest block yet freed, up to 64 MiB. This
+    # raises that limit, so that threads reuse their temporaries and do not queue for page faults after every strip.
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
     threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(workers, "fp8linear-convert", torch.set_num_threads, (1,))
     try:

@@ -5,6 +5,7 @@ pattern is compiled once into a test and an anchor: a run of whole dotted parts 
 A name looks its own runs up in a dictionary of anchors. Only patterns without an anchor are tried on every name.
 """
 
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import translate
@@ -16,9 +17,12 @@ from ..errors import Error
 Given = str | Iterable[str] | None
 
 
+_Test = Callable[[str, str], object]
+
+
 class Rule(NamedTuple):
     anchor: str  # empty if there is none
-    test: Callable[[str], object]
+    test: _Test  # of a name and the pattern; plain patterns share theirs, so that a long list makes few objects
 
 
 Syntax = Callable[[str], Rule]
@@ -34,31 +38,33 @@ def whole_parts(pattern: str) -> Rule:
     comes a regular expression, anchored at the start.
     """
     if pattern.startswith("re:"):
-        return Rule("", _compile(pattern[3:], pattern).match)
+        return Rule("", _matcher(_compile(pattern[3:], pattern)))
     run = pattern.strip(".")
     if not _is_glob(run):
-        return Rule(run, lambda name: f".{run}." in f".{name}.")
+        return Rule(run, _holds_anchor)
     test = re.compile(translate(f"*.{run}.*")).match
-    return Rule(_glob_anchor(run), lambda name: test(f".{name}."))
+    return Rule(_glob_anchor(run), lambda name, _: test(f".{name}."))
 
 
 def exact(pattern: str) -> Rule:
     """The syntax of compressed-tensors: a module's full name, or `re:`. A parent does not cover its children."""
-    return whole_parts(pattern) if pattern.startswith("re:") else Rule(pattern, pattern.__eq__)
+    return whole_parts(pattern) if pattern.startswith("re:") else Rule(pattern, operator.eq)
 
 
 def glob(pattern: str) -> Rule:
     """The syntax of Quark: a shell pattern for the full name, or `re:`."""
     if pattern.startswith("re:") or not _is_glob(pattern):
         return exact(pattern)
-    return Rule(_glob_anchor(pattern), re.compile(translate(pattern)).match)
+    if not _is_glob(pattern[:-1]) and pattern.endswith("*"):  # the common case needs no regular expression
+        return Rule(_glob_anchor(pattern), _starts_alike)
+    return Rule(_glob_anchor(pattern), _matcher(re.compile(translate(pattern))))
 
 
 def substring_or_glob(pattern: str) -> Rule:
     """The syntax of ModelOpt's lists in vLLM: any piece of the name, or a shell pattern for all of it."""
     if _is_glob(pattern):
         return glob(pattern)
-    return Rule(".".join(pattern.split(".")[1:-1]), lambda name: pattern in name)
+    return Rule(".".join(pattern.split(".")[1:-1]), operator.contains)
 
 
 def prefix_or_suffix(pattern: str) -> Rule:
@@ -66,11 +72,11 @@ def prefix_or_suffix(pattern: str) -> Rule:
     if pattern.startswith("re:"):  # lists copied from llm-compressor's recipes
         return whole_parts(pattern)
     if _PLAIN.fullmatch(pattern):
-        return Rule(pattern.partition(".")[2], lambda name: name.endswith(pattern) or name.startswith(f"{pattern}."))
+        return Rule(pattern.partition(".")[2], _starts_or_ends)
     if pattern.startswith("*"):  # no regular expression, so its writer can only have meant a shell pattern
         return whole_parts(pattern)
     test = _compile(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", pattern).match
-    return Rule("", lambda name: test(name) or name.endswith(pattern))
+    return Rule("", lambda name, _: test(name) or name.endswith(pattern))
 
 
 class Patterns:
@@ -79,12 +85,17 @@ class Patterns:
     def __init__(self, patterns: Given = (), syntax: Syntax = whole_parts) -> None:
         self.entries = tuple(dict.fromkeys(as_patterns(patterns)))
         self.syntax = syntax
-        self._tests: dict[str, list[tuple[str, Callable[[str], object]]]] = {}
+        self._tests: dict[str, _Test] = {}
+        self._first: dict[str, str] = {}  # by anchor. Few anchors have a second pattern, and so need a list.
+        self._further: dict[str, list[str]] = {}
+        self._unanchored: list[tuple[str, _Test]] = []
         for pattern in self.entries:
-            anchor, test = syntax(pattern)
-            self._tests.setdefault(anchor, []).append((pattern, test))
-        self._unanchored = self._tests.pop("", [])
-        self._lengths = sorted({anchor.count(".") + 1 for anchor in self._tests})
+            anchor, self._tests[pattern] = syntax(pattern)
+            if not anchor:
+                self._unanchored.append((pattern, self._tests[pattern]))
+            elif self._first.setdefault(anchor, pattern) != pattern:
+                self._further.setdefault(anchor, []).append(pattern)
+        self._lengths = sorted({anchor.count(".") + 1 for anchor in self._first})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Patterns, (self.entries, self.syntax)
@@ -110,11 +121,12 @@ class Patterns:
             parts = name.split(".")
             for length in self._lengths:
                 for start in range(len(parts) - length + 1):
-                    for pattern, test in self._tests.get(".".join(parts[start : start + length]), ()):
-                        if test(name):
-                            yield pattern
+                    if (anchor := ".".join(parts[start : start + length])) in self._first:
+                        for pattern in (self._first[anchor], *self._further.get(anchor, ())):
+                            if self._tests[pattern](name, pattern):
+                                yield pattern
             for pattern, test in self._unanchored:
-                if test(name):
+                if test(name, pattern):
                     yield pattern
 
     def picks(self, *names: str) -> bool:
@@ -153,6 +165,22 @@ def matches_any(patterns: Iterable[str], name: str) -> bool:
 
 
 _compiled = lru_cache(maxsize=256)(Patterns)
+
+
+def _holds_anchor(name: str, pattern: str) -> bool:
+    return f".{pattern.strip('.')}." in f".{name}."
+
+
+def _starts_alike(name: str, pattern: str) -> bool:
+    return name.startswith(pattern[:-1])
+
+
+def _starts_or_ends(name: str, pattern: str) -> bool:
+    return name.endswith(pattern) or name.startswith(f"{pattern}.")
+
+
+def _matcher(expression: re.Pattern[str]) -> _Test:
+    return lambda name, _: expression.match(name)
 
 
 def _is_glob(pattern: str) -> bool:

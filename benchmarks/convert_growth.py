@@ -1,0 +1,107 @@
+"""How the time to inspect, plan and match names grows with a checkpoint's size. The status is 1 past the bound.
+
+    python benchmarks/convert_growth.py [--tensors 100000] [--repeats 3]
+
+Each checkpoint is a mixture of experts with tiny matrices. Two thirds of its matrices are 16-bit and listed by name in
+the config, so 100,000 tensors come with 50,000 ignored names. Ten times the size may take at most 12 times as long.
+A time is the least CPU time of several samples. A sample of the small size is the mean of ten runs, so that it takes
+its fair share of Python's rare full garbage collections.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from fp8linear.checkpoint.dialects import parse_dialect
+from fp8linear.checkpoint.inspection import inspect_checkpoint
+from fp8linear.checkpoint.plan import make_plan
+from fp8linear.checkpoint.reader import open_checkpoint
+from fp8linear.checkpoint.shards import ShardWriter, Spec
+from fp8linear.policy import Policy
+from fp8linear.quant.schemes import MXFP8
+
+BOUND = 12
+PARTS = ("gate_proj", "up_proj", "down_proj")
+EXPERTS = 64
+
+
+def dialects(ignored: list[str]) -> dict[str, dict]:
+    weights = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {
+        "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ignored},
+        "compressed-tensors": {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignored},
+        "ModelOpt": {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": [f"{name}*" for name in ignored]},
+    }
+
+
+def write_checkpoint(folder: Path, tensors: int) -> tuple[list[str], list[str]]:
+    """Returns the names of all layers, and of the unquantized ones."""
+    layers = [
+        f"model.layers.{number // (3 * EXPERTS)}.mlp.experts.{number // 3 % EXPERTS}.{PARTS[number % 3]}"
+        for number in range(tensors * 3 // 4)
+    ]
+    ignored = layers[: tensors // 2]
+    specs = {f"{name}.weight": Spec(torch.bfloat16, (2, 2)) for name in ignored}
+    for name in layers[len(ignored) :]:
+        specs[f"{name}.weight"] = Spec(torch.float8_e4m3fn, (2, 2))
+        specs[f"{name}.weight_scale_inv"] = Spec(torch.float32, (1, 1))
+    config = {"model_type": "qwen3_moe", "quantization_config": dialects(ignored)["fp8"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with (folder / "model.safetensors").open("wb") as file:
+        ShardWriter(file, specs)
+        file.truncate(file.tell() + sum(spec.size for spec in specs.values()))
+    return layers, ignored
+
+
+def jobs(folder: Path, tensors: int) -> dict[str, Callable[[], object]]:
+    layers, ignored = write_checkpoint(folder, tensors)
+    checkpoint = open_checkpoint(folder)
+
+    def match(config: dict) -> None:
+        dialect = parse_dialect(config)
+        assert sum(dialect.group_of(name) is None for name in layers) == len(ignored)
+
+    return {
+        "inspect": lambda: inspect_checkpoint(folder),
+        "plan, every name in --ignore": lambda: make_plan(checkpoint, MXFP8, Policy(ignored), False, 2 * 10**9),
+        **{f"match, {name}": lambda config=config: match(config) for name, config in dialects(ignored).items()},
+    }
+
+
+def least_time(job: Callable[[], object], repeats: int, runs: int) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.process_time()
+        for _ in range(runs):
+            job()
+        times.append((time.process_time() - start) / runs)
+    return min(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tensors", type=int, default=100_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+
+    sizes, times = (options.tensors // 10, options.tensors), []
+    for size, runs in zip(sizes, (10, 1), strict=True):
+        with tempfile.TemporaryDirectory() as folder:
+            timed = jobs(Path(folder), size)
+            times.append({name: least_time(job, options.repeats, runs) for name, job in timed.items()})
+    print(f"{'tensors':32}{sizes[0]:>10,}{sizes[1]:>10,}")
+    ratios = {name: times[1][name] / times[0][name] for name in times[0]}
+    for name, ratio in ratios.items():
+        print(f"{name:32}{times[0][name]:8.2f} s{times[1][name]:8.2f} s{ratio:7.1f}×")
+    sys.exit(max(ratios.values()) > BOUND)
+
+
+if __name__ == "__main__":
+    main()
