@@ -1,0 +1,64 @@
+"""What the sweep times: shapes, token counts and kinds of operands."""
+
+import random
+from itertools import product
+from typing import NamedTuple
+
+from fp8linear.kernels.problem import Fused
+
+# N × K of linear layers as vLLM fuses them: qkv_proj, o_proj, gate_up_proj and down_proj, unless a comment differs.
+FITTED = (
+    *((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)),  # Qwen3-8B
+    *((2560, 8192), (8192, 2048), (14336, 8192), (8192, 7168)),  # Llama-3.1-70B, one of 4 ranks
+    *((4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)),  # Qwen3-0.6B
+    *((2112, 7168), (3072, 1536), (7168, 2048), (512, 7168), (7168, 256)),  # DeepSeek-V3's dense layers, one of 8 ranks
+)
+HELD_OUT = (
+    *((5120, 5120), (5120, 4096), (25600, 5120), (5120, 12800)),  # Qwen3-32B, one of 2 ranks
+    *((4096, 2560), (2560, 2048), (20480, 2560), (2560, 10240)),  # Gemma-3-4B
+    *((2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960)),  # Qwen2.5-1.5B
+)
+"""The fit never minimises over these, so they show how the models do on other layers."""
+
+TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, 200, 256, 384, 512, 1024, 2048, 4096)
+
+
+class Kind(NamedTuple):
+    """A kind of operands, and the path that multiplies them. Inputs and outputs are BF16."""
+
+    path: str
+    scheme: str
+    scale_rows: int  # weight rows that share a scale
+    fused: Fused = None
+    share: int = 1  # how often its problems come up in a sweep that is cut short, relative to other kinds'
+
+    @property
+    def model(self) -> str:
+        return "sm90" if self.path == "hopper" else "mma"
+
+
+KINDS = {
+    "hopper fp8": Kind("hopper", "fp8-block", 128, share=4),
+    "ada fp8": Kind("ada", "fp8-block", 128, share=2),
+    "ampere int8": Kind("ampere", "int8-block", 128, share=2),
+    "ampere int8-rotated": Kind("ampere", "int8-rotated", 1),
+    "weight-only fp8": Kind("weight-only", "fp8-block", 128, share=2),
+    "hopper fp8 after SwiGLU": Kind("hopper", "fp8-block", 128, "gate"),
+    "hopper fp8 row scales": Kind("hopper", "fp8-block", 1),
+    "hopper int8-rotated": Kind("hopper", "int8-rotated", 1),
+    "hopper int8": Kind("hopper", "int8-block", 128),
+}
+
+
+class Problem(NamedTuple):
+    kind: str
+    n: int
+    k: int
+    m: int
+
+
+def problems(kinds: list[str]) -> list[Problem]:
+    """All problems of these kinds, in a seeded random order, so that a sweep that is cut short is a fair sample."""
+    draw = random.Random(0).random
+    every = [Problem(kind, n, k, m) for kind, (n, k), m in product(kinds, FITTED + HELD_OUT, TOKENS)]
+    return sorted(every, key=lambda problem: draw() / KINDS[problem.kind].share)
