@@ -1,211 +1,184 @@
-"""The quantization config: which checkpoints we claim, and which method serves each layer.
+"""The quantization config that a model sees under the flag.
 
-This module loads in every vLLM process, flag or no flag, so it imports vLLM's layers only when it meets them.
+Model code tests its config's class, reads its settings and edits its ignore list. So ours is the config that stock vLLM
+would have made, with `PluginConfig` mixed in ahead of its class to choose each layer's method.
 """
 
+import os
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.models.utils import WeightsMapper
 
-from ... import policy
-from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, parse_dialect
+from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, parse_dialect
 from ...errors import Error, about
-from ...quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_ROTATED, Scheme, get_scheme
-from . import NAME, stock
-from .naming import Renames, parts_of
+from ...policy import Patterns, Policy
+from ...quant.schemes import FP8_BLOCK, Scheme, get_scheme
+from . import loader, selection, stock
+from .identity import DROP_FLAG, NAME
+from .naming import Renames
 from .options import Options, read_options
 from .report import Report
+from .stream import Stream
+
+_ENVIRONMENT_PREFIX = "FP8LINEAR_"
+
+
+class _ClaimedName(str):
+    """Our name, which also equals the checkpoint's own method.
+
+    vLLM keeps it as `ModelConfig.quantization`, finds our class by it, and compares it with `"fp8"` to choose routes
+    that have nothing to do with linear layers, such as the all-to-all kernel for expert parallelism.
+    """
+
+    method = NAME
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(other) in (NAME, self.method)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def claim(settings: dict[str, Any], hf_config: Any = None) -> str:
+    """The name under which we serve a quantized checkpoint."""
+    method = stock.method_name(settings, hf_config)
+    if method != stock.method_name(settings):  # vLLM has a config for this one model, with a layout of its own
+        raise Error(f"{hf_config.model_type} models need vLLM's own kernels; serve this one {DROP_FLAG}")
+    name = _ClaimedName(NAME)
+    if method in ("fp8", "compressed-tensors"):  # for some others, vLLM would go on to read other files
+        name.method = method
+    return name
+
+
+def create(settings: dict[str, Any] | None) -> "PluginConfig":
+    """The config for a checkpoint with this `quantization_config`, or for a 16-bit one."""
+    try:
+        dialect = None if settings is None else parse_dialect(settings, partial=True)
+    except Error as error:
+        raise Error(f"{error}, or serve it {DROP_FLAG}") from None
+    original = stock.stock_config(dialect)
+    config = _blank(type(original))
+    config.__dict__.update(vars(original))
+    config.dialect, config.renames, config.report, config.shortlists = dialect, Renames(), Report(), stock.Shortlists()
+    config.environment = {name: value for name, value in os.environ.items() if name.startswith(_ENVIRONMENT_PREFIX)}
+    config.set_options(Options())
+    loader.install()
+    return config
 
 
 class PluginConfig(QuantizationConfig):
-    """vLLM calls `from_config` for a quantized checkpoint, and the class itself, without arguments, for any other."""
+    """Its instances also belong to vLLM's class for the checkpoint's dialect, or else to `stock.NoReader`."""
 
-    def __init__(self, dialect: Dialect | None = None, stock_config: Any = None) -> None:
-        QuantizationConfig.__init__(self)
-        self.dialect = dialect
-        self.stock = stock_config
-        self.options = Options()
-        self.renames = Renames()
-        self.report = Report()
-        _check_loads()
+    dialect: Dialect | None
+    renames: Renames
+    report: Report
+    shortlists: stock.Shortlists
+    environment: dict[str, str]
+    model_type = ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self).__bases__[1],), vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker gets its config by pickle, before it chooses a loader."""
+        """A worker gets its config by pickle before it chooses a loader. Ray does not pass it our variables."""
         self.__dict__.update(state)
-        _check_loads()
+        for name, value in self.environment.items():
+            os.environ.setdefault(name, value)
+        loader.install()
 
-    @classmethod
-    def get_name(cls) -> str:
-        return NAME
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return list(FLOAT_DTYPES)
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0  # some path runs on every GPU
-
-    @classmethod
-    def get_config_filenames(cls) -> list[str]:
-        return []
-
-    @classmethod
-    def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> str | None:
-        """vLLM asks this of every quantized checkpoint, so claim one only under our flag."""
-        if user_quant != NAME:
-            return None
-        model_type = getattr(hf_config, "model_type", "")
-        if model_type.startswith("deepseek_v4"):
-            raise Error(f"{model_type} models need vLLM's own kernels; serve this one without --quantization {NAME}")
-        return NAME
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "PluginConfig":
-        try:
-            dialect = parse_dialect(config)
-        except Error as error:
-            raise Error(f"{error}, or serve it without --quantization {NAME}") from None
-        stock_config = stock.stock_config(dialect)
-        if dialect.method == "fp8" and stock_config is not None:
-            from .fp8_config import PluginFp8Config
-
-            return PluginFp8Config(dialect, stock_config)
-        return PluginConfig(dialect, stock_config)
+    get_supported_act_dtypes = stock.NoReader.get_supported_act_dtypes
+    get_min_capability = stock.NoReader.get_min_capability
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
-        if self.online_quantization_config is not None:
-            raise Error(f"--quantization-config would displace {NAME}'s layers; pass options in --hf-overrides")
-        self.options = read_options(hf_config)
-        if self.dialect is not None and self.options.scheme not in (None, self.dialect.scheme.name):
-            raise Error(
-                f"{model_name} is already quantized as {self.dialect.scheme.name}, not {self.options.scheme}; "
-                "drop the scheme option, or serve the 16-bit checkpoint"
-            )
+        super().maybe_update_config(model_name, hf_config=hf_config, revision=revision)
+        self.model_type = getattr(hf_config, "model_type", "")
+        options = read_options(hf_config)
+        target = getattr(get_current_vllm_config_or_none(), "quant_config", None)
+        if options is None and isinstance(target, PluginConfig):  # vLLM gives a draft model no overrides
+            self.set_options(target.options)
+            self.report.warns_of_patterns = False
+        elif options is not None:
+            self.set_options(options)
+            stored = [encoding.scheme.name for encoding in self.dialect.encodings] if self.dialect else []
+            if stored and options.scheme not in (None, *stored) and not options.include:
+                raise Error(
+                    f"{model_name} is already quantized as {' and '.join(dict.fromkeys(stored))}, not "
+                    f"{options.scheme}; drop the scheme option, or serve the 16-bit checkpoint"
+                )
 
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        self.renames.add(hf_to_vllm_mapper)
-        if self.stock is not None:
-            self.stock.apply_vllm_mapper(hf_to_vllm_mapper)
-
-    def get_cache_scale_mapper(self) -> Any:
-        return (self.stock or QuantizationConfig).get_cache_scale_mapper()
-
-    def get_checkpoint_weight_mapper(self) -> Any:
-        """Writers of one dialect disagree on what scales are called; give them the names that the layers have."""
-        from vllm.model_executor.models.utils import WeightsMapper
-
-        mapper = (self.stock or QuantizationConfig).get_checkpoint_weight_mapper()
-        if self.dialect is None:
-            return mapper
-        suffixes = {f".{name}": f".{stock.scale_name(self.dialect)}" for name in SCALE_NAMES}
-        # Rotated and plain codes look alike, so a config that confuses them must not find its scales.
-        rotated = f".{INT8_ROTATED.scale_name}"
-        suffixes = {old: new for old, new in suffixes.items() if rotated not in (old, new)}
-        suffixes |= {f".{name}": ".input_scale" for name in ACTIVATION_SCALE_NAMES}
-        return mapper | WeightsMapper(orig_to_new_suffix=suffixes)
-
-    @property
-    def kv_cache_scheme(self) -> Any:
-        """Attention layers read this to learn that a compressed-tensors checkpoint has KV-cache scales."""
-        return getattr(self.stock, "kv_cache_scheme", None)
-
-    def has_blocked_weights(self) -> bool:
-        """True makes vLLM quantize with its CUDA kernel, which its compiler passes know how to fuse."""
-        return bool(self.options.fuse_inputs) or getattr(self.stock, "has_blocked_weights", bool)()
+    def set_options(self, options: Options) -> None:
+        self.options, self.policy = options, Policy(options.ignore, options.include)
+        self.fuse_inputs = Patterns(options.fuse_inputs)
+        lists = [self.policy.ignore, self.policy.include, self.fuse_inputs]
+        if self.dialect is not None:
+            lists += [self.dialect.ignore, *(group.targets for group in self.dialect.groups)]
+        self.renames.watch(lists)
 
     @property
     def scheme(self) -> Scheme:
-        return get_scheme(self.options.scheme or FP8_BLOCK) if self.dialect is None else self.dialect.scheme
+        """The scheme of the layers that are quantized as they load."""
+        return get_scheme(self.options.scheme or (self.dialect.scheme if self.dialect else FP8_BLOCK))
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.renames.add(hf_to_vllm_mapper)
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        """Writers of one dialect disagree on what scales are called, and some models rename them again."""
+        mapper = super().get_checkpoint_weight_mapper()
+        if self.dialect is None:
+            return mapper
+        suffixes = {f".{name}": ".input_scale" for name in ACTIVATION_SCALE_NAMES}
+        wanted, *others = {self.scale_name(encoding) for encoding in self.dialect.encodings}
+        if not others and not any(group.unreadable for group in (*self.dialect.groups, *self.dialect.exceptions)):
+            # An FP8 embedding table has a `weight_scale` of its own, whatever the linear layers call theirs.
+            known = {"weight_scale_inv", "qscale_weight", self.dialect.encoding.scale_name}
+            known.add(self.renames.forward(f"layer.{wanted}").rpartition(".")[2])
+            if self.model_type.startswith("llama4"):  # too late: `Stream` renames them before it permutes their rows
+                known.clear()
+            suffixes |= {f".{name}": f".{wanted}" for name in SCALE_NAMES if name in known and name != wanted}
+        return mapper | WeightsMapper(orig_to_new_suffix=suffixes)
+
+    def scale_name(self, encoding: Any) -> str:
+        """What a layer calls its scales: the same as stock vLLM's, since models rename tensors to suit those.
+
+        Where stock has no reader, scales with a row for each weight row are a `weight_scale`, as in stock's other
+        dialects. Model code that reorders a weight's rows knows to reorder those with them.
+        """
+        by_row = encoding.block[0] == 1
+        is_stocks = not isinstance(self, stock.NoReader) and not self.model_type.startswith("llama4")
+        if encoding.scheme.scale_dtype == torch.uint8 or (by_row and not is_stocks):
+            return "weight_scale"
+        return encoding.scale_name if encoding.scale_name in SCALE_NAMES else "weight_scale"
+
+    def new_stream(self, dtype: torch.dtype) -> Stream | None:
+        return None if self.dialect is None else Stream(self.dialect, self.scale_name, self.model_type, dtype)
+
+    def has_blocked_weights(self) -> bool:
+        """True makes vLLM quantize with its CUDA kernel, which its compiler passes know how to fuse."""
+        return bool(self.fuse_inputs) or getattr(super(), "has_blocked_weights", bool)()
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from vllm.model_executor.layers.fused_moe import RoutedExperts
-        from vllm.model_executor.layers.linear import LinearBase
-
-        known_as = [prefix, *parts_of(prefix, self.packed_modules_mapping)]
-        for pattern in (*self.options.ignore, *self.options.fuse_inputs):
-            self.report.tried(pattern, self.renames.match([pattern], known_as))
         with about(prefix):
-            if isinstance(layer, LinearBase):
-                return self._linear_method(prefix)
-            if isinstance(layer, RoutedExperts):
-                method = self._experts_method(layer, prefix)
-                self.report.hand_over("experts", method)
-                return method
-            method = self._stock_method(layer, prefix)
-            if method is not None:
-                self.report.hand_over("KV-cache scales" if "KVCache" in type(method).__name__ else prefix, method)
-            return method
+            return selection.choose_method(self, layer, prefix)
 
-    def _linear_method(self, prefix: str) -> Any:
-        from vllm.config import get_current_vllm_config
-        from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-
-        from . import fusion
-        from .methods import CheckedUnquantizedMethod, CheckpointMethod, OnLoadMethod
-
-        parts = parts_of(prefix, self.packed_modules_mapping)
-        choices = {self._choose(part, prefix) for part in parts}
-        if len(choices) > 1:
-            raise Error(
-                f"vLLM fuses {', '.join(part.rpartition('.')[2] for part in parts)} into this layer, and they are "
-                "not quantized alike; ignore all of them or none"
-            )
-        (choice,) = choices
-        if choice is None or self._model_skips(prefix):
-            return UnquantizedLinearMethod() if self.dialect is None else CheckedUnquantizedMethod()
-        fusion.install(get_current_vllm_config())  # if our loader has not
-        fuse_input = self.renames.match(self.options.fuse_inputs, [prefix, *parts])
-        if isinstance(choice, Scheme):
-            return OnLoadMethod(self.options.path, fuse_input, self.report, parts, choice)
-        assert self.dialect is not None
-        return CheckpointMethod(
-            self.options.path, fuse_input, self.report, parts, choice, stock.scale_name(self.dialect)
-        )
-
-    def _choose(self, *layer: str) -> Encoding | Scheme | None:
-        """How the layer with these names is stored, or the scheme to quantize it in; None leaves it unquantized."""
-        if self.renames.match(self.options.ignore, layer):
-            return None
-        if self.dialect is None:
-            aliases = (alias for name in layer for alias in self.renames.aliases(name))
-            return policy.Policy().scheme_for(self.scheme, *aliases)
-        if self.renames.match(self.dialect.ignore, layer):
-            return None
-        groups = (group for group in self.dialect.groups if self.renames.match(group.targets or ("*",), layer))
-        return next((group.encoding for group in groups), None)
-
-    def _model_skips(self, prefix: str) -> bool:
-        """Whether the model's own code has asked for this layer to stay unquantized."""
-        return False
-
-    def _experts_method(self, layer: Any, prefix: str) -> Any:
-        choice = self._choose(prefix, f"{prefix}.0.down_proj", f"{prefix}.down_proj", f"{prefix}.0.w2")
-        if choice is None:
-            return None
-        if isinstance(choice, Scheme):
-            if method := stock.on_load_experts(choice, layer):
-                return method
-            cure = 'choose fp8-block, or leave them out with "ignore": ["experts"]'
-            raise Error(f"vLLM has no method for {choice.name} experts; {cure}")
-        if self.stock is None or choice.scheme.code_dtype == torch.int8:
-            raise Error(
-                f"vLLM has no method for these {choice.scheme.name} experts; "
-                "convert the model to fp8-block, or with --ignore experts"
-            )
-        return self._stock_method(layer, prefix)
-
-    def _stock_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        if self.stock is None:
-            return None
-        self.stock.packed_modules_mapping = self.packed_modules_mapping
-        return self.stock.get_quant_method(layer, prefix)  # never wrapped: vLLM's loaders look at its class name
+    def stock_method(self, layer: torch.nn.Module, prefix: str, names: Sequence[str]) -> Any:
+        """What stock vLLM would give the layer. `names` are those that it may look up for it."""
+        with self.shortlists.applied(self, [prefix, *names, type(layer).__name__]):
+            return super().get_quant_method(layer, prefix)
 
 
-def _check_loads() -> None:
-    from .loader import take_over_default_format
+@cache
+def _mixed_class(stock_class: type) -> type:
+    return type(f"Plugin{stock_class.__name__}", (PluginConfig, stock_class), {"__module__": __name__})
 
-    take_over_default_format()
+
+def _blank(stock_class: type) -> PluginConfig:
+    return object.__new__(_mixed_class(stock_class))

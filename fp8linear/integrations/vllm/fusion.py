@@ -13,8 +13,8 @@ from vllm.config import CompilationMode
 from ...ops.fused import can_fuse
 from ...quant.schemes import FLOAT_DTYPES
 from ...version import __version__
-from . import NAME
-from .report import logger
+from .identity import logger
+from .options import Options
 
 _HOOK = "post_grad_custom_post_pass"  # vLLM runs this after its own fusions, and before it drops dead nodes
 _aten = torch.ops.aten
@@ -29,8 +29,8 @@ _DEEPEST = 8  # casts included
 
 def install(vllm_config: Any) -> None:
     """Add the pass, once, to an engine that compiles under our flag, behind any that its operator gave."""
-    quantization, compilation = vllm_config.quant_config, vllm_config.compilation_config
-    wanted = quantization is not None and quantization.get_name() == NAME and quantization.options.fuse_steps
+    options, compilation = getattr(vllm_config.quant_config, "options", None), vllm_config.compilation_config
+    wanted = isinstance(options, Options) and options.fuse_steps
     settings = compilation.inductor_compile_config
     if wanted and compilation.mode == CompilationMode.VLLM_COMPILE and not isinstance(settings.get(_HOOK), FusionPass):
         settings[_HOOK] = FusionPass(settings.get(_HOOK))

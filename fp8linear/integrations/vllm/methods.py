@@ -2,11 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import linear
@@ -16,37 +15,43 @@ from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape, kFp8Dynamic128Sym
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
-from vllm.model_executor.utils import replace_parameter
+from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
 
 from ... import ops
-from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
-from ...kernels.problem import Layout
+from ...kernels.problem import Layout, parse_layout
 from ...ops.functional import quantize_weight
 from ...paths import PATHS, select_path
 from ...quant.quantized import Quantized, concatenate
 from ...quant.schemes import BLOCK_K, FP8_BLOCK, Scheme
 from ...version import __version__
 from .report import Report
-from .shard import Shard, check_unquantized
+from .shard import Shard, Storage, StoredShard
 
-_SAVED_AFTER_PACKING = ("sharded_state", "runai_streamer_sharded")
+_LAYOUT = "fp8linear_layout"
+"""A buffer with the layout's key. It travels with the packed tensors, which nothing can read without it."""
+
+
+class Serving(NamedTuple):
+    """What the options say of one layer, and the checkpoint's names for its fused parts."""
+
+    path: str
+    fuse_input: bool
+    report: Report
+    part_names: Sequence[str]
 
 
 class PackedMethod(linear.LinearMethodBase):
     """Serves one layer. Once loaded, its `weight` and its scales hold the packed tensors that our operators take."""
 
-    encoding: Encoding | None = None
+    supports_pre_processed_weights = True
     scale_name = "weight_scale"
 
-    def __init__(self, path: str, fuse_input: bool, report: Report, part_names: Sequence[str]) -> None:
+    def __init__(self, serving: Serving) -> None:
         super().__init__()
         config = get_current_vllm_config()
-        load_format = config.load_config.load_format
-        if load_format in _SAVED_AFTER_PACKING:
-            raise Error(f"--load-format {load_format} bypasses the layer's loaders; serve the original checkpoint")
-        self.path, self.report, self.part_names = path, report, part_names
-        self.expects_tensors = load_format != "dummy"
+        self.path, fuse_input, self.report, self.part_names = serving
+        self.expects_tensors = config.load_config.load_format != "dummy"
         self.reloads_in_place = direct_reload_enabled()
         self.hf_config = config.model_config.hf_config
         self.quantizer = None
@@ -63,30 +68,30 @@ class PackedMethod(linear.LinearMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        layer.input_size_per_partition = input_size_per_partition  # MLA reads it of kv_b_proj
-        self.dtype = params_dtype
-        self.shard = Shard(
-            layer,
-            input_size_per_partition,
-            output_partition_sizes,
-            extra_weight_attrs["weight_loader"],
-            self.part_names,
-            self.encoding,
-            self.scale_name if self.encoding else "",
-        )
-        self.shard.create_parameters(params_dtype)
+        # Stock vLLM's methods set these, and model code reads them.
+        layer.input_size_per_partition = input_size_per_partition
+        layer.output_size_per_partition = sum(output_partition_sizes)
+        layer.logical_widths = output_partition_sizes
+        layer.orig_dtype = self.dtype = params_dtype
+        loader = extra_weight_attrs["weight_loader"]
+        self.create_shard(layer, input_size_per_partition, output_partition_sizes, loader, self.part_names)
         self.report.expect(layer)
 
     @abstractmethod
-    def loaded_weight(self, layer: Any) -> Quantized:
-        """This rank's piece of the layer, from the parameters that vLLM has filled."""
+    def create_shard(self, *placement: Any) -> None:
+        """Give the layer its `Shard`, made of these arguments, and its parameters."""
+
+    @abstractmethod
+    def finish_loading(self, layer: Any) -> None:
+        """Turn the parameters that vLLM has filled into those that `apply` takes."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
         # vLLM may call this twice for one load, and deletes the mark, by this name, before a reload.
         if not getattr(layer, "_already_called_process_weights_after_loading", False):
-            self._check_complete()
-            with about(layer.prefix):
-                self._pack(layer, self.loaded_weight(layer))
+            if is_weights_pre_processed():
+                self._adopt(layer)
+            else:
+                self.finish_loading(layer)
             layer._already_called_process_weights_after_loading = True
         self.report.log_if_complete()
 
@@ -109,10 +114,10 @@ class PackedMethod(linear.LinearMethodBase):
         out = torch.ops.fp8linear.linear_quantized(codes, scales, *weight, dtype)
         return out.view(*shape[:-1], out.shape[-1])
 
-    def _check_complete(self) -> None:
+    def _check_complete(self, layer: Any, *names: str) -> None:
         """vLLM does not notice when a quantized model's checkpoint lacks a tensor."""
-        missing = self.shard.take_missing()
-        if missing and self.expects_tensors:
+        missing = layer.fp8linear_shard.take_missing(*names) if self.expects_tensors else []
+        if missing:
             raise Error(
                 f"{', '.join(missing)} never reached the layer's loader; "
                 "if the checkpoint lacks it, download or convert the model again"
@@ -123,22 +128,45 @@ class PackedMethod(linear.LinearMethodBase):
         weight.check_finite()
         with self.report.reencoded.collecting():
             packed = ops.pack(weight, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
-        layout = packed.layout
         replace_parameter(layer, "weight", packed.codes)
         if hasattr(layer, self.scale_name) and not self.reloads_in_place:
             getattr(layer, self.scale_name).data = packed.scales  # frees the scales that were repeated for each row
         else:
             replace_parameter(layer, self.scale_name, packed.scales)
+        if not hasattr(layer, _LAYOUT):
+            layer.register_buffer(_LAYOUT, packed.codes.new_tensor(list(packed.layout.key.encode())))
+        self._prepare(layer, weight.scheme, packed)
+
+    def _adopt(self, layer: Any) -> None:
+        """Serve tensors that another process has packed, as with `--load-format ipc_cache`."""
+        if hasattr(layer, _LAYOUT):
+            layout = parse_layout(bytes(getattr(layer, _LAYOUT).tolist()).decode())
+            self._prepare(layer, layout.scheme, ops.Packed(layer.weight, getattr(layer, self.scale_name), layout))
+        elif layer.weight.element_size() > 1:
+            self._keep_unquantized(layer)
+        else:
+            raise Error(f"{layer.prefix}: the cached weights are not ours; start the cache with the same flags")
+
+    def _keep_unquantized(self, layer: Any) -> None:
+        for name in (self.scale_name, "input_scale"):
+            if hasattr(layer, name):
+                delattr(layer, name)
+        layer.quant_method = linear.UnquantizedLinearMethod()
+        layer.quant_method.process_weights_after_loading(layer)
+        self.report.keep_unquantized(layer)
+
+    def _prepare(self, layer: Any, source: Scheme, packed: ops.Packed) -> None:
+        layout = packed.layout
         self.key = layout.key
         self._enter_compile_key(layout)
-
+        if hasattr(layer, "_use_min_latency_gemm"):  # DeepSeek saw a BF16 weight here, and would multiply by it
+            layer._use_min_latency_gemm = False
         if PATHS[layout.path].token_scheme(layout.scheme) != FP8_BLOCK or layout.offset or layout.k % BLOCK_K:
             self.quantizer = None  # vLLM's kernels make whole FP8 groups only
         expose_input_quant_key(layer, self)
         device, fused = packed.codes.device, self.quantizer is not None
         ops.prepare(layout, device, self.dtype, _bias_dtype(layer), quantized_input=fused)
-        reason = select_path(weight.scheme, device=device, path=self.path).reason
-        self.report.add(layer, weight.scheme, packed, reason, fused)
+        self.report.add(layer, source, packed, select_path(source, device=device, path=self.path).reason, fused)
 
     def _enter_compile_key(self, layout: Layout) -> None:
         """A compiled graph holds the layout, which depends on the GPU and FP8LINEAR_PATH. vLLM hashes `hf_config`."""
@@ -146,60 +174,63 @@ class PackedMethod(linear.LinearMethodBase):
         self.hf_config.fp8linear_layouts = sorted({*entries, f"{__version__}:{layout.key}"})
 
 
+@linear.register_weight_loader_v2_supported_method
 class CheckpointMethod(PackedMethod):
-    """For a layer that the checkpoint holds in 8 bits."""
+    """For a layer that the config says is stored in 8 bits. If it turns out to be stored in 16, it stays so."""
 
-    def __init__(
-        self,
-        path: str,
-        fuse_input: bool,
-        report: Report,
-        part_names: Sequence[str],
-        encoding: Encoding,
-        scale_name: str,
-    ) -> None:
-        super().__init__(path, fuse_input, report, part_names)
-        self.encoding, self.scale_name = encoding, scale_name
+    def __init__(self, serving: Serving, storage: Storage) -> None:
+        super().__init__(serving)
+        self.storage, self.scale_name = storage, storage.scale_name
 
-    def loaded_weight(self, layer: Any) -> Quantized:
-        return self.shard.stored()
+    def create_shard(self, *placement: Any) -> None:
+        StoredShard(*placement).create_parameters(self.storage, is_dummy=not self.expects_tensors)
 
-
-class OnLoadMethod(PackedMethod, OnlineLinearBase):
-    """For a 16-bit layer. vLLM gives it memory when its last tensor arrives, and we quantize it at once."""
-
-    def __init__(self, path: str, fuse_input: bool, report: Report, part_names: Sequence[str], scheme: Scheme) -> None:
-        super().__init__(path, fuse_input, report, part_names)
-        self.target_scheme = scheme
-
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        super().create_weights(layer, *args, **kwargs)
-        initialize_online_processing(layer)
-
-    def loaded_weight(self, layer: Any) -> Quantized:
-        """Fused parts are quantized one by one, as a converter would."""
-        parts = layer.weight.data.split([rows for rows in self.shard.widths if rows])
-        quantized = [quantize_weight(part, self.target_scheme) for part in parts]
-        del parts
-        layer.weight.data = layer.weight.new_empty(0)  # before joining and packing make their copies
-        if hasattr(layer, "_use_min_latency_gemm"):  # DeepSeek saw a BF16 weight here, and would multiply by it
-            layer._use_min_latency_gemm = False
-        return concatenate(quantized)
+    def finish_loading(self, layer: Any) -> None:
+        shard = layer.fp8linear_shard
+        if shard.holds_16_bits:
+            if shard.has_scales():
+                raise Error(f"{layer.prefix}: it has scales, but is not stored in 8 bits; convert the model again")
+            self._check_complete(layer, "weight")
+            self._keep_unquantized(layer)
+            return
+        self._check_complete(layer, "weight", self.scale_name)
+        with about(layer.prefix):
+            self._pack(layer, shard.stored())
 
 
 @linear.register_weight_loader_v2_supported_method
-class CheckedUnquantizedMethod(linear.UnquantizedLinearMethod):
-    """For a layer that a quantized checkpoint's config leaves out. vLLM would cast 8-bit codes into it unscaled."""
+class OffloadedMethod(PackedMethod):
+    """For a 16-bit layer of an engine that offloads weights, which it does only for those that already have memory."""
 
-    def create_weights(self, layer: Any, *args: Any, weight_loader: Any, **kwargs: Any) -> None:
-        self.loader = weight_loader
-        super().create_weights(layer, *args, weight_loader=MethodType(_load_unquantized, layer), **kwargs)
+    def __init__(self, serving: Serving, scheme: Scheme) -> None:
+        super().__init__(serving)
+        self.target_scheme = scheme
+
+    def create_shard(self, *placement: Any) -> None:
+        Shard(*placement).create_weight(self.dtype)
+
+    def finish_loading(self, layer: Any) -> None:
+        """Fused parts are quantized one by one, as a converter would."""
+        self._check_complete(layer, "weight")
+        with about(layer.prefix):
+            parts = layer.weight.data.split([rows for rows in layer.fp8linear_shard.widths if rows])
+            quantized = [quantize_weight(part, self.target_scheme) for part in parts]
+            del parts
+            # Before joining and packing make their copies. vLLM offloads a new parameter afresh.
+            layer.weight.data = layer.weight.new_empty(0)
+            loader, layer.weight = layer.weight.weight_loader, nn.Parameter(layer.weight.data, requires_grad=False)
+            layer.weight.weight_loader = loader
+            self._pack(layer, concatenate(quantized))
 
 
-def _load_unquantized(layer: Any, param: Tensor, loaded_weight: Tensor, loaded_shard_id: Any = None) -> None:
-    with about(f"{layer.prefix}.weight"):
-        check_unquantized(loaded_weight)
-    layer.quant_method.loader(param, loaded_weight, *(() if loaded_shard_id is None else (loaded_shard_id,)))
+@linear.register_weight_loader_v2_supported_method
+class OnLoadMethod(OffloadedMethod, OnlineLinearBase):
+    """For any other 16-bit layer. vLLM gives it memory when its last tensor arrives, and we quantize it at once."""
+
+    def create_shard(self, *placement: Any) -> None:
+        shard = Shard(*placement)
+        shard.create_weight(self.dtype, "meta")
+        initialize_online_processing(shard.layer)
 
 
 def _bias_dtype(layer: Any) -> torch.dtype | None:

@@ -16,10 +16,10 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from ...errors import Error
-from .report import logger
+from .identity import logger
+from .report import listed
 
 _SAMPLES = 64
-_NAMES_SHOWN = 8
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -47,13 +47,13 @@ class Inventory:
         essential = self._essential(model)
         if fatal := [names[0] for names in missing if essential.intersection(names)]:
             raise Error(
-                f"the checkpoint lacks {_listed(fatal)}; download or convert the model again, or, if the model does "
+                f"the checkpoint lacks {listed(fatal)}; download or convert the model again, or, if the model does "
                 """without, pass --model-loader-extra-config '{"enable_weights_track": false}'"""
             )
         if missing:
             logger.warning(
                 "fp8linear: the checkpoint did not fill %s; if the model answers badly, download or convert it again",
-                _listed([names[0] for names in missing]),
+                listed([names[0] for names in missing]),
             )
 
     def _essential(self, model: nn.Module) -> set[str]:
@@ -94,8 +94,3 @@ def _sample(parameter: Tensor) -> list[int]:
         return []
     bits = parameter.data.view(_INTEGERS.get(parameter.element_size(), torch.int64)).flatten()
     return bits[:: len(bits) // _SAMPLES + 1].tolist()
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

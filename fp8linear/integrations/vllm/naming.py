@@ -1,12 +1,13 @@
-"""Matching patterns written for a checkpoint's layer names against the layers that vLLM builds.
+"""The names that a checkpoint may have for a layer that vLLM builds.
 
-vLLM renames modules (`model.visual` becomes `visual`) and fuses them (`q_proj` goes into `qkv_proj`).
+vLLM renames modules (`model.visual` becomes `visual`) and fuses them (`q_proj` goes into `qkv_proj`), while patterns
+are mostly written for the checkpoint's names.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ... import policy
+from ...policy import Patterns
 
 
 def parts_of(layer: str, fused: Mapping[str, Sequence[str]]) -> list[str]:
@@ -16,38 +17,60 @@ def parts_of(layer: str, fused: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 class Renames:
-    """The `WeightsMapper`s of a model and of the models inside it."""
+    """The `WeightsMapper`s of a model and of the models inside it, run backwards."""
 
     def __init__(self) -> None:
         self._mappers: list[Any] = []
+        self._lists: Sequence[Patterns] = ()
+        self._origins: dict[str, set[str]] | None = None
 
     def add(self, mapper: Any) -> None:
         if mapper not in self._mappers:
             self._mappers.append(mapper)
+            self._origins = None
 
-    def aliases(self, layer: str) -> set[str]:
-        """vLLM's name for a layer, and every name that a checkpoint could have for it."""
-        found = {layer}
+    def watch(self, lists: Sequence[Patterns]) -> None:
+        """A regular expression cannot be run backwards, so such a mapper is run forwards on the names listed here."""
+        self._lists, self._origins = lists, None
+
+    def forward(self, tensor: str) -> str:
+        for mapper in self._mappers:
+            tensor = mapper.map_name(tensor) or tensor
+        return tensor
+
+    def aliases(self, *layers: str) -> list[str]:
+        """vLLM's names for these layers, and every name that a checkpoint could have for them."""
+        found = set(layers)
         for mapper in reversed(self._mappers):
             guesses = set(found)
             for rules in (mapper.orig_to_new_prefix, mapper.orig_to_new_substr):
                 for old, new in rules.items():
                     guesses |= {f"{name}.".replace(new, old, 1).removesuffix(".") for name in guesses}
             found |= {guess for guess in guesses if _rename(mapper, guess) in found}
+        return sorted(found.union(self._listed_aliases(found)))
+
+    def _listed_aliases(self, layers: Iterable[str]) -> set[str]:
+        if self._origins is None:
+            self._origins = self._trace_listed()
+        found = set()
+        for layer in layers if self._origins else ():
+            parts = layer.split(".")
+            for end in range(1, len(parts) + 1):  # a listed name may be that of a parent
+                origins = self._origins.get(".".join(parts[:end]), ())
+                found |= {".".join((origin, *parts[end:])) for origin in origins}
         return found
 
-    def match(self, patterns: Iterable[str], layers: Iterable[str]) -> bool:
-        """Whether a pattern picks one of these layers, under any of its names."""
-        aliases = {alias for layer in layers for alias in self.aliases(layer)}
-        return any(policy.matches_any(self._spellings(pattern), alias) for pattern in patterns for alias in aliases)
-
-    def _spellings(self, pattern: str) -> set[str]:
-        """A mapper's regular expressions cannot be undone, but a plain pattern can be put through them."""
-        found = {pattern}
-        for mapper in () if pattern.startswith("re:") else self._mappers:
-            if mapper.orig_to_new_regex or mapper.orig_to_new_renaming or mapper.orig_to_new_suffix:
-                found |= {_rename(mapper, spelling) for spelling in found}
-        return found
+    def _trace_listed(self) -> dict[str, set[str]]:
+        origins: dict[str, set[str]] = {}
+        if any(
+            each.orig_to_new_regex or each.orig_to_new_renaming or each.orig_to_new_suffix for each in self._mappers
+        ):
+            for entry in {entry for entries in self._lists for entry in entries if not entry.startswith("re:")}:
+                name = entry
+                for mapper in self._mappers:
+                    if (name := _rename(mapper, name)) != entry:
+                        origins.setdefault(name, set()).add(entry)
+        return origins
 
 
 def _rename(mapper: Any, layer: str) -> str:

@@ -4,35 +4,49 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ... import policy
 from ...checkpoint.configs import validate
 from ...errors import Error, about
 from ...paths import PATHS
+from ...policy import Patterns
 from ...quant.schemes import get_scheme
-from . import NAME
+from .identity import NAME
+
+HEAD_REFUSAL = 'the plugin cannot quantize an output head yet; take it out of the "include" option'
 
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    scheme: str | None = None  # for a 16-bit checkpoint; a quantized one has its own
-    ignore: tuple[str, ...] = ()  # layers to leave unquantized
+    scheme: str | None = None  # for the layers that are stored in 16 bits
+    ignore: tuple[str, ...] = ()  # layers to serve in 16 bits
+    include: tuple[str, ...] = ()  # layers to quantize that would stay in 16 bits, such as towers
     path: str = "auto"
     fuse_inputs: tuple[str, ...] = ()  # layers whose input vLLM's norm or activation kernel quantizes
-    fuse_steps: bool = True  # our quantizer also does the norm or the gate before a layer
+    fuse_steps: bool = True  # our quantizer also does the RMSNorm or SwiGLU before a layer
 
 
-def read_options(hf_config: Any) -> Options:
-    """The options that vLLM has put on the model's config, checked."""
+def read_options(hf_config: Any) -> Options | None:
+    """The options that vLLM has put on the model's config, checked; None if there are none.
+
+    An override may also be flat, as `"fp8linear.scheme"`, which vLLM makes an attribute of that very name.
+    """
     given = getattr(hf_config, NAME, None)
+    attributes = getattr(hf_config, "__dict__", {}).items()
+    flat = {key.removeprefix(f"{NAME}."): value for key, value in attributes if key.startswith(f"{NAME}.")}
+    if flat and isinstance(given, dict | None):
+        given = (given or {}) | flat
+    if given is None:
+        return None
     with about(f'--hf-overrides "{NAME}"'):
-        cure = "pass an object with any of scheme and path (strings), ignore and fuse_inputs (lists of strings), "
-        cure += "and fuse_steps (true or false)"
-        options = validate(Options, {} if given is None else given, cure)
+        cure = "pass an object with any of scheme and path (strings), ignore, include and fuse_inputs (lists of "
+        cure += "strings), and fuse_steps (true or false)"
+        options = validate(Options, given, cure)
         if options.scheme is not None:
             get_scheme(options.scheme)
         if options.path not in ("auto", *PATHS):
             raise Error(f"unknown path {options.path!r}; choose one of auto, {', '.join(PATHS)}")
-        for pattern in (*options.ignore, *options.fuse_inputs):
-            policy.matches(pattern, "")  # raises for a broken regular expression
+        ignore, include, _ = map(Patterns, (options.ignore, options.include, options.fuse_inputs))
+        heads = ("lm_head", "language_model.lm_head")  # many models never ask us about theirs
+        if include.picks(*heads) and not ignore.picks(*heads):
+            raise Error(HEAD_REFUSAL)
     return options

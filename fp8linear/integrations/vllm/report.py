@@ -1,17 +1,19 @@
 """What the plugin logs when a model has loaded."""
 
-import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
 from ...ops import Packed
+from ...policy import Patterns
 from ...quant.reencoding import Tally
 from ...quant.schemes import Scheme
+from .identity import logger
 
-logger = logging.getLogger("vllm.fp8linear")  # vLLM shows only what is logged under its own name
+_NAMES_SHOWN = 8
 
 
 class Report:
@@ -21,9 +23,12 @@ class Report:
         self._waiting: WeakSet[Any] = WeakSet()  # models build some layers only to drop them
         self._layers: Counter[tuple[str, str, str]] = Counter()
         self._handed_over: dict[str, str] = {}
-        self._patterns: dict[str, bool] = {}
+        self._said: set[str] = set()
+        self._unquantized: list[str] = []
+        self._patterns: dict[Patterns, set[str]] = {}  # those of each option that have picked no layer so far
         self._bytes = self._unquantized_bytes = self._fused = 0
         self.reencoded = Tally()
+        self.warns_of_patterns = True
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the config belongs to a model that has yet to load."""
@@ -33,12 +38,27 @@ class Report:
         if torch.get_default_device().type != "meta":  # where vLLM builds the towers that it will not load
             self._waiting.add(layer)
 
-    def tried(self, pattern: str, matched: bool) -> None:
-        self._patterns[pattern] = matched or self._patterns.get(pattern, False)
+    def tried(self, names: Sequence[str], *options: Patterns) -> None:
+        for patterns in filter(None, options):
+            if patterns not in self._patterns:
+                self._patterns[patterns] = set(patterns)
+            self._patterns[patterns].difference_update(patterns.matching(*names))
 
     def hand_over(self, what: str, method: Any) -> None:
         if method is not None and "Unquantized" not in type(method).__name__:
             self._handed_over[what] = type(method).__name__
+
+    def hand_over_linear(self, method: Any, reason: str) -> None:
+        """Said at once, since no layer may be left for us."""
+        taker = "own method" if "Unquantized" in type(method).__name__ else type(method).__name__
+        self._warn_once(f"some linear layers go to vLLM's {taker} ({reason})")
+
+    def leave_experts(self, reason: str) -> None:
+        self._warn_once(f"experts are served in 16 bits, because {reason}")
+
+    def keep_unquantized(self, layer: Any) -> None:
+        self._waiting.discard(layer)
+        self._unquantized.append(layer.prefix)
 
     def add(self, layer: Any, source: Scheme, packed: Packed, reason: str, fused: bool) -> None:
         if layer not in self._waiting:  # a reload
@@ -53,7 +73,11 @@ class Report:
 
     def log_if_complete(self) -> None:
         # A model may also swap our method for one of its own, which has no report.
-        if not self._layers or any(getattr(layer.quant_method, "report", None) is self for layer in self._waiting):
+        if any(getattr(layer.quant_method, "report", None) is self for layer in self._waiting):
+            return
+        if self._unquantized:
+            self._warn_once(f"the config says 8 bits, but these layers hold 16: {listed(self._unquantized)}")
+        if not self._layers:
             return
         facts = [
             f"{count} linear layers run {scheme} on path {path} ({reason})"
@@ -65,11 +89,21 @@ class Report:
         facts += [f"{what} go to vLLM's {method}" for what, method in self._handed_over.items()]
         facts += filter(None, [self.reencoded.take()])
         logger.info("fp8linear: %s", "; ".join(facts))
-        if idle := [pattern for pattern, matched in self._patterns.items() if not matched]:
-            # Not an error, since another pipeline stage may hold the layer.
-            logger.warning("fp8linear: the patterns %s in the options match no layer here; check their spelling", idle)
+        idle = sorted(set().union(*self._patterns.values()))
+        if idle and self.warns_of_patterns:  # not an error, since another pipeline stage may hold the layer
+            self._warn_once(f"the patterns {idle} in the options match no layer here; check their spelling")
         self._layers.clear()
         self._bytes = self._unquantized_bytes = self._fused = 0
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning("fp8linear: %s", message)
+
+
+def listed(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def _size(count: int) -> str:

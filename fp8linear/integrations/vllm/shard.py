@@ -1,26 +1,33 @@
 """Loading one rank's piece of a linear layer, wherever its edges fall among the scale blocks.
 
-vLLM's loaders cut tensors by rows, and know which rows each rank needs. So scales reach them repeated for every row,
-and are cut exactly as the codes are. Along K a piece that starts inside a block keeps that block's scales and
-records how far in it starts. A rotated piece keeps all of such a block's codes. No stored code or scale changes.
+A layer's parameters have the names, classes and shapes of stock vLLM's, so model code can fill them itself or replace
+their loaders. Our loaders check each tensor and pass it to the layer's own.
+
+Stock's grid of scales cannot describe a piece that cuts a block. When such a layer's scales reach our loader, the
+parameter grows to one row for each weight row, and vLLM's loader then cuts the scales exactly as it cuts the codes.
+Along K, a piece that starts inside a block keeps that block's scales and records how far in it starts. A rotated piece
+keeps all of such a block's codes. No stored code or scale changes.
 
 The `load_*` functions become a parameter's `weight_loader`, bound to the layer: vLLM unbinds such methods from what
 it keeps for reloads, so the layer can still be freed.
 """
 
+import inspect
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from vllm.model_executor import parameter
 from vllm.model_executor.layers import linear
 
 from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
-from ...quant.quantized import Quantized, scale_grid
-from ...quant.schemes import BLOCK_K, FLOAT_DTYPES, round_up
+from ...quant.quantized import Quantized, scale_grid, scale_values
+from ...quant.schemes import BLOCK_K, FLOAT_DTYPES, MXFP8, round_up
 
 PartId = int | str | tuple[int, ...] | None
 """Which fused parts a stored tensor holds, in vLLM's terms. None is all of them."""
@@ -29,71 +36,58 @@ _PLAIN_LOADERS = tuple(
     getattr(linear, f"{kind}Linear").weight_loader
     for kind in ("Replicated", "ColumnParallel", "MergedColumnParallel", "QKVParallel", "RowParallel")
 )
-_MISMATCH = "the config and the weights disagree, so download or convert the model again"
+_MISMATCH = "the config and the weights disagree, so restore the config that the model was published with"
+
+
+class Storage(NamedTuple):
+    """How a layer is stored, and what stock vLLM's parameter for its scales looks like."""
+
+    encoding: Encoding
+    scale_name: str
+    flat_channels: bool = False  # a scale for each row has the shape (N,) and not (N, 1)
 
 
 class Shard:
     """Where a rank's piece lies in the stored layer, and which of its tensors have arrived."""
 
     def __init__(
-        self,
-        layer: Any,
-        k: int,
-        widths: Sequence[int],
-        loader: Callable[..., None],
-        part_names: Sequence[str],
-        encoding: Encoding | None = None,
-        scale_name: str = "",
+        self, layer: Any, k: int, widths: Sequence[int], loader: Callable[..., None], part_names: Sequence[str]
     ) -> None:
-        """`k` and `widths` are this rank's columns and its rows of each part. No `encoding` means 16-bit weights."""
+        """`k` and `widths` are this rank's columns and its rows of each part."""
         self.layer, self.k, self.widths, self.loader = layer, k, list(widths), loader
-        self.encoding, self.scale_name = encoding, scale_name
         self.first_column = 0 if k == layer.input_size else layer.tp_rank * k
-        self.margins = (0, 0)
-        if encoding is not None and encoding.scheme.rotated:
-            end = self.first_column + k
-            self.margins = (self.first_column % BLOCK_K, min(round_up(end, BLOCK_K), layer.input_size) - end)
         self.parts: tuple[Any, ...] = getattr(layer, "shard_ids", (None,))
         self._names = dict(zip(self.parts, part_names, strict=True)) if len(part_names) == len(self.parts) else {}
         self._arrived: dict[str, set[Any]] = defaultdict(set)
-
-    def create_parameters(self, dtype: torch.dtype) -> None:
-        """Give the layer parameters for vLLM to load into. A 16-bit weight takes no memory until it arrives."""
-        layer, encoding, shape = self.layer, self.encoding, (sum(self.widths), self.k)
+        self._filled_by_model: set[str] | None = None  # known once the first load is over
         layer.fp8linear_shard = self
-        if encoding is None:
-            self._register("weight", torch.empty(shape, dtype=dtype, device="meta"), load_weight, input_dim=1)
-            return
-        scheme, block = encoding.scheme, (1, encoding.block[1])
-        grid = scale_grid(shape, block, self.first_column % block[1])
-        codes = torch.empty((shape[0], self.k + sum(self.margins)), dtype=scheme.code_dtype)
-        self._register("weight", codes, load_weight, **({} if any(self.margins) else {"input_dim": 1}))
-        self._register(self.scale_name, torch.zeros(grid, dtype=scheme.scale_dtype), load_scales)
-        layer.weight_block_size = list(block)  # for the models that dequantize a layer themselves
-        if encoding.granularity != "block":
-            self._register("input_scale", torch.empty(0), load_nothing)
 
-    def stored(self) -> Quantized:
-        """The loaded piece. It has the checkpoint's blocks unless an edge cuts through one."""
-        assert self.encoding is not None
-        height, width = self.encoding.block
-        # Decided by shapes alone, so that a reload packs to the same layout.
-        split_by_rows = sum(self.widths) != self.layer.output_size
-        if any(rows % height for rows in (self.widths if split_by_rows else self.widths[:-1])):
-            height = 1
-        scales = getattr(self.layer, self.scale_name).data[::height].clone()
-        if self.encoding.scheme.rotated:
-            return Quantized(self.layer.weight.data, scales, (height, width), rotated=True, margins=self.margins)
-        return Quantized(self.layer.weight.data, scales, (height, width), self.first_column % width)
+    def create_weight(self, dtype: torch.dtype, device: str | None = None) -> None:
+        data = torch.zeros((sum(self.widths), self.k), dtype=dtype, device=device)
+        self._register("weight", parameter.ModelWeightParameter, data, load_weight, input_dim=1, output_dim=0)
 
-    def take_missing(self) -> list[str]:
-        """The tensors that have not arrived since the last call."""
+    def load_weight(self, param: Tensor, tensor: Tensor, part: PartId) -> None:
+        if tensor.element_size() == 1:
+            raise Error(
+                f"it is stored as {tensor.dtype}, and the config leaves it unquantized; correct the quantization_config"
+            )
+        self._check_shape(param, tensor, part)
+        self._deliver("weight", param, tensor, part)
+
+    def take_missing(self, *names: str) -> list[str]:
+        """Those of these tensors that have not arrived since the last call.
+
+        Parameters start as zeros, so one that has changed without our loader was filled by the model's own code.
+        """
         arrived, self._arrived = self._arrived, defaultdict(set)
+        if self._filled_by_model is None:
+            bypassed = {name: getattr(self.layer, name).data for name in names if not arrived[name]}
+            self._filled_by_model = {name for name, data in bypassed.items() if data.view(torch.uint8).any()}
         return [
             self.tensor_name(name, part)
-            for name in ("weight", self.scale_name)
+            for name in names
             for part, rows in zip(self.parts, self.widths, strict=False)
-            if name and rows and part not in arrived[name]
+            if name not in self._filled_by_model and rows and part not in arrived[name]
         ]
 
     def tensor_name(self, name: str, part: PartId) -> str:
@@ -101,7 +95,7 @@ class Shard:
             return f"{self._names[part]}.{name}"
         return f"{self.layer.prefix}.{name}" + ("" if part is None else f" (part {part})")
 
-    def stored_rows(self, part: PartId) -> int:
+    def _stored_rows(self, part: PartId) -> int:
         """The rows of a stored tensor. For a layer with its own way of sharding, an upper bound."""
         layer = self.layer
         if self.parts == (None,):
@@ -112,11 +106,19 @@ class Shard:
         return sum(rows[each] for each in self._expand(part))
 
     @property
-    def is_plain(self) -> bool:
+    def _is_plain(self) -> bool:
         return type(self.layer).weight_loader in _PLAIN_LOADERS
 
-    def deliver(self, name: str, param: Tensor, tensor: Tensor, part: PartId) -> None:
-        self.loader(param, tensor, *(() if part is None else (part,)))
+    def _check_shape(self, param: Tensor, tensor: Tensor, part: PartId) -> None:
+        """vLLM would cut a tensor that is too large down to size in silence."""
+        shape = tuple(tensor.shape)
+        if param.dim() == 2 and not getattr(param, "is_sharded_weight", False):
+            wanted = (self._stored_rows(part) if self._is_plain or not shape else shape[0], self.layer.input_size)
+            if shape != wanted:
+                raise Error(f"it has shape {shape}, and the model needs {wanted}; {_MISMATCH}")
+
+    def _deliver(self, name: str, param: Tensor, tensor: Tensor, part: PartId, loader: Any = None) -> None:
+        (loader or self.loader)(param, tensor, *(() if part is None else (part,)))
         self._arrived[name].update(self._expand(part))
 
     def _expand(self, part: PartId) -> tuple[Any, ...]:
@@ -124,55 +126,142 @@ class Shard:
             return self.parts
         return part if isinstance(part, tuple) else (part,)
 
-    def _register(self, name: str, data: Tensor, loader: Callable[..., None], **attributes: int) -> None:
-        parameter = nn.Parameter(data, requires_grad=False)
-        vars(parameter).update(attributes, output_dim=0, weight_loader=MethodType(loader, self.layer))
-        self.layer.register_parameter(name, parameter)
+    def _register(self, name: str, kind: type, data: Tensor, loader: Callable[..., None], **dimensions: int) -> Any:
+        self.layer.register_parameter(name, kind(data=data, weight_loader=MethodType(loader, self.layer), **dimensions))
+        return getattr(self.layer, name)
+
+
+class StoredShard(Shard):
+    """The piece of a layer that the config says is stored in 8 bits."""
+
+    def create_parameters(self, storage: Storage, is_dummy: bool) -> None:
+        layer, encoding, n = self.layer, storage.encoding, sum(self.widths)
+        self.encoding, self.scale_name, self.margins, self._by_rows = encoding, storage.scale_name, (0, 0), False
+        height, width = encoding.block
+        # Decided by shapes alone, so that a reload packs to the same layout.
+        self._cuts_rows = any(rows % height for rows in (self.widths if n != layer.output_size else self.widths[:-1]))
+        cuts_columns = self.k != layer.input_size and self.k % (encoding.stored_block or (1, 1))[1] != 0
+        self._cuts_blocks = encoding.granularity == "block" and (self._cuts_rows or cuts_columns)
+        self._row_grid = scale_grid((n, self.k), (1, width), self.first_column % width)
+
+        if encoding.scheme.rotated and cuts_columns:  # vLLM can only cut pieces that do not overlap, so we cut these
+            end = self.first_column + self.k
+            self.margins = (self.first_column % BLOCK_K, min(round_up(end, BLOCK_K), layer.input_size) - end)
+            codes = torch.zeros((n, self.k + sum(self.margins)), dtype=encoding.scheme.code_dtype)
+            self._register("weight", parameter.ChannelQuantScaleParameter, codes, load_weight, output_dim=0)
+        else:
+            self.create_weight(encoding.scheme.code_dtype)
+        scales = self._create_scales(storage)
+        layer.weight_block_size = encoding.stored_block and list(encoding.stored_block)
+        if self._cuts_blocks:
+            scales.weight_loader_numel = math.prod(self._row_grid)  # by which a reload knows that the layer is whole
+            if is_dummy:
+                self._grow(scales)
+        if encoding.granularity != "block":
+            unused = torch.ones(len(self.widths), dtype=torch.float32)
+            self._register("input_scale", parameter.PerTensorScaleParameter, unused, load_nothing)
+            layer.input_scale.weight_loader_numel = 0
+
+    def _create_scales(self, storage: Storage) -> Any:
+        encoding = storage.encoding
+        shape = encoding.scale_shapes(sum(self.widths), self.k)[0]
+        dimensions = {"output_dim": 0}
+        if encoding.granularity == "tensor":
+            kind, shape, dimensions = parameter.PerTensorScaleParameter, (len(self.widths),), {}
+        elif encoding.granularity == "channel":
+            kind, shape = parameter.ChannelQuantScaleParameter, shape[: 1 if storage.flat_channels else 2]
+        else:
+            kind = parameter.GroupQuantScaleParameter if encoding.block[0] == 1 else parameter.BlockQuantScaleParameter
+            dimensions["input_dim"] = len(shape) // 2
+        data = torch.zeros(shape, dtype=encoding.scheme.scale_dtype)
+        return self._register(self.scale_name, kind, data, load_scales, **dimensions)
+
+    @property
+    def holds_16_bits(self) -> bool:
+        return self.layer.weight.dtype in FLOAT_DTYPES
+
+    def load_weight(self, param: Tensor, tensor: Tensor, part: PartId) -> None:
+        if tensor.dtype in FLOAT_DTYPES and param.dtype not in FLOAT_DTYPES and not self._arrived["weight"]:
+            param.data = param.new_zeros((len(param), self.k), dtype=self.layer.params_dtype)
+        if tensor.dtype != param.dtype and not (tensor.dtype in FLOAT_DTYPES and param.dtype in FLOAT_DTYPES):
+            cure = 'name the layer in the "ignore" option' if param.dtype.itemsize != tensor.itemsize else _MISMATCH
+            raise Error(f"it is stored as {tensor.dtype}, and its layer holds {param.dtype}; {cure}")
+        self._check_shape(param, tensor, part)
+        if any(self.margins):
+            before = self.margins[0] if tensor.itemsize == 1 else 0
+            tensor = tensor.narrow(1, self.first_column - before, param.shape[1])
+        self._deliver("weight", param, tensor, part)
+
+    def load_scales(self, param: Any, tensor: Tensor, part: PartId) -> None:
+        encoding, models_loader, rows = self.encoding, self._models_loader(), self._stored_rows(part)
+        if (models_loader or not self._is_plain) and encoding.granularity != "tensor" and tensor.dim():
+            rows = min(rows, tensor.shape[0] * encoding.block[0])
+        # Decoding looks at the codes' type and shape only, and they may not have arrived.
+        codes = tensor.new_empty((), dtype=encoding.scheme.code_dtype).expand(rows, self.layer.input_size)
+        if self._cuts_blocks or models_loader:
+            piece = encoding.decode(codes, tensor).columns(self.first_column, self.first_column + self.k)
+            self._cuts_rows |= models_loader is not None
+            self._grow(param)
+            cut_by_rows = parameter.ChannelQuantScaleParameter(data=param.data, output_dim=0, weight_loader=None)
+            cut_by_rows.tp_rank, cut_by_rows.tp_size = self.layer.tp_rank, self.layer.tp_size
+            self._deliver(self.scale_name, cut_by_rows, piece.per_row().scales, part, models_loader)
+            return
+        encoding.check(codes.dtype, tuple(codes.shape), tensor.dtype, tuple(tensor.shape))
+        values = tensor.view(torch.uint8) if encoding.scheme == MXFP8 else scale_values(tensor)
+        height = len(values) if values.dim() else 1
+        shape = {1: (height,), 2: (height, -1), 4: (height, 1, -1, 1)}[param.dim()]
+        self._deliver(self.scale_name, param, values.reshape(shape), part)
+
+    def stored(self) -> Quantized:
+        """The loaded piece. It has the checkpoint's blocks unless an edge cuts through one."""
+        codes, scales = self.layer.weight.data, getattr(self.layer, self.scale_name).data
+        height, width = self.encoding.block
+        if self.encoding.granularity == "tensor":
+            scales = scales.repeat_interleave(scales.new_tensor(self.widths, dtype=torch.long))
+        if self.encoding.granularity != "block" and not self._by_rows:
+            scales = scales.reshape(-1, 1).expand(self._row_grid)
+        elif not self._by_rows:  # one grid for the whole piece, as stock vLLM reads it
+            if self.first_column % width or any(self.margins):
+                raise Error(f"the model fills scales that cannot describe {self.k} columns; use fewer ranks")
+            scales = self.encoding.decode(codes, scales).per_row().scales
+        height = 1 if self._cuts_rows else height
+        scales = scales[::height].clone(memory_format=torch.contiguous_format)
+        if self.encoding.scheme.rotated:
+            return Quantized(codes, scales, (height, width), rotated=True, margins=self.margins)
+        return Quantized(codes, scales, (height, width), self.first_column % width)
+
+    def has_scales(self) -> bool:
+        return bool(self._arrived[self.scale_name])
+
+    def _grow(self, scales: Tensor) -> None:
+        self._by_rows = True
+        self.layer.weight_block_size = [1, self.encoding.block[1]]  # for the models that dequantize a layer themselves
+        if scales.shape != self._row_grid:
+            scales.data = scales.new_zeros(self._row_grid)
+
+    def _models_loader(self) -> Callable[..., None] | None:
+        """A loader with which the model shards the weight's rows in its own way. The scales must follow them."""
+        loader = inspect.unwrap(getattr(self.layer.weight, "weight_loader", self.loader))
+        is_split_by_rows = sum(self.widths) != self.layer.output_size and self.encoding.granularity != "tensor"
+        return loader if is_split_by_rows and not isinstance(loader, MethodType) else None
 
 
 def load_weight(layer: Any, param: Tensor, loaded_weight: Tensor, loaded_shard_id: PartId = None) -> None:
-    shard: Shard = layer.fp8linear_shard
-    shape, dtype = tuple(loaded_weight.shape), loaded_weight.dtype
+    shard = layer.fp8linear_shard
     with about(shard.tensor_name("weight", loaded_shard_id)):
         _check_unpacked(layer)
-        if shard.encoding is None:
-            check_unquantized(loaded_weight)
-        elif dtype != shard.encoding.scheme.code_dtype:
-            cure = 'name the layer in the "ignore" option' if dtype in FLOAT_DTYPES else _MISMATCH
-            raise Error(f"it is stored as {dtype}, and the config says {shard.encoding.scheme.name}; {cure}")
-        wanted = (shard.stored_rows(loaded_shard_id) if shard.is_plain or not shape else shape[0], layer.input_size)
-        if shape != wanted:
-            raise Error(f"it has shape {shape}, and the model needs {wanted}; {_MISMATCH}")
-    if any(shard.margins):  # vLLM can only cut pieces that do not overlap
-        loaded_weight = loaded_weight.narrow(1, shard.first_column - shard.margins[0], shard.k + sum(shard.margins))
-    shard.deliver("weight", param, loaded_weight, loaded_shard_id)
+        shard.load_weight(param, loaded_weight, loaded_shard_id)
 
 
 def load_scales(layer: Any, param: Tensor, loaded_weight: Tensor, loaded_shard_id: PartId = None) -> None:
-    shard: Shard = layer.fp8linear_shard
-    encoding = shard.encoding
-    assert encoding is not None
-    rows = shard.stored_rows(loaded_shard_id)
-    if not shard.is_plain and encoding.granularity != "tensor" and loaded_weight.dim():
-        rows = min(rows, loaded_weight.shape[0] * encoding.block[0])
-    # Decoding looks at the codes' type and shape only, and they may not have arrived.
-    codes = loaded_weight.new_empty((), dtype=encoding.scheme.code_dtype).expand(rows, layer.input_size)
+    shard = layer.fp8linear_shard
     with about(shard.tensor_name(shard.scale_name, loaded_shard_id)):
         _check_unpacked(layer)
-        piece = encoding.decode(codes, loaded_weight).columns(shard.first_column, shard.first_column + shard.k)
-    shard.deliver(shard.scale_name, param, piece.per_row().scales, loaded_shard_id)
+        shard.load_scales(param, loaded_weight, loaded_shard_id)
 
 
 def load_nothing(layer: Any, param: Tensor, loaded_weight: Tensor, loaded_shard_id: PartId = None) -> None:
     """For a static input scale, which vLLM insists on putting somewhere. We scale inputs dynamically."""
-
-
-def check_unquantized(weight: Tensor) -> None:
-    if weight.element_size() == 1:
-        raise Error(
-            f"it is stored as {weight.dtype}, and the config leaves it unquantized; "
-            'correct the quantization_config, or take the layer out of the "ignore" option'
-        )
 
 
 def _check_unpacked(layer: Any) -> None:

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.config import set_current_vllm_config
-from vllm.config.quantization import QuantizationConfigArgs
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -19,6 +18,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 import fp8linear as fl
 from fp8linear.integrations.vllm.config import PluginConfig
+from fp8linear.integrations.vllm.flag import Flag
 
 from ..engines.checkpoints import FP8, FP8_BLOCK
 from .harness import OneLayer, column, dialect_config, stored
@@ -38,7 +38,7 @@ def test_the_entry_point_registers_us_and_can_run_twice():
     register()
     register()
     assert QUANTIZATION_METHODS.count("fp8linear") == 1
-    assert get_quantization_config("fp8linear") is PluginConfig
+    assert get_quantization_config("fp8linear") is Flag
 
 
 @pytest.mark.parametrize("dialect", [FP8, FP8_BLOCK, None])
@@ -53,11 +53,7 @@ def test_a_checkpoint_that_we_cannot_serve_is_refused_at_the_start():
     with pytest.raises(fl.Error, match=r"cannot read the method 'awq'.*without --quantization fp8linear"):
         dialect_config({"quant_method": "awq", "bits": 4})
     with pytest.raises(fl.Error, match="deepseek_v4 models need vLLM's own kernels"):
-        PluginConfig.override_quantization_method(FP8, "fp8linear", SimpleNamespace(model_type="deepseek_v4"))
-    with pytest.raises(fl.Error, match="--quantization-config would displace"):
-        dialect_config(quantization_config=QuantizationConfigArgs(linear="fp8_per_tensor"))
-    with pytest.raises(fl.Error, match="proj: --load-format sharded_state bypasses"):
-        OneLayer(column(128, 128), dialect_config(load_format="sharded_state"))
+        Flag.override_quantization_method(FP8, "fp8linear", SimpleNamespace(model_type="deepseek_v4"))
 
 
 @pytest.mark.parametrize(
@@ -85,8 +81,8 @@ def test_the_config_reaches_workers_whole(dialect, duplicate):
     assert (quantizes(config, "up_proj"), quantizes(config, "down_proj")) == (True, False)
 
 
-def test_an_ignore_list_picks_whole_names_under_any_prefix():
-    config = dialect_config(FP8 | {"modules_to_not_convert": ["mlp.gate", "layers.1", "layers.2.mlp.up_proj"]})
+def test_the_ignore_option_picks_whole_names_under_any_prefix():
+    config = dialect_config(None, {"ignore": ["mlp.gate", "layers.1", "layers.2.mlp.up_proj"]})
     names = ["layers.0.mlp.gate", "layers.1.mlp.gate_up_proj", "layers.0.mlp.gate_up_proj", "layers.10.mlp.down_proj"]
     assert [quantizes(config, f"model.{name}") for name in names] == [False, False, True, True]
     with pytest.raises(fl.Error, match=r"layers.2.mlp.gate_up_proj: vLLM fuses gate_proj, up_proj .* all of them"):
@@ -96,7 +92,7 @@ def test_an_ignore_list_picks_whole_names_under_any_prefix():
 @pytest.mark.parametrize(
     ("pattern", "mapper"),
     [
-        ("model.visual", WeightsMapper(orig_to_new_prefix={"model.visual.": "tower."})),
+        ("model.visual.fc", WeightsMapper(orig_to_new_prefix={"model.visual.": "tower."})),
         (r"re:model\.visual\..*", WeightsMapper(orig_to_new_prefix={"model.visual.": "tower."})),
         ("vision.fc", WeightsMapper(orig_to_new_regex={re.compile(r"^vision\."): "tower."})),
     ],

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader import (
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
 import fp8linear as fl
-from fp8linear.integrations.vllm.loader import CheckingLoader, take_over_default_format
+from fp8linear.integrations.vllm.loader import CheckingLoader, install
 
 from ..engines import checkpoints
 from ..engines.checkpoints import FP8, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA
@@ -154,7 +154,7 @@ def test_vllms_own_check_still_runs(checkpoint, settings):
 @pytest.mark.usefixtures("_restored_loader")
 def test_another_plugins_loader_keeps_its_place():
     register_model_loader("auto")(DummyModelLoader)
-    take_over_default_format.__wrapped__()
+    install.__wrapped__()
     assert get_model_loader_cls(LoadConfig()) is DummyModelLoader
 
 

@@ -61,15 +61,14 @@ def test_16_bit_experts_go_whole_to_vllms_on_load_method(tmp_path, monkeypatch, 
     assert scenario.logged in line
 
 
-def test_int8_experts_are_refused_by_name(tmp_path):
-    checkpoints.random_quantized_model(tmp_path / "int8", QWEN3_MOE, INT8, "int8-block")
-    with pytest.raises(fl.Error, match=r"layers.1.mlp.experts: vLLM has no method for these int8-block experts"):
-        load_with_experts(tmp_path / "int8")
-    checkpoints.random_model(tmp_path / "bf16", QWEN3_MOE)
-    with pytest.raises(fl.Error, match=r"layers.1.mlp.experts: vLLM has no method for int8-block experts"):
-        load_with_experts(tmp_path / "bf16", {"scheme": "int8-block"})
-    _, experts = load_with_experts(tmp_path / "bf16", {"scheme": "int8-block", "ignore": ["experts"]})
-    assert experts.w2_weight.dtype == torch.bfloat16
+def test_int8_experts_are_served_in_16_bits(tmp_path, log):
+    name = "model.layers.1.mlp.experts.3.down_proj.weight"
+    tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path / "int8", QWEN3_MOE, INT8, "int8-block"))[1]
+    weight = fl.Quantized(tensors[name], tensors[f"{name}_scale_inv"], (128, 128))
+    assert torch.equal(load_with_experts(tmp_path / "int8")[1].w2_weight[3], weight.dequantize(torch.bfloat16))
+    assert "experts are served in 16 bits, because vLLM has no method for experts in int8-block" in log()[0]
+    tensors = checkpoints.read(checkpoints.random_model(tmp_path / "bf16", QWEN3_MOE))[1]
+    assert torch.equal(load_with_experts(tmp_path / "bf16", {"scheme": "int8-block"})[1].w2_weight[3], tensors[name])
 
 
 def test_deepseek_loads_its_latent_projections(tmp_path, monkeypatch):

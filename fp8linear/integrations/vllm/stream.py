@@ -1,0 +1,88 @@
+"""A quantized checkpoint's tensors on their way into a model's `load_weights`, before any model code has seen them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from ...checkpoint import families
+from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding
+from ...checkpoint.dialects.torchao import usual_name
+from ...errors import Error, about
+
+Tensors = Iterable[tuple[str, Tensor]]
+
+CODE_DTYPES = (torch.float8_e4m3fn, torch.int8)
+
+
+def weight_of(name: str, leaves: Iterable[str] = SCALE_NAMES) -> str | None:
+    """The weight whose scales `name` would be. Fused experts have no `.weight`: `down_proj` has `down_proj_scale`."""
+    for leaf in leaves:
+        if name.endswith(f".{leaf}"):
+            return name.removesuffix(leaf) + "weight"
+        for ending in (f"_{leaf}", leaf.removeprefix("weight")):
+            if ending.startswith("_") and name.endswith(f"proj{ending}"):
+                return name.removesuffix(ending)
+    return None
+
+
+class Stream:
+    """Gives scales the names that the layers have, and dequantizes the weights in `widened`. It also serves reloads."""
+
+    def __init__(
+        self, dialect: Dialect, scale_name: Callable[[Encoding], str], model_type: str, dtype: torch.dtype
+    ) -> None:
+        self.dialect, self.dtype, self._config = dialect, dtype, {"model_type": model_type}
+        self._scale_names = {encoding: scale_name(encoding) for encoding in dialect.encodings}
+        self.widened: set[str] = set()  # stored in 8 bits, and built in 16
+        self.codes: dict[str, Tensor] = {}  # these two hold whichever half of such a weight came first
+        self.scales: dict[str, tuple[str, Tensor]] = {}
+
+    def adapt(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            name = usual_name(name) if self.dialect.method == "torchao" else name
+            weight = weight_of(name)
+            if weight in self.widened:
+                self.scales[weight] = name, tensor
+            elif name in self.widened and tensor.dtype in CODE_DTYPES:
+                self.codes[weight := name] = tensor
+            elif weight is not None:
+                yield self._renamed(name, tensor), tensor
+            elif not self.widened or weight_of(name, ACTIVATION_SCALE_NAMES) not in self.widened:
+                yield name, self._oriented(name, tensor) if tensor.dtype in CODE_DTYPES else tensor
+            if weight in self.codes and weight in self.scales:
+                with about(weight):
+                    values = self._dequantize(weight, self.codes.pop(weight), *self.scales.pop(weight))
+                yield weight, self._oriented(weight, values)
+
+    def _oriented(self, name: str, weight: Tensor) -> Tensor:
+        """GPT-2's 16-bit weights are K×N, so vLLM transposes them, but quantized ones are stored N×K already."""
+        return weight.T if families.is_conv1d(name, self._config) else weight
+
+    def _renamed(self, name: str, scales: Tensor) -> str:
+        layer, _, leaf = name.rpartition(".")
+        encoding = self.dialect.encoding_of(layer) if leaf.startswith("weight_scale") else None
+        if encoding is None or (encoding.granularity == "block" and scales.dim() < 2):  # an embedding table's
+            return name
+        with about(layer):
+            encoding.check_scale_name(leaf)
+        return f"{layer}.{self._scale_names[encoding]}"
+
+    def _dequantize(self, name: str, codes: Tensor, scale_name: str, scales: Tensor) -> Tensor:
+        if codes.dim() == 3:  # fused experts
+            is_stacked = scales.shape[:1] == codes.shape[:1]
+            values = codes.new_empty(codes.shape, dtype=self.dtype)
+            for expert, matrix in enumerate(codes):
+                values[expert] = self._dequantize(name, matrix, scale_name, scales[expert] if is_stacked else scales)
+            return values
+        expected = self.dialect.encoding_of(name.removesuffix(".weight")) or self.dialect.encoding
+        for encoding in (expected, *self.dialect.encodings):
+            with suppress(Error):
+                encoding.check_scale_name(scale_name)
+                with suppress(Error):
+                    return encoding.decode(codes, scales).dequantize(self.dtype)
+                if scales.dim() == 2 and not name.endswith(".weight"):  # some families' fused experts are K×N
+                    return encoding.decode(codes.T, scales.T).dequantize(self.dtype).T
+        expected.check_scale_name(scale_name)
+        return expected.decode(codes, scales).dequantize(self.dtype)  # which raises the most telling error
