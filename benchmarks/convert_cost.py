@@ -1,43 +1,45 @@
 """Time and peak private memory of a conversion on the CPU, for several numbers of workers. Linux only.
 
-    python benchmarks/convert_cost.py [--workers 1 16] [--gigabytes 0.25] [--model ID] [--scratch DIR]
+    python benchmarks/convert_cost.py [--workers 1 16] [--gigabytes 0.25] [--model ID] [--scratch DIR] [--strips 20]
 
 Without --model, the source is one file of 32 MiB BF16 matrices, with --gigabytes for each worker, so that every run
 takes about as long. Each run has a process of its own. Its time is that of `convert`, from reading the headers to
-syncing and publishing the result, and leaves out starting Python. Private memory is RssAnon, sampled every 10 ms.
+syncing and publishing the result, and leaves out starting Python. Private memory is RssAnon, sampled every 10 ms, or
+VmRSS on a kernel that does not report it. The speed-up is relative to the first run.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from fp8linear.checkpoint import transcode
+from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.files import locate
 from fp8linear.checkpoint.shards import ShardWriter, Spec
 
 MATRIX = Spec(torch.bfloat16, (4096, 4096))
 
-CHILD = """
-import pathlib, re, sys, time
-from fp8linear.checkpoint.convert import convert
-idle = re.search(r"RssAnon:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())
-wall, cpu = time.perf_counter(), time.process_time()
-result = convert(sys.argv[1], sys.argv[2], device="cpu", workers=int(sys.argv[3]))
-print(result.source_bytes, time.perf_counter() - wall, time.process_time() - cpu, int(idle[1]) * 1024 if idle else 0)
-"""
+
+class Cost(NamedTuple):
+    source_bytes: int
+    wall: float
+    user: float
+    system: float
+    idle_bytes: int
 
 
 def write_synthetic(folder: Path, gigabytes: float) -> Path:
     names = [f"model.layers.{layer}.mlp.up_proj.weight" for layer in range(round(gigabytes * 1e9 / MATRIX.size))]
     values = torch.randn(MATRIX.shape, generator=torch.Generator().manual_seed(0)).to(MATRIX.dtype)
-    folder.mkdir()
     (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with (folder / "model.safetensors").open("wb") as file:
         writer = ShardWriter(file, dict.fromkeys(names, MATRIX))
@@ -47,17 +49,32 @@ def write_synthetic(folder: Path, gigabytes: float) -> Path:
     return folder
 
 
-def measure(source: Path, dest: Path, workers: int) -> tuple[float, ...]:
-    """The source's bytes, the wall and CPU seconds, and the private bytes before converting and at the peak."""
-    peak = 0
-    with subprocess.Popen([sys.executable, "-c", CHILD, source, dest, str(workers)], stdout=subprocess.PIPE) as child:
-        while child.poll() is None:
-            for kibibytes in re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text()):
-                peak = max(peak, int(kibibytes) * 1024)
+def private_bytes(process: int) -> int:
+    sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{process}/status").read_text()))
+    return 1024 * int(sizes.get("RssAnon") or sizes["VmRSS"])
+
+
+def run(source: Path, dest: Path, workers: int, strip: int | None) -> Cost:
+    if strip is not None:
+        transcode.STRIP_ELEMENTS["cpu"] = 2**strip
+    idle, before = private_bytes(os.getpid()), os.times()
+    size = convert(source, dest, device="cpu", workers=workers).source_bytes
+    after = os.times()
+    return Cost(size, after.elapsed - before.elapsed, after.user - before.user, after.system - before.system, idle)
+
+
+def measure(source: Path, scratch: Path | None, workers: int, strip: int | None) -> tuple[Cost, int]:
+    """The cost of a run, and its peak of private bytes."""
+    with (
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+        ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child,
+    ):
+        process, peak = child.submit(os.getpid).result(), 0
+        cost = child.submit(run, source, Path(folder, "dest"), workers, strip)
+        while not cost.done():
+            peak = max(peak, private_bytes(process))
             time.sleep(0.01)
-        if child.returncode:
-            sys.exit(child.returncode)
-        return (*map(float, child.communicate()[0].split()), peak)
+        return cost.result(), peak
 
 
 def main() -> None:
@@ -67,24 +84,29 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=0.25, help="of the synthetic source, for each worker")
     parser.add_argument("--model", help="a folder or Hub id to convert in place of the synthetic source")
     parser.add_argument("--scratch", type=Path, help="the folder for the source and the result")
+    parser.add_argument("--strips", type=int, nargs="+", default=[None], help="log2 of the weights in one task")
     options = parser.parse_args()
 
-    print(f"{cores} cores, torch {torch.__version__}, load {os.getloadavg()[0]:.1f}")
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    print(f"{cores} cores, torch {torch.__version__}, kernel {os.uname().release}, load {os.getloadavg()[0]:.1f}")
     first_rate = None
     for workers in options.workers:
-        with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
             if options.model:
                 source = locate(options.model)
             else:
-                source = write_synthetic(Path(scratch, "source"), options.gigabytes * workers)
-            size, wall, cpu, idle, peak = measure(source, Path(scratch, "dest"), workers)
-        first_rate = first_rate or size / wall
-        print(
-            f"{workers:3} workers {size / 1e9:5.2f} GB {wall:6.1f} s wall {cpu:6.1f} s CPU "
-            f"{size / wall / 1e6:6.0f} MB/s {size / wall / first_rate:5.1f}× "
-            f"{peak / 1e6:5.0f} MB private, {(peak - idle) / workers / 1e6:.0f} MB a worker",
-            flush=True,
-        )
+                source = write_synthetic(Path(folder), options.gigabytes * workers)
+            for strip in options.strips:
+                cost, peak = measure(source, options.scratch, workers, strip)
+                rate = cost.source_bytes / cost.wall
+                first_rate = first_rate or rate
+                print(
+                    f"{workers:3} workers{f', strips of 2^{strip}' if strip else ''}: {cost.source_bytes / 1e9:.2f} GB "
+                    f"{cost.wall:5.1f} s wall {cost.user:5.1f} s user {cost.system:5.1f} s system "
+                    f"{rate / 1e6:5.0f} MB/s {rate / first_rate:4.1f}× {peak / 1e6:5.0f} MB private, "
+                    f"{(peak - cost.idle_bytes) / workers / 1e6:.0f} MB a worker",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

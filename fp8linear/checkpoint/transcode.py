@@ -19,7 +19,7 @@ from .shards import ShardWriter
 
 _COPY_BYTES = 2**23
 # A smaller strip needs less memory. A larger one keeps a GPU busy, and makes threads wait less for the interpreter.
-_STRIP_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
+STRIP_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 
 _Matrix = torch.Tensor | Quantized
 
@@ -105,7 +105,7 @@ class Transcoder:
         return reference.quantize(values, scheme, scheme.block)
 
     def _strip_height(self, width: int) -> int:
-        return round_up(max(1, _STRIP_ELEMENTS[self.device.type] // width), BLOCK_K)
+        return round_up(max(1, STRIP_ELEMENTS[self.device.type] // width), BLOCK_K)
 
     def _strips(self, matrix: _Matrix) -> Iterator[tuple[int, _Matrix]]:
         """Runs of rows on the device, each with the number of its first row."""
