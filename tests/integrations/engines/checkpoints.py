@@ -62,6 +62,31 @@ RAGGED_LLAMA = LLAMA | {  # no dimension is a multiple of 128, and there are bia
     "head_dim": 64,
     "attention_bias": True,
 }
+CUT_LLAMA = LLAMA | {  # over 2 ranks and over 4, shards cut blocks of 128 along N and along K
+    "hidden_size": 384,
+    "intermediate_size": 432,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+}
+CUT_QWEN3 = CUT_LLAMA | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+QWEN3_5 = LLAMA | {  # a layer of gated DeltaNet, then one of attention
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+}
 # Every token goes to every expert, so that rounding cannot change the routing.
 QWEN3_MOE = LLAMA | {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -95,6 +120,15 @@ DEEPSEEK_V3 = {key: value for key, value in LLAMA.items() if key != "head_dim"} 
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
 }
+GLM4_MOE = LLAMA | {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    **{key: DEEPSEEK_V3[key] for key in DEEPSEEK_V3 if "expert" in key or "group" in key or "moe" in key},
+    "first_k_dense_replace": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+    "use_qk_norm": False,
+}
 
 
 def is_projection(name):
@@ -113,14 +147,14 @@ def read(folder):
     return json.loads((folder / "config.json").read_text()), tensors
 
 
-def random_model(folder, config):
+def random_model(folder, config, seed=0):
     """A 16-bit model whose blocks differ in size, so that a scale in the wrong place shows."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = {key: value for key, value in config.items() if key != "model_type"}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(config["model_type"], **settings))
     model.save_pretrained(folder)  # which knows the names that published checkpoints give to experts
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     tensors = {}
     for name, tensor in sorted(read(folder)[1].items()):
         values = torch.randn(tensor.shape, generator=generator)
@@ -128,7 +162,8 @@ def random_model(folder, config):
             sizes = 0.4 + 0.6 * torch.rand([-(-size // 128) for size in tensor.shape], generator=generator)
             values *= sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(values), : values.shape[1]]
         if "norm" in name:
-            values = 1 + values / 10
+            is_added_to_one = config["model_type"].startswith("qwen3_5") and "linear_attn" not in name
+            values = values / 10 + (not is_added_to_one)
         elif "embed" not in name:
             values *= tensor.shape[-1] ** -0.5
         tensors[name] = values.to(getattr(torch, config["dtype"]))
@@ -150,8 +185,38 @@ def quantized(config, tensors, dialect=FP8, scheme="fp8-block"):
     return config | {"quantization_config": dialect | {ignore: ["lm_head", *routers]}}, stored
 
 
-def random_quantized_model(folder, config, dialect=FP8, scheme="fp8-block"):
-    return write(folder, *quantized(*read(random_model(folder, config)), dialect, scheme))
+def random_quantized_model(folder, config, dialect=FP8, scheme="fp8-block", seed=0):
+    return write(folder, *quantized(*read(random_model(folder, config, seed)), dialect, scheme))
+
+
+def add_draft_layer(config, tensors):
+    """A copy of the last layer as one more, with what DeepSeek's and GLM's multi-token prediction has around it."""
+    count, table = config["num_hidden_layers"], tensors["model.embed_tokens.weight"]
+    last, draft = f"model.layers.{count - 1}.", f"model.layers.{count}."
+    own = {name.removeprefix(last): tensor for name, tensor in tensors.items() if name.startswith(last)}
+    own |= {f"{name}.weight": tensors["model.norm.weight"] for name in ("enorm", "hnorm", "shared_head.norm")}
+    own |= {"embed_tokens.weight": table, "shared_head.head.weight": tensors["lm_head.weight"]}
+    own["eh_proj.weight"] = torch.eye(table.shape[1], dtype=table.dtype).repeat(1, 2)
+    tensors |= {draft + name: tensor.clone() for name, tensor in own.items()}
+    config["num_nextn_predict_layers"] = 1
+
+
+def model_with_draft_layer(folder):
+    """Its `eh_proj` is stored in 8 bits, as our first release wrote it, and vLLM builds that layer in 16."""
+    config, tensors = read(random_model(folder, GLM4_MOE))
+    add_draft_layer(config, tensors)
+    return write(folder, *quantized(config, tensors))
+
+
+def model_with_cache_scales(folder):
+    """Its values are far beyond E4M3's 448, so an 8-bit KV cache is right only with the stored scales."""
+    config, tensors = read(random_quantized_model(folder, LLAMA))
+    for layer in range(config["num_hidden_layers"]):
+        attention = f"model.layers.{layer}.self_attn"
+        tensors[f"{attention}.v_proj.weight_scale_inv"] *= 4096
+        tensors[f"{attention}.o_proj.weight_scale_inv"] /= 4096
+        tensors |= {f"{attention}.k_scale": torch.tensor(1 / 32), f"{attention}.v_scale": torch.tensor(4096 / 32)}
+    return write(folder, config, tensors)
 
 
 def smollm2_cut(folder, layers=2, vocabulary=512):

@@ -57,6 +57,7 @@ class Oracle:
         with tempfile.TemporaryDirectory() as scratch:
             checkpoints.write(Path(scratch), config, {name: t.float() for name, t in tensors.items()})
             self.model = AutoModelForCausalLM.from_pretrained(scratch, dtype=torch.float32)
+        weights = {name.replace("model.language_model.", "model."): weight for name, weight in weights.items()}
         self.layers = {}
         for name, module in list(self.model.named_modules()):
             if name in weights:

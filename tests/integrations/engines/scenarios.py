@@ -12,7 +12,18 @@ from functools import partial
 from pathlib import Path
 
 from . import checkpoints
-from .checkpoints import DEEPSEEK_V3, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA, random_model, random_quantized_model
+from .checkpoints import (
+    CUT_LLAMA,
+    CUT_QWEN3,
+    DEEPSEEK_V3,
+    FP8_BLOCK,
+    LLAMA,
+    QWEN3_5,
+    QWEN3_MOE,
+    RAGGED_LLAMA,
+    random_model,
+    random_quantized_model,
+)
 from .oracle import Distance
 
 
@@ -25,10 +36,18 @@ class Scenario:
     logged: str = ""  # what the plugin's log line must also say
     adapter: bool = False
     fused: bool = True  # on Hopper, if it is compiled: our kernels do the norms and gates
+    loads: int = 1  # models that each log a line: one for each rank, and for each draft
+    drafts_itself: bool = False  # the checkpoint is also its own draft model
+    start_from: Callable[[Path], Path] | None = None  # another checkpoint, whose weights a reload then replaces
 
     @property
     def path(self) -> str:
         return self.environment.get("FP8LINEAR_PATH", "auto")
+
+    @property
+    def is_quick(self) -> bool:
+        """The others start first."""
+        return "enforce-eager" in self.flags and self.loads == 1 and "gdn-prefill-backend" not in self.flags
 
     def accepts(self, distance: Distance) -> bool:
         """Fewer tokens give a noisier mean, so decoding and single tokens get more room."""
@@ -50,6 +69,25 @@ _LORA = {"enable-lora": True, "max-lora-rank": 8}
 _INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
 _EXPERTS = {"moe-backend": "triton"}
 _EXPERTS_BOUND = 0.045  # vLLM quantizes the experts' inputs, and the oracle does not
+_DRAFTS = {"num_speculative_tokens": 2, "attention_backend": "TRITON_ATTN"}
+
+
+def _on_one_card(build, kind, ranks, **others):
+    flags = {
+        f"{kind}-parallel-size": ranks,
+        "worker-cls": f"{__package__}.shared_card.SharedCardWorker",
+        "distributed-executor-backend": "mp",
+        "disable-custom-all-reduce": True,
+        "gpu-memory-utilization": 0.02,
+    }
+    without_nccl = {
+        "VLLM_DISABLE_PYNCCL": "1",
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+        "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
+        "VLLM_PP_TRANSPORT": "nccl",  # which means torch.distributed, and so gloo here
+    }
+    return Scenario(build, _EAGER | flags, without_nccl, loads=ranks, **others)
+
 
 SCENARIOS = {
     "fp8_block": Scenario(partial(_llama, dialect=FP8_BLOCK)),
@@ -94,6 +132,38 @@ SCENARIOS = {
         bound=_EXPERTS_BOUND,
         logged="experts go to vLLM's Fp8MoEMethod",
     ),
+    "tp2": _on_one_card(partial(random_quantized_model, config=CUT_LLAMA), "tensor", 2),
+    "tp4": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "tensor", 4),
+    "pp2": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "pipeline", 2, logged="4 linear layers"),
+    "hybrid": Scenario(
+        partial(random_quantized_model, config=QWEN3_5),
+        _EAGER | {"gdn-prefill-backend": "triton"},  # FlashInfer's would compile with nvcc
+        logged="9 linear layers",
+    ),
+    "draft_model": Scenario(
+        partial(random_quantized_model, config=CUT_QWEN3),
+        _EAGER | {"speculative-config": _DRAFTS | {"method": "draft_model", "quantization": "fp8linear"}},
+        loads=2,
+        drafts_itself=True,
+    ),
+    "mtp": Scenario(
+        checkpoints.model_with_draft_layer,
+        _EAGER | _EXPERTS | {"speculative-config": _DRAFTS | {"method": "mtp", "moe_backend": "triton"}},
+        bound=_EXPERTS_BOUND,
+        loads=2,
+    ),
+    "cache_scales": Scenario(
+        checkpoints.model_with_cache_scales,
+        _EAGER | {"kv-cache-dtype": "fp8"},
+        bound=0.05,  # the oracle's attention is not in 8 bits
+        logged="KV-cache scales go to vLLM's",
+    ),
+    "reloaded": Scenario(
+        partial(random_quantized_model, config=RAGGED_LLAMA),
+        environment={"VLLM_SERVER_DEV_MODE": "1"},  # for /collective_rpc
+        start_from=partial(random_quantized_model, config=RAGGED_LLAMA, seed=1),
+    ),
+    "offloaded": Scenario(partial(random_model, config=CUT_QWEN3), _EAGER | {"cpu-offload-gb": 1}),
 }
 for _folder in filter(None, os.environ.get("FP8LINEAR_TEST_CHECKPOINTS", "").split(os.pathsep)):
     SCENARIOS[f"extra_{Path(_folder).name}"] = Scenario(partial(_given, _folder), bound=0.065)

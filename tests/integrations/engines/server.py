@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -62,17 +63,19 @@ class EngineError(Exception):
 
 class Server:
     def __init__(self, model, flags, environment, scratch, log, seconds):
-        """Start an engine and return at once. Everything asked of it must be over within `seconds`."""
-        self.log, self.port, self.deadline = log, _free_port(), time.monotonic() + seconds
-        environment = os.environ | environment_in(scratch) | environment
-        self._kernel_cache = Path(environment["FP8LINEAR_CACHE_DIR"])
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-        command += arguments(SMALL_ENGINE | flags | {"host": HOST, "port": self.port})
-        with log.open("w") as file:
+        """Everything asked of the engine must be over within `seconds` of its start."""
+        self.log, self.port, self.seconds, self.process = log, _free_port(), seconds, None
+        self.environment = os.environ | environment_in(scratch) | environment
+        self.arguments = [str(model), *arguments(SMALL_ENGINE | flags | {"host": HOST, "port": self.port})]
+
+    def start(self):
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *self.arguments]
+        self.deadline = time.monotonic() + self.seconds
+        with self.log.open("w") as file:
             print(*command, file=file, flush=True)
             self.process = subprocess.Popen(
                 command,
-                env=environment,
+                env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
@@ -89,7 +92,7 @@ class Server:
 
     def kernels(self):
         """Those that this engine has compiled so far. Its cache starts empty."""
-        return {entry.name for entry in self._kernel_cache.glob("*.bin")}
+        return {entry.name for entry in Path(self.environment["FP8LINEAR_CACHE_DIR"]).glob("*.bin")}
 
     def complete(self, prompts, model="model"):
         """Greedy continuations of prompts sent together, with the likeliest tokens at every position."""
@@ -104,20 +107,35 @@ class Server:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        status, body = self._call("POST", "/v1/completions", json.dumps(request))
-        if status != 200:
-            raise EngineError(f"the request failed with status {status}: {body[:1000]}")
-        return [_answer(choice) for choice in json.loads(body)["choices"]]
+        return [_answer(choice) for choice in json.loads(self._ask("/v1/completions", request))["choices"]]
+
+    def reload(self, folder):
+        self._ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+
+    def draft_tokens(self):
+        """How many tokens a draft has proposed so far, and how many of them were accepted."""
+        metrics = self._ask("/metrics")
+        counters = (rf"^vllm:spec_decode_num_{kind}_tokens_total\S* (\S+)" for kind in ("draft", "accepted"))
+        return tuple(sum(map(float, re.findall(counter, metrics, re.MULTILINE))) for counter in counters)
 
     def stop(self):
         """End the server and its workers, which are the process group that it leads."""
+        process, self.process = self.process, None
+        if process is None:
+            return
         with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGTERM)
+            os.killpg(process.pid, signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(5)
+            process.wait(5)
         with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait(30)
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait(30)
+
+    def _ask(self, path, request=None):
+        status, body = self._call("GET", path) if request is None else self._call("POST", path, json.dumps(request))
+        if status != 200:
+            raise EngineError(f"{path} failed with status {status}: {body[:1000]}")
+        return body
 
     def _call(self, method, path, body=None, patience=float("inf")):
         if (left := self.deadline - time.monotonic()) <= 0:

@@ -1,4 +1,4 @@
-"""`vllm serve --quantization fp8linear` on a GPU. docs/vllm.md lists the environment variables."""
+"""`vllm serve --quantization fp8linear` on a GPU. docs/vllm-coverage.md lists the environment variables."""
 
 import re
 
@@ -40,10 +40,10 @@ def test_serves_like_the_reference_path(engine, show):
     assert not scenario.accepts(spoiled), f"the bound lets a doubled scale pass: {spoiled}"
 
     lines = re.findall(r"fp8linear: \d+ linear layers run .*", log)
-    assert len(lines) == 1, engine.tail
-    served = set(re.findall(r"run (\S+) .*?on path (\S+)", lines[0]))
+    assert len(lines) == scenario.loads, engine.tail
+    served = set(re.findall(r"run (\S+) .*?on path (\S+)", " ".join(lines)))
     assert served == {(scheme, fl.select_path(scheme, path=scenario.path).name) for scheme, _ in served}
-    assert "on path reference" not in lines[0]
+    assert "on path reference" not in log
     assert scenario.logged in lines[0]
     if "enforce-eager" not in scenario.flags:
         assert "Dynamo bytecode transform" in log, engine.tail
@@ -72,3 +72,27 @@ def test_an_adapter_changes_only_the_requests_that_name_it(engine, show):
     show(f"without the adapter {distance}")
     assert engine.scenario.accepts(distance)
     assert not engine.scenario.accepts(base.distance(engine.together))
+
+
+@engines("draft_model", "mtp")
+def test_a_draft_proposes_tokens(engine, show):
+    """A model that drafts for itself should agree with itself, but for near ties. A random MTP layer should not."""
+    proposed, accepted = engine.draft_tokens
+    show(f"{accepted:.0f} of {proposed:.0f} draft tokens accepted")
+    assert proposed > 0
+    if engine.scenario.drafts_itself:
+        assert accepted > 0.7 * proposed
+    else:
+        assert "builds them in 16 bits: model.layers.2.eh_proj.weight" in engine.log.read_text(errors="replace")
+
+
+@engines("reloaded")
+def test_the_answers_were_others_before_the_reload(engine):
+    assert engine.oracle.distance(engine.before_reload).prefill > 10 * engine.scenario.bound
+
+
+@engines("offloaded")
+def test_weights_that_are_quantized_on_load_are_offloaded(engine):
+    log = engine.log.read_text(errors="replace")
+    assert "Total CPU offloaded parameters" in log
+    assert "CPU offloading skips weights" not in log

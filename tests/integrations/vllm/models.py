@@ -27,6 +27,9 @@ for architecture in (Qwen3MoeForCausalLM, DeepseekV3ForCausalLM):
 
 
 def plain_attention(layer, query, key, value):
+    if layer.kv_cache_dtype == "fp8":
+        scaled = zip((query, key, value), (layer._q_scale, layer._k_scale, layer._v_scale), strict=True)
+        query, key, value = ((x / s).clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype) * s for x, s in scaled)
     heads = (tensor.unflatten(-1, (-1, layer.head_size)).transpose(0, 1) for tensor in (query, key, value))
     out = torch.nn.functional.scaled_dot_product_attention(
         *heads, is_causal=True, scale=layer.impl.scale, enable_gqa=True

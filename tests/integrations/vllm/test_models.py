@@ -11,7 +11,7 @@ import fp8linear as fl
 from fp8linear.integrations.vllm.methods import PackedMethod
 
 from ..engines import checkpoints
-from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, LLAMA, QWEN3_MOE
+from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, QWEN3_MOE
 from ..engines.oracle import Oracle
 from ..engines.scenarios import SCENARIOS
 from .harness import engine_config
@@ -88,10 +88,21 @@ def test_deepseek_loads_its_latent_projections(tmp_path, monkeypatch):
     torch.testing.assert_close(attention.mla_attn.mla_attn.W_UV.float(), values, rtol=2**-7, atol=0)
 
 
-def test_kv_cache_scales_go_to_vllms_method(tmp_path):
-    config, tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path, LLAMA))
-    tensors |= {f"model.layers.0.self_attn.{kind}_scale": torch.tensor(0.25) for kind in "kv"}
-    config = engine_config(checkpoints.write(tmp_path / "scaled", config, tensors))
+@pytest.mark.parametrize("dialect", [FP8, INT8])
+def test_an_8_bit_kv_cache_is_within_its_bound_only_with_the_stored_scales(tmp_path, dialect):
+    scenario = SCENARIOS["cache_scales"]
+    config, tensors = checkpoints.read(scenario.build(tmp_path))
+    if dialect is INT8:  # which vLLM has no reader for
+        codes = [name for name, tensor in tensors.items() if tensor.element_size() == 1]
+        tensors |= {name: (tensors[name].float() / 4).round().to(torch.int8) for name in codes}
+        tensors |= {f"{name}_scale_inv": tensors[f"{name}_scale_inv"] * 4 for name in codes}
+        tmp_path = checkpoints.write(tmp_path / "int8", config | {"quantization_config": INT8}, tensors)
+    config = engine_config(tmp_path)
     config.cache_config.cache_dtype = "fp8"
     with set_current_vllm_config(config):
-        assert get_model(vllm_config=config).model.layers[0].self_attn.attn._k_scale == 0.25
+        model, oracle = get_model(vllm_config=config), Oracle(tmp_path)
+    assert scenario.accepts(oracle.distance([answer(model)]))
+    for layer in model.modules():
+        if hasattr(layer, "_v_scale"):
+            layer._v_scale.fill_(1)
+    assert not scenario.accepts(oracle.distance([answer(model)]))
