@@ -1,23 +1,23 @@
-"""Times every config of the kernels that this GPU runs: python -m benchmarks.cost_model.sweep timings.jsonl"""
+"""Times the configs of every kernel that this GPU runs."""
 
-import argparse
-import json
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from functools import cache
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from fp8linear.bench import timing
 from fp8linear.cuda import compiler
+from fp8linear.errors import Error
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import SCHEMES
 
+from . import timings
 from .layers import Layers
 from .problems import KINDS, Problem, problems
 
@@ -58,66 +58,57 @@ class Timer:
         return 1e3 * milliseconds / len(calls)
 
 
-def time_problem(layers: Layers, problem: Problem, timer: Callable[..., float], within: float) -> list[float]:
-    """Microseconds for each config, and 0 for one that was left out."""
-    _, n, k, m = problem
+def time_problem(layers: Layers, problem: Problem, timer: Callable[..., float], within: float) -> timings.Timed:
+    """Leaves out configs that the shipped constants put at more than `within` times the best."""
+    (_, n, k, m), model = problem, layers.model
     copies = min(timing.copies_needed(n * k), max(2, int(_MOST_OPERATIONS / (2 * m * n * k))))
     calls = layers.calls(n, k, m, copies)
-    predicted = [layers.predicted(config, n, k, m) for config in layers.configs]
-    wanted = [math.isfinite(cost) and cost <= within * min(predicted) for cost in predicted]
-    return [float(f"{timer(calls(c)):.4g}") if want else 0 for c, want in zip(layers.configs, wanted, strict=True)]
+    estimates = {config: model.estimate(config, problem, model.cost.SHIPPED) for config in model.configs}
+    limit = within * min(estimates.values())
+    wanted = [config for config, estimate in estimates.items() if math.isfinite(estimate) and estimate <= limit]
+    return timings.Timed(problem, model, {config: float(f"{timer(calls(config)):.4g}") for config in wanted})
 
 
 def sweep(layers: dict[str, Layers], timer: Callable[..., float], file: Path, seconds: float, within: float) -> None:
     """Times the kinds that are compiled while the others compile. Writes what it has, however it ends."""
     deadline, pending = time.monotonic() + seconds, problems(list(layers))
-    rows: list[list[Any]] = []
+    about = {
+        "device": torch.cuda.get_device_properties(None).name,
+        "versions": timing.versions(),
+        "within": within if math.isfinite(within) else None,
+    }
     pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) - 1))
-    sources = {kind: each.sources() for kind, each in layers.items()}
-    distinct = dict.fromkeys(source for each in sources.values() for source in each)
-    builds = {source: pool.submit(compiler.build, source) for source in distinct}
+    build = cache(lambda source: pool.submit(compiler.build, source))  # kinds share some kernels
+    builds = {kind: [build(source) for source in each.sources()] for kind, each in layers.items()}
+    rows = []
     try:
         while pending and time.monotonic() < deadline:
-            ready = {kind for kind in layers if all(builds[source].done() for source in sources[kind])}
+            done = {kind for kind in layers if all(future.done() for future in builds[kind])}
+            ready = {kind for kind in done if not any(future.exception() for future in builds[kind])}
             problem = next((problem for problem in pending if problem.kind in ready), None)
             if problem is None:
+                if len(done) == len(layers):
+                    break
                 time.sleep(0.05)
                 continue
             pending.remove(problem)
-            rows.append([*problem, time_problem(layers[problem.kind], problem, timer, within)])
+            rows.append(time_problem(layers[problem.kind], problem, timer, within))
     finally:
-        header = {
-            "device": torch.cuda.get_device_name(),
-            "versions": timing.versions(),
-            "within": within if math.isfinite(within) else None,
-            "kinds": {kind: each.description() for kind, each in layers.items()},
-        }
-        file.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *sorted(rows))))
-        points = sum(bool(value) for row in rows for value in row[-1])
-        print(f"{file}: {points} timings of {len(rows)} problems; {len(pending)} problems were not reached", flush=True)
+        timings.write(file, about, {kind: each.model for kind, each in layers.items()}, rows)
+        count = sum(len(row.times) for row in rows)
+        print(f"{file}: {count} timings of {len(rows)} problems; {len(pending)} problems were not reached", flush=True)
         pool.shutdown(cancel_futures=True)
+    for future in chain(*builds.values()):
+        if not future.cancelled():
+            future.result()  # a kind that failed to compile was passed over, so that the others were still timed
 
 
 def sweep_this_gpu(file: Path, seconds: float, within: float) -> None:
     timing.check_gpu()
+    file.touch()  # fail now if it cannot be written
     device, gpu = torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_capability()
-    layers = {
-        name: Layers(kind, device)
-        for name, kind in KINDS.items()
-        if not PATHS[kind.path].refusal(SCHEMES[kind.scheme], gpu, compiler.version())
-    }
+    refusals = {name: PATHS[k.path].refusal(SCHEMES[k.scheme], gpu, compiler.version()) for name, k in KINDS.items()}
+    if all(refusals.values()):
+        raise Error(f"this GPU runs none of the kernels that have a cost model: {refusals['weight-only fp8']}")
+    layers = {name: Layers(KINDS[name], device) for name, refusal in refusals.items() if not refusal}
     sweep(layers, Timer(), file, seconds, within)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="where to write the timings")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long, compilation included")
-    parser.add_argument(
-        "--within", type=float, default=math.inf, help="leave out configs predicted to be this many times the best"
-    )
-    sweep_this_gpu(**vars(parser.parse_args()))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The few configs of a kernel that are worth compiling for one layer."""
+"""What the cost models share: combining limits, and picking the few configs that are worth compiling for a layer."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -7,6 +7,11 @@ Config = TypeVar("Config")
 
 _SAMPLES = (8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
 _WORTH_A_KERNEL = 1.02  # a config is left out if those already chosen are within this factor of it
+
+
+def smooth_max(sharpness: int, *times: float) -> float:
+    """The p-norm, a maximum with a rounded corner: limits that are close to each other also get in each other's way."""
+    return sum(time**sharpness for time in times) ** (1 / sharpness)
 
 
 def shortlist(

@@ -1,60 +1,90 @@
-"""How many clocks a config takes, from the instructions that its warps issue and the bytes that they move.
+"""Estimates how many clocks a config takes, from the instructions that its warps issue and the bytes that they move.
 
-The constants were fitted to timings on an H100, and `Chip` gives the rates that differ. They only rank configs.
+The estimates only rank configs, and `Chip` gives the rates that differ between chips. docs/cost-models.md says where
+the constants come from, and how to refit them.
 """
 
+from typing import NamedTuple
+
 from ...quant.schemes import BLOCK_K, ceil_div
+from ..shortlist import smooth_max
 from .configs import RESERVED_BYTES, Chip, Config, Operands
 
-_LAUNCH, _QUANTIZER_LAUNCH = 2520, 2270
-_L2_OVER_DRAM = 4.3  # in bandwidth
+
+class Constants(NamedTuple):
+    """Clocks, unless a name ends in `_factor` (a multiplier) or `_extra` (a fraction that is added).
+
+    A fragment is the 16×8 result of one `mma.sync`. `python -m benchmarks.cost_model fit --write` rewrites the values.
+    """
+
+    # One warp's instructions for one K block, besides `mma.sync` itself.
+    loop_overhead: float = 154
+    promotion: float = 5.1  # scaling a fragment into its FP32 total
+    copy: float = 7  # one `cp.async` of each lane
+    widening: float = 31  # converting 16 weight rows to 16 bits
+    quantizing: float = 179  # four tokens, in a kernel that quantizes them itself; rotating them costs as much again
+    # The limits on one iteration of the main loop.
+    barrier_extra: float = 0.175  # on issue time, when all of an SM's warps wait at the same barrier
+    latency_factor: float = 1.15  # a lone warp's time over its issue time
+    load_latency: float = 220  # shared among the stages in flight
+    l2_bandwidth_factor: float = 4.3  # over that of DRAM
+    # Outside the main loop.
+    launch: float = 2520
+    wave: float = 447  # filling the pipeline, and the fixed part of the epilogue
+    store: float = 58  # for each fragment of a warp
+    quantizer: float = 2270  # the quantizer's launch
+    quantizer_value: float = 0.099  # for each value that an SM quantizes
 
 
-def clocks(chip: Chip, operands: Operands, n: int, k_blocks: int, config: Config, m: int) -> float:
-    blocks = ceil_div(m, config.block_m) * ceil_div(n, config.block_n)
+SHIPPED = Constants()
+
+_SHARPNESS = 4  # of each `smooth_max`
+_TENSOR_CORES, _WARP_REGISTERS = 4, 65536 // 32  # of one SM
+_ROWS_PER_COPY = 32 * 16 // BLOCK_K  # a warp's lanes copy 16 bytes each
+_MMAS_PER_FRAGMENT = {1: 4, 2: 8, 4: 24}  # in a K block, by the bytes of a token's value; FP32 is three BF16 terms
+# An estimate of a thread's registers: a fixed part, those for 16 weight rows, and a fragment's totals.
+_BASE_REGISTERS, _WEIGHT_REGISTERS, _FRAGMENT_REGISTERS, _MOST_REGISTERS = 80, 16, 4, 255
+
+
+def clocks(
+    chip: Chip, operands: Operands, n: int, k_blocks: int, config: Config, m: int, constants: Constants = SHIPPED
+) -> float:
+    c, blocks = constants, ceil_div(m, config.block_m) * ceil_div(n, config.block_n)
     resident, tokens = _resident(config, chip, operands), min(m, config.block_m)
     full_waves, rest = divmod(ceil_div(blocks, chip.sms), resident)
-    turn = _turn(config, chip, operands, tokens)
-    loaded = BLOCK_K * (
-        config.block_n + tokens * (2 if config.fused else operands.token_bytes)
-    )  # by one slice in one iteration
+    warp = _warp_clocks(config, chip, operands, tokens, c)
+    slice_bytes = BLOCK_K * (config.block_n + tokens * (2 if config.fused else operands.token_bytes))
 
     def wave(count: int) -> float:
-        """`count` blocks on one SM."""
+        """The main loops of `count` blocks on one SM."""
         slices = count * config.slices
         barriers = slices if config.warps == config.slices else count
-        issue = count * config.warps / 4 * turn * (1 + 0.175 / barriers)  # the SM idles if all its warps wait at one
-        latency = 1.15 * turn + 220 / (config.stages - (not config.eager))
-        return ceil_div(k_blocks, config.slices) * _slowest(
-            issue, latency, slices * loaded / (_L2_OVER_DRAM * chip.dram_bytes)
-        )
+        issue = count * config.warps / _TENSOR_CORES * warp * (1 + c.barrier_extra / barriers)
+        latency = c.latency_factor * warp + c.load_latency / (config.stages - (not config.eager))
+        l2 = slices * slice_bytes / (c.l2_bandwidth_factor * chip.dram_bytes)
+        return ceil_div(k_blocks, config.slices) * smooth_max(_SHARPNESS, issue, latency, l2)
 
     loop = full_waves * wave(resident) + (wave(rest) if rest else 0)
     dram = n * k_blocks * BLOCK_K / (min(blocks, chip.sms) * chip.dram_bytes)  # an idle SM's share goes unused
-    ends = (full_waves + bool(rest)) * (447 + 58 * config.mmas_n * config.mmas_m)
-    quantizer = (
-        _QUANTIZER_LAUNCH + 0.099 * m * k_blocks * BLOCK_K / chip.sms if operands.raw and not config.fused else 0
-    )
-    return _LAUNCH + quantizer + ends + _slowest(loop, dram)
+    ends = (full_waves + bool(rest)) * (c.wave + c.store * config.mmas_n * config.mmas_m)
+    quantizes_first = operands.raw and not config.fused
+    quantizer = (c.quantizer + c.quantizer_value * m * k_blocks * BLOCK_K / chip.sms) * quantizes_first
+    return c.launch + quantizer + ends + smooth_max(_SHARPNESS, loop, dram)
 
 
-def _slowest(*limits: float) -> float:
-    """A maximum with a rounded corner."""
-    return sum(limit**4 for limit in limits) ** 0.25
-
-
-def _turn(config: Config, chip: Chip, operands: Operands, tokens: int) -> float:
+def _warp_clocks(config: Config, chip: Chip, operands: Operands, tokens: int, c: Constants) -> float:
     """One warp's clocks for one K block. On an H100 the tensor cores' time and the other instructions' add up."""
-    tiles, slice_warps = config.mmas_n * config.mmas_m, config.warps_n * config.warps_m
-    gemms = tiles * {1: 4, 2: 8, 4: 24}[operands.token_bytes]
-    copies = (config.block_n + (0 if config.fused else config.block_m * operands.token_bytes)) / 4 / slice_warps
-    widening = 31 * config.mmas_n if operands.token_bytes > 1 else 0
-    quantizing = 179 * (1 + operands.rotated) * ceil_div(tokens, 4) / slice_warps if config.fused else 0
-    return gemms * chip.mma_clocks + 5.1 * tiles + 7 * copies + widening + quantizing + 154
+    fragments, slice_warps = config.mmas_n * config.mmas_m, config.warps_n * config.warps_m
+    mmas = fragments * _MMAS_PER_FRAGMENT[operands.token_bytes] * chip.mma_clocks
+    rows = config.block_n + (0 if config.fused else config.block_m * operands.token_bytes)
+    copies = c.copy * rows / _ROWS_PER_COPY / slice_warps
+    widening = c.widening * config.mmas_n if operands.token_bytes > 1 else 0
+    quantizing = c.quantizing * (1 + operands.rotated) * ceil_div(tokens, 4) / slice_warps if config.fused else 0
+    return mmas + c.promotion * fragments + copies + widening + quantizing + c.loop_overhead
 
 
 def _resident(config: Config, chip: Chip, operands: Operands) -> int:
     """Blocks that an SM holds at once."""
-    registers = min(255, 80 + 16 * config.mmas_n + 4 * config.mmas_n * config.mmas_m)
-    by_registers = max(config.blocks_per_sm, 2048 // (registers * config.warps))
-    return min(by_registers, chip.sm_shared // (config.shared(operands) + RESERVED_BYTES))
+    registers = _BASE_REGISTERS + config.mmas_n * (_WEIGHT_REGISTERS + _FRAGMENT_REGISTERS * config.mmas_m)
+    by_registers = _WARP_REGISTERS // (min(_MOST_REGISTERS, registers) * config.warps)
+    return min(max(config.blocks_per_sm, by_registers), chip.sm_shared // (config.shared(operands) + RESERVED_BYTES))

@@ -8,9 +8,17 @@ from .configs import Chip, Config, Operands, configs_of
 
 
 class Planner:
-    def __init__(self, chip: Chip, operands: Operands, n: int, k_blocks: int, batch_invariant: bool) -> None:
+    def __init__(
+        self,
+        chip: Chip,
+        operands: Operands,
+        n: int,
+        k_blocks: int,
+        batch_invariant: bool,
+        constants: cost.Constants = cost.SHIPPED,
+    ) -> None:
         """Configs that do not split K all add the K blocks in the same order, and so give the same bits."""
-        self._clocks = partial(cost.clocks, chip, operands, n, k_blocks)
+        self._clocks = partial(cost.clocks, chip, operands, n, k_blocks, constants=constants)
         allowed = [config for config in configs_of(chip, operands) if config.slices == 1 or not batch_invariant]
         self.configs = shortlist(allowed, self._clocks, also=[1])
 

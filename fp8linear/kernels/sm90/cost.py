@@ -1,64 +1,136 @@
-"""How long a config takes, in microseconds, from its traffic and its arithmetic.
+"""Estimates how many microseconds a config takes, from its memory traffic and its arithmetic.
 
-The rates were fitted to timings of the configs on an H100, to pick the fastest. They only rank configs, so another
-card's need not match.
+The estimates only rank configs, so they need not match a card's real times. docs/cost-models.md says where the
+constants come from, and how to refit them.
 """
 
 from math import gcd
+from typing import NamedTuple
 
 from ...quant.schemes import BLOCK_K, ceil_div
+from ..shortlist import smooth_max
 from .configs import Config, Decode, Operands, Prefill
 
-_DRAM_BYTES = 3.15e6  # a microsecond
+
+class Constants(NamedTuple):
+    """Microseconds, unless a name ends in `_factor` (a multiplier) or `_extra` (a fraction that is added).
+
+    A unit of area is 64 tokens by 128 weight rows. `python -m benchmarks.cost_model fit --write` rewrites the values.
+    """
+
+    dram_megabyte: float = 0.31746  # reading 10⁶ bytes of weights
+
+    # The decode kernel's main loop, for each K block: one block's latency, and its use of an SM that blocks share.
+    decode_mma_latency: float = 0.0906
+    decode_token_latency: float = 0.0533  # for each token that one warp loads and quantizes
+    decode_mma_issue: float = 0.118  # for each 64 weight rows
+    decode_token_issue: float = 0.00628  # for each token
+    decode_rotation_factor: float = 1.75  # on the work for tokens, if the kernel also rotates them
+    # Its start and its epilogue.
+    decode_launch: float = 0.685
+    decode_wave: float = 0.678  # for each wave after the first
+    decode_block_start: float = 0.561  # for each block on an SM
+    decode_split_k: float = 0.232  # adding the partial sums
+    decode_store: float = 0.0165  # for each token and 64 weight rows
+    decode_quantizer: float = 0.99  # the launch that this kernel saves when it can quantize the tokens itself
+    # Its DRAM time, beyond one read of the weights.
+    decode_reread_extra: float = 0.605  # for each further tile of tokens, whose weights partly hit L2
+    decode_deep_split_extra: float = 0.108  # with more than two splits
+    decode_waves_extra: float = 0.0614  # with more than one wave
+
+    # The prefill kernel's main loop, for each K block. Four limits compete. First, one consumer's latency.
+    prefill_pass_latency: float = 0.106  # for each pass over the tile's columns
+    prefill_mma_latency: float = 0.105  # for each 128 weight rows
+    prefill_promotion_extra: float = 0.663  # on that, once for INT8 and once for row scales
+    # Second, the tensor cores, which wait while partial sums are promoted to FP32.
+    prefill_mma: float = 0.162  # for each unit of area
+    prefill_int8_extra: float = 0.219
+    prefill_row_scales_extra: float = 0.339
+    prefill_scale_run_extra: float = 0.0723  # for each run of rows with its own scale, beyond three
+    # Third, TMA's loads into one SM.
+    prefill_token_load: float = 0.317  # for each 128 tokens
+    prefill_weight_load: float = 0.0121  # for each 128 weight rows
+    prefill_idle_load_factor: float = 0.585  # on both, when the other SMs are idle
+    # Fourth, the bandwidth of L2.
+    prefill_l2_read: float = 0.45  # for each 128 weight rows, when every SM reads its own
+    # Its start and its epilogue.
+    prefill_quantizer: float = 1.74  # the quantizer's launch
+    prefill_quantizer_million: float = 0.417  # for each 10⁶ values quantized
+    prefill_late_start: float = 0.775  # if it needs over half the SMs, and so cannot overlap the kernel before
+    prefill_second_consumer: float = 0.574
+    prefill_store: float = 0.899  # for each unit of area
+    prefill_split_k: float = 0.182  # adding the partial sums
+    prefill_split_k_area: float = 0.416  # the same, for each unit of area
+    prefill_deep_split: float = 0.156  # with more than two splits
+    prefill_next_tile: float = 0.837  # between two tiles of one block, besides the epilogue
+    # Its DRAM time.
+    prefill_reread_factor: float = 1.443  # if several clusters read the same weights
 
 
-def microseconds(config: Config, m: int, n: int, k_blocks: int, sms: int, operands: Operands) -> float:
+SHIPPED = Constants()
+
+_UNIT_AREA = 64 * 128
+_FREE_SCALE_RUNS = 3
+# The sharpness of each `smooth_max`. These are part of the model's shape, and are not fitted.
+_DRAM_OR_SMS, _MMA_OR_TOKENS, _LATENCY_OR_ISSUE, _PREFILL_LIMITS = 4, 4, 3, 8
+
+
+def microseconds(
+    config: Config, m: int, n: int, k_blocks: int, sms: int, operands: Operands, constants: Constants = SHIPPED
+) -> float:
     if config.cluster > 2:
-        sms = sms * 10 // 11  # a cluster lies within one GPC, and large ones leave some of each GPC's SMs over
+        sms = sms * 10 // 11  # a cluster lies within one GPC, and large ones leave about one SM in 11 unused
+    one_read = constants.dram_megabyte * n * k_blocks * BLOCK_K / 1e6
     if isinstance(config, Decode):
-        return _decode(config, m, n, k_blocks, sms, operands)
-    return _prefill(config, m, n, k_blocks, sms, operands)
+        return _decode(config, m, n, k_blocks, sms, operands, one_read, constants)
+    return _prefill(config, m, n, k_blocks, sms, operands, one_read, constants)
 
 
-def _slowest(sharpness: int, *times: float) -> float:
-    """A maximum with a rounded corner: limits that are close to each other also get in each other's way."""
-    return sum(time**sharpness for time in times) ** (1 / sharpness)
-
-
-def _decode(config: Decode, m: int, n: int, k_blocks: int, sms: int, operands: Operands) -> float:
+def _decode(
+    config: Decode, m: int, n: int, k_blocks: int, sms: int, operands: Operands, one_read: float, c: Constants
+) -> float:
     blocks = config.clusters(m, n) * config.cluster
-    waves, crowd = ceil_div(blocks, sms * config.blocks_per_sm), ceil_div(blocks, sms)
-    quantizing = config.block_m * (1.75 if operands.rotated and not operands.quantized else 1)
-    latency = _slowest(4, 0.0906, 0.0533 * quantizing / config.token_warps) * waves  # of one K block in one block
-    throughput = (0.118 * config.wgmmas + 0.00628 * quantizing) * crowd  # of the blocks that share an SM
-    loop = ceil_div(k_blocks, config.splits) * _slowest(3, latency, throughput)
-    start = 0.685 + 0.678 * (waves - 1) + 0.561 * blocks / sms
-    epilogue = 0.232 * (config.splits > 1) + 0.0165 * config.block_m * config.wgmmas
-    reads = 1 + 0.605 * (ceil_div(m, config.block_m) - 1)  # further tiles of tokens hit L2
-    reads += 0.108 * (config.splits > 2) + 0.0614 * (waves > 1)
-    quantize = 0.99 * operands.quantized  # a launch that this kernel would otherwise save
-    return quantize + _slowest(4, reads * n * k_blocks * BLOCK_K / _DRAM_BYTES, start + loop + epilogue)
+    waves, blocks_per_sm = ceil_div(blocks, sms * config.blocks_per_sm), ceil_div(blocks, sms)
+    tokens = config.block_m * (c.decode_rotation_factor if operands.rotated and not operands.quantized else 1)
+
+    token_latency = c.decode_token_latency * tokens / config.token_warps
+    latency = smooth_max(_MMA_OR_TOKENS, c.decode_mma_latency, token_latency) * waves
+    issue = (c.decode_mma_issue * config.wgmmas + c.decode_token_issue * tokens) * blocks_per_sm
+    loop = ceil_div(k_blocks, config.splits) * smooth_max(_LATENCY_OR_ISSUE, latency, issue)
+
+    start = c.decode_launch + c.decode_wave * (waves - 1) + c.decode_block_start * blocks / sms
+    epilogue = c.decode_split_k * (config.splits > 1) + c.decode_store * config.block_m * config.wgmmas
+    reads = 1 + c.decode_reread_extra * (ceil_div(m, config.block_m) - 1)
+    reads += c.decode_deep_split_extra * (config.splits > 2) + c.decode_waves_extra * (waves > 1)
+    quantizer = c.decode_quantizer * operands.quantized
+    return quantizer + smooth_max(_DRAM_OR_SMS, reads * one_read, start + loop + epilogue)
 
 
-def _prefill(config: Prefill, m: int, n: int, k_blocks: int, sms: int, operands: Operands) -> float:
-    rows, columns = config.tile
-    area, width = rows * columns / (64 * 128), columns // config.passes
-    clusters, down = config.clusters(m, n), ceil_div(m, rows)
+def _prefill(
+    config: Prefill, m: int, n: int, k_blocks: int, sms: int, operands: Operands, one_read: float, c: Constants
+) -> float:
+    block_m, block_n = config.tile
+    area, wgmma_n = block_m * block_n / _UNIT_AREA, block_n // config.passes
+    clusters, tiles_m = config.clusters(m, n), ceil_div(m, block_m)
     waves = ceil_div(clusters, max(1, sms // config.cluster))
-    busy = clusters * config.cluster / waves / sms
-    weight_reads = ceil_div(down, config.multicast)
+    busy = clusters * config.cluster / waves / sms  # the fraction of SMs at work
+    weight_reads = ceil_div(tiles_m, config.multicast)
 
-    latency = 0.106 * config.passes + 0.105 * columns / 128 * (1 + 0.663 * (operands.int8 + operands.row_scales))
-    scale_runs = width // gcd(width, BLOCK_K)  # each costs two more multiplications a K block
-    scaling = 0.219 * operands.int8 + (0.339 if operands.row_scales else 0.0723 * max(0, scale_runs - 3))
-    tensor_cores = 0.162 * area * (1 + scaling)
-    into_sm = (0.317 * min(rows, m) + 0.0121 * columns) / 128 * (0.585 + 0.415 * busy)
-    from_l2 = 0.45 * columns / 128 * weight_reads / down * busy  # reads of the same tokens merge
-    loop = ceil_div(k_blocks, config.splits) * _slowest(8, latency, tensor_cores, into_sm, from_l2)
+    promotion = 1 + c.prefill_promotion_extra * (operands.int8 + operands.row_scales)
+    latency = c.prefill_pass_latency * config.passes + c.prefill_mma_latency * block_n / 128 * promotion
+    scale_runs = max(0, wgmma_n // gcd(wgmma_n, BLOCK_K) - _FREE_SCALE_RUNS)  # two more multiplications each
+    scaling = c.prefill_row_scales_extra if operands.row_scales else c.prefill_scale_run_extra * scale_runs
+    tensor_cores = c.prefill_mma * area * (1 + c.prefill_int8_extra * operands.int8 + scaling)
+    contention = c.prefill_idle_load_factor + (1 - c.prefill_idle_load_factor) * busy
+    loads = (c.prefill_token_load * min(block_m, m) + c.prefill_weight_load * block_n) / 128 * contention
+    l2 = c.prefill_l2_read * block_n / 128 * weight_reads / tiles_m * busy  # reads of the same tokens merge
+    loop = ceil_div(k_blocks, config.splits) * smooth_max(_PREFILL_LIMITS, latency, tensor_cores, loads, l2)
 
-    epilogue = 0.899 * area + (0.182 + 0.416 * area) * (config.splits > 1) + 0.156 * (config.splits > 2)
-    quantize = 1.74 + 0.417e-6 * m * k_blocks * BLOCK_K
-    crowded = 2 * clusters * config.cluster > sms  # with half the SMs free, a kernel starts beside the last
-    start = 0.775 * crowded + 0.574 * (config.consumers > 1)
-    dram = n * k_blocks * BLOCK_K / _DRAM_BYTES * (1.443 if weight_reads > 1 else 1)
-    return quantize + start + epilogue + _slowest(4, dram, waves * loop + (waves - 1) * (epilogue + 0.837))
+    split_k = (c.prefill_split_k + c.prefill_split_k_area * area) * (config.splits > 1)
+    epilogue = c.prefill_store * area + split_k + c.prefill_deep_split * (config.splits > 2)
+    quantizer = c.prefill_quantizer + c.prefill_quantizer_million * m * k_blocks * BLOCK_K / 1e6
+    late = 2 * clusters * config.cluster > sms
+    start = c.prefill_late_start * late + c.prefill_second_consumer * (config.consumers > 1)
+    dram = one_read * (c.prefill_reread_factor if weight_reads > 1 else 1)
+    tiles = waves * loop + (waves - 1) * (epilogue + c.prefill_next_tile)
+    return quantizer + start + epilogue + smooth_max(_DRAM_OR_SMS, dram, tiles)
