@@ -16,9 +16,9 @@ from torch import nn
 from transformers import AutoTokenizer
 
 import fp8linear as fl
-from fp8linear.integrations.transformers.comparison import compare_models, read_text
+from fp8linear.integrations.transformers.comparison import causal_windows, compare_models, read_text
 from fp8linear.nn.linear import layer_class
-from fp8linear.nn.replace import find_layers
+from fp8linear.nn.selection import choose_layers
 from fp8linear.quant import folding, reencoding
 
 Variant = Callable[[nn.Linear], nn.Module]
@@ -65,11 +65,11 @@ def main() -> None:
     for name in dict.fromkeys(["fp8-block", *(arguments.only or VARIANTS)]):
         model = copy.deepcopy(original)
         with reencoding.logged_once():
-            for layer, *_ in find_layers(model):
+            for layer in (choice.names[0] for choice in choose_layers(model)):
                 model.set_submodule(layer, VARIANTS[name](model.get_submodule(layer)))
-        (result,) = compare_models(original, [model], tokens)
-        yardstick = yardstick or result.kl
-        print(f"{name:26}{result.kl:9.5f}{result.kl / yardstick:8.3f}{result.top1_agreement:8.1%}", flush=True)
+        (result,) = compare_models(original, [model], causal_windows([original], tokens))
+        yardstick = yardstick or result.loss
+        print(f"{name:26}{result.kl:9.5f}{result.loss / yardstick:8.3f}{result.top1_agreement:8.1%}", flush=True)
 
 
 if __name__ == "__main__":

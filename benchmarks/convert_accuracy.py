@@ -14,7 +14,12 @@ from pydoc_data.topics import topics
 
 from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.files import locate
-from fp8linear.integrations.transformers.comparison import compare_models, load_for_comparison, read_text
+from fp8linear.integrations.transformers.comparison import (
+    causal_windows,
+    compare_models,
+    load_for_comparison,
+    read_text,
+)
 from fp8linear.integrations.transformers.text import load_tokenizer, quiet
 
 
@@ -36,13 +41,13 @@ def main() -> None:
         for label, folder in folders.items():
             convert(source, folder, search=label == "searched", device=options.device)
         original, *others = (load_for_comparison(folder, options.device) for folder in (source, *folders.values()))
-        results = compare_models(original, others, tokens)
+        results = compare_models(original, others, causal_windows([original], tokens))
 
     print(f"{options.model}, {results[0].tokens} tokens of {options.text or 'Python ' + platform.python_version()}")
     print(f"path {results[0].path}, original perplexity {results[0].original_perplexity:.3f}")
     for label, result in zip(folders, results, strict=True):
         print(
-            f"{label:12} KL {result.kl:.5f} ({result.kl / results[0].kl:.3f}×)  "
+            f"{label:12} KL {result.kl:.5f} ({result.loss / results[0].loss:.3f}×)  "
             f"top-1 {result.top1_agreement:.2%}  perplexity {result.quantized_perplexity:.3f}"
         )
 

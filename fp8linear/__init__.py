@@ -1,8 +1,11 @@
 """8-bit linear layers for vLLM and PyTorch. Importing this starts no CUDA and loads neither vLLM nor transformers."""
 
+from typing import Any
+
 from . import _moved
-from .api import load_model, quantize_model, save_model
+from .api import dequantize_model, load_model, load_weights, quantize_model, save_model
 from .errors import Error, SlowPathWarning, UnquantizedWarning
+from .integrations.attach import attach as _attach
 from .nn.experts import QuantExperts
 from .nn.linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear, RotatedInt8Linear
 from .ops.functional import matmul, quantize
@@ -26,7 +29,9 @@ __all__ = [
     "UnquantizedWarning",
     "__version__",
     "concatenate",
+    "dequantize_model",
     "load_model",
+    "load_weights",
     "matmul",
     "quantize",
     "quantize_model",
@@ -36,3 +41,12 @@ __all__ = [
 ]
 
 _moved.install()
+_attach()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Fp8LinearConfig":  # made on first use, because it imports transformers
+        from .integrations.transformers import Fp8LinearConfig
+
+        return Fp8LinearConfig
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

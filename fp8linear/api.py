@@ -3,63 +3,159 @@
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from .nn.replace import replace_layers
-from .quant.schemes import Block
+from .errors import Error
+from .integrations import peft
+from .nn.replace import Settings, check_model, check_run_options, replace_layers
+from .nn.restore import restore_layers
+from .nn.state import is_quantized
+from .policy import Policy
+from .quant.schemes import Block, get_scheme
+
+if TYPE_CHECKING:
+    from .checkpoint.reader import Checkpoint
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+Source = str | os.PathLike[str]
+Names = str | Iterable[str] | None
+
+_HUB_ARGUMENTS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download")
 
 
 def quantize_model(
     model: Model,
     scheme: str = "fp8-block",
     *,
-    ignore: str | Iterable[str] = (),
+    ignore: Names = (),
+    include: Names = (),
     path: str = "auto",
     block: Block | None = None,
     batch_invariant: bool = False,
 ) -> Model:
     """Replace the model's `nn.Linear`, `Conv1D` and fused experts in place, one at a time, and return the model.
 
-    Output heads, routers, vision towers and tied weights are left alone, as is whatever `ignore` matches (see
-    `names.matches`). Every layer is checked before the first is replaced, so bad input changes nothing. A layer's
-    forward and backward hooks pass to its replacement.
+    Output heads, routers and vision or audio towers are left alone unless `include` names them. Adapters, tied weights,
+    layers that are already quantized and whatever `ignore` names are always left. Every layer is checked before the
+    first is replaced, so bad input changes nothing. A layer's forward and backward hooks pass to its replacement.
     """
-    replace_layers(model, scheme, ignore=ignore, path=path, block=block, batch_invariant=batch_invariant)
-    if "transformers.modeling_utils" in sys.modules:
-        from .integrations.transformers.quantizer import make_saveable
+    settings, policy = Settings(get_scheme(scheme), path, block, batch_invariant), Policy(ignore, include)
+    check_model(model)
+    replace_layers(model, settings, policy, peft.base_names(model))
+    return _tell_libraries(model)
 
-        make_saveable(model)
-    return model
+
+def dequantize_model(model: Model) -> Model:
+    """Put back, in place, the kind of module that each quantized layer replaced. Its weights keep their rounding."""
+    check_model(model)
+    restore_layers(model)
+    return _tell_libraries(model)
 
 
 def load_model(
-    source: str | os.PathLike[str],
+    source: Source,
     *,
     device: torch.device | str = "auto",
-    dtype: torch.dtype = torch.bfloat16,
+    device_map: Any = None,
+    dtype: torch.dtype | str = torch.bfloat16,
     path: str = "auto",
     scheme: str | None = None,
-    ignore: str | Iterable[str] = (),
+    ignore: Names = (),
+    include: Names = (),
+    block: Block | None = None,
+    batch_invariant: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    **arguments: Any,
 ) -> Any:
     """A transformers model from a folder or a Hub id, with its 8-bit weights exactly as they are stored.
 
-    An unquantized checkpoint is quantized as it loads if `scheme` is given, but for what `ignore` matches; otherwise
-    it loads as it is. `dtype` is the type of activations and of all other weights.
+    An unquantized checkpoint is quantized as it loads if `scheme` is given; otherwise it loads as it is. `dtype` is the
+    type of activations and of all other weights, and "auto" takes the checkpoint's. Further arguments are those of
+    `from_pretrained`, such as `attn_implementation` and `token`.
     """
-    from .integrations.transformers.loading import load
+    from .integrations.transformers import Fp8LinearConfig, loading
 
-    return load(source, device, dtype, path, scheme, ignore)
+    options = Fp8LinearConfig(
+        scheme, ignore=ignore, include=include, path=path, block=block, batch_invariant=batch_invariant
+    )
+    hub = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
+    arguments |= {} if device_map is None else {"device_map": device_map}
+    place, chosen = loading.check_arguments(device, dtype, arguments)
+    checkpoint = _open(source, revision=revision, subfolder=subfolder, **hub)
+    return loading.load(source, checkpoint, options, place, chosen, **arguments)
 
 
-def save_model(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write a quantized transformers model in the dialect that `fp8linear convert` writes.
+def save_model(model: torch.nn.Module, folder: Source) -> None:
+    """Write any quantized module in the dialect that `fp8linear convert` writes.
 
-    The folder appears whole or not at all. An earlier model in it is replaced; its tokenizer and other files stay.
+    The model appears whole or not at all. An earlier model in the folder is replaced, and every other file stays.
     """
-    from .integrations.transformers.loading import save
+    from .checkpoint.module_saving import save_module, writing
 
-    save(model, folder)
+    check_model(model)
+    if not is_quantized(model):
+        raise Error("the model has no quantized layer; call quantize_model first, or save its state_dict()")
+    if _has_family_names(model):
+        with writing(folder) as new:
+            cast(Any, model).save_pretrained(new)
+    else:
+        save_module(model, folder)
+
+
+def load_weights(
+    module: Model,
+    source: Source,
+    *,
+    device: torch.device | str = "auto",
+    path: str = "auto",
+    batch_invariant: bool = False,
+    **hub: Any,
+) -> Model:
+    """Fill any module from a checkpoint, in place, and return it. Layers that are stored in 8 bits become 8-bit layers.
+
+    The module may be on the meta device, so that it never exists in 16 bits. With `device="auto"` such a module goes to
+    the current GPU, if there is one, and any other stays where it is. `hub` takes `revision`, `subfolder`, `token`,
+    `cache_dir`, `local_files_only` and `force_download`.
+    """
+    from .checkpoint.devices import choose_device
+    from .checkpoint.module_loading import Contents, fill
+
+    check_model(module)
+    check_run_options(path, batch_invariant)
+    choose_device(device)
+    for name in hub.keys() - _HUB_ARGUMENTS:
+        raise Error(f"load_weights does not take `{name}`; for the Hub it takes {', '.join(_HUB_ARGUMENTS)}")
+    checkpoint = _open(source, **hub)
+    if _has_family_names(module) and "model_type" in checkpoint.config:
+        from .integrations.transformers.loading import contents_for
+
+        contents = contents_for(module, source, checkpoint)
+    else:
+        contents = Contents.of_checkpoint(checkpoint)
+    return _tell_libraries(cast(Model, fill(module, contents, device, path, batch_invariant)))
+
+
+def _open(source: Source, **hub: Any) -> "Checkpoint":
+    from .checkpoint.files import locate
+    from .checkpoint.reader import open_checkpoint
+
+    return open_checkpoint(locate(source, extras=False, **hub))
+
+
+def _has_family_names(model: torch.nn.Module) -> bool:
+    """Whether this is a transformers model, whose checkpoints name its tensors in a way of their own."""
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(model, library.PreTrainedModel) and not peft.has_adapters(model)
+
+
+def _tell_libraries(model: Model) -> Model:
+    """Bring what PEFT and transformers have noted about the model's layers up to date."""
+    peft.match_orientation(model)
+    if "transformers.modeling_utils" in sys.modules:
+        from .integrations.transformers.quantizer import update_marks
+
+        update_marks(model)
+    return model

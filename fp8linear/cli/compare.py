@@ -1,39 +1,162 @@
+import json as json_format
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..api import quantize_model
 from ..checkpoint.files import locate
-from .output import Device, Json, print_json, print_rows, progress_bar
+from ..checkpoint.reader import open_checkpoint
+from ..errors import Error
+from ..nn.state import is_quantized
+from ..policy import Policy
+from ..quant.schemes import SCHEMES, get_scheme
+from .output import Device, Json, Revision, Subfolder, print_rows, progress_bar, size
+
+if TYPE_CHECKING:
+    from ..integrations.transformers.comparison import Window
+
+_LAYERS_SHOWN = 10
+_MEASURES = {"kl": ("KL", ".5f"), "top1_agreement": ("Top-1", ".2%"), "output_error": ("Output error", ".2%")}
+
+Report = dict[str, Any]
 
 
 def compare(
     original: Annotated[str, typer.Argument(help="The original model's folder or Hub id.")],
-    quantized: Annotated[str, typer.Argument(help="The quantized model's folder or Hub id.")],
+    quantized: Annotated[
+        str | None,
+        typer.Argument(help="A quantized model's folder or Hub id. Without it, schemes are tried in memory."),
+    ] = None,
+    scheme: Annotated[
+        list[str] | None, typer.Option(help=f"A scheme to try; may be repeated. By default {', '.join(SCHEMES)}.")
+    ] = None,
+    layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by the error that each adds.")] = False,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Layers to leave unquantized.")] = None,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Layers to quantize that are left by default.")
+    ] = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="A text to use in place of the built-in.")] = None,
     json: Json = False,
     device: Device = "auto",
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    quantized_revision: Annotated[str | None, typer.Option(help="As --revision, for the quantized model.")] = None,
+    quantized_subfolder: Annotated[str | None, typer.Option(help="As --subfolder, for the quantized model.")] = None,
 ) -> None:
-    """Measure how far a quantized model's predictions lie from the original's."""
-    from ..integrations.transformers.comparison import compare_models, load_for_comparison, read_text
+    """Measure how far quantizing moves a model's outputs, for a stored model or for schemes tried in memory."""
+    from ..integrations.transformers.comparison import load_for_comparison, read_text, stored_size, text_windows
+    from ..integrations.transformers.loading import stored_dtype
     from ..integrations.transformers.text import load_tokenizer, quiet
 
     quiet()
-    content = read_text(text)
-    folders = locate(original), locate(quantized)
-    first, second = (load_for_comparison(folder, device) for folder in folders)
-    tokens = load_tokenizer(folders[0])(content)["input_ids"]
-    with progress_bar("Comparing") as progress:
-        (result,) = compare_models(first, [second], tokens, progress)
+    if quantized is not None and (scheme or ignore or include):
+        raise Error("--scheme, --ignore and --include quantize in memory; leave out either them or the second model")
+    if quantized is None and (quantized_revision or quantized_subfolder):
+        raise Error("--quantized-revision and --quantized-subfolder need a second model; name one, or leave them out")
+    schemes = list(dict.fromkeys(get_scheme(name).name for name in scheme or SCHEMES))
+    policy, content = Policy(ignore, include), read_text(text)
+    folders = [locate(original, extras=False, revision=revision, subfolder=subfolder)]
+    if quantized is not None:
+        folders.append(locate(quantized, extras=False, revision=quantized_revision, subfolder=quantized_subfolder))
+    models = [load_for_comparison(folder, device) for folder in folders]
+    if quantized is None and is_quantized(models[0]):
+        raise Error(f"{original}: already quantized; pass the original model first, and this one after it")
+    dtype = stored_dtype(open_checkpoint(folders[0]))
+    trial = _Trial(models[0], text_windows(models, load_tokenizer(folders[0]), content), policy, dtype)
+
+    if quantized is not None:
+        report = trial.measure(models[1], "Comparing") | (trial.rank(models[1]) if layers else {})
+    else:
+        report = {
+            "original_bytes": stored_size(models[0], dtype),
+            "schemes": [trial.scheme(s, layers) for s in schemes],
+        }
     if json:
-        print_json(result)
-        return
-    print_rows(
-        [
-            ("Tokens", f"{result.tokens:,} of {text or 'the built-in text'}"),
-            ("Path", result.path),
-            ("KL divergence", f"{result.kl:.5f} nats a token"),
-            ("Top-1 agreement", f"{result.top1_agreement:.2%}"),
-            ("Perplexity", f"{result.original_perplexity:.3f} original, {result.quantized_perplexity:.3f} quantized"),
-        ]
+        print(json_format.dumps(report, indent=2))
+    elif quantized is not None:
+        _print_pair(report, text)
+    else:
+        _print_schemes(report, text)
+
+
+class _Trial:
+    def __init__(self, original: Any, windows: Sequence["Window"], policy: Policy, dtype: Any) -> None:
+        self.original, self.windows, self.policy, self.dtype = original, windows, policy, dtype
+
+    def scheme(self, scheme: str, layers: bool, more_ignored: Sequence[str] = ()) -> Report:
+        """Only one quantized model exists at a time, beside the original."""
+        from ..integrations.transformers.comparison import stored_size, twin
+
+        ignore = [*self.policy.ignore, *more_ignored]
+        model = quantize_model(twin(self.original), scheme, ignore=ignore, include=self.policy.include)
+        label = f"{scheme} with --ignore" if more_ignored else scheme
+        report: Report = {"scheme": scheme, "bytes": stored_size(model, self.dtype)} | self.measure(model, label)
+        if layers:
+            report |= self.rank(model)
+            del model
+            if report["ignore"]:
+                report["with_ignore"] = self.scheme(scheme, False, report["ignore"])
+        return report
+
+    def measure(self, model: Any, label: str) -> Report:
+        from ..integrations.transformers.comparison import compare_models
+
+        with progress_bar(label) as progress:
+            (result,) = compare_models(self.original, [model], self.windows, progress)
+        return {key: value for key, value in asdict(result).items() if value is not None}
+
+    def rank(self, model: Any) -> Report:
+        from ..integrations.transformers.sensitivity import pattern_for, rank_layers, worth_ignoring
+
+        with progress_bar("Ranking layers") as progress:
+            ranked = rank_layers(self.original, model, self.windows, progress)
+        names = [layer.name for layer in ranked]
+        ignore = [pattern_for(layer.name, self.original, names) for layer in worth_ignoring(ranked)]
+        return {"layers": [asdict(layer) for layer in ranked], "ignore": ignore}
+
+
+def _print_pair(report: Report, text: Path | None) -> None:
+    rows = [("Tokens", f"{report['tokens']:,} of {text or 'the built-in text'}"), ("Path", report["path"])]
+    if "kl" in report:
+        rows.append(("KL divergence", f"{report['kl']:.5f} nats a token"))
+        rows.append(("Top-1 agreement", f"{report['top1_agreement']:.2%}"))
+    if "output_error" in report:
+        rows.append(("Output error", f"{report['output_error']:.2%}"))
+    else:
+        before, after = report["original_perplexity"], report["quantized_perplexity"]
+        rows.append(("Perplexity", f"{before:.3f} original, {after:.3f} quantized"))
+    print_rows(rows)
+    _print_layers(report, "Layers")
+
+
+def _print_schemes(report: Report, text: Path | None) -> None:
+    first = report["schemes"][0]
+    print(
+        f"{first['tokens']:,} tokens of {text or 'the built-in text'}; the original is {size(report['original_bytes'])}"
     )
+    keys = [key for key in _MEASURES if key in first]
+    table = [["Scheme", *(_MEASURES[key][0] for key in keys), "Size", "Path"]]
+    for entry in report["schemes"]:
+        for row, note in ((entry, ""), (entry.get("with_ignore"), ", --ignore as below")):
+            if row is not None:
+                figures = [format(row[key], _MEASURES[key][1]) for key in keys]
+                table.append([row["scheme"] + note, *figures, size(row["bytes"]), row["path"]])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    print()
+    for name, *figures, path in table:
+        print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), path, sep="  ")
+    for entry in report["schemes"]:
+        _print_layers(entry, f"{entry['scheme']}: layers")
+
+
+def _print_layers(report: Report, title: str) -> None:
+    if "layers" in report:
+        print(f"\n{title} by their estimated share of the {'KL divergence' if 'kl' in report else 'squared error'}")
+        for layer in report["layers"][:_LAYERS_SHOWN]:
+            print(f"{layer['share']:7.1%}  {layer['name']}")
+        if report["ignore"]:
+            print("Helps most:", shlex.join(word for name in report["ignore"] for word in ("--ignore", name)))

@@ -5,8 +5,9 @@ import typer
 
 from ..api import load_model
 from ..checkpoint.files import locate
+from ..nn.state import quantized_weights
 from ..quant.schemes import SCHEMES
-from .output import Device, warn
+from .output import Device, Revision, Subfolder, warn
 
 
 def generate(
@@ -19,16 +20,20 @@ def generate(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 64,
     device: Device = "auto",
+    revision: Revision = None,
+    subfolder: Subfolder = None,
 ) -> None:
     """Print a model's greedy reply to a prompt."""
     from ..integrations.transformers import comparison, text
 
     text.quiet()
-    folder = locate(model)
+    folder = locate(model, extras=False, revision=revision, subfolder=subfolder)
     loaded = load_model(folder, device=device, scheme=scheme)
     reply = text.generate_text(loaded, text.load_tokenizer(folder), prompt, max_new_tokens)
-    if quantization := getattr(loaded.config, "quantization_config", None):
-        print(f"{quantization.scheme} on {loaded.device}, path {comparison.paths_of(loaded)}", file=sys.stderr)
+    if schemes := {held.layers[0].scheme.name for held in quantized_weights(loaded).values()}:
+        print(
+            f"{' and '.join(sorted(schemes))} on {loaded.device}, path {comparison.paths_of(loaded)}", file=sys.stderr
+        )
     else:
         warn("the model is not quantized and runs in 16 bits; add --scheme fp8-block to quantize it")
     print(reply)

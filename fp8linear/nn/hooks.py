@@ -7,6 +7,8 @@ from torch import nn
 
 from ..errors import Error
 
+ACCELERATE_ATTRIBUTES = ("forward", "_hf_hook", "_old_forward")
+
 _CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_SETTINGS = (
     "_forward_pre_hooks_with_kwargs",
@@ -19,6 +21,8 @@ _HOOK_SETTINGS = (
 def check_hooks(module: nn.Module, weight_names: Iterable[str]) -> None:
     """Refuse a module whose stored weights and class do not tell what it computes."""
     own = vars(module)
+    if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+        raise Error("this lazy layer has no weight yet; run the model once, then quantize it")
     for name in (*weight_names, "bias"):
         if own.get(name) is not None and module._forward_pre_hooks:  # a parameter would not be in `vars`
             raise Error(
@@ -41,7 +45,7 @@ def hand_over_hooks(old: nn.Module, new: nn.Module, weight_names: Iterable[str])
     if any(getattr(old, name) for name in _CALL_HOOKS):
         for name in (*_CALL_HOOKS, *_HOOK_SETTINGS):
             setattr(new, name, getattr(old, name))  # the very dictionaries, since handles point at them
-        _hand_over_attributes(old, new, {*weight_names, "forward", "_hf_hook", "_old_forward"})
+        _hand_over_attributes(old, new, {*weight_names, *ACCELERATE_ATTRIBUTES})
     if (hook := vars(old).get("_hf_hook")) is not None:
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 

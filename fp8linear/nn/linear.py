@@ -10,24 +10,32 @@ from torch import Tensor, nn
 from .. import ops
 from ..errors import Error, about
 from ..kernels.problem import Layout
-from ..ops.functional import quantize_weight
+from ..ops.functional import check_dense, quantize_weight
 from ..quant.quantized import Quantized
 from ..quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, check_float
 from .hooks import check_hooks
 from .weight_view import WeightView
 
 
-class QuantLinear(nn.Module):
+class QuantLinear(nn.Linear):
     """`x @ W.T + bias` with a frozen 8-bit `W`. The result has the input's type.
 
     The weight is held once, arranged for the path that serves its device. `state_dict()` and pickles hold it as a
     checkpoint does. If the path re-encodes the weight, the layer changes its class to that of the new scheme.
+
+    It is an `nn.Linear` because that is how PEFT and other libraries recognise a layer that they can wrap.
     """
+
+    OWN_STATE = (
+        *("packed_codes", "packed_scales", "layout", "_key", "_wanted_path"),
+        *("name", "dtype", "batch_invariant", "reencoded_from"),
+    )
+    _is_hf_initialized = True  # keeps transformers' initializers away from the weight
 
     scheme: ClassVar[Scheme]
     packed_codes: Tensor
     packed_scales: Tensor
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     layout: Layout
     reencoded_from: Scheme | None = None
 
@@ -42,28 +50,22 @@ class QuantLinear(nn.Module):
         name: str = "",
     ) -> None:
         """`dtype` is the input type to compile for now: by default the bias's, or BF16. `name` appears in errors."""
-        super().__init__()
+        nn.Module.__init__(self)
         self.name = name
         with about(self._label):
             if weight.scheme != getattr(self, "scheme", None):
                 raise Error(f"the weight is {weight.scheme.name}; use {layer_class(weight.scheme).__name__}")
             self.out_features, self.in_features = weight.shape
-            if bias is not None:
-                check_float(bias.dtype, "the bias")
-                if bias.shape != (self.out_features,) or bias.device != weight.device:
-                    raise Error(
-                        f"the bias is {tuple(bias.shape)} on {bias.device}; "
-                        f"pass {self.out_features} values on {weight.device}"
-                    )
-                if not isinstance(bias, nn.Parameter):
-                    bias = nn.Parameter(bias.detach(), requires_grad=False)
+            check_bias(bias, self.out_features, weight.device)
+            if bias is not None and not isinstance(bias, nn.Parameter):
+                bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
             self.register_parameter("bias", bias)
             self.dtype = dtype or (torch.bfloat16 if bias is None else bias.dtype)
             check_float(self.dtype, "the layer")
             self.batch_invariant = batch_invariant
             self._wanted_path = path
             weight.check_finite()
-            self._hold(self._pack(weight))
+            self._hold(_unshared(self._pack(weight), weight))
 
     @classmethod
     def from_linear(
@@ -78,6 +80,8 @@ class QuantLinear(nn.Module):
         """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, on its own device. The original stays, and keeps its hooks."""
         with about(name or cls.__name__):
             weight = float_weight(linear)
+            if isinstance(linear, QuantLinear):
+                raise Error(f"the layer is already quantized as {linear.scheme.name}; pass an unquantized one")
             if weight is None:
                 raise Error(f"a {type(linear).__name__} is not a plain linear layer; pass an nn.Linear or a Conv1D")
             check_hooks(linear, ["weight"])
@@ -112,7 +116,7 @@ class QuantLinear(nn.Module):
         return self.layout.path
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         """The weight in the layer's type, read-only, and dequantized only if something computes with it."""
         if torch.compiler.is_compiling():
             return self.dequantize(self.dtype)
@@ -142,6 +146,13 @@ class QuantLinear(nn.Module):
         except Error:
             with about(self._label):
                 raise
+        except (RuntimeError, TypeError):  # asked only now, because asking first would slow every call
+            with about(self._label):
+                check_dense(x, "the input")
+            raise
+
+    def reset_parameters(self) -> None:
+        raise Error(f"{self._label}: a quantized weight cannot be reset; reset the unquantized model")
 
     def extra_repr(self) -> str:
         block = "×".join(map(str, self.layout.block))
@@ -256,7 +267,7 @@ class QuantLinear(nn.Module):
             self.packed_codes.copy_(packed.codes)
             self.packed_scales.copy_(packed.scales)
         else:
-            self._hold(packed._replace(codes=packed.codes.clone(), scales=packed.scales.clone()))
+            self._hold(_unshared(packed, weight))
 
     def __getstate__(self) -> dict[str, Any]:
         weight = self.quantized()
@@ -307,6 +318,25 @@ def float_weight(module: nn.Module) -> Tensor | None:
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # transformers' class, which stores K×N
         return cast(Tensor, module.weight).T
     return None
+
+
+def check_bias(bias: Tensor | None, count: int, device: torch.device) -> None:
+    if bias is None:
+        return
+    if not isinstance(bias, Tensor):
+        raise Error(f"the bias is a {type(bias).__name__}; pass a tensor or None")
+    check_float(bias.dtype, "the bias")
+    if bias.shape != (count,) or bias.device != device:
+        raise Error(f"the bias is {tuple(bias.shape)} on {bias.device}; pass {count} values on {device}")
+
+
+def _unshared(packed: ops.Packed, source: Quantized) -> ops.Packed:
+    """Some paths keep the tensors that they are given, which `load_state_dict` would later overwrite in place."""
+
+    def own(tensor: Tensor, given: Tensor) -> Tensor:
+        return tensor.clone() if torch._C._is_alias_of(tensor, given) else tensor  # type: ignore[attr-defined]
+
+    return packed._replace(codes=own(packed.codes, source.codes), scales=own(packed.scales, source.scales))
 
 
 def _is_plain_call(x: Tensor, bias: Tensor | None) -> bool:

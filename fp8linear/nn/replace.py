@@ -1,65 +1,102 @@
 """Swapping a model's linear layers for quantized ones."""
 
-import re
-import warnings
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
-from .. import policy
-from ..errors import Error, UnquantizedWarning, about
+from ..errors import Error, about
 from ..ops.functional import check_finite_weight
-from ..paths import select_path
+from ..paths import PATHS, select_path
+from ..policy import HEAD, Policy
 from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
-from ..quant.schemes import Block, get_scheme
+from ..quant.schemes import Block, Scheme, check_float
 from .experts import QuantExperts, expert_weights, quantize_experts
 from .hooks import check_hooks, hand_over_hooks
-from .linear import QuantLinear, float_weight, layer_class
+from .linear import QuantLinear, check_bias, float_weight, layer_class
+from .restore import remember_original
+from .selection import (
+    BaseNames,
+    Choice,
+    choose_layers,
+    nothing_to_quantize,
+    replaceable_weights,
+    warn_of_unknown_experts,
+)
+from .state import quantized_weights
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How chosen layers are quantized and run."""
+
+    scheme: Scheme
+    path: str = "auto"
+    block: Block | None = None
+    batch_invariant: bool = False
+
+    def check(self) -> None:
+        """Raise now whatever these settings would raise at the first layer, the device's limits aside."""
+        check_run_options(self.path, self.batch_invariant)
+        if self.block is not None and _as_block(self.block) not in self.scheme.blocks:
+            scheme = self.scheme
+            raise Error(f"{scheme.name} has no block {self.block!r:.60} for weights; choose one of {scheme.blocks}")
+
+    def block_for(self, choice: Choice) -> Block | None:
+        return None if choice.is_head else self.block
+
+
+def _as_block(block: Block | list[int]) -> object:
+    return tuple(block) if isinstance(block, list) else block
+
+
+def check_run_options(path: str, batch_invariant: bool) -> None:
+    if path not in ("auto", *PATHS):
+        raise Error(f"unknown path {path!r:.60}; choose auto or one of {', '.join(PATHS)}")
+    if batch_invariant not in (False, True, None):
+        raise Error(f"batch_invariant is {batch_invariant!r:.60}; pass True or False")
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        cure = "pass a torch.nn.Module, such as a pipeline's `transformer` or `model`"
+        raise Error(f"the model is a {type(model).__name__}; {cure}")
 
 
 @logged_once()
-def replace_layers(
-    model: nn.Module, scheme: str, *, ignore: str | Iterable[str], path: str, block: Block | None, batch_invariant: bool
-) -> None:
+def replace_layers(model: nn.Module, settings: Settings, policy: Policy, base_names: BaseNames | None = None) -> None:
     """The work of `quantize_model`."""
-    chosen = get_scheme(scheme)
-    if not isinstance(model, nn.Module):
-        raise Error(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
     if float_weight(model) is not None:
-        raise Error(f"a lone layer cannot be replaced in place; use {layer_class(chosen).__name__}.from_linear(layer)")
-    for name, module in model.named_modules():
-        if isinstance(module, QuantLinear) and chosen not in (module.scheme, module.reencoded_from):
-            raise Error(f"{name}: already quantized as {module.scheme.name}; start from the unquantized model")
-    ignore = policy.as_patterns(ignore)
-    layers = find_layers(model, ignore)
-    if not layers and not any(isinstance(module, QuantLinear) for module in model.modules()):
-        raise Error("the model has no linear layer to quantize; check `ignore`, or use from_linear on chosen layers")
-    for aliases in layers:
-        with about(aliases[0]):
-            _check_layer(model.get_submodule(aliases[0]), scheme, path)
-    warn_of_unknown_experts(model, ignore)
-
-    for aliases in layers:
-        module = model.get_submodule(aliases[0])
-        layer: nn.Module
-        if stacks := expert_weights(module):
-            weights = {key: quantize_experts(module, key, stack, chosen, block) for key, stack in stacks.items()}
-            layer = replacement(module, weights, name=aliases[0], path=path, batch_invariant=batch_invariant)
-        else:
-            layer = layer_class(chosen).from_linear(
-                module, path=path, block=block, batch_invariant=batch_invariant, name=aliases[0]
-            )
-        hand_over_hooks(module, layer, stacks or ["weight"])
-        for name in aliases:
-            model.set_submodule(name, layer)
+        cure = f"use {layer_class(settings.scheme).__name__}.from_linear(layer)"
+        raise Error(f"a lone layer cannot be replaced in place; {cure}")
+    choices = choose_layers(model, settings.scheme, policy, base_names=base_names)
+    with about(choices[0].names[0] if choices else ""):
+        settings.check()
+    for choice in choices:
+        with about(choice.names[0]):
+            _check_layer(model.get_submodule(choice.names[0]), choice.scheme, settings.path)
+    if not choices:
+        _check_already_done(model, settings, policy)
+    warn_of_unknown_experts(model, policy, base_names)
+    for choice in choices:
+        quantize_in_place(model, choice, settings)
+    disable_fused_paths(model)
 
 
-def replaceable_weights(module: nn.Module) -> dict[str, Tensor]:
-    """By parameter name, the N×K weight of a linear layer or the E×N×K weights of fused experts; else nothing."""
-    weight = float_weight(module)
-    return expert_weights(module) if weight is None else {"weight": weight}
+def quantize_in_place(model: nn.Module, choice: Choice, settings: Settings) -> None:
+    name, block = choice.names[0], settings.block_for(choice)
+    module, path, invariant = model.get_submodule(name), settings.path, settings.batch_invariant
+    layer: nn.Module
+    if stacks := expert_weights(module):
+        weights = {key: quantize_experts(module, key, stack, choice.scheme, block) for key, stack in stacks.items()}
+        layer = replacement(module, weights, name=name, path=path, batch_invariant=invariant)
+    else:
+        layer = layer_class(choice.scheme).from_linear(
+            module, path=path, block=block, batch_invariant=invariant, name=name
+        )
+    install(model, choice.names, module, layer)
 
 
 def replacement(
@@ -69,9 +106,10 @@ def replacement(
     name: str,
     path: str,
     batch_invariant: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> nn.Module:
     """What stands in for `module`, given the quantized matrices of each of its `replaceable_weights`."""
-    dtype = next(iter(replaceable_weights(module).values())).dtype
+    dtype = dtype or next(iter(replaceable_weights(module).values())).dtype
 
     def layer(weight: Quantized, label: str, bias: Tensor | None = None) -> QuantLinear:
         return layer_class(weight.scheme)(
@@ -88,58 +126,67 @@ def replacement(
     return QuantExperts(module, layers).train(module.training)
 
 
-def warn_of_unknown_experts(model: nn.Module, ignore: Iterable[str]) -> None:
-    """Experts are most of such a model, so leaving them unquantized must not pass in silence."""
-    rules = policy.Policy(ignore)
-    left = {
-        f"{name}.{key}".lstrip("."): weight.nbytes
-        for name, module in model.named_modules()
-        if not expert_weights(module) and not rules.why_left(name)
-        for key, weight in module.named_parameters(recurse=False)
-        if weight.dim() == 3 and "bias" not in key and re.search("expert|moe", f"{name}.{key}")
-    }
-    if left:
-        warnings.warn(
-            f"{next(iter(left))}: fp8linear does not know how this module computes its experts, so {len(left)} such "
-            f"tensors of {sum(left.values()):,} bytes stay unquantized; name the modules in `ignore` to accept that",
-            UnquantizedWarning,
-            stacklevel=4,
-        )
+def install(model: nn.Module, names: Iterable[str], module: nn.Module, layer: nn.Module) -> None:
+    """Put `layer` in the place of the unquantized `module`."""
+    remember_original(module, layer)
+    hand_over_hooks(module, layer, replaceable_weights(module))
+    for name in filter(None, names):
+        model.set_submodule(name, layer)
 
 
-def find_layers(model: nn.Module, ignore: str | Iterable[str] = ()) -> list[list[str]]:
-    """The layers that `quantize_model` replaces, each as all the names under which the model holds it."""
-    rules = policy.Policy(ignore)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    rules.check_used(modules, "use a name from model.named_modules()")
-    head = model.get_output_embeddings() if hasattr(type(model), "get_output_embeddings") else None  # type: ignore[operator]
-    holders = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
-
-    aliases: dict[nn.Module, list[str]] = defaultdict(list)
-    for name, module in modules.items():
-        own = [getattr(module, key) for key in replaceable_weights(module)]
-        if name and own and module is not head and all(holders[id(weight)] <= 1 for weight in own):
-            aliases[module].append(name)
-
-    def stays(name: str) -> bool:
-        # nn.MultiheadAttention reads its projection's weight and never calls the layer.
-        never_called = isinstance(modules[name.rpartition(".")[0]], nn.MultiheadAttention)
-        return never_called or rules.why_left(name) is not None
-
-    return [group for group in aliases.values() if not any(map(stays, group))]
+def disable_fused_paths(model: nn.Module) -> None:
+    """In inference, PyTorch's encoder hands its layers' weights to one fused operator and never calls the layers."""
+    for module in model.modules():
+        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(part, QuantLinear) for part in module.modules()):
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
+            else:
+                vars(module)["activation_relu_or_gelu"] = 0  # only the fused operator reads this, and 0 rules it out
 
 
-def _check_layer(module: nn.Module, scheme: str, path: str) -> None:
+def _check_layer(module: nn.Module, scheme: Scheme, path: str) -> None:
     weights = replaceable_weights(module)
-    for weight in weights.values():
-        _check_weight(weight, scheme, path)
     check_hooks(module, weights)
+    for key, weight in weights.items():
+        if weight.is_meta:
+            raise Error(
+                "the weight is on the meta device; load the model onto a CPU or GPU, without offloading, "
+                "or fill it from a quantized checkpoint with load_weights"
+            )
+        check_finite_weight(weight)
+        if not weight.numel():
+            raise Error(f"the weight has shape {tuple(weight.shape)}; leave this layer out with `ignore`")
+        select_path(scheme, device=weight.device, path=path)
+        if key == "weight":
+            check_bias(getattr(module, "bias", None), len(weight), weight.device)
+        elif (bias := getattr(module, f"{key}_bias", None)) is not None:
+            check_float(bias.dtype, "the bias")
 
 
-def _check_weight(weight: Tensor, scheme: str, path: str) -> None:
-    if weight.is_meta:
-        raise Error("the weight is on the meta device; load the model onto a CPU or GPU, without offloading")
-    if not weight.numel():
-        raise Error(f"the weight has shape {tuple(weight.shape)}; leave this layer out with `ignore`")
-    check_finite_weight(weight)
-    select_path(scheme, device=weight.device, path=path)
+def _check_already_done(model: nn.Module, settings: Settings, policy: Policy) -> None:
+    """With no layer left, a repeated call is harmless, but other settings would have no effect."""
+    weights = quantized_weights(model)
+    if not weights:
+        raise nothing_to_quantize(policy)
+    for key, weight in weights.items():
+        name, layer = key.removesuffix(".weight"), weight.layers[0]
+        select_path(settings.scheme, device=layer.weight.device, path=settings.path)
+        is_head = layer.scheme.rotated and policy.role(name) == HEAD  # which has that scheme whatever was asked
+        if not policy.ignore.picks(name) and not is_head:
+            for difference in _differences(layer, settings):
+                raise Error(
+                    f"{name}: already quantized {difference}, and no other layer is left to quantize; "
+                    "start from the unquantized model"
+                )
+
+
+def _differences(layer: QuantLinear, settings: Settings) -> Iterator[str]:
+    if settings.scheme not in (layer.scheme, layer.reencoded_from):
+        yield f"as {layer.scheme.name}"
+    if settings.path not in ("auto", layer.path):
+        yield f"for the path {layer.path!r}"
+    if settings.batch_invariant and not layer.batch_invariant:
+        yield "without batch_invariant"
+    if settings.block is not None and layer.reencoded_from is None and _as_block(settings.block) != layer.layout.block:
+        yield f"in blocks of {layer.layout.block}"

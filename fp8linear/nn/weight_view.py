@@ -13,7 +13,6 @@ class WeightView(torch.Tensor):
     """Shape, type and device cost nothing. Computing with it dequantizes. Writing would be lost, so it raises."""
 
     _dequantize: Callable[[], torch.Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
         cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, dequantize: Callable[[], torch.Tensor]
@@ -24,6 +23,12 @@ class WeightView(torch.Tensor):
 
     def __init__(self, *arguments: Any) -> None:
         pass
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Changes no result. PyTorch's fused attention and encoder paths stand aside for a tensor that has this."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -50,4 +55,7 @@ class WeightView(torch.Tensor):
 
 
 def _refuse() -> NoReturn:
-    raise Error("a quantized layer's weight is read-only; change the unquantized model and quantize it again")
+    raise Error(
+        "a quantized layer's weight is read-only; to change it or merge an adapter into it, start from the "
+        "unquantized model or call fp8linear.dequantize_model, and quantize the result"
+    )

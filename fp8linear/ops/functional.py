@@ -39,6 +39,7 @@ def quantize_weight(weight: torch.Tensor, scheme: Scheme, block: Block | None = 
 
 def check_finite_weight(weight: torch.Tensor) -> None:
     check_float(weight.dtype, "the weight")
+    check_dense(weight, "the weight")
     if not weight.is_meta and weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
         raise Error("the weight holds NaN or infinite values; repair it, or leave this layer out with `ignore`")
 
@@ -93,8 +94,16 @@ def check_matrix(x: torch.Tensor) -> None:
     if not isinstance(x, torch.Tensor):
         raise Error(f"the input is a {type(x).__name__}; pass a tensor")
     check_float(x.dtype, "the input")
+    check_dense(x, "the input")
     if x.dim() != 2:
         raise Error(f"the input has shape {tuple(x.shape)}; pass a matrix, such as x.reshape(-1, x.shape[-1])")
+
+
+def check_dense(x: torch.Tensor, what: str) -> None:
+    if x.is_nested:
+        raise Error(f"{what} is a nested tensor; pass a padded one, from .to_padded_tensor(0)")
+    if x.layout != torch.strided:
+        raise Error(f"{what} has the layout {x.layout}; pass a dense tensor, from .to_dense()")
 
 
 def _check_pair(a: Quantized, b: Quantized) -> None:

@@ -107,6 +107,7 @@ def _linear_quantized_into(
             gemm.linear(x, codes, scales, bias, dense)
         if dense is not out:
             out.copy_(dense)
+        torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's write
 
 
 def _linear_quantized(

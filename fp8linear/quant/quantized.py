@@ -169,6 +169,15 @@ def concatenate(parts: Sequence[Quantized]) -> Quantized:
     return replace(parts[0], codes=codes, scales=torch.cat([part.scales for part in parts]))
 
 
+def coarsen(weight: Quantized) -> Quantized:
+    """The inverse of `per_row`, or the same matrix if its rows do not share their scales."""
+    block = weight.scheme.block
+    if weight.block == block or weight.block[0] != 1:
+        return weight
+    coarse = replace(weight, scales=weight.scales[:: block[0]].contiguous(), block=block)
+    return coarse if torch.equal(coarse.per_row().scales, weight.scales) else weight
+
+
 def check_block(block: Block, offset: int) -> None:
     if not (isinstance(block, tuple) and len(block) == 2 and all(isinstance(n, int) and n > 0 for n in block)):
         raise Error(f"the block is {block!r}; pass a tuple of two positive integers, such as (1, 128)")

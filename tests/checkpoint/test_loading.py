@@ -169,9 +169,11 @@ def test_bad_arguments_are_refused(original, tmp_path, options, message):
 
 
 def test_what_cannot_be_saved_is_refused_and_leaves_nothing(tmp_path):
-    mixed = fl.quantize_model(build("llama"), ignore=UP)
-    mixed.set_submodule(UP, fl.MXFP8Linear.from_linear(mixed.get_submodule(UP)))
-    for model, message in ((mixed, "one scheme"), (build("llama"), "no quantized"), (torch.nn.ReLU(), "state_dict")):
+    shard = fl.BlockFP8Linear(fl.quantize(torch.randn(8, 200), "fp8-block").columns(50, 200), name="shard")
+    cases = [(build("llama"), "no quantized"), (torch.nn.ReLU(), "state_dict"), ("model", "pass a torch.nn.Module")]
+    cases += [(torch.nn.Sequential(shard), "^shard: .*cut inside a block")]
+    cases += [(fl.quantize_model(build("llama")).to("meta"), "meta device")]
+    for model, message in cases:
         with pytest.raises(fl.Error, match=message):
             fl.save_model(model, tmp_path / "out")
     assert not any(tmp_path.iterdir())

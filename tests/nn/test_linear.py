@@ -143,3 +143,33 @@ def test_bad_stored_tensors_are_named():
     ]:
         with pytest.raises(fl.Error, match=f"^BlockFP8Linear: .*{cause}"):
             fl.BlockFP8Linear.from_quantized(*arguments)
+
+
+def test_loading_a_state_dict_leaves_the_tensors_that_the_layer_was_made_from(device):
+    weight, bias = fl.quantize(torch.randn(128, 128, device=device), "int8-block"), torch.randn(128, device=device)
+    given = [weight.codes, weight.scales, bias]
+    before = [tensor.clone() for tensor in given]
+    layer, other = fl.BlockInt8Linear.from_quantized(*given), nn.Linear(128, 128, device=device)
+    layer.load_state_dict(fl.BlockInt8Linear.from_linear(other).state_dict())
+    assert torch.equal(layer.bias, other.bias)
+    assert all(map(torch.equal, given, before))
+
+
+def test_autograd_sees_a_write_to_out(device):
+    x, y = torch.randn(4, 8, device=device, requires_grad=True), torch.ones(4, 8, device=device)
+    loss, weight = (x * y).sum(), fl.quantize(torch.randn(8, 8, device=device), "fp8-block")
+    fl.matmul(x.detach(), weight, out=y)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert torch.equal(fl.matmul(x.detach(), weight, out=torch.empty_like(y)), y)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:Sparse CSR")
+def test_sparse_and_nested_input_is_named(device):
+    layer, x = fl.BlockFP8Linear.from_linear(nn.Linear(8, 8, device=device), name="up"), torch.eye(8, device=device)
+    for odd in (x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor([x, x[:3]])):
+        with pytest.raises(fl.Error, match=r"^up: the input .*(to_dense|to_padded_tensor)"):
+            layer(odd)
+        with pytest.raises(fl.Error, match=r"to_dense|to_padded_tensor"):
+            fl.quantize(odd, "fp8-block")

@@ -71,6 +71,9 @@ def test_each_old_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         (lambda layer: layer.weight.data[3].fill_(float("nan")), {}, "^last: .*NaN or infinite"),
         (lambda layer: layer.weight.data[3].fill_(-float("inf")), {}, "^last: .*NaN or infinite"),
         (lambda layer: layer.double(), {}, "^last: .*torch.float64"),
+        (lambda layer: setattr(layer.bias, "data", layer.bias.double()), {}, "^last: the bias has dtype torch.float64"),
+        (lambda layer: setattr(layer, "weight", nn.Parameter(torch.eye(8).to_sparse())), {}, "^last: .*to_dense"),
+        (lambda layer: setattr(layer, "weight", nn.UninitializedParameter()), {}, "^last: this lazy layer"),
         (lambda layer: layer.to("meta"), {}, "^last: .*meta device"),
         (lambda layer: prune.l1_unstructured(layer, "weight", 0.5), {}, "^last: a hook recomputes its weight"),
         (lambda layer: prune.l1_unstructured(layer, "bias", 0.5), {}, "^last: a hook recomputes its bias"),
@@ -81,6 +84,12 @@ def test_each_old_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         (lambda layer: None, {"path": "hopper"}, "^first: .*not on an NVIDIA GPU"),
         (lambda layer: None, {"block": (64, 64)}, r"^first: .*no block \(64, 64\)"),
         (lambda layer: None, {"ignore": ["lsat"]}, "'lsat' matches no module"),
+        (lambda layer: None, {"include": ["lsat"]}, "'lsat' matches no module"),
+        (lambda layer: None, {"ignore": [0]}, "not a string"),
+        (lambda layer: None, {"ignore": ["first", "last"]}, "no linear layer to quantize; check `ignore`"),
+        (lambda layer: None, {"block": (128, 1)}, "no block"),
+        (lambda layer: None, {"path": None}, "unknown path None"),
+        (lambda layer: None, {"batch_invariant": "no"}, "True or False"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
@@ -91,6 +100,77 @@ def test_a_failure_changes_nothing(spoil, options, message):
     with pytest.raises(fl.Error, match=message):
         fl.quantize_model(model, **options)
     assert list(model.values()) == before
+
+
+def test_include_opts_in_what_is_left_by_default():
+    model = layers("lm_head", "router", "up")
+    model.update({"embed": nn.Embedding(8, 8), "attention": nn.MultiheadAttention(8, 2), "lazy": nn.LazyLinear(8)})
+    for pattern in ("embed", "out_proj"):
+        with pytest.raises(fl.Error, match=f"'{pattern}' picks no layer that can be quantized"):
+            fl.quantize_model(model, include=pattern)
+    fl.quantize_model(model, "mxfp8", include=["lm_head", "router"], ignore=["up", "lazy"])
+    assert [type(model[name]) for name in ("lm_head", "router", "up")] == [
+        fl.RotatedInt8Linear,
+        fl.MXFP8Linear,
+        nn.Linear,
+    ]
+    with pytest.raises(fl.Error, match=r"no linear layer to quantize; name output heads.* in `include`"):
+        fl.quantize_model(layers("lm_head"), ignore=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scheme": "mxfp8"}, "^a: already quantized as fp8-block"),
+        ({"block": (1, 128)}, r"^a: already quantized in blocks of \(128, 128\)"),
+        ({"batch_invariant": True}, "^a: already quantized without batch_invariant"),
+        ({"path": "nonsense"}, "unknown path"),
+        ({"block": (64, 64)}, "no block"),
+    ],
+)
+def test_a_second_call_applies_its_options_or_refuses_them(options, message):
+    model = fl.quantize_model(layers("a", "lm_head"), include="lm_head")
+    before = list(model.values())
+    assert list(fl.quantize_model(model, path="reference", block=(128, 128)).values()) == before
+    with pytest.raises(fl.Error, match=message):
+        fl.quantize_model(model, **options)
+    model["b"] = nn.Linear(8, 8)
+    fl.quantize_model(model, "int8-block", block=(1, 128), batch_invariant=True)
+    assert (model["b"].scheme.name, model["b"].layout.block, model["b"].batch_invariant) == (
+        "int8-block",
+        (1, 128),
+        True,
+    )
+    assert model["a"] is before[0]
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "by hand"])
+@torch.no_grad()
+def test_pytorchs_encoder_calls_our_layers_in_inference(device, how):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).to(device), torch.randn(2, 5, 32, device=device)
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+    if how == "by hand":
+        for block in model.layers:
+            block.linear1 = fl.BlockFP8Linear.from_linear(block.linear1)
+    else:
+        fl.quantize_model(model, ignore="layers.0")
+    expected = model.train()(x, src_key_padding_mask=padding)  # training never takes the fused path
+    run = torch.compile(model.eval(), backend="eager", fullgraph=True) if how == "compiled" else model.eval()
+    error = (run(x, src_key_padding_mask=padding) - expected).norm()
+    fused = fl.dequantize_model(model)(x, src_key_padding_mask=padding)  # the same weights, and inputs not rounded
+    assert error < 0.2 * (fused - expected)[~padding].norm()
+
+
+def test_dequantizing_hands_the_hooks_back():
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(3, 8)
+    model[0].gain = 3
+    handle = model[0].register_forward_hook(lambda layer, _, out: layer.gain * out)
+    weight = fl.quantize_model(model)[0].dequantize()
+    assert torch.equal(fl.dequantize_model(model)(x), 3 * nn.functional.linear(x, weight, model[0].bias))
+    assert (type(model[0]), list(model.buffers())) == (nn.Linear, [])
+    handle.remove()
+    assert torch.equal(model(x), nn.functional.linear(x, weight, model[0].bias))
 
 
 def test_hooks_still_run_and_their_handles_still_remove_them(device):
@@ -207,7 +287,6 @@ def test_gpt2s_transposed_layers(device, path):
 def test_lora_trains_on_a_quantized_base(device):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], r=8, lora_alpha=32)
-    config._register_custom_module({fl.QuantLinear: peft.tuners.lora.Linear})
     model = peft.get_peft_model(fl.quantize_model(tiny_llama().to(device)), config)
     optimizer, tokens, losses = torch.optim.Adam(model.parameters(), 0.01), torch.arange(30, device=device)[None], []
     for _ in range(15):

@@ -1,5 +1,8 @@
-"""fp8linear inside transformers. Importing this registers `Fp8LinearConfig` and the `blockwise_int8` dialect."""
+"""fp8linear inside transformers. Importing fp8linear imports this package as soon as transformers' models are."""
 
-from .quantizer import Fp8LinearConfig
+from .config import Fp8LinearConfig
+from .registration import register
 
 __all__ = ["Fp8LinearConfig"]
+
+register()

@@ -6,7 +6,6 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Transpose, WeightConverter, dot_natural_key, rename_source_key
 
 from ...checkpoint import roles
@@ -23,12 +22,11 @@ def transposes(conversion: Any) -> bool:
     return any(isinstance(operation, Transpose) for operation in getattr(conversion, "operations", ()))
 
 
-def place_weights(model: Any, checkpoint: Checkpoint) -> dict[str, list[Recipe]]:
+def place_weights(model: Any, checkpoint: Checkpoint, conversions: list[Any]) -> dict[str, list[Recipe]]:
     """For each parameter that is stored in 8 bits, how to read its N×K matrices: one, or one for each expert.
 
     Weights that the model has no place for, such as a draft head's, are passed over as transformers would.
     """
-    conversions = get_model_conversion_mapping(model)
     converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
     renamings = [conversion for conversion in conversions if not isinstance(conversion, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}

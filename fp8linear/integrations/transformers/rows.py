@@ -7,13 +7,12 @@ matrix of those numbers, and the result says which rows to gather.
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ...errors import Error
-from ...quant.quantized import Quantized, concatenate
+from ...quant.quantized import Quantized, coarsen, concatenate
 
 _WIDTH = 2  # some conversions squeeze away a dimension of 1
 
@@ -72,12 +71,3 @@ def gather(recipe: Recipe) -> Quantized:
     parts = [sources[run.fetch].rows(run.start, run.stop) for run in recipe]
     is_whole = len(parts) == 1 and parts[0].shape == sources[recipe[0].fetch].shape
     return coarsen(parts[0] if is_whole else concatenate(parts))  # a part is copied, so that it frees its source
-
-
-def coarsen(weight: Quantized) -> Quantized:
-    """The inverse of `per_row`, or the same matrix if its rows do not share their scales."""
-    block = weight.scheme.block
-    if weight.block == block or weight.block[0] != 1:
-        return weight
-    coarse = replace(weight, scales=weight.scales[:: block[0]].contiguous(), block=block)
-    return coarse if torch.equal(coarse.per_row().scales, weight.scales) else weight

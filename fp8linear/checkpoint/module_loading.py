@@ -1,0 +1,249 @@
+"""Filling any `nn.Module` from stored tensors that have the module's own names."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import Error, UnquantizedWarning, about
+from ..nn.experts import stores_transposed
+from ..nn.hooks import check_hooks
+from ..nn.replace import disable_fused_paths, install, replacement
+from ..nn.restore import hand_back_hooks, unquantized
+from ..nn.selection import QUANTIZED, is_never_called, replaceable_weights
+from ..nn.state import plain_state, quantized_weights, transient_buffers, walk
+from ..paths import select_path
+from ..quant.quantized import Quantized, coarsen
+from ..quant.reencoding import logged_once
+from ..quant.schemes import FLOAT_DTYPES
+from .devices import choose_device
+from .reader import Checkpoint
+from .shards import StoredTensor
+from .weights import StoredWeight
+
+LAYER_DTYPES = "_layer_dtypes"
+"""The key in config.json for the quantized layers whose input type is not the `usual_dtype` of the other tensors."""
+
+_OTHER_MODEL = "build the module as the one that was saved, or pass that one's checkpoint"
+
+
+class Weight(NamedTuple):
+    read: Callable[[], list[Quantized]]  # an N×K matrix, or one for each expert
+    dtype: torch.dtype  # of the layer's input
+
+
+@dataclass
+class Contents:
+    """What a module is filled from. Nothing is read before its name is known to fit."""
+
+    tensors: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
+    weights: dict[str, Weight] = field(default_factory=dict)
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint) -> "Contents":
+        taken = checkpoint.weights.keys() | checkpoint.companions
+        plain = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in taken}
+        usual, noted = usual_dtype(plain.values()), checkpoint.config.get(LAYER_DTYPES)
+        dtypes = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+        noted = noted if isinstance(noted, Mapping) else {}
+        weights = {
+            name: Weight(partial(_read, stored), dtypes.get(str(noted.get(name)), usual))
+            for name, stored in checkpoint.weights.items()
+        }
+        return cls({name: tensor.read for name, tensor in plain.items()}, weights)
+
+    @classmethod
+    def of_model(cls, model: nn.Module) -> "Contents":
+        tensors = plain_state(model) | transient_buffers(model)
+        weights = {
+            name: Weight(partial(list, [layer.quantized() for layer in held.layers]), held.layers[0].dtype)
+            for name, held in quantized_weights(model).items()
+        }
+        return cls({name: tensor.detach for name, tensor in tensors.items()}, weights)
+
+
+def usual_dtype(tensors: Iterable[Tensor | StoredTensor]) -> torch.dtype:
+    """The floating-point type of most of these tensors, or BF16 if there is none."""
+    counts = Counter(tensor.dtype for tensor in tensors if tensor.dtype in FLOAT_DTYPES)
+    return max((dtype for dtype in FLOAT_DTYPES if counts[dtype]), key=counts.__getitem__, default=torch.bfloat16)
+
+
+def warn_of_dequantized(names: Sequence[str]) -> None:
+    if names:
+        warnings.warn(
+            f"{names[0]} and {len(names) - 1} more are stored in 8 bits but belong to no plain linear layer, "
+            "so they are held dequantized",
+            UnquantizedWarning,
+            stacklevel=1,
+        )
+
+
+@logged_once()
+def fill(model: nn.Module, contents: Contents, device: torch.device | str, path: str, invariant: bool) -> nn.Module:
+    """The work of `load_weights`. All is read and checked before the first tensor of `model` changes."""
+    filling = _Filling(model, contents, device)
+    filling.read(path)
+    return filling.commit(path, invariant)
+
+
+class _Filling:
+    def __init__(self, model: nn.Module, contents: Contents, device: torch.device | str) -> None:
+        self.model, self.contents = model, contents
+        self.names: dict[nn.Module, list[str]] = defaultdict(list)  # the prefixes of each module's tensors
+        for prefix, module in walk(model):
+            self.names[module].append(prefix)
+        self.is_skeleton = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+        self.device = None if device == "auto" and not self.is_skeleton else choose_device(device)
+        # A skeleton's device has room for all that is read. A module with weights of its own may have filled it.
+        self.waiting_room = self.device if self.device and self.is_skeleton else torch.device("cpu")
+        # A layer that is already quantized gives way to an empty one of the kind that it replaced.
+        self.blanks = {m: unquantized(m, on_meta=True) if isinstance(m, QUANTIZED) else m for m in self.names}
+        self.layers: dict[nn.Module, tuple[dict[str, list[Quantized]], torch.dtype]] = {}
+        self.values: dict[Tensor, Tensor] = {}  # from the model's tensors to their new values
+        self.extra_state: dict[nn.Module, Tensor] = {}
+        self.used: set[str] = set()
+        self.dequantized: list[str] = []
+
+    def read(self, path: str) -> None:
+        holders: dict[Tensor, list[str]] = defaultdict(list)
+        transient = set()
+        for module, prefixes in self.names.items():
+            self._refuse_meta_attributes(module, prefixes[0])
+            blank, taken = self.blanks[module], self._read_layer(module, prefixes, path)
+            for key, tensor in (blank._parameters | blank._buffers).items():
+                if tensor is not None and key not in taken:
+                    holders[tensor] += [prefix + key for prefix in prefixes]
+                    transient |= {tensor} if key in blank._non_persistent_buffers_set else set()
+            if type(module).set_extra_state is not nn.Module.set_extra_state:
+                self.extra_state[module] = self._value([f"{prefix}_extra_state" for prefix in prefixes])
+        for tensor, names in holders.items():
+            is_stored = not self.contents.tensors.keys().isdisjoint(names)
+            if tensor not in transient or (is_stored and self.is_skeleton):
+                self.values[tensor] = self._read_tensor(tensor, names, any_shape=tensor in transient)
+            elif tensor.is_meta:
+                raise _left_on_meta(names[0])
+            self.used.update(names)
+        for name in (self.contents.tensors.keys() | self.contents.weights.keys()) - self.used:
+            raise Error(f"{name}: the checkpoint holds this tensor, and the module has no place for it; {_OTHER_MODEL}")
+
+    def _read_layer(self, module: nn.Module, prefixes: list[str], path: str) -> Iterable[str]:
+        """Read a module's 8-bit weights, if it can become an 8-bit layer, and return their parameters' names."""
+        stored, wanted = self.contents.weights, replaceable_weights(self.blanks[module])
+        prefix = next((prefix for prefix in prefixes if all(prefix + key in stored for key in wanted)), None)
+        if not wanted or prefix is None or (prefix and is_never_called(self.model, prefix[:-1])):
+            return ()
+        with about(prefix[:-1]):
+            check_hooks(module, wanted)
+        matrices = {key: self._matrices(prefix + key, tuple(weight.shape)) for key, weight in wanted.items()}
+        key, weight = next(iter(wanted.items()))
+        with about(prefix[:-1]):
+            select_path(matrices[key][0].scheme, device=self._place(module), path=path)
+        self.layers[module] = matrices, self._dtype_for(weight, stored[prefix + key].dtype)
+        self.used.update(prefix + key for prefix in prefixes for key in wanted)
+        return wanted
+
+    def _matrices(self, name: str, shape: tuple[int, ...]) -> list[Quantized]:
+        matrices = self.contents.weights[name].read()
+        found = (len(matrices), *matrices[0].shape) if len(shape) == 3 or len(matrices) > 1 else (*matrices[0].shape,)
+        _check_shape(name, found, shape)
+        return [matrix.to(self.waiting_room) for matrix in matrices]
+
+    def _read_tensor(self, tensor: Tensor, names: list[str], any_shape: bool) -> Tensor:
+        name = next((name for name in names if name in self.contents.weights), None)
+        if name is not None and self.contents.tensors.keys().isdisjoint(names):
+            self.dequantized.append(name)
+            owner = self.model.get_submodule(name.rpartition(".")[0])
+            transposed = stores_transposed(owner) or type(owner).__name__ == "Conv1D"
+            shape = tuple((tensor.mT if transposed else tensor).shape)
+            dtype = self._dtype_for(tensor, self.contents.weights[name].dtype)
+            value = torch.stack([matrix.dequantize(dtype) for matrix in self._matrices(name, shape)]).view(shape)
+            return value.mT.contiguous() if transposed else value
+        value = self._value(names)
+        if not any_shape:
+            _check_shape(names[0], tuple(value.shape), tuple(tensor.shape))
+        return value.to(self.waiting_room, self._dtype_for(tensor, value.dtype))
+
+    def _value(self, names: list[str]) -> Tensor:
+        self.used.update(names)
+        for name in names:
+            if name in self.contents.tensors:
+                return self.contents.tensors[name]()
+        raise Error(f"{names[0]}: the module needs this tensor, and the checkpoint lacks it; {_OTHER_MODEL}")
+
+    def _dtype_for(self, tensor: Tensor, stored: torch.dtype) -> torch.dtype:
+        """A skeleton is FP32 unless it was cast, so that type is no choice of the user's, and the stored one wins."""
+        return stored if self.is_skeleton and tensor.dtype == torch.float32 else tensor.dtype
+
+    def _place(self, module: nn.Module) -> torch.device:
+        return self.device or next(tensor.device for tensor in (*module.buffers(), *module.parameters()))
+
+    @staticmethod
+    def _refuse_meta_attributes(module: nn.Module, prefix: str) -> None:
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise _left_on_meta(prefix + key)
+
+    def commit(self, path: str, invariant: bool) -> nn.Module:
+        warn_of_dequantized(self.dequantized)
+        root, new = self.model, {}
+        for module in list(self.names):
+            blank, prefixes = self.blanks.pop(module), self.names.pop(module)
+            is_replaced = module in self.layers or blank is not module
+            device = self._place(module) if is_replaced else self.device
+            registries: Any = (blank._parameters, blank._buffers)
+            for members in registries:
+                for key, tensor in members.items():
+                    if tensor in self.values:
+                        new[id(tensor)] = tensor, _assign(tensor, self.values.pop(tensor), device)
+                    if id(tensor) in new:
+                        members[key] = new[id(tensor)][1]
+                    elif tensor is not None and members is blank._buffers:
+                        members[key] = tensor.to(device)
+            names, layer = [prefix[:-1] for prefix in prefixes], blank
+            if blank is not module:
+                hand_back_hooks(module, blank)
+            if module in self.layers:
+                matrices, dtype = self.layers.pop(module)
+                assert device is not None
+                weights = {key: (matrix.to(device) for matrix in stack) for key, stack in matrices.items()}
+                layer = replacement(blank, weights, name=names[0], path=path, batch_invariant=invariant, dtype=dtype)
+                install(self.model, names, blank, layer)
+            elif is_replaced:
+                for name in filter(None, names):
+                    self.model.set_submodule(name, blank)
+            root = layer if module is self.model else root
+        for module, state in self.extra_state.items():
+            module.set_extra_state(state)
+        disable_fused_paths(root)
+        return root
+
+
+def _read(stored: StoredWeight) -> list[Quantized]:
+    experts = range(stored.codes.shape[0]) if len(stored.codes.shape) == 3 else [None]
+    return [coarsen(stored.read(expert)) for expert in experts]
+
+
+def _assign(tensor: Tensor, value: Tensor, device: torch.device | None) -> Tensor:
+    """`tensor` with its new value. It stays the same object if it can, since an optimizer may hold it."""
+    value = value.to(device or tensor.device)
+    if not tensor.is_meta:
+        tensor.data = value
+        return tensor
+    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+
+
+def _check_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found != wanted:
+        raise Error(f"{name}: stored with shape {found}, but the module's is {wanted}; {_OTHER_MODEL}")
+
+
+def _left_on_meta(name: str) -> Error:
+    return Error(
+        f"{name}: the module computes this tensor as it is built, so the checkpoint lacks it and it would stay on the "
+        "meta device; build the module under accelerate.init_empty_weights(), which leaves such tensors real"
+    )

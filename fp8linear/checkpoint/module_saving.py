@@ -1,0 +1,112 @@
+"""Writing any `nn.Module` as a checkpoint, with its tensors under the module's own names."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from ..errors import Error, about
+from ..nn.linear import QuantLinear
+from ..nn.state import plain_state, quantized_weights, transient_buffers
+from ..quant.quantized import Quantized
+from . import files
+from .formats import Format, without_quantization
+from .module_loading import LAYER_DTYPES, usual_dtype
+from .reader import survey
+from .shards import Spec
+from .staging import saving
+
+
+class Matrices(NamedTuple):
+    """One stored weight: an N×K matrix, or one for each expert."""
+
+    parts: list[Quantized]
+    stacked: bool = False
+    transposed: bool = False  # to be stored as K×N
+
+
+def save_module(module: nn.Module, folder: files.Source) -> None:
+    held = quantized_weights(module)
+    plain = _separate(plain_state(module) | transient_buffers(module))
+    weights = {name: Matrices([*map(unpack, weight.layers)], weight.stacked) for name, weight in held.items()}
+    # A diffusers model can be rebuilt from its config, so that is worth keeping.
+    describe = getattr(module, "to_json_string", None)
+    config = without_quantization(json.loads(describe())) if callable(describe) else {}
+    state, config["quantization_config"] = add_weights(plain, weights, config)
+    usual = usual_dtype(plain.values())
+    dtypes = {name: weight.layers[0].dtype for name, weight in held.items()}
+    if others := {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items() if dtype != usual}:
+        config[LAYER_DTYPES] = others
+    with writing(folder) as new:
+        save_torch_state_dict(state, new, metadata={"format": "pt"})
+        (new / files.CONFIG).write_bytes(files.json_bytes(config))
+        for fault in survey(new).faults:
+            raise Error(f"the saved model would not load ({fault}); save its state_dict() instead")
+
+
+@contextmanager
+def writing(folder: files.Source) -> Iterator[Path]:
+    """An empty folder whose content becomes the model of `folder`, whole or not at all."""
+    with saving(folder) as new:
+        try:
+            yield new
+        except SafetensorError as error:  # how that library reports a full disk
+            raise OSError(files.first_line(error)) from None
+
+
+def unpack(layer: QuantLinear) -> Quantized:
+    if layer.weight.is_meta:
+        raise Error(f"{layer.name}: the weight is on the meta device; fill the model before saving it")
+    weight = layer.quantized()
+    if weight.offset or any(weight.margins):
+        raise Error(f"{layer.name}: a checkpoint cannot hold a shard that is cut inside a block; save its state_dict()")
+    return weight.to("cpu")
+
+
+def add_weights(
+    plain: Mapping[str, Tensor], weights: dict[str, Matrices], config: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """All tensors of a checkpoint, and their `quantization_config`. `weights` is emptied, to free it early."""
+    # Most dialects name one block for a scheme, so if any matrix has scales for each row, all in its scheme get them.
+    parts = (part for weight in weights.values() for part in weight.parts)
+    by_row = {part.scheme for part in parts if part.block != part.scheme.block}
+    stored = {}
+    for name, weight in weights.items():
+        scheme, *others = {part.scheme for part in weight.parts}
+        if others:
+            raise Error(f"{name}: its experts have different schemes, and one tensor holds them; quantize them alike")
+        weight.parts[:] = (part.per_row() if scheme in by_row else part for part in weight.parts)
+        stored[name] = scheme, weight.parts[0].block
+    state, form = dict(plain), Format(stored, config)
+    for name, (scheme, _) in stored.items():
+        matrices, stacked, transposed = weights.pop(name)
+        matrices = [matrix.T if transposed else matrix for matrix in matrices]
+        codes = torch.stack([matrix.codes.view(torch.uint8) for matrix in matrices]).view(scheme.code_dtype)
+        scales = torch.stack([matrix.scales for matrix in matrices])
+        state[name], state[form.scales_of(name)] = (codes, scales) if stacked else (codes[0], scales[0])
+    return state, form.config({name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()})
+
+
+def _separate(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors holds no shared memory, so a tensor that shares another's is copied.
+
+    Tied weights are thus stored under each name. That costs disk space, but they also load where they are not tied.
+    """
+    separate, storages = {}, set()
+    for name, tensor in state.items():
+        with about(name):
+            if not isinstance(tensor, Tensor):
+                raise Error(f"safetensors cannot hold a {type(tensor).__name__}; save the state_dict() instead")
+            if tensor.is_meta:
+                raise Error("it is on the meta device; fill the model before saving it")
+        storage = tensor.untyped_storage()
+        is_shared = (tensor.device, storage.data_ptr()) in storages or storage.nbytes() != tensor.nbytes
+        separate[name] = tensor.to("cpu", copy=True) if is_shared else tensor
+        storages.add((tensor.device, storage.data_ptr()))
+    return separate

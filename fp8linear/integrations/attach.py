@@ -1,0 +1,61 @@
+"""What importing fp8linear adds to other libraries. None of it acts on a model that has no quantized layer."""
+
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+from ..errors import Error
+from ..nn.linear import QuantLinear
+from ..nn.state import is_quantized
+from . import peft
+from .imports import when_imported
+
+_THE_WAY = "save it with fp8linear.save_model(model, folder), and load it with fp8linear.load_weights(model, folder)"
+
+
+def attach() -> None:
+    when_imported("transformers.modeling_utils", lambda _: import_module(".transformers", __package__))
+    when_imported("peft.utils.other", peft.make_copies_trainable)
+    when_imported("diffusers.models.modeling_utils", lambda module: _guard(module.ModelMixin, "save_pretrained"))
+    when_imported("huggingface_hub.hub_mixin", lambda module: _guard(module.PyTorchModelHubMixin, "save_pretrained"))
+    when_imported("sentence_transformers", _guard_sentence_transformers)
+
+
+def _refuse_quantized(model: Any) -> None:
+    if isinstance(model, nn.Module) and is_quantized(model):
+        raise Error(
+            f"this {type(model).__name__} is quantized, and from_pretrained would read its 8-bit codes without their "
+            f"scales; {_THE_WAY}"
+        )
+
+
+def _guard(owner: type, method: str, check: Callable[[Any], None] = _refuse_quantized) -> None:
+    """Have a method that saves a model call `check` before it writes anything."""
+    save = getattr(owner, method)
+
+    @wraps(save)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        check(self)
+        return save(self, *args, **kwargs)
+
+    setattr(owner, method, guarded)
+
+
+def _guard_sentence_transformers(library: Any) -> None:
+    for name in ("SentenceTransformer", "CrossEncoder", "SparseEncoder"):
+        if hasattr(library, name):
+            _guard(getattr(library, name), "save", _refuse_quantized_parts)
+
+
+def _refuse_quantized_parts(model: nn.Module) -> None:
+    """sentence-transformers leaves its transformers models to save themselves. Other parts, like `Dense`, it saves."""
+    inner = tuple(f"{name}." for name, part in model.named_modules() if name and hasattr(part, "save_pretrained"))
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantLinear) and not name.startswith(inner):
+            raise Error(
+                f"{name}: sentence-transformers could not load this quantized layer again; "
+                f"quantize the model with ignore={name!r}, or {_THE_WAY}"
+            )

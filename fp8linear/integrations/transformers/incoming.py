@@ -1,0 +1,243 @@
+"""One model on its way through `from_pretrained`.
+
+Both ways in end alike. Before loading, the layers to replace are noted; after it, each is swapped for its 8-bit module.
+
+- From 16 bits, transformers hands over each weight as it reads it, and gets an empty tensor back.
+- From 8 bits, the weights are taken out of the model so that transformers never reads them, and we read them instead.
+"""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, build_glob_alternation
+
+from ...checkpoint import files
+from ...checkpoint.dialects import Dialect
+from ...checkpoint.module_loading import warn_of_dequantized
+from ...checkpoint.reader import Checkpoint, open_checkpoint
+from ...checkpoint.shards import read_header
+from ...errors import Error
+from ...nn.experts import quantize_experts, stores_transposed
+from ...nn.replace import disable_fused_paths, install, quantize_in_place, replacement
+from ...nn.selection import Choice, choose_layers, nothing_to_quantize, replaceable_weights, warn_of_unknown_experts
+from ...ops.functional import quantize_weight
+from ...quant.quantized import Quantized
+from ...quant.reencoding import logged_once
+from .config import Fp8LinearConfig
+from .placement import place_weights
+from .registration import OWN_DIALECTS
+from .rows import Recipe, gather
+from .ties import tied_names, untie
+
+_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+
+_STAND_IN = "_8_bit_weights"
+"""A one-element buffer in each module whose weights we read ourselves. A `device_map` counts it at the size of those
+weights, and then puts it on the device where they belong."""
+
+
+class Incoming(ConversionOps):
+    def __init__(
+        self, model: Any, options: Fp8LinearConfig, checkpoint: Checkpoint | None, device: torch.device | None
+    ) -> None:
+        self._model, self._options, self._device = model, options, device
+        self._checkpoint = checkpoint if checkpoint and checkpoint.dialect else None
+        self._settings = options.settings()
+        self._layers: dict[str, list[str]] = {}  # each module to replace, with all its names
+        self._tied_heads: list[Choice] = []
+        self._quantized: dict[str, list[Quantized]] = {}
+        self._recipes: dict[str, list[Recipe]] = {}
+        self._faults: list[str] = []
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        self.to_quantize: dict[str, Choice] = {}  # by parameter name
+        self.element_sizes: dict[str, int] = {}
+
+    def prepare(self, conversions: list[Any]) -> None:
+        if self._checkpoint is None or self._checkpoint.dialect is None:
+            self._choose_weights()
+        else:
+            _adopt_stored_scheme(self._options, self._checkpoint, self._checkpoint.dialect)
+            self._take_out_weights(self._checkpoint, conversions)
+
+    def _choose_weights(self) -> None:
+        model, policy, tied = self._model, self._options.policy(), tied_names(self._model)
+        choices = choose_layers(model, self._settings.scheme, policy, tied=tied)
+        if not choices:
+            raise nothing_to_quantize(policy)
+        for choice in choices:
+            name = choice.names[0]
+            keys = self._weight_names(name)
+            if tied.isdisjoint(keys):
+                self._note_layer(choice.names)
+                self.to_quantize |= dict.fromkeys(keys, choice)
+                self.element_sizes |= dict.fromkeys(keys, 1)
+            else:  # its weight arrives as the embedding's
+                self._tied_heads.append(choice)
+        warn_of_unknown_experts(model, policy)
+
+    def _take_out_weights(self, checkpoint: Checkpoint, conversions: list[Any]) -> None:
+        model = self._model
+        self._recipes = place_weights(model, checkpoint, conversions)
+        self._untie_stored_head(checkpoint)
+        available = self._recipes.keys() - tied_names(model)
+        for name in dict.fromkeys(key.rpartition(".")[0] for key in self._recipes):
+            if (keys := self._weight_names(name)) and available.issuperset(keys):
+                self._note_layer([name])
+                module = model.get_submodule(name)
+                weights = replaceable_weights(module)
+                for key in weights:  # as a plain attribute it is no longer state, but initializers still find it
+                    setattr(module, key, module._parameters.pop(key).detach())
+                module.register_buffer(_STAND_IN, torch.empty(1, device="meta"), persistent=False)
+                self.element_sizes[f"{name}.{_STAND_IN}"] = sum(weight.numel() for weight in weights.values())
+        ours = {re.sub(r"\d+", r"\\d+", re.escape(key.removesuffix("weight"))) for key in self._recipes}
+        ours |= {r"experts\.\d+\.\w+\.", r"_scale(_inv|_rotated)?$"}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+
+    def _untie_stored_head(self, checkpoint: Checkpoint) -> None:
+        """A tied head is a layer of its own if it is stored in 8 bits beside an unquantized embedding."""
+        head = self._model.get_output_embeddings()
+        name = next((name for name, module in self._model.named_modules() if module is head), None)
+        if f"{name}.weight" in self._recipes:
+            plain = (tensor for key, tensor in checkpoint.tensors.items() if key not in checkpoint.weights)
+            if any(tensor.shape == head.weight.shape for tensor in plain):
+                untie(self._model, lambda module: module is head)
+
+    def _weight_names(self, name: str) -> list[str]:
+        return [f"{name}.{key}" for key in replaceable_weights(self._model.get_submodule(name))]
+
+    def _note_layer(self, names: list[str]) -> None:
+        self._layers[names[0]] = names
+        # A layer that the model keeps in FP32, as T5 does one whose output overflows FP16, takes and returns FP32.
+        plan = self._model._get_dtype_plan(self._model.config.dtype)
+        if plan and any(map(build_glob_alternation(list(plan))[0].search, self._weight_names(names[0]))):
+            self._model.get_submodule(names[0]).float()
+
+    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+        """Quantize the weights that transformers has just read."""
+        results = {key: value[0] if isinstance(value, list) else value for key, value in input_dict.items()}
+        for key in results.keys() & self.to_quantize.keys():
+            name, _, parameter = key.rpartition(".")
+            module, choice = self._model.get_submodule(name), self.to_quantize[key]
+            weight, block = results[key].to(self._device), self._settings.block_for(choice)
+            weight = weight.mT if _holds_transposed(module) else weight
+            try:
+                if weight.dim() == 3:
+                    self._quantized[key] = quantize_experts(module, parameter, weight, choice.scheme, block)
+                else:
+                    self._quantized[key] = [quantize_weight(weight, choice.scheme, block)]
+            except Error as error:  # raised here, it would reach the user as a failed conversion with no name
+                self._faults.append(f"{key}: {error}")
+            results[key] = results[key].new_empty((0,) * weight.dim(), dtype=getattr(module, parameter).dtype)
+        return results
+
+    @logged_once()
+    def finish(self) -> None:
+        model, path, invariant = self._model, self._settings.path, self._settings.batch_invariant
+        if self._faults:
+            raise Error(self._faults[0])
+        for name, parameter in model.named_parameters():  # transformers 5.17 does not check when it has a quantizer
+            if name not in self.to_quantize and self._shapes.get(name, parameter.shape) != parameter.shape:
+                raise misshapen(name, tuple(parameter.shape), tuple(self._shapes[name]))
+        for name, aliases in self._layers.items():
+            module = model.get_submodule(name)
+            if self._checkpoint is None and self._quantized.keys().isdisjoint(self._weight_names(name)):
+                continue  # a new layer, such as a classifier's, which transformers has initialized and reported
+            stored = replaceable_weights(module)
+            placed = module._buffers.pop(_STAND_IN, next(iter(stored.values())))
+            module._non_persistent_buffers_set.discard(_STAND_IN)
+            module.to(device := self._device or placed.device)  # its bias
+            weights = {key: self._matrices(f"{name}.{key}", module, device) for key in stored}
+            install(
+                model, aliases, module, replacement(module, weights, name=name, path=path, batch_invariant=invariant)
+            )
+        self._dequantize_the_rest()
+        for choice in self._tied_heads:
+            model.get_submodule(choice.names[0]).to(self._device)
+            quantize_in_place(model, choice, self._settings)
+        disable_fused_paths(model)
+
+    def _matrices(self, key: str, module: nn.Module, device: torch.device) -> Iterator[Quantized]:
+        """The N×K matrices of a parameter, checked against the shape that the model's config gives it."""
+        if key not in self._quantized and key not in self._recipes:
+            raise Error(f"{key}: the checkpoint lacks this weight; load a checkpoint of the same architecture")
+        shape = tuple(self._shapes.get(key) or getattr(module, key.rpartition(".")[2]).shape)
+        shape = (*shape[:-2], shape[-1], shape[-2]) if _holds_transposed(module) else shape
+        items: list[Any] = self._quantized.pop(key) if key in self._quantized else self._recipes.pop(key)
+        count = len(items)
+        while items:
+            item = items.pop(0)
+            matrix = item if isinstance(item, Quantized) else gather(item)
+            found = (count, *matrix.shape) if len(shape) == 3 or count > 1 else tuple(matrix.shape)
+            if found != shape:
+                raise misshapen(key, found, shape)
+            yield matrix.to(device)
+
+    def _dequantize_the_rest(self) -> None:
+        """8-bit embeddings, tied weights and unknown kinds of module have no 8-bit module to go to."""
+        warn_of_dequantized(list(self._recipes))
+        for key in list(self._recipes):
+            module, tensor = self._model.get_submodule(key.rpartition(".")[0]), self._model.get_parameter_or_buffer(key)
+            tensor = tensor.detach().mT if _holds_transposed(module) else tensor.detach()
+            matrices = self._matrices(key, module, tensor.device)
+            for place, matrix in zip(tensor if tensor.dim() == 3 else [tensor], matrices, strict=True):
+                place.copy_(matrix.dequantize())
+
+
+def stored_checkpoint(checkpoint_files: Sequence[str] | None, model_id: str, has_dialect: bool) -> Checkpoint | None:
+    """The checkpoint that transformers is about to read, if its config or its tensors show that it is an 8-bit one."""
+    if not checkpoint_files:
+        if has_dialect:
+            raise Error("8-bit weights cannot come from a `state_dict`; pass the checkpoint's folder")
+        return None
+    shards = [Path(file) for file in checkpoint_files]
+    folder = shards[0].parent
+    # `pipeline` writes its `quantization_config` over the stored one before we see it, so the file is asked too.
+    config = files.read_json(folder / files.CONFIG) if (folder / files.CONFIG).exists() else {}
+    if not has_dialect and not config.get("quantization_config"):
+        tensors = (t for shard in shards if shard.suffix == ".safetensors" for t in read_header(shard).values())
+        if not any(tensor.dtype in _CODE_DTYPES and tensor.name.endswith(".weight") for tensor in tensors):
+            return None
+        if files.is_hub_id(model_id) and folder.parent.name == "snapshots":  # ModelOpt's config is a file of its own
+            files.locate(model_id, weights=False, revision=folder.name, cache_dir=folder.parents[2])
+    checkpoint = open_checkpoint(folder)
+    if not set(shards) >= set(checkpoint.shards):
+        raise Error(f"{shards[0]}: 8-bit weights must be the folder's main safetensors files; leave out `variant`")
+    return checkpoint
+
+
+def check_stored_scheme(options: Fp8LinearConfig, checkpoint: Checkpoint) -> None:
+    schemes = sorted({weight.encoding.scheme.name for weight in checkpoint.weights.values()})
+    if options.names_scheme and options.scheme not in schemes:
+        raise Error(
+            f"{checkpoint.folder}: already quantized as {' and '.join(schemes)}; "
+            f"leave out the scheme, or make a copy with `fp8linear convert --scheme {options.scheme}`"
+        )
+
+
+def _adopt_stored_scheme(options: Fp8LinearConfig, checkpoint: Checkpoint, dialect: Dialect) -> None:
+    """transformers only warns of a config that is passed beside a stored one, and programs rely on that for ours."""
+    try:
+        check_stored_scheme(options, checkpoint)
+    except Error as error:
+        if dialect.method not in OWN_DIALECTS:
+            raise
+        warnings.warn(str(error), stacklevel=1)
+    if options.ignore or options.include or options.block is not None:
+        message = f"{checkpoint.folder} is already quantized, so `ignore`, `include` and `block` have no effect"
+        warnings.warn(message, stacklevel=1)
+    options.scheme = dialect.scheme.name
+
+
+def _holds_transposed(module: nn.Module) -> bool:
+    return stores_transposed(module) or type(module).__name__ == "Conv1D"
+
+
+def misshapen(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> Error:
+    return Error(
+        f"{name}: stored with shape {found}, but the config makes it {wanted}; use the model's own config.json"
+    )

@@ -1,0 +1,78 @@
+"""Attaching to transformers. Every process that imports both libraries runs this, so the real work is imported later.
+
+transformers has extension points for a new `quant_method`, but none for taking over a checkpoint that has a stock one,
+or for saving a model whose layers were replaced after it was loaded. So two of its functions are wrapped. Both behave
+as before unless they are given an `Fp8LinearConfig` or a model with our layers.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+
+from transformers import modeling_utils
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+
+from ...errors import Error
+from ...nn.state import is_quantized
+from .config import METHOD, Fp8LinearConfig
+
+OWN_DIALECTS = ("blockwise_int8", "fp8linear_int8_rotated", "fp8linear_mixed")
+"""transformers has no reader for these, and would load their codes without their scales."""
+
+
+class _OnDemand(HfQuantizer):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        from .quantizer import Fp8LinearQuantizer
+
+        return Fp8LinearQuantizer(*args, **kwargs)
+
+
+def register() -> None:
+    if METHOD in AUTO_QUANTIZER_MAPPING:
+        return
+    register_quantizer(METHOD)(_OnDemand)
+    for method in (METHOD, *OWN_DIALECTS):
+        if method not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+            register_quantization_config(method)(Fp8LinearConfig)
+    modeling_utils.get_hf_quantizer = _taking_over(modeling_utils.get_hf_quantizer)
+    modeling_utils.PreTrainedModel.save_pretrained = _marking(modeling_utils.PreTrainedModel.save_pretrained)
+
+
+def _taking_over(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
+    """Hide the checkpoint's dialect from transformers if ours is the config that the caller passed."""
+
+    @wraps(get_hf_quantizer)
+    def wrapper(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(quantization_config, Mapping) and quantization_config.get("quant_method") == METHOD:
+            quantization_config = Fp8LinearConfig.from_dict(dict(quantization_config))
+        if not isinstance(quantization_config, Fp8LinearConfig):
+            return get_hf_quantizer(config, quantization_config, *args, **kwargs)
+        from ...checkpoint.dialects import parse_dialect
+
+        holders = (config, config.get_text_config(decoder=True))
+        stored = [vars(holder).pop("quantization_config", None) for holder in holders]
+        dialects = [entry for entry in stored if isinstance(entry, Mapping) and entry.get("quant_method") != METHOD]
+        for dialect in filter(None, dialects):
+            parse_dialect(dialect)  # a format that we cannot read is refused before it is downloaded
+        if getattr(config, "distributed_config", None) is not None:
+            raise Error("transformers cannot shard 8-bit layers; use a device_map, or vLLM for tensor parallelism")
+        quantizer, *rest = get_hf_quantizer(config, quantization_config, *args, **kwargs)
+        quantizer.has_dialect = any(dialects)
+        return quantizer, *rest
+
+    return wrapper
+
+
+def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
+    """Without our quantizer, a model that was quantized part by part would be saved with no config for its codes."""
+
+    @wraps(save_pretrained)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_quantized(self) or getattr(self.config, "_is_quantized", False):
+            from .quantizer import update_marks
+
+            update_marks(self)
+        return save_pretrained(self, *args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,129 @@
+"""PEFT on quantized models, through its public calls and with no warning."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import fp8linear as fl
+
+from ..checkpoint.models import build, distance, layers, outputs, read_tensors, same_bits
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def lora(**options):
+    """An adapter that starts as noise, so that losing it would show."""
+    return peft.LoraConfig(**{"target_modules": "all-linear", "init_lora_weights": False, "r": 4} | options)
+
+
+def adapted(model):
+    return {name for name, module in model.named_modules() if isinstance(module, peft.tuners.lora.LoraLayer)}
+
+
+def test_all_linear_adapts_quantized_and_plain_layers_alike():
+    model = peft.get_peft_model(fl.quantize_model(build("llama"), ignore="layers.0"), lora())
+    assert len(layers(model)) == 7
+    assert adapted(model) == adapted(peft.get_peft_model(build("llama"), lora()))
+    assert len(adapted(model)) == 14
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_an_adapter_gives_the_same_model_in_any_order(tmp_path, family):
+    model = peft.get_peft_model(build(family), lora(target_modules=r".*(_proj|query|dense)")).eval()
+    model.save_pretrained(tmp_path / "before")
+    fl.quantize_model(model)
+    model.save_pretrained(tmp_path / "after")
+    assert same_bits(read_tensors(tmp_path / "after"), read_tensors(tmp_path / "before"))
+
+    base = fl.quantize_model(build(family))
+    assert {name.removeprefix("base_model.model.").removesuffix(".base_layer") for name in layers(model)} == set(
+        layers(base)
+    )
+    expected = outputs(model)
+    assert distance(outputs(base), expected) > 0.1
+    assert torch.equal(outputs(peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "after")), expected)
+    base.load_adapter(str(tmp_path / "after"))
+    assert distance(outputs(base), expected) < 0.05  # transformers holds an adapter in BF16, and PEFT in FP32
+    later = build(family)
+    later.load_adapter(str(tmp_path / "after"))
+    assert torch.equal(outputs(fl.quantize_model(later)), outputs(base))
+
+
+def test_an_adapter_loads_with_its_8_bit_base_and_is_saved_alone(tmp_path):
+    fl.save_model(fl.quantize_model(build("llama")), tmp_path / "base")
+    model = peft.get_peft_model(fl.load_model(tmp_path / "base", device="cpu"), lora())
+    model.save_pretrained(tmp_path / "adapter")
+    options = {"quantization_config": fl.Fp8LinearConfig()}
+    assert torch.equal(outputs(peft.AutoPeftModel.from_pretrained(tmp_path / "adapter", **options)), outputs(model))
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", **options)
+    assert (len(layers(again)), len(adapted(again))) == (14, 14)
+    assert distance(outputs(again), outputs(model)) < 0.05
+    again.save_pretrained(tmp_path / "again")
+    assert read_tensors(tmp_path / "again").keys() == read_tensors(tmp_path / "adapter").keys()
+
+    with pytest.raises(fl.Error, match="wrapped in adapters"):
+        model.get_base_model().save_pretrained(tmp_path / "wrapped")
+    fl.save_model(model, tmp_path / "whole")
+    blank = peft.get_peft_model(build("llama"), lora())
+    assert torch.equal(outputs(fl.load_weights(blank, tmp_path / "whole")), outputs(model))
+
+
+def test_patterns_may_name_layers_with_or_without_the_wrappers():
+    model = peft.get_peft_model(build("llama"), lora(target_modules=["down_proj", "up_proj", "lm_head"]))
+    ignore = [r"re:model\..*down_proj$", "base_model.model.model.layers.0", "lora_A"]
+    fl.quantize_model(model, ignore=ignore, include="lm_head")
+    assert len(layers(model)) == 7
+    assert type(model.lm_head.base_layer) is fl.RotatedInt8Linear
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lora(use_dora=True),
+        peft.IA3Config(
+            target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"], init_ia3_weights=False
+        ),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, prefix_projection=True),
+    ],
+    ids=["dora", "ia3", "prefix"],
+)
+def test_other_adapters_stay_unquantized_and_train(config):
+    first = peft.get_peft_model(fl.quantize_model(build("llama").float()), copy.deepcopy(config))
+    second = fl.quantize_model(peft.get_peft_model(build("llama").float(), copy.deepcopy(config)))
+    for model in (first, second):
+        assert len(layers(model)) == 14
+        tokens = torch.arange(3, 12)[None]
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        assert trained
+        assert all(parameter.grad.any() for parameter in trained)
+
+
+def test_a_module_to_save_is_trained_even_if_it_was_quantized():
+    config = lora(target_modules=["q_proj"], modules_to_save=["o_proj"])
+    model = peft.get_peft_model(fl.quantize_model(build("llama")), config)
+    model(torch.arange(3, 12)[None]).logits.sum().backward()
+    assert model.get_base_model().model.layers[0].self_attn.o_proj.modules_to_save["default"].weight.grad.any()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_adapter_merges_after_dequantizing(family):
+    model = peft.get_peft_model(build(family).float(), lora(use_dora=True, fan_in_fan_out=family == "gpt2")).eval()
+    expected = outputs(model)
+    assert distance(outputs(fl.quantize_model(model, "int8-rotated")), expected) < 0.03
+    with pytest.raises(fl.Error, match="dequantize_model"):
+        model.merge_adapter()
+    assert distance(outputs(fl.dequantize_model(model).merge_and_unload()), expected) < 0.03
+
+
+def test_experts_that_an_adapter_changes_stay_unquantized():
+    config = lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(build("qwen3-moe").float(), config).eval()
+    expected = outputs(model)
+    with pytest.warns(fl.UnquantizedWarning, match="an adapter needs"):
+        fl.quantize_model(model, "int8-rotated")
+    assert len(layers(model)) == 8
+    assert distance(outputs(model), expected) < 0.05

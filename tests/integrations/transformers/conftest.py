@@ -1,0 +1,1 @@
+from ...checkpoint.conftest import original  # noqa: F401

@@ -1,0 +1,273 @@
+"""Loading by habit: `from_pretrained`, `pipeline`, and transformers' own arguments to `load_model`."""
+
+import copy
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM
+
+import fp8linear as fl
+from fp8linear.checkpoint.convert import convert
+from fp8linear.checkpoint.dialects import MIXED_METHOD, ROTATED_METHOD
+from fp8linear.integrations.transformers.registration import OWN_DIALECTS
+
+from ...checkpoint.models import build, layers, outputs, read_config, read_tensors, same_bits, write_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def converted(original, tmp_path):
+    def make(family="llama", scheme="fp8-block"):
+        convert(original(family), tmp_path / scheme, scheme, search=False, device="cpu")
+        return tmp_path / scheme
+
+    return make
+
+
+def load(folder, **options):
+    return fl.load_model(folder, device="cpu", **options)
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(read_config(folder) | changes))
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8", "int8-block", "int8-rotated"])
+@pytest.mark.parametrize("family", ["llama-ragged", "qwen3-moe"])
+def test_our_config_puts_any_stored_scheme_on_our_layers(converted, family, scheme):
+    folder = converted(family, scheme)
+    config = fl.Fp8LinearConfig(batch_invariant=True)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, output_loading_info=True)
+    assert not any(report.values())
+    assert same_bits(model.state_dict(), load(folder).state_dict())
+    assert {(layer.scheme.name, layer.batch_invariant) for layer in layers(model).values()} == {(scheme, True)}
+    assert (model.config.quantization_config.scheme, config.scheme) == (scheme, "fp8-block")
+
+
+@pytest.mark.parametrize("in_own_file", [False, True])
+def test_a_dialect_that_transformers_does_not_know_loads(converted, tmp_path, in_own_file):
+    folder = converted()
+    tensors = {name.removesuffix("_inv"): tensor for name, tensor in read_tensors(folder).items()}
+    config, dialect = read_config(folder), {"quant_algo": "FP8_PB_WO", "exclude_modules": ["lm_head"]}
+    del config["quantization_config"]
+    modelopt = write_checkpoint(tmp_path / "modelopt", tensors, None if in_own_file else dialect, config)
+    if in_own_file:
+        (modelopt / "hf_quant_config.json").write_text(json.dumps({"quantization": dialect}))
+    model = AutoModelForCausalLM.from_pretrained(modelopt, quantization_config=fl.Fp8LinearConfig())
+    assert same_bits(model.state_dict(), load(folder).state_dict())
+
+
+def test_without_our_config_a_stock_dialect_goes_to_transformers(converted):
+    assert not layers(AutoModelForCausalLM.from_pretrained(converted()))
+
+
+def test_another_class_than_the_stored_one_loads(converted, original):
+    config = fl.Fp8LinearConfig()
+    folder = converted()
+    assert same_bits(
+        AutoModel.from_pretrained(folder, quantization_config=config).state_dict(), load(folder).model.state_dict()
+    )
+    classifier = transformers.BertForSequenceClassification.from_pretrained(
+        original("bert"), quantization_config=config
+    )
+    assert len(layers(classifier)) == 12
+    sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 1, "vocab_size": 96}
+    transformers.DistilBertModel(transformers.DistilBertConfig(**sizes)).save_pretrained(folder)
+    model = transformers.DistilBertForSequenceClassification.from_pretrained(folder, quantization_config=config)
+    assert (len(layers(model)), type(model.pre_classifier)) == (6, torch.nn.Linear)  # which is new, and to be trained
+
+
+def test_a_key_mapping_reaches_8_bit_weights(converted, tmp_path):
+    folder = converted()
+    tensors = {name.replace("layers", "blocks"): tensor for name, tensor in read_tensors(folder).items()}
+    renamed = write_checkpoint(tmp_path / "renamed", tensors, config=read_config(folder))
+    options = {"quantization_config": fl.Fp8LinearConfig(), "key_mapping": {"blocks": "layers"}}
+    assert torch.equal(outputs(AutoModelForCausalLM.from_pretrained(renamed, **options)), outputs(load(folder)))
+
+
+def test_what_from_pretrained_cannot_do_is_refused(converted):
+    folder, config = converted(), fl.Fp8LinearConfig()
+    with pytest.raises(fl.Error, match="already quantized as fp8-block"):
+        AutoModelForCausalLM.from_pretrained(folder, quantization_config=fl.Fp8LinearConfig("mxfp8"))
+    with pytest.warns(UserWarning, match="have no effect"):
+        AutoModelForCausalLM.from_pretrained(folder, quantization_config=fl.Fp8LinearConfig(ignore="layers.0"))
+    stored = {"config": transformers.AutoConfig.from_pretrained(folder), "state_dict": read_tensors(folder)}
+    with pytest.raises(fl.Error, match="cannot come from a `state_dict`"):
+        transformers.LlamaForCausalLM.from_pretrained(None, quantization_config=config, **stored)
+    shutil.copy(folder / "model.safetensors", folder / "model.other.safetensors")
+    with pytest.raises(fl.Error, match="leave out `variant`"):
+        AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, variant="other")
+    edit_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    with pytest.raises(fl.Error, match="gptq"):
+        AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import fp8linear; assert 'transformers' not in sys.modules; from transformers import LlamaForCausalLM",
+        "from transformers import LlamaForCausalLM; import fp8linear",
+    ],
+    ids=["before", "after"],
+)
+def test_importing_us_is_enough_for_our_int8_checkpoints(converted, imports):
+    program = (
+        f"import sys; {imports}; print(type(LlamaForCausalLM.from_pretrained(sys.argv[1]).model.layers[0].mlp.up_proj))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, converted(scheme="int8-block")], text=True)
+    assert "BlockInt8Linear" in output
+
+
+def test_every_dialect_of_our_own_is_registered():
+    assert {ROTATED_METHOD, MIXED_METHOD} < set(OWN_DIALECTS)
+
+
+@pytest.mark.parametrize("stored", [True, False], ids=["8-bit", "16-bit"])
+@pytest.mark.parametrize("family", ["llama", "qwen3-moe"])
+def test_a_device_map_counts_one_byte_for_each_quantized_weight(converted, original, family, stored):
+    folder = converted(family) if stored else original(family)
+    expected = load(folder, scheme="fp8-block")
+    needed = sum(tensor.nbytes for tensor in expected.state_dict().values())
+    options = {"scheme": "fp8-block", "device_map": "sequential"}
+    # transformers keeps room for one more layer, in case it has to offload. In 16 bits the layers alone would not fit.
+    model = fl.load_model(folder, max_memory={"cpu": int(needed * 1.55)}, **options)
+    assert torch.equal(outputs(model), outputs(expected))
+    with pytest.raises(fl.Error, match="offloads a part"):
+        fl.load_model(folder, max_memory={"cpu": int(needed * 0.9)}, **options)
+
+
+@pytest.mark.parametrize("stored", [True, False], ids=["8-bit", "16-bit"])
+def test_a_model_spread_over_two_devices_keeps_its_hooks(converted, original, stored, monkeypatch):
+    """accelerate dispatches over cpu:0 and cpu:1 as over two GPUs, once it accepts that both hold CPU tensors."""
+    monkeypatch.setattr("accelerate.utils.modeling.check_device_same", lambda first, second: first.type == second.type)
+    folder = converted("qwen3-moe") if stored else original("qwen3-moe")
+    second = ["model.layers.1", "model.layers.0.self_attn.o_proj", "model.norm"]
+    places = {"": "cpu:0"} | dict.fromkeys(second, "cpu:1")
+    model = fl.load_model(folder, scheme="fp8-block", device_map=places)
+    assert model.get_submodule(second[1])._hf_hook.execution_device == "cpu:1"
+    assert torch.equal(outputs(model), outputs(load(folder, scheme="fp8-block")))
+    assert not [name for name, _ in model.named_buffers() if "8_bit" in name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", [True, False], ids=["8-bit", "16-bit"])
+def test_a_device_map_puts_the_layers_on_the_gpus(converted, original, stored):
+    folder, last = converted("qwen3-moe") if stored else original("qwen3-moe"), torch.cuda.device_count() - 1
+    expected = outputs(fl.load_model(folder, scheme="fp8-block", device="cuda"))
+    for places in ("auto", {"": 0, "model.layers.1": last}):
+        model = fl.load_model(folder, scheme="fp8-block", device_map=places)
+        assert all(layer.weight.is_cuda and layer.path != "reference" for layer in layers(model).values())
+        assert torch.equal(outputs(model), expected)
+    assert model.model.layers[1].self_attn.q_proj.weight.device.index == last
+
+
+def test_load_model_takes_transformers_arguments(original, tmp_path):
+    shutil.copytree(original("llama"), tmp_path / "inner")
+    options = {"scheme": "int8-block", "block": (1, 128), "batch_invariant": True, "subfolder": "inner"}
+    model = load(tmp_path, attn_implementation="eager", use_cache=False, local_files_only=True, **options)
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    assert {(layer.layout.block, layer.batch_invariant) for layer in layers(model).values()} == {((1, 128), True)}
+
+
+def test_dtype_auto_is_the_stored_type(converted):
+    folder = converted()
+    edit_config(folder, dtype="float16")
+    assert [load(folder, dtype=dtype).dtype for dtype in ("auto", "float32")] == [torch.float16, torch.float32]
+    edit_config(folder, dtype=None)
+    assert load(folder, dtype="auto").dtype == torch.bfloat16  # that of the tensors, and not of the FP32 scales
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device_map": "cpu"}, "both `device` and `device_map`"),
+        ({"dtype": "float17"}, "dtype float17"),
+        ({"dtype": None}, "dtype None"),
+        ({"atn_implementation": "eager"}, "atn_implementation"),
+        ({"attn_implementation": "fast"}, 'attn_implementation="fast"` is not supported'),
+        ({"trust_remote_code": True}, "does not take `trust_remote_code`"),
+        ({"include": "lm_head"}, "`include` applies only"),
+        ({"scheme": "mxfp8", "block": (128, 128)}, "no block"),
+        ({"scheme": "mxfp8", "ignore": [0]}, "not a string"),
+        ({"path": "fast"}, "unknown path"),
+        ({"batch_invariant": "no"}, "True or False"),
+        ({"revision": "v2"}, "only to a Hub id"),
+        ({"subfolder": "absent"}, "no such folder"),
+        ({"config": "config.json"}, "pass a config object"),
+    ],
+)
+def test_a_bad_argument_is_named(original, options, message):
+    with pytest.raises(fl.Error, match=message):
+        load(original("llama"), **options)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("config.json", {"architectures": 5}, "config.json: `architectures` is 5"),
+        ("config.json", {"text_config": "x"}, "config.json: `text_config` is 'x'"),
+        ("config.json", {"pad_token_id": 500}, "(?i)pad.*config.json"),
+        ("config.json", {"model_type": "new", "architectures": ["NewModel"]}, "does not know the model_type 'new'"),
+        ("generation_config.json", {"max_new_tokens": -1}, "/generation_config.json: transformers rejects it"),
+    ],
+)
+def test_a_bad_config_is_named(converted, file, changes, message):
+    path = converted() / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(fl.Error, match=message):
+        load(path.parent)
+
+
+def test_a_known_architecture_loads_under_another_model_type(converted):
+    folder = converted("deepseek-v3")
+    expected = outputs(load(folder))
+    edit_config(folder, model_type="kimi_k2")
+    assert torch.equal(outputs(load(folder)), expected)
+
+
+def test_t5_keeps_its_fp32_layer_on_every_way_in(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_ff=64, d_kv=16, num_heads=2, num_layers=1)
+    model = transformers.T5ForConditionalGeneration(config)
+    model.encoder.block[0].layer[1].DenseReluDense.wi.weight.data *= 100
+    model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 5000  # the output passes FP16's largest value
+    model.save_pretrained(tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / "fp8", device="cpu")
+    half, quantized = {"dtype": torch.float16}, {"quantization_config": fl.Fp8LinearConfig()}
+    for loaded in (
+        load(tmp_path / "source", scheme="fp8-block", **half),
+        load(tmp_path / "fp8", **half),
+        type(model).from_pretrained(tmp_path / "fp8", **half, **quantized),
+        fl.quantize_model(type(model).from_pretrained(tmp_path / "source", **half)),
+    ):
+        dense = loaded.encoder.block[0].layer[1].DenseReluDense
+        assert (type(dense.wo), dense.wo.dtype, dense.wi.dtype) == (fl.BlockFP8Linear, torch.float32, torch.float16)
+        assert 65504 < dense(torch.ones(1, 32, **half)).abs().max() < torch.inf
+
+
+def test_jamba_gives_the_same_bits_after_a_round_trip(tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_experts": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
+    config = transformers.JambaConfig(**sizes, **heads, num_experts_per_tok=1, initializer_range=0.3)
+    model = fl.quantize_model(transformers.JambaForCausalLM(config).eval())
+    fl.save_model(model, tmp_path)
+    assert torch.equal(outputs(load(tmp_path, dtype="auto")), outputs(model))
+
+
+def test_a_loaded_model_can_be_pickled_and_copied(converted):
+    model = AutoModelForCausalLM.from_pretrained(converted(), quantization_config=fl.Fp8LinearConfig())
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert torch.equal(outputs(twin), outputs(model))
+
+
+def test_a_model_that_was_quantized_part_by_part_saves_rightly(tmp_path):
+    model = build("llama")
+    fl.quantize_model(model.model.layers[1])
+    model.save_pretrained(tmp_path)
+    assert same_bits(load(tmp_path).state_dict(), model.state_dict())
