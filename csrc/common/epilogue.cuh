@@ -45,14 +45,7 @@ struct ColumnEpilogue {
     auto value = [&](int i) { return ACCUMULATE ? widen(to[i]) + finish(i, sums[i]) : finish(i, sums[i]); };
 
     if constexpr (RUN > 1 && OUT_VECTOR % RUN == 0) {
-      constexpr int WORDS = RUN * sizeof(OUTPUT) / 4;
-      Vector<u32, WORDS> words;
-#pragma unroll
-      for (int i = 0; i < WORDS; ++i) {
-        words.values[i] =
-            same<OUTPUT, f32> ? __float_as_uint(value(i)) : narrow_pair<OUTPUT>(value(2 * i), value(2 * i + 1));
-      }
-      *reinterpret_cast<Vector<u32, WORDS>*>(to) = words;
+      store_vector<RUN>(to, value);
     } else {
 #pragma unroll
       for (int i = 0; i < RUN; ++i) {

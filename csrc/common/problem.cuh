@@ -8,7 +8,20 @@
 // Macros: INPUT, OUTPUT, BIAS (types); ACCUMULATE, to add to the output; SCALE_ROWS, the weight rows that share a
 // scale (1 or 128).
 #pragma once
+#include "common/activation.cuh"
 #include "common/tokens.cuh"
+#include "moe/routing.cuh"
+
+// What a grouped GEMM needs besides. Its weights, scales and biases are stacks, with one matrix for each expert.
+struct Experts {
+  Routing routing;
+  Sorting sorting;
+  i64 weight_stride, scale_stride;  // from one expert to the next
+  float* out_scales;                // [K blocks][out_scale_stride], if the epilogue quantizes
+  int out_scale_stride;
+  int gathers;  // the input has a row for each token, and not for each position
+  Activation activation;
+};
 
 struct Problem {
   Tokens<INPUT> tokens;
@@ -24,6 +37,7 @@ struct Problem {
   int token_scale_bits;   // 2^this tokens share their scales
   int band_bits;          // see scheduler.cuh
   int prefetch_k_blocks;  // how many of its K blocks a thread block pulls into L2 while the previous kernel finishes
+  Experts experts;
 
   // How many of `count` weight rows from `first` exist.
   INLINE int rows_within(int first, int count) const { return max(0, min(count, n - first)); }
@@ -35,7 +49,8 @@ struct Tile {
   int first_token, end_token;  // its rows of the output start at the first, and none reaches the end
   int first_row;               // of the weights, and so its first column of the output
   int token_tiles;             // how many tiles need these same weight rows
-  const u8* weights;           // the whole packed matrix, as are the next two
+  int expert;
+  const u8* weights;  // the whole packed matrix, as are the next two
   const float* weight_scales;
   const BIAS* bias;
 

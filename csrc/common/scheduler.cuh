@@ -9,8 +9,9 @@
 //     8 10 12 14     the next
 //     9 11 13 15
 //
-// A scheduler offers `for_each_tile(visit)`, which passes an index; `tile(index)`; and `split`, which of the SPLITS
-// blocks of a cluster this is when they share a tile by split-K. Block s takes K blocks s, s + SPLITS, and so on.
+// A scheduler offers `for_each_tile(visit)`, which passes an index; `tile(index)`; `input_row(tile, i)`, the row of the
+// input that is the tile's token i, or one past the last row if it has none; and `split`, which of the SPLITS blocks of
+// a cluster this is when they share a tile by split-K. Block s takes K blocks s, s + SPLITS, and so on.
 #pragma once
 #include "common/problem.cuh"
 
@@ -22,7 +23,7 @@ INLINE int2 raster(u32 index, int down, int across, int band_bits) {
 }
 
 INLINE Tile dense_tile(const Problem& problem, int first_token, int first_row, int token_tiles) {
-  return {first_token,     problem.tokens.rows,   first_row,   token_tiles,
+  return {first_token,     problem.tokens.rows,   first_row,   token_tiles, 0,
           problem.weights, problem.weight_scales, problem.bias};
 }
 
@@ -46,8 +47,9 @@ struct DenseTiles {
 
 // For a grid with one cluster for each tile, where the hardware balances the load. It needs no division, which would
 // delay a short kernel's first load. The last band may overhang, and its tiles then have no tokens.
-template <int TILE_M, int TILE_N, int K_SPLITS>
+template <int TILE_M, int TILE_N, int BLOCKS>
 struct GridScheduler {
+  static constexpr int K_SPLITS = BLOCKS;
   const Problem& problem;
   const int split = blockIdx.x % K_SPLITS;
 
@@ -57,6 +59,8 @@ struct GridScheduler {
     return dense_tile(problem, down * TILE_M, (x >> bits) * TILE_N, gridDim.y << bits);
   }
 
+  INLINE int input_row(const Tile& tile, int i) const { return tile.first_token + i; }
+
   template <class Visit>
   INLINE void for_each_tile(Visit visit) const {
     visit(0);
@@ -65,8 +69,9 @@ struct GridScheduler {
 
 // For a grid whose clusters stay resident and take tiles in turn. The PEERS blocks of a cluster take neighbouring
 // tiles, which usually share their weights. With split-K the grid has a cluster for each tile instead.
-template <class Tiles, int PEERS = 1, int K_SPLITS = 1>
+template <class Tiles, int PEERS = 1, int BLOCKS = 1>
 struct PersistentScheduler {
+  static constexpr int K_SPLITS = BLOCKS;
   const Tiles tiles;
   const int peer = blockIdx.x % PEERS, split = blockIdx.x / PEERS % K_SPLITS;
 
@@ -74,6 +79,7 @@ struct PersistentScheduler {
 
   INLINE Tile tile(int index) const { return tiles[index * PEERS + peer]; }
   INLINE Tile peer_tile(int index) const { return tiles[index * PEERS + (peer ^ 1)]; }
+  INLINE int input_row(const Tile& tile, int i) const { return tiles.input_row(tile, i); }
 
   INLINE int first() const { return blockIdx.x / (PEERS * K_SPLITS); }
   INLINE int next(int index) const { return index + gridDim.x / (PEERS * K_SPLITS); }

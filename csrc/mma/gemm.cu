@@ -27,6 +27,7 @@
 //             MX: the scales are E8M0, one for each 32 columns, and so are the tokens' unless WIDENED
 //             BLOCK_SCALED: the chip has the FP8 instruction that applies such scales
 //   config    those in the picture; STAGES, EAGER, BLOCKS_PER_SM, SHARED_BYTES
+//   experts   SCHEDULE, which is SORTED for a grouped GEMM
 #include "mma/epilogue.cuh"
 #include "mma/loads.cuh"
 #include "mma/mainloop.cuh"
@@ -48,8 +49,8 @@ INLINE void sync_slice() {
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void mma_gemm(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(128) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Work work(Scheduler{problem}.tile());
-  if (work.tile.first_token >= work.tile.end_token) return;  // the last band may overhang
+  const Work work(own_tile(problem));
+  if (work.tile.first_token >= work.tile.end_token) return;
   Stages& stages = shared.slices[work.slice];
 
   RawTokens raw;

@@ -1,6 +1,6 @@
 // The sizes of the mma.sync kernel's tile, and where things lie in shared memory.
 #pragma once
-#include "common/scheduler.cuh"
+#include "moe/schedulers.cuh"
 
 constexpr bool FUSED = !WIDENED && !SCALED_INPUT;
 constexpr bool OWN_TOKEN_SCALES = (FUSED || SCALED_INPUT) && TOKEN_SCALE_ROWS == 1;  // each token has its own
@@ -18,7 +18,15 @@ static_assert(TOKEN_SCALE_ROWS % TOKEN_RUN == 0);
 static_assert((RUN & (RUN - 1)) == 0 && (SLICE_THREADS & (SLICE_THREADS - 1)) == 0, "places are worked out by XOR");
 static_assert(SCALE_ROWS == 1 || !MX);
 
-using Scheduler = GridScheduler<BLOCK_M, BLOCK_N, 1>;
+// The grid of a grouped GEMM has room for as many tiles as any routing can have. A block beyond them gets no tokens.
+INLINE Tile own_tile(const Problem& problem) {
+  if constexpr (GROUPED) {
+    const GroupedTiles<BLOCK_M, BLOCK_N> tiles(problem);
+    return blockIdx.x < tiles.count() ? tiles[blockIdx.x] : Tile{};
+  } else {
+    return GridScheduler<BLOCK_M, BLOCK_N, 1>{problem}.tile();
+  }
+}
 
 // Tokens that the kernel quantizes are written just before their use, and need only one stage.
 constexpr int TOKEN_STAGES = FUSED ? 1 : STAGES;

@@ -43,6 +43,18 @@ INLINE T narrow(float value) {
   }
 }
 
+// Stores `value(0)` to `value(COUNT - 1)` as one aligned vector of T.
+template <int COUNT, class T, class Value>
+INLINE void store_vector(T* to, Value value) {
+  constexpr int WORDS = COUNT * sizeof(T) / 4;
+  Vector<u32, WORDS> words;
+#pragma unroll
+  for (int i = 0; i < WORDS; ++i) {
+    words.values[i] = same<T, f32> ? __float_as_uint(value(i)) : narrow_pair<T>(value(2 * i), value(2 * i + 1));
+  }
+  *reinterpret_cast<Vector<u32, WORDS>*>(to) = words;
+}
+
 // Four values, already within the code's range, as four codes.
 template <class Code>
 INLINE u32 narrow_codes(float a, float b, float c, float d) {

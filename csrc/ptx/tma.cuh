@@ -54,6 +54,26 @@ INLINE void tma_load_2d(void* to, const TensorMap& map, int column, int row, Bar
   }
 }
 
+// The same, from one matrix of a stack.
+template <bool TO_CLUSTER>
+INLINE void tma_load_3d(void* to, const TensorMap& map, int column, int row, int matrix, Barrier& barrier, u16 ranks) {
+  if constexpr (TO_CLUSTER) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        :
+        : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(shared_address(&barrier)),
+          "h"(ranks)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+        :
+        : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(shared_address(&barrier))
+        : "memory");
+  }
+}
+
 // What lies outside the tensor is not written.
 INLINE void tma_store_2d(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"

@@ -26,6 +26,13 @@ struct Quantization {
   Span weights, weight_scales;
   int k_blocks, scale_stride;
 
+  // This lane's token and K block, in a kernel whose warps each take one K block of four tokens.
+  template <int BLOCK_WARPS>
+  INLINE int2 place() const {
+    const u32 job = blockIdx.x * BLOCK_WARPS + threadIdx.x / 32;
+    return {int(job / k_blocks * TOKENS_PER_WARP + lane_index() / FRAGMENT_LANES), int(job % k_blocks)};
+  }
+
   INLINE void begin() const {
     if (threadIdx.x < 32) weight_scales.prefetch(), weights.prefetch();
     if (weights.bytes) release_next_kernel();  // a GEMM that prefetches for itself would do so too early
@@ -33,14 +40,22 @@ struct Quantization {
     release_next_kernel();
   }
 
+  template <class Code, class T>
+  static INLINE float encode(const TokenFragment<T>& fragment, uint2 (&made)[2]) {
+    return MX ? fragment.quantize_runs(made) : fragment.template quantize<Code>(made);
+  }
+
+  INLINE void store(const uint2 (&made)[2], float scale, int row, int k_block) const {
+    u8* to = codes + (i64(row) * k_blocks + k_block) * BLOCK_K;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + TokenFragment<u8>::column(half)) = made[half];
+    if (lane_index() % FRAGMENT_LANES == 0) scales[i64(k_block) * scale_stride + row] = scale;
+  }
+
   template <class T>
   INLINE void finish(const TokenFragment<T>& fragment, int row, int k_block) const {
     uint2 made[2];
-    const float scale = MX ? fragment.quantize_runs(made) : fragment.template quantize<CODE>(made);
-    if (row >= tokens.rows || k_block >= k_blocks) return;
-    u8* to = codes + (i64(row) * k_blocks + k_block) * BLOCK_K;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + fragment.column(half)) = made[half];
-    if (lane_index() % FRAGMENT_LANES == 0) scales[i64(k_block) * scale_stride + row] = scale;
+    const float scale = encode<CODE>(fragment, made);
+    if (row < tokens.rows && k_block < k_blocks) store(made, scale, row, k_block);
   }
 };

@@ -17,6 +17,26 @@
 constexpr int FRAGMENT_LANES = 8;
 constexpr int TOKENS_PER_WARP = 32 / FRAGMENT_LANES;
 
+// A K block's largest magnitude counts as at least this, so that a K block of zeros has a scale with a reciprocal.
+constexpr float SMALLEST_MAXIMUM = 0x1p-100f;
+
+// The largest value among LANES neighbouring lanes, or NaN if one has that.
+template <int LANES>
+INLINE float max_across_lanes(float value) {
+#pragma unroll
+  for (int step = 1; step < LANES; step *= 2) value = max_or_nan(value, __shfl_xor_sync(~0u, value, step));
+  return value;
+}
+
+// The scale that takes `maximum` to the largest code. One correction makes the product with the reciprocal equal the
+// rounded quotient.
+template <class Code>
+INLINE float scale_for(float maximum) {
+  constexpr float LARGEST_CODE = same<Code, s8> ? 127.0f : 448.0f;
+  const float estimate = maximum * (1.0f / LARGEST_CODE);
+  return fmaf(fmaf(-estimate, LARGEST_CODE, maximum), 1.0f / LARGEST_CODE, estimate);
+}
+
 template <class T>
 struct TokenFragment {
   static constexpr int WORDS = 2 * sizeof(T);  // for eight values
@@ -38,8 +58,9 @@ struct TokenFragment {
     return result;
   }
 
-  // VECTORS promises that the address, stride, width and offset are all multiples of eight values.
-  template <bool VECTORS>
+  // VECTORS promises that the address, stride, width and offset are all multiples of eight values. If EIGHTS is 2,
+  // each eight columns of the matrix are followed by eight that belong to another.
+  template <bool VECTORS, int EIGHTS = 1>
   INLINE void load(const Tokens<T>& tokens, int row, int k_block) {
     if constexpr (ROTATED) width = tokens.columns - k_block * BLOCK_K;
 #pragma unroll
@@ -48,7 +69,7 @@ struct TokenFragment {
       for (int i = 0; i < WORDS; ++i) words[half][i] = 0;
       const int first = k_block * BLOCK_K + column(half) - tokens.offset;
       if (row < tokens.rows)
-        load_eight<VECTORS>(words[half], tokens.values + row * tokens.stride, first, tokens.columns);
+        load_eight<VECTORS>(words[half], tokens.values + row * tokens.stride, EIGHTS * first, EIGHTS * tokens.columns);
     }
   }
 
@@ -79,21 +100,13 @@ struct TokenFragment {
   // Gives this lane's codes and returns the K block's scale, which is NaN if the K block holds a NaN or an infinity.
   template <class Code>
   INLINE float quantize(uint2 (&codes)[2]) const {
-    constexpr float LARGEST_CODE = same<Code, s8> ? 127.0f : 448.0f, SMALLEST_MAXIMUM = 0x1p-100f;
     float values[16], maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
 #pragma unroll
     for (int i = 0; i < 16; ++i) values[i] = (*this)[i];
     if constexpr (ROTATED) width >= BLOCK_K ? rotate<true>(values) : rotate<false>(values);
 #pragma unroll
     for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));
-    float maximum = max_or_nan(maxima[0], maxima[1]);
-#pragma unroll
-    for (int step = 1; step < FRAGMENT_LANES; step *= 2)
-      maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
-
-    // One correction makes the product with the reciprocal equal the rounded quotient.
-    const float estimate = maximum * (1.0f / LARGEST_CODE);
-    const float scale = fmaf(fmaf(-estimate, LARGEST_CODE, maximum), 1.0f / LARGEST_CODE, estimate);
+    const float scale = scale_for<Code>(max_across_lanes<FRAGMENT_LANES>(max_or_nan(maxima[0], maxima[1])));
     const float r = reciprocal(scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) codes[half] = narrow_eight<Code>(values + 8 * half, r);
@@ -108,9 +121,7 @@ struct TokenFragment {
       float v[8], maximum = 0.0f;
 #pragma unroll
       for (int i = 0; i < 8; ++i) v[i] = widen_element<T>(words[half], i), maximum = max_or_nan(maximum, fabsf(v[i]));
-#pragma unroll
-      for (int step = 1; step < 4; step *= 2) maximum = max_or_nan(maximum, __shfl_xor_sync(~0u, maximum, step));
-      const u32 exponent = exponent_of<true>(maximum);
+      const u32 exponent = exponent_of<true>(max_across_lanes<4>(maximum));
       codes[half] = narrow_eight<e4m3>(v, inverse_of(exponent));
       exponents |= exponent << column(half) / 32 * 8;
     }

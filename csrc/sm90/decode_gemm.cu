@@ -20,21 +20,39 @@
 // A block takes at most half an SM, so the next layer's blocks start beside it and keep DRAM busy across the boundary.
 //
 // Macros: those of common/epilogue.cuh and quantize/token_fragment.cuh; CODE; ALIGNED, if tokens can be read in
-// vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES.
+// vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES. For a grouped GEMM also SCHEDULE
+// (moe/schedulers.cuh), INTERLEAVED (weights.cuh) and, for the first of a layer, those of common/activation.cuh.
 #include "sm90/decode_epilogue.cuh"
 #include "sm90/decode_mainloop.cuh"
 #include "sm90/decode_producers.cuh"
 
-INLINE void consume(const Problem& problem, Shared& shared, const Scheduler& scheduler, int warp) {
+// The scheduler is a template parameter so that each branch is compiled only for the schedulers that it suits.
+template <class AnyScheduler>
+INLINE void consume(const Problem& problem, Shared& shared, const AnyScheduler& scheduler, int warp) {
   Mainloop mainloop{shared, warp};
+  auto reduce = [&](float (&values)[VALUES]) {
+    if constexpr (SPLITS > 1) cluster_wait();  // every block has started, and its inbox is ready
+    return shared.split_k.add(values, warp, scheduler.split, 0, 1);
+  };
+  float sums[VALUES] = {};
   scheduler.for_each_tile([&](int index) {
     const Tile tile = scheduler.tile(index);
     const Epilogue epilogue(problem, tile, warp);
+    const float weight = SCHEDULE == SLOT_SUM ? problem.experts.routing.weights[index] : 1.0f;
     float totals[VALUES] = {};
-    for (int k_block = scheduler.split; k_block < problem.k_blocks; k_block += SPLITS) mainloop.add_k_block(totals);
-    if constexpr (SPLITS > 1) cluster_wait();  // every block has started, and its inbox is ready
-    if (shared.split_k.add(totals, warp, scheduler.split, 0, 1)) epilogue.store(problem, tile, totals);
+    for (int k_block = first_k_block(scheduler); k_block < problem.k_blocks; k_block += K_SPLITS) {
+      mainloop.add_k_block(totals);
+    }
+    if constexpr (SCHEDULE == SLOT_SUM) {
+      epilogue.add_weighted(sums, totals, weight);
+    } else if (reduce(totals)) {
+      epilogue.store(problem, tile, totals);
+    }
   });
+  if constexpr (GROUPED) wait_for_previous_kernel();  // even a block without tiles must not finish before that kernel
+  if constexpr (SCHEDULE == SLOT_SUM) {
+    if (reduce(sums)) Epilogue::store_sums(problem, blockIdx.y, scheduler.first_row(), warp, sums);
+  }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS,
@@ -43,10 +61,12 @@ extern "C" __global__ __launch_bounds__(THREADS,
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Problem& problem = arguments.problem;
-  const Scheduler scheduler{problem};
   const int warp = warp_index();
 
-  if (warp == 4 && blockIdx.y == 0) prefetch_weights(problem, scheduler.tile(0), BLOCK_N, scheduler.split, SPLITS);
+  if (!GROUPED && warp == 4 && blockIdx.y == 0) {
+    const Scheduler scheduler{problem};
+    prefetch_weights(problem, scheduler.tile(0), BLOCK_N, scheduler.split, SPLITS);
+  }
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {
       shared.stages[i].full.init(1 + PARTS);
@@ -57,7 +77,13 @@ extern "C" __global__ __launch_bounds__(THREADS,
   }
   __syncthreads();
   if constexpr (SPLITS > 1) cluster_arrive();
-  wait_for_previous_kernel();
+
+  // The second GEMM of a layer of experts follows the first, which writes nothing but its tokens. So only the token
+  // producers wait, and the weights start to load at once. Under SORTED the first fills every SM, and lets the second
+  // take each place as soon as it is free.
+  if (!GROUPED || ACTIVATES) wait_for_previous_kernel();
+  if (SCHEDULE == SORTED && ACTIVATES) release_next_kernel();
+  const Scheduler scheduler{problem};
 
   if (warp < 4) {
     consume(problem, shared, scheduler, warp);

@@ -14,7 +14,7 @@ INLINE void produce_weights(const Arguments& arguments, Shared& shared, const Sc
     const int first_scale = tile.first_row / PACKED_ROWS;
     const u32 scale_bytes = weight_scale_bytes(problem, first_scale, WEIGHT_SCALES);
     const u32 bytes = problem.rows_within(tile.first_row, BLOCK_N) * BLOCK_K;
-    for (int k_block = scheduler.split; k_block < problem.k_blocks; k_block += SPLITS, pipe.advance()) {
+    for (int k_block = first_k_block(scheduler); k_block < problem.k_blocks; k_block += K_SPLITS, pipe.advance()) {
       Stage& stage = shared.stages[pipe.stage];
       u8* to = shared.weights[pipe.stage];
       stage.empty.wait(pipe.phase ^ 1);
@@ -23,7 +23,7 @@ INLINE void produce_weights(const Arguments& arguments, Shared& shared, const Sc
         bulk_load<false>(to, tile.weights_at(problem, k_block, tile.first_row), bytes, stage.full, policy, 0);
       } else {
         stage.full.arrive_expecting(BLOCK_N * BLOCK_K + scale_bytes);
-        tma_load_2d<false>(to, arguments.tail, 0, tile.first_row, stage.full, 0);
+        load_tail<false>(to, arguments.tail, tile, tile.first_row, stage.full, 0);
       }
       const float* scales = tile.weight_scales_at(problem, k_block, first_scale);
       bulk_load<false>(stage.weight_scales, scales, scale_bytes, stage.full, policy, 0);
@@ -95,16 +95,18 @@ constexpr int TEAMS = min_of(TOKEN_WARPS / PARTS, STAGES);
 static_assert(TEAMS >= 1);
 
 INLINE void produce_tokens(const Problem& problem, Shared& shared, const Scheduler& scheduler, int warp) {
-  constexpr int STEP = TEAMS * SPLITS;
+  constexpr int STEP = TEAMS * K_SPLITS;
   constexpr bool LOOK_AHEAD = sizeof(INPUT) <= 2 && ALIGNED;  // otherwise two parts do not fit the registers
   const int team = warp / PARTS, first = warp % PARTS * 8;
   if (team >= TEAMS) return;
   PipelineState<STAGES> pipe{team};
-  int k_block = scheduler.split + team * SPLITS;
+  int k_block = first_k_block(scheduler) + team * K_SPLITS;
   scheduler.for_each_tile([&](int index) {
     const Tile tile = scheduler.tile(index);
     Part<INPUT> part, next;
-    const int tokens[2] = {tile.first_token + first + part.row(0), tile.first_token + first + part.row(1)};
+    const int tokens[2] = {scheduler.input_row(tile, first + part.row(0)),
+                           scheduler.input_row(tile, first + part.row(1))};
+    if constexpr (GROUPED) wait_for_previous_kernel();
     if constexpr (LOOK_AHEAD) next.load(problem, tokens, k_block);
     for (; k_block < problem.k_blocks; k_block += STEP, pipe.advance(TEAMS)) {
       if constexpr (LOOK_AHEAD) {

@@ -1,6 +1,5 @@
 // The sizes of the decode kernel's tile, and its shared memory.
 #pragma once
-#include "common/scheduler.cuh"
 #include "sm90/split_k.cuh"
 #include "sm90/weights.cuh"
 
@@ -10,7 +9,14 @@ constexpr int VALUES = WGMMAS * BLOCK_M / 2;  // the sums that one consumer thre
 constexpr int THREADS = 32 * (5 + TOKEN_WARPS);
 constexpr int WEIGHT_SCALES = BLOCK_N / PACKED_ROWS;
 
-using Scheduler = GridScheduler<BLOCK_M, BLOCK_N, SPLITS>;
+using Scheduler = Conditional<
+    SCHEDULE == DENSE, GridScheduler<BLOCK_M, BLOCK_N, SPLITS>,
+    Conditional<SCHEDULE == SORTED, PersistentScheduler<GroupedTiles<BLOCK_M, BLOCK_N>>,
+                Conditional<SCHEDULE == SLOTS, SlotScheduler<BLOCK_N, SPLITS>, SlotSumScheduler<BLOCK_N, SPLITS>>>>;
+constexpr int K_SPLITS = Scheduler::K_SPLITS;
+static_assert(SCHEDULE != SORTED || SPLITS == 1);
+
+INLINE int first_k_block(const Scheduler& scheduler) { return K_SPLITS > 1 ? scheduler.split : 0; }
 
 struct Arguments {
   TensorMap tail;

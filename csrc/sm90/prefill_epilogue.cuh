@@ -1,6 +1,7 @@
 // The prefill kernel's epilogues. Each warp stores its own 16 tokens of the tile, which it holds as wgmma left them.
 #pragma once
 #include "common/epilogue.cuh"
+#include "moe/schedulers.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/ldmatrix.cuh"
 #include "ptx/tma.cuh"
@@ -22,6 +23,20 @@ struct IdleStages {
   u32 address, step;
 };
 
+// One warp copies the first `rows` and `bytes` of a swizzled box of 16 rows by 128 bytes to global memory. Unlike TMA,
+// this can stop at any row.
+INLINE void copy_box(u32 box, void* to, i64 stride, int rows, int bytes) {
+  const u8* from = static_cast<const u8*>(__cvta_shared_to_generic(box));
+  const int byte = lane_index() % 8 * 16;
+#pragma unroll
+  for (int first = 0; first < 16; first += 4) {
+    const int row = first + lane_index() / 8;
+    if (row >= rows || byte >= bytes) continue;
+    *reinterpret_cast<uint4*>(static_cast<u8*>(to) + row * stride + byte) =
+        *reinterpret_cast<const uint4*>(from + swizzle(row * BLOCK_K + byte));
+  }
+}
+
 // Writes ROUND columns at a time to the warp's staging buffer in shared memory, as boxes of BOX_WIDTH columns. TMA
 // stores them while the next tile is multiplied. Idle stages hold all columns, so with them no round waits for the one
 // before. The output must have 16 bits, and rows that are aligned to 16 bytes.
@@ -34,6 +49,7 @@ struct TmaEpilogue {
   INLINE void store(const Problem& problem, const TensorMap& map, const Tile& tile, int first_token, float* values,
                     IdleStages idle) const {
     static_assert(sizeof(Conditional<BOX_WIDTH != 0, OUTPUT, none>) == 2 && ROUND % BOX_WIDTH == 0);
+    static_assert(!GROUPED || ROW_BYTES == BLOCK_K);
     const int lane = lane_index();
     auto box_of = [&](int column) {
       const int byte = column / BOX_WIDTH * 16 * ROW_BYTES;
@@ -56,7 +72,14 @@ struct TmaEpilogue {
       }
       fence_proxy_async();
       __syncwarp();
-      if (elect_one()) {
+      if (GROUPED && first_token + 16 > tile.end_token) {  // the rows below are another expert's
+#pragma unroll
+        for (int column = first; column < min_of(first + ROUND, COLUMNS); column += BOX_WIDTH) {
+          const int place = tile.first_row + column;
+          copy_box(box_of(column), problem.out + i64(first_token) * problem.n + place, 2 * problem.n,
+                   tile.end_token - first_token, 2 * (problem.n - place));
+        }
+      } else if (elect_one()) {
 #pragma unroll
         for (int column = first; column < first + ROUND; column += BOX_WIDTH) {
           if (column < COLUMNS) tma_store_2d(map, tile.first_row + column, first_token, box_of(column));
@@ -93,6 +116,3 @@ struct DirectEpilogue {
 
   INLINE void drain() const {}
 };
-
-template <int ROUND>
-using EpilogueOf = Conditional<BOX_COLUMNS == 0, DirectEpilogue, TmaEpilogue<BOX_COLUMNS, ROUND>>;

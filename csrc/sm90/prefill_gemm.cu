@@ -16,7 +16,8 @@
 // empty[stage] completes on every consumer warp of both blocks of a pair, since a multicast overwrites both.
 //
 // Macros: those of common/epilogue.cuh; CODE; CONSUMERS, PASSES, WGMMA_N, MULTICAST, SPLITS, PRODUCERS, BATCH,
-// SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store from registers.
+// SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store from registers. For a grouped GEMM also
+// SCHEDULE (SORTED), INTERLEAVED (weights.cuh) and, to quantize in the epilogue, those of common/activation.cuh.
 #include "sm90/prefill_mainloop.cuh"
 #include "sm90/prefill_producer.cuh"
 
@@ -32,9 +33,18 @@ INLINE void consume(const Arguments& arguments, Shared& shared, const Scheduler&
   Mainloop mainloop{shared, warp, scheduler.split * MULTICAST};
   const Epilogue epilogue{shared_address(shared.staging) + warp * Epilogue::BYTES};
   scheduler.for_each_tile([&](int index) {
-    const Tile tile = scheduler.tile(index);
+    Tile tile = scheduler.tile(index);
+    if (GROUPED && int(warp_uniform(tile.end_token - tile.first_token)) <= warp / 4 * 64) {
+      return mainloop.skip(problem.k_blocks);
+    }
     float totals[VALUES] = {};
     mainloop.multiply(totals, tile.first_row, own_k_blocks(problem, scheduler));
+    if constexpr (GROUPED) {
+      tile = scheduler.tile(index);  // again, because the main loop has no registers to keep it in
+      tile.first_token = warp_uniform(tile.first_token), tile.end_token = warp_uniform(tile.end_token);
+      tile.first_row = warp_uniform(tile.first_row);
+      if (tile.first_token + 16 * warp >= tile.end_token) return;
+    }
     if (!shared.split_k.add(totals, warp, scheduler.split, scheduler.peer, MULTICAST)) return;
     // Only this warp reads its rows of tokens, and after the last tile nothing fills them again.
     const u32 own_tokens = shared_address(shared.tokens) + warp * IdleStages::PIECE;
@@ -48,7 +58,6 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Problem& problem = arguments.problem;
-  const Scheduler scheduler(problem);
   const int warp = warp_index();
 
   if (warp == 0) {
@@ -72,12 +81,15 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
   if (warp < WARPS) {
     grow_registers<CONSUMER_REGISTERS>();
     wait_for_previous_kernel();
-    consume(arguments, shared, scheduler, warp);
+    if constexpr (GROUPED) release_next_kernel();  // its blocks then take each SM as soon as it is free, and prefetch
+    consume(arguments, shared, Scheduler(problem), warp);
   } else {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == WARPS + 3) {
+    // A grouped GEMM follows a kernel that has waited for the routing, so the tiles are known before its own wait.
+    const Scheduler scheduler(problem);
+    if (warp == WARPS + 3 && scheduler.has(scheduler.first())) {
       const Tile first = scheduler.tile(scheduler.first());
-      if (first.first_token == 0) prefetch_weights(problem, first, BLOCK_N, scheduler.split, SPLITS);
+      if (GROUPED || first.first_token == 0) prefetch_weights(problem, first, BLOCK_N, scheduler.split, SPLITS);
     }
     if (warp < WARPS + PRODUCERS && elect_one())
       produce(arguments, shared, scheduler, PRODUCERS > 1 ? warp - WARPS : 0);

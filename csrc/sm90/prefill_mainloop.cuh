@@ -15,7 +15,8 @@
 static_assert(BATCH == 1 || PASSES == 1);
 
 struct Mainloop {
-  static constexpr int RUNS = SCALE_ROWS == 1 ? 1 : WGMMA_N / SCALE_RUN;
+  static constexpr int RUNS = SCALE_ROWS == 1 ? 1 : INTERLEAVED ? 2 : WGMMA_N / SCALE_RUN;
+  static constexpr int RUN_STEP = INTERLEAVED ? 8 : SCALE_RUN;  // from the first row of one run to that of the next
   using Sums = Sum<CODE>[WGMMA_N / 2];
   using Scales = float[RUNS][2];  // for this lane's two tokens: their scale, times the weights' if a run shares one
 
@@ -32,7 +33,7 @@ struct Mainloop {
     for (int i = 0; i < 2 * RUNS; ++i) {
       float& scale = scales[i / 2][i % 2];
       scale = stage.token_scales[warp * 16 + lane_index() / 4 + i % 2 * 8];
-      if (SCALE_ROWS > 1) scale *= stage.weight_scales[scale_skip + (pass * WGMMA_N + i / 2 * SCALE_RUN) / PACKED_ROWS];
+      if (SCALE_ROWS > 1) scale *= stage.weight_scales[scale_skip + (pass * WGMMA_N + i / 2 * RUN_STEP) / PACKED_ROWS];
     }
   }
 
@@ -92,7 +93,8 @@ struct Mainloop {
       if (SCALE_ROWS == 1) reads.add(own[j].x);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const float sum = float(sums[8 * j + i]), scale = scales[16 * j * RUNS / WGMMA_N][i / 2 % 2];
+        const int run = INTERLEAVED ? i / 4 % RUNS : 16 * j * RUNS / WGMMA_N;
+        const float sum = float(sums[8 * j + i]), scale = scales[run][i / 2 % 2];
         float& total = totals[8 * j + i];
         if constexpr (SCALE_ROWS == 1) {
           total = fmaf(sum * scale, i < 4 ? (i % 2 ? own[j].y : own[j].x) : (i % 2 ? own[j].w : own[j].z), total);
@@ -129,6 +131,16 @@ struct Mainloop {
       } else {
         finish<false>(sums[i % 2], scales, 0, stage, totals);
       }
+    }
+  }
+
+  // For a tile in which this warpgroup has no tokens: it only frees the stages, and leaves the tensor cores to the
+  // other.
+  INLINE void skip(int k_blocks) {
+#pragma unroll 1
+    for (; k_blocks > 0; --k_blocks, pipe.advance()) {
+      shared.stages[pipe.stage].full.wait(pipe.phase);
+      free(shared.stages[pipe.stage], Reads{zero});
     }
   }
 

@@ -19,17 +19,21 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
     const Tile tile = scheduler.tile(index);
     const int first_token = tile.first_token, first_row = tile.first_row;
     const u64 weight_policy = cache_policy(tile.token_tiles <= MULTICAST);
-    const bool multicast = MULTICAST > 1 && scheduler.peer_tile(index).first_row == first_row;
+    const Tile other = scheduler.peer_tile(index);
+    const bool multicast = MULTICAST > 1 && other.first_row == first_row && other.expert == tile.expert;
     const int slice = multicast ? scheduler.peer * WEIGHT_SLICE : 0, first_scale = first_row / PACKED_ROWS & ~3;
     const int tokens = max(0, min(BLOCK_M, tile.end_token - first_token));
     // Not `tokens < BLOCK_M`: ptxas 13.0 folds that test into the clamp above, and the result picks the wrong map.
-    const bool last = u32(first_token) / BLOCK_M == u32(tile.end_token) / BLOCK_M;
+    const bool last = GROUPED ? u32(tile.end_token - first_token) <= BLOCK_M - SHORT_BOX
+                              : u32(first_token) / BLOCK_M == u32(tile.end_token) / BLOCK_M;
+    const int boxes = GROUPED && last ? ceil_div(tokens, SHORT_BOX) : 1;
+    const int token_rows = !GROUPED ? tokens : last ? boxes * SHORT_BOX : BLOCK_M;
     const TensorMap& token_map = last ? arguments.last_tokens : arguments.tokens;
 
     const u32 own_bytes = problem.rows_within(first_row + slice, multicast ? WEIGHT_SLICE : BLOCK_N) * BLOCK_K;
     const u32 scale_bytes = weight_scale_bytes(problem, first_scale, WEIGHT_SCALES);
     const u32 token_scale_bytes = 16 * ceil_div(tokens, 4);
-    const u32 other_bytes = tokens * BLOCK_K + token_scale_bytes + scale_bytes;
+    const u32 other_bytes = token_rows * BLOCK_K + token_scale_bytes + scale_bytes;
     const u32 whole_bytes = problem.rows_within(first_row, BLOCK_N) * BLOCK_K + other_bytes;
     const u8* weights = tile.weights_at(problem, k_block, first_row + slice);
     const float* weight_scales = tile.weight_scales_at(problem, k_block, first_scale);
@@ -50,14 +54,18 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
         }
       } else {
         stage.full.arrive_expecting(BLOCK_N * BLOCK_K + other_bytes);
-        if (multicast) tma_load_2d<true>(to, arguments.tail, 0, first_row + slice, stage.full, ranks);
+        if (multicast) load_tail<true>(to, arguments.tail, tile, first_row + slice, stage.full, ranks);
 #pragma unroll 1
         for (int row = 0; !multicast && row < BLOCK_N; row += WEIGHT_SLICE) {
-          tma_load_2d<false>(to + row * BLOCK_K, arguments.tail, 0, first_row + row, stage.full, 0);
+          load_tail<false>(to + row * BLOCK_K, arguments.tail, tile, first_row + row, stage.full, 0);
         }
       }
       if (token_scale_bytes) {
-        tma_load_2d<false>(shared.tokens[pipe.stage], token_map, k_block * BLOCK_K, first_token, stage.full, 0);
+#pragma unroll 1
+        for (int row = 0; row < boxes * SHORT_BOX; row += SHORT_BOX) {
+          u8* box = shared.tokens[pipe.stage] + row * BLOCK_K;
+          tma_load_2d<false>(box, token_map, k_block * BLOCK_K, first_token + row, stage.full, 0);
+        }
         bulk_load<false>(stage.token_scales, token_scales, token_scale_bytes, stage.full, keep, 0);
       }
       bulk_load<false>(stage.weight_scales, weight_scales, scale_bytes, stage.full, keep, 0);

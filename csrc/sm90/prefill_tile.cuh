@@ -1,7 +1,6 @@
 // The sizes of the prefill kernel's tile, and its shared memory.
 #pragma once
-#include "common/scheduler.cuh"
-#include "sm90/prefill_epilogue.cuh"
+#include "sm90/prefill_quantizing_epilogue.cuh"
 #include "sm90/split_k.cuh"
 #include "sm90/weights.cuh"
 
@@ -11,7 +10,16 @@ constexpr int VALUES = BLOCK_N / 2, WARPS = 4 * CONSUMERS, CLUSTER = MULTICAST *
 static_assert(MULTICAST <= 2);
 static_assert(WGMMA_N % 16 == 0 && BLOCK_N % (8 * MULTICAST) == 0, "slices hold whole swizzle patterns");
 
-using Scheduler = PersistentScheduler<DenseTiles<BLOCK_M, BLOCK_N>, MULTICAST, SPLITS>;
+using Tiles = Conditional<GROUPED, GroupedTiles<BLOCK_M, BLOCK_N>, DenseTiles<BLOCK_M, BLOCK_N>>;
+using Scheduler = PersistentScheduler<Tiles, MULTICAST, SPLITS>;
+static_assert(!INTERLEAVED || BLOCK_K % WGMMA_N == 0, "a pass has one scale of the gate, and one of the up projection");
+
+// A group's last tile is loaded in boxes of this many tokens, as many as it needs.
+constexpr int SHORT_BOX = BLOCK_M / 4;
+
+template <int ROUND>
+using EpilogueOf = Conditional<ACTIVATES, QuantizingEpilogue,
+                               Conditional<BOX_COLUMNS == 0, DirectEpilogue, TmaEpilogue<BOX_COLUMNS, ROUND>>>;
 
 // Passes start at multiples of WGMMA_N, so runs of this many of their weight rows always share a scale.
 constexpr int SCALE_RUN = gcd(WGMMA_N, SCALE_ROWS);
@@ -23,7 +31,7 @@ constexpr int WEIGHT_SCALES = SCALES_ALIGNED ? BLOCK_N / PACKED_ROWS : 4 * ceil_
 struct Arguments {
   TensorMap tail;
   TensorMap tokens;
-  TensorMap last_tokens;  // with boxes as tall as the last tile, because TMA is slow to fill an overhang with zeros
+  TensorMap last_tokens;  // with shorter boxes, because TMA is slow to fill an overhang with zeros
   TensorMap out;
   Problem problem;
 };

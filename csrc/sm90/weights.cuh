@@ -1,10 +1,16 @@
 // How both Hopper kernels find and prefetch packed weights. fp8linear/kernels/sm90/weight_scales.py packs the scales.
 #pragma once
-#include "common/problem.cuh"
+#include "moe/schedulers.cuh"
 #include "ptx/tma.cuh"
 
+// Defined and true if the weight rows alternate between eight of a gate and eight of an up projection. A block's scale
+// then serves every other eight.
+#ifndef INTERLEAVED
+#define INTERLEAVED false
+#endif
+
 // Weight rows that one packed scale serves. A block's scale is repeated so that tiles of any width find their own.
-constexpr int PACKED_ROWS = SCALE_ROWS == 1 ? 1 : 16;
+constexpr int PACKED_ROWS = SCALE_ROWS == 1 ? 1 : INTERLEAVED ? 8 : 16;
 
 // Where a row's scale is packed. Scales of single rows are ordered so that the four columns in each 16 of a wgmma
 // result that one lane holds lie side by side.
@@ -15,6 +21,16 @@ INLINE int scale_place(int row) {
 // The size of a bulk copy of up to `count` scales of one K block. Each K block's run is a multiple of 16 bytes.
 INLINE u32 weight_scale_bytes(const Problem& problem, int place, int count) {
   return 4 * max(0, min(count, problem.weight_scale_stride - place));
+}
+
+// Loads the last, short K block of a box of weight rows. TMA fills the rest of the box with zeros.
+template <bool TO_CLUSTER>
+INLINE void load_tail(void* to, const TensorMap& map, const Tile& tile, int row, Barrier& barrier, u16 ranks) {
+  if constexpr (GROUPED) {
+    tma_load_3d<TO_CLUSTER>(to, map, 0, row, tile.expert, barrier, ranks);
+  } else {
+    tma_load_2d<TO_CLUSTER>(to, map, 0, row, barrier, ranks);
+  }
 }
 
 // One warp pulls the first of a tile's K blocks into L2: `k_block`, `k_block + step`, and so on.

@@ -34,6 +34,10 @@ class Source:
         texts = ((key, str(int(value)) if isinstance(value, int) else value) for key, value in defines.items())
         return cls(name, target, tuple(sorted(texts)))
 
+    def with_defines(self, defines: Mapping[str, int | str]) -> "Source":
+        """The same kernel with these macros added or changed."""
+        return self.of(self.name, self.target, {**dict(self.defines), **defines})
+
     @property
     def file(self) -> str:
         """A kernel is named after its folder and file: `sm90_decode_gemm` is in sm90/decode_gemm.cu."""

@@ -148,10 +148,19 @@ class TensorMap(ctypes.Structure):
 
 @lru_cache(maxsize=8192)
 def tensor_map(
-    index: int, address: int, item: int, rows: int, columns: int, stride: int, box_rows: int, box_columns: int
+    index: int,
+    address: int,
+    item: int,
+    rows: int,
+    columns: int,
+    stride: int,
+    box_rows: int,
+    box_columns: int,
+    stack: tuple[int, int] = (0, 0),
 ) -> TensorMap:
     """Describe a matrix of `item`-byte values with rows `stride` bytes apart, copied in swizzled boxes.
 
+    `stack` makes it the first of that many matrices, that many bytes apart.
     The description is a function of these numbers alone, and PyTorch's allocator repeats addresses.
     """
     buffer = ctypes.create_string_buffer(128 + 64)
@@ -159,12 +168,12 @@ def tensor_map(
     arguments = (
         ctypes.byref(buffer, start),
         {1: 0, 2: 1}[item],  # unsigned integers of that size
-        2,
+        3 if stack[0] else 2,
         ctypes.c_void_p(address),
-        struct.pack("2Q", columns, rows),
-        struct.pack("Q", stride),
-        struct.pack("2I", box_columns, box_rows),
-        struct.pack("2I", 1, 1),
+        struct.pack("3Q", columns, rows, stack[0]),
+        struct.pack("2Q", stride, stack[1]),
+        struct.pack("3I", box_columns, box_rows, 1),
+        struct.pack("3I", 1, 1, 1),
         0,  # not interleaved
         {32: 1, 64: 2, 128: 3}[box_columns * item],  # swizzled over a box's row
         3,  # L2 fetches 256 bytes at a time

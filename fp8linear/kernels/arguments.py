@@ -22,6 +22,44 @@ class Tokens(Structure):
     _fields_ = [("values", c_void_p), ("stride", c_int64), *_fields(c_int32, "rows columns offset")]
 
 
+class ActivationParameters(Structure):
+    """csrc/common/activation.cuh."""
+
+    __slots__ = ()
+    _fields_ = _fields(c_float, "limit alpha beta")
+
+
+class Routing(Structure):
+    """csrc/moe/routing.cuh."""
+
+    __slots__ = ()
+    _fields_ = [
+        *_fields(c_void_p, "ids weights expert_map"),
+        *_fields(c_int32, "slots top_k experts known_ids wide_ids"),
+    ]
+
+
+class Sorting(Structure):
+    """csrc/moe/routing.cuh."""
+
+    __slots__ = ()
+    _fields_ = _fields(c_void_p, "token_tiles groups position_of token_of")
+
+
+class Experts(Structure):
+    """csrc/common/problem.cuh."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("routing", Routing),
+        ("sorting", Sorting),
+        *_fields(c_int64, "weight_stride scale_stride"),
+        ("out_scales", c_void_p),
+        *_fields(c_int32, "out_scale_stride gathers"),
+        ("activation", ActivationParameters),
+    ]
+
+
 class Problem(Structure):
     """csrc/common/problem.cuh. It is all that the `mma.sync` kernel takes."""
 
@@ -33,6 +71,7 @@ class Problem(Structure):
         *_fields(c_void_p, "weights weight_scales bias out"),
         *_fields(c_int32, "n k_blocks whole_k_blocks tail_bytes weight_scale_stride"),
         *_fields(c_int32, "token_scale_bits band_bits prefetch_k_blocks"),
+        ("experts", Experts),
     ]
 
 
@@ -81,6 +120,13 @@ class Quantization(Structure):
     ]
 
 
+class TokenArguments(Structure):
+    """csrc/quantize/tokens.cu."""
+
+    __slots__ = ()
+    _fields_ = [("work", Quantization), ("up", c_void_p), ("activation", ActivationParameters)]
+
+
 class NormArguments(Structure):
     """csrc/quantize/normed.cu."""
 
@@ -100,3 +146,24 @@ class MxArguments(Structure):
 
     __slots__ = ()
     _fields_ = [("values", c_void_p), ("stride", c_int64), *_fields(MxResult, "rows columns")]
+
+
+class RouteArguments(Structure):
+    """csrc/moe/route.cu."""
+
+    __slots__ = ()
+    _fields_ = [("routing", Routing), ("sorting", Sorting), ("block_m", c_int32)]
+
+
+class ScatterArguments(Structure):
+    """csrc/moe/scatter.cu."""
+
+    __slots__ = ()
+    _fields_ = [("work", Quantization), ("position_of", c_void_p), ("top_k", c_int32)]
+
+
+class CombineArguments(Structure):
+    """csrc/moe/combine.cu."""
+
+    __slots__ = ()
+    _fields_ = [*_fields(c_void_p, "slots position_of weights out"), *_fields(c_int32, "width top_k")]

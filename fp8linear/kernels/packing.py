@@ -21,32 +21,50 @@ def split_width(k: int, offset: int) -> tuple[int, int]:
 
 
 def pack(weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
-    n, k = weight.shape
-    whole, tail = split_width(k, weight.offset)
-    padded = weight.codes.view(torch.uint8)
-    if padding := whole * BLOCK_K + tail - k:
-        padded = torch.nn.functional.pad(padded, (weight.offset, padding - weight.offset))
-    codes = padded.new_empty(padded.numel())
-    k_blocks = padded[:, : whole * BLOCK_K].unflatten(1, (whole, BLOCK_K)).transpose(0, 1)
-    _swizzle(k_blocks, codes[: whole * n * BLOCK_K].view(whole, n, BLOCK_K))
-    codes[whole * n * BLOCK_K :].view(n, tail).copy_(padded[:, whole * BLOCK_K :])
+    codes = pack_codes(weight.codes.view(torch.uint8), weight.offset)
     return codes, weight.scales.T.clone(memory_format=torch.contiguous_format)
 
 
 def unpack(layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
-    n = layout.n
-    whole, tail = split_width(layout.k, layout.offset)
-    padded = codes.new_empty((n, whole * BLOCK_K + tail))
-    k_blocks = padded[:, : whole * BLOCK_K].unflatten(1, (whole, BLOCK_K)).transpose(0, 1)
-    _swizzle(codes[: whole * n * BLOCK_K].view(whole, n, BLOCK_K), k_blocks)
-    padded[:, whole * BLOCK_K :] = codes[whole * n * BLOCK_K :].view(n, tail)
-    stored = padded[:, layout.offset : layout.offset + layout.k].view(layout.scheme.code_dtype)
+    stored = unpack_codes(codes, layout.n, layout.k, layout.offset).view(layout.scheme.code_dtype)
     return Quantized(stored, scales.T, layout.block, layout.offset)
 
 
+def pack_codes(stored: torch.Tensor, offset: int = 0) -> torch.Tensor:
+    """From bytes of shape (..., N, K) to one run of bytes for each matrix."""
+    n, k = stored.shape[-2:]
+    whole, tail = split_width(k, offset)
+    if padding := whole * BLOCK_K + tail - k:
+        stored = torch.nn.functional.pad(stored, (offset, padding - offset))
+    codes = stored.new_empty((*stored.shape[:-2], n * stored.shape[-1]))
+    (blocks, rest), (packed_blocks, packed_rest) = _views(stored, codes, whole)
+    _swizzle(blocks, packed_blocks)
+    packed_rest.copy_(rest)
+    return codes
+
+
+def unpack_codes(codes: torch.Tensor, n: int, k: int, offset: int = 0) -> torch.Tensor:
+    stored = codes.new_empty((*codes.shape[:-1], n, codes.shape[-1] // n))
+    (blocks, rest), (packed_blocks, packed_rest) = _views(stored, codes, split_width(k, offset)[0])
+    _swizzle(packed_blocks, blocks)
+    rest.copy_(packed_rest)
+    return stored[..., offset : offset + k]
+
+
+def _views(stored: torch.Tensor, codes: torch.Tensor, whole: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Of each arrangement, the whole K blocks as [K block][row][128], and the tail as [row][column]."""
+    n, tail = stored.shape[-2], stored.shape[-1] - whole * BLOCK_K
+    blocks, rest = stored.split([whole * BLOCK_K, tail], -1)
+    packed_blocks, packed_rest = codes.split([n * whole * BLOCK_K, n * tail], -1)
+    return [
+        (blocks.unflatten(-1, (whole, BLOCK_K)).transpose(-3, -2), rest),
+        (packed_blocks.unflatten(-1, (whole, n, BLOCK_K)), packed_rest.unflatten(-1, (n, tail))),
+    ]
+
+
 def _swizzle(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Move chunk c of row r to place c XOR (r mod 8), which is its own inverse. Both are [K block][row][128]."""
+    """Move chunk c of row r to place c XOR (r mod 8), which is its own inverse. Both end in [row][128]."""
     chunks = torch.arange(BLOCK_K // _CHUNK, device=source.device)
-    source, target = source.unflatten(2, (-1, _CHUNK)), target.unflatten(2, (-1, _CHUNK))
+    source, target = source.unflatten(-1, (-1, _CHUNK)), target.unflatten(-1, (-1, _CHUNK))
     for phase in range(8):
-        target[:, phase::8] = source[:, phase::8].index_select(2, chunks ^ phase)
+        target[..., phase::8, :, :] = source[..., phase::8, :, :].index_select(-2, chunks ^ phase)

@@ -36,7 +36,7 @@ class Layout:
 
     @property
     def key(self) -> str:
-        """The config that operators take, which therefore enters compiled graphs and their cache keys."""
+        """The form that operators take, which therefore enters compiled graphs and their cache keys."""
         numbers = (self.n, self.k, *self.block, self.offset, int(self.batch_invariant), *self.margins)
         return ":".join((self.path, self.scheme.name, *map(str, numbers)))
 

@@ -4,9 +4,10 @@ import torch
 
 from ..cuda import driver
 from ..cuda.compiler import Source
+from ..quant.activation import Activation
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, ceil_div, round_up
-from .arguments import Quantization, Tokens
+from .arguments import Quantization, TokenArguments, Tokens
 from .problem import Fused
 
 C_TYPES = {
@@ -40,6 +41,17 @@ def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]
     return x, stride
 
 
+def activation_defines(activation: Activation, gated: bool) -> dict[str, int | str]:
+    """The macros of csrc/common/activation.cuh."""
+    return {"ACTIVATION": activation.function, "GATED": gated, "CLAMPED": activation.clamped}
+
+
+def fragment_launch(kernel: driver.Kernel, m: int, k_blocks: int, dependent: bool) -> driver.Launch:
+    """For a kernel whose warps each take one K block of four tokens."""
+    jobs = ceil_div(m, _TOKENS_PER_WARP) * k_blocks
+    return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=dependent)
+
+
 class Quantizer:
     """Quantizes tokens of one type and width on one device."""
 
@@ -66,8 +78,9 @@ class Quantizer:
             "ALIGNED": is_aligned(k, offset),
             "ROTATED": rotated,
             "MX": mx,
-            "GATED": fused == "gate",
+            "INTERLEAVED": False,
             "WARPS": _WARPS,
+            **(activation_defines(Activation("silu"), True) if fused == "gate" else {}),
         }
         self.source = Source.of("quantize_normed" if fused == "norm" else "quantize_tokens", target, defines)
 
@@ -76,8 +89,7 @@ class Quantizer:
         if self._fused == "norm":
             threads = round_up(_FRAGMENT_LANES * self._k_blocks, 32)
             return driver.Launch(kernel, (m, 1), threads, dependent=self._dependent)
-        jobs = ceil_div(m, _TOKENS_PER_WARP) * self._k_blocks
-        return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=self._dependent)
+        return fragment_launch(kernel, m, self._k_blocks, self._dependent)
 
     def scratch_bytes(self, m: int) -> int:
         """For the codes, [m][K blocks × 128], and then the scales, [K blocks][m rounded up to 16 bytes]."""
@@ -105,5 +117,5 @@ class Quantizer:
         scales = x.new_empty((self._k_blocks, m), dtype=torch.float32)
         work = self.arguments(x.data_ptr(), stride, m, codes.data_ptr())
         work.scales, work.scale_stride = scales.data_ptr(), m
-        self.launch_for(m)(work)
+        self.launch_for(m)(TokenArguments(work))
         return Quantized(codes[:, offset : offset + k], scales.T, (1, BLOCK_K), offset, self._rotated)

@@ -11,9 +11,9 @@ from torch import Tensor
 from ..cuda.device import capability_of
 from ..errors import Error, SlowPathWarning
 from ..kernels.problem import Fused, Gemm, Layout, Signature, parse_layout
-from ..paths import PATHS, select_path
+from ..paths import PATHS, Path, select_path
 from ..quant.quantized import Quantized
-from ..quant.schemes import SCHEMES, check_float
+from ..quant.schemes import SCHEMES, Scheme, check_float
 
 
 class Packed(NamedTuple):
@@ -36,11 +36,7 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
         )
     if 0 in weight.shape:
         raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
-    selection = select_path(scheme, device=weight.device, path="reference" if weight.codes.is_meta else path)
-    if weight.codes.is_cuda and selection.name == "reference" and not (selection.forced or selection.checks):
-        message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
-        warnings.warn(message, SlowPathWarning, stacklevel=1)
-    chosen = PATHS[selection.name]
+    chosen = choose_path(scheme, weight.codes, path)
     if not exact:
         weight = chosen.adapt(weight)
     elif chosen.folds(scheme):
@@ -48,6 +44,15 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
     n, k = weight.codes.shape
     layout = Layout(chosen.name, weight.scheme, n, k, weight.block, weight.offset, batch_invariant, weight.margins)
     return Packed(*chosen.pack(replace(weight, margins=(0, 0))), layout)
+
+
+def choose_path(scheme: Scheme, codes: Tensor, path: str) -> Path:
+    """The path for the device of `codes`, with a warning if a GPU is left without kernels."""
+    selection = select_path(scheme, device=codes.device, path="reference" if codes.is_meta else path)
+    if codes.is_cuda and selection.name == "reference" and not (selection.forced or selection.checks):
+        message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
+        warnings.warn(message, SlowPathWarning, stacklevel=1)
+    return PATHS[selection.name]
 
 
 def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:

@@ -6,10 +6,12 @@ import torch
 
 from ..cuda.compiler import INSTALL_HINT
 from ..cuda.targets import OLDEST_NVRTC, Version, portable_target
+from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import folding, reference
 from ..quant.quantized import Quantized
 from ..quant.schemes import SCHEMES, Scheme
+from .experts import ExpertsBackend
 
 
 def compiler_refusal(nvrtc: Version | None, oldest: Version = OLDEST_NVRTC) -> str | None:
@@ -67,6 +69,10 @@ class Path(ABC):
 
     @abstractmethod
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm: ...
+
+    @abstractmethod
+    def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
+        """What packs and runs a layer of experts on this path."""
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
         """The same bytes as the reference's, by a kernel if the path has one."""

@@ -9,10 +9,12 @@ from ..cuda import driver
 from ..cuda.targets import Version
 from ..kernels import mx_quantizer
 from ..kernels.mma.configs import Chip
+from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
 from ..quant.quantized import Quantized, scale_grid
 from ..quant.schemes import MXFP8, Scheme, round_up
 from .base import Path, compiler_refusal
+from .experts import ExpertsBackend, MmaBackend
 from .weight_only import WeightOnlyPath
 
 _MAJORS = (10, 11, 12)
@@ -44,6 +46,10 @@ class CublasLtPath(Path):
         n, k, offset = layout.n, layout.k, layout.offset
         grid = mx_quantizer.unswizzle(scales, *scale_grid((n, k), layout.block, offset))
         return Quantized(codes[:n, offset : offset + k].view(MXFP8.code_dtype), grid, layout.block, offset)
+
+    def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
+        """cuBLASLt's GEMM takes no routing, so experts run on our `mma.sync` kernel, with the same operands."""
+        return MmaBackend(layout, False, MXFP8, Chip.of)
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         return _CublasLtGemm(self, layout, signature, device)

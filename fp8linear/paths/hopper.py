@@ -6,6 +6,7 @@ import torch
 
 from ..cuda.targets import Version
 from ..kernels import packing
+from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
 from ..kernels.quantizer import Quantizer, is_aligned
 from ..kernels.sm90 import weight_scales
@@ -14,6 +15,7 @@ from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import FP8_BLOCK, MXFP8, Scheme
 from .base import Path, compiler_refusal
+from .experts import ExpertsBackend, WgmmaBackend
 
 
 class HopperPath(Path):
@@ -52,6 +54,9 @@ class HopperPath(Path):
             scales, factors = weight_scales.split_factors(scales, n)
             return folding.from_factors(self.unpack(blocks, codes, scales), factors)
         return packing.unpack(layout, codes, weight_scales.gather(scales, n, layout.block[0]))
+
+    def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
+        return WgmmaBackend(layout, self.folds(layout.scheme))
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         return Sm90Gemm(layout, signature, device.index)

@@ -9,12 +9,14 @@ from ..kernels import packing
 from ..kernels.mma import exponents
 from ..kernels.mma.configs import Chip
 from ..kernels.mma.gemm import MmaGemm
+from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
 from ..kernels.quantizer import Quantizer
 from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import INT8_BLOCK, MXFP8, Scheme
 from .base import Path, compiler_refusal
+from .experts import ExpertsBackend, MmaBackend
 
 FIRST_WITH_FP8: Version = (8, 9)
 
@@ -51,6 +53,9 @@ class MmaPath(Path):
         if self.folds(layout.scheme):
             return folding.from_blockwise(self.unpack(layout.blockwise, codes, scales))
         return packing.unpack(layout, codes, exponents.separate(scales, layout) if layout.scheme == MXFP8 else scales)
+
+    def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
+        return MmaBackend(layout, self.folds(layout.scheme), self.token_scheme(layout.scheme), self.chip)
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         layout = layout.blockwise if self.folds(layout.scheme) else layout

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from ..cuda.targets import Version
+from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import reference
 from ..quant.quantized import Quantized
 from ..quant.schemes import Scheme
 from .base import Path
+from .experts import ExpertsBackend, ReferenceBackend
 
 
 class ReferencePath(Path):
@@ -23,6 +25,9 @@ class ReferencePath(Path):
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         return Quantized(codes.view(layout.scheme.code_dtype), scales, layout.block, layout.offset)
+
+    def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
+        return ReferenceBackend(layout)
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         return _ReferenceGemm(self, layout, signature)

@@ -1,7 +1,7 @@
 """MXFP8 weights for tensor cores that scale once in 128 of K: four exponents become one.
 
 A folded exponent is that of its 128×128 block plus one of its row. A kernel can then apply the row's once, at the end,
-and spend one multiplication a value on each group instead of two.
+and spend one multiplication a value on each K block instead of two.
 """
 
 import torch
@@ -20,9 +20,9 @@ def fold(weight: Quantized) -> Quantized:
     """An MXFP8 weight whose exponents agree within each 128. Only values under 2^-13 of their row's largest change."""
     codes, exponents, changed = [], [], []
     for values in reencoding.strips(weight):
-        groups = to_blocks(values, _BLOCK, weight.offset)
-        chosen = _join(*_split(reference.choose_scales(groups.abs().amax((1, 3)), MXFP8)))
-        strip = from_blocks(reference.encode(groups, chosen, MXFP8), values.shape, weight.offset)
+        blocks = to_blocks(values, _BLOCK, weight.offset)
+        chosen = _join(*_split(reference.choose_scales(blocks.abs().amax((1, 3)), MXFP8)))
+        strip = from_blocks(reference.encode(blocks, chosen, MXFP8), values.shape, weight.offset)
         codes.append(strip.view(torch.uint8))
         exponents.append(chosen)
         changed.append((Quantized(strip, chosen, _BLOCK, weight.offset).dequantize() != values).sum())

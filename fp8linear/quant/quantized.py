@@ -60,18 +60,9 @@ class Quantized:
     @classmethod
     def from_checkpoint(cls, scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor, offset: int = 0) -> "Quantized":
         """Wrap a stored weight exactly: scales of any stored type, in whichever of the scheme's blocks fits them."""
-        if not isinstance(codes, torch.Tensor) or not isinstance(scales, torch.Tensor):
-            raise Error(f"got {type(codes).__name__} codes and {type(scales).__name__} scales; pass two tensors")
-        if codes.dtype != scheme.code_dtype:
-            raise Error(f"the weight has dtype {codes.dtype}; {scheme.name} needs {scheme.code_dtype} codes")
+        scales = stored_scales(scheme, codes, scales)
         if codes.dim() != 2:
             raise Error(f"the weight has shape {tuple(codes.shape)}; pass an N×K matrix")
-        if scheme.scale_dtype == torch.uint8:
-            if scales.dtype not in _E8M0:
-                raise Error(f"the scales have dtype {scales.dtype}; {scheme.name} needs E8M0 bytes (torch.uint8)")
-            scales = scales.view(torch.uint8)
-        else:
-            scales = scale_values(scales)
         grids = {block: scale_grid(codes.shape, block, offset) for block in scheme.blocks}
         for block, grid in grids.items():
             if tuple(scales.shape) == grid:
@@ -119,15 +110,7 @@ class Quantized:
 
     def check_finite(self) -> None:
         """Raise unless every code and scale is a number."""
-        if self.codes.is_meta or not self.codes.numel():
-            return
-        if not scale_values(self.scales).isfinite().all():
-            raise Error("a weight scale is NaN or infinite; quantize again from finite weights")
-        # E4M3's two NaNs are the largest int8 and the largest uint8, so finding them needs no copy.
-        if self.codes.is_floating_point() and (
-            self.codes.view(torch.int8).max() == 0x7F or self.codes.view(torch.uint8).max() == 0xFF
-        ):
-            raise Error("a weight code is NaN; quantize again from finite weights")
+        check_finite(self.codes, self.scales)
 
     def per_row(self) -> "Quantized":
         """The same values with scales of its own for every row."""
@@ -176,6 +159,29 @@ def coarsen(weight: Quantized) -> Quantized:
         return weight
     coarse = replace(weight, scales=weight.scales[:: block[0]].contiguous(), block=block)
     return coarse if torch.equal(coarse.per_row().scales, weight.scales) else weight
+
+
+def stored_scales(scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """A checkpoint's scales in the scheme's own type, exactly. Raises unless both tensors' types suit the scheme."""
+    if not isinstance(codes, torch.Tensor) or not isinstance(scales, torch.Tensor):
+        raise Error(f"got {type(codes).__name__} codes and {type(scales).__name__} scales; pass two tensors")
+    if codes.dtype != scheme.code_dtype:
+        raise Error(f"the weight has dtype {codes.dtype}; {scheme.name} needs {scheme.code_dtype} codes")
+    if scheme.scale_dtype != torch.uint8:
+        return scale_values(scales)
+    if scales.dtype not in _E8M0:
+        raise Error(f"the scales have dtype {scales.dtype}; {scheme.name} needs E8M0 bytes (torch.uint8)")
+    return scales.view(torch.uint8)
+
+
+def check_finite(codes: torch.Tensor, scales: torch.Tensor) -> None:
+    if codes.is_meta or not codes.numel():
+        return
+    if not scale_values(scales).isfinite().all():
+        raise Error("a weight scale is NaN or infinite; quantize again from finite weights")
+    # E4M3's two NaNs are the largest int8 and the largest uint8, so finding them needs no copy.
+    if codes.is_floating_point() and (codes.view(torch.int8).max() == 0x7F or codes.view(torch.uint8).max() == 0xFF):
+        raise Error("a weight code is NaN; quantize again from finite weights")
 
 
 def check_block(block: Block, offset: int) -> None:

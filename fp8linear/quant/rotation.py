@@ -1,6 +1,6 @@
-"""The Hadamard rotation of `int8-rotated`, which spreads an outlier over its group so that one scale fits the rest.
+"""The Hadamard rotation of `int8-rotated`, which spreads an outlier over its K block so that one scale fits all.
 
-It is part of the stored format, and csrc/token_group.cuh repeats it bit for bit: change neither.
+It is part of the stored format, and csrc/quantize/token_fragment.cuh repeats it bit for bit: change neither.
 """
 
 import torch

@@ -10,6 +10,7 @@ import torch
 from fp8linear.kernels import arguments, mx_quantizer
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.gemm import MmaGemm
+from fp8linear.kernels.moe.steps import Steps
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90.configs import Decode, Prefill
@@ -27,13 +28,17 @@ ROOT = Path(__file__).parents[2]
 BF16 = torch.bfloat16
 DENSE = Layout("", FP8_BLOCK, 256, 256, (128, 128)), Signature(BF16, BF16, BF16)
 CHIP = Chip.described((10, 0), 148, "sm_100a")
+ROUTE, SCATTER, COMBINE = Steps("sm_90a", 0, BF16, FP8_BLOCK, False, True).sources()
 KERNELS = {
     arguments.DecodeArguments: source_of(Decode(8, 1, 1), *DENSE),
     arguments.PrefillArguments: source_of(Prefill(1, 64), *DENSE),
     arguments.Problem: MmaGemm(*DENSE, False, CHIP, 0).sources()[0],
     arguments.Sm100Arguments: Sm100Gemm(*DENSE, CHIP, 0).source_of_width(64),
-    arguments.Quantization: Quantizer("sm_90a", BF16, FP8, 256, 0, 0).source,
+    arguments.TokenArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0).source,
     arguments.NormArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0, fused="norm").source,
+    arguments.RouteArguments: ROUTE,
+    arguments.ScatterArguments: SCATTER,
+    arguments.CombineArguments: COMBINE,
     arguments.MxArguments: mx_quantizer.source_for("sm_90a", BF16, *6 * [True]),
 }
 KINDS = {ctypes.c_void_p: "pointer", ctypes.c_int32: "signed", ctypes.c_int64: "signed", ctypes.c_float: "floating"}
@@ -94,6 +99,6 @@ def test_every_struct_and_every_kernel_is_checked():
 
 def test_two_swapped_fields_are_noticed():
     class Swapped(ctypes.Structure):
-        _fields_ = [*arguments.Quantization._fields_[:-2], *arguments.Quantization._fields_[:-3:-1]]
+        _fields_ = [*arguments.CombineArguments._fields_[:-2], *arguments.CombineArguments._fields_[:-3:-1]]
 
-    assert "offsetof(Packed, k_blocks)" in complaints(Swapped, KERNELS[arguments.Quantization])
+    assert "offsetof(Packed, width)" in complaints(Swapped, COMBINE)

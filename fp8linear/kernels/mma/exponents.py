@@ -6,12 +6,14 @@ from ...quant.schemes import BLOCK_K, MXFP8, ceil_div
 from ..problem import Layout
 
 _RUNS_PER_K_BLOCK = BLOCK_K // MXFP8.block[1]
-_ONE = 127
+
+ONE = 127
+"""The E8M0 byte of a scale of 1."""
 
 
-def interleave(scales: torch.Tensor) -> torch.Tensor:
+def interleave(scales: torch.Tensor, filler: int = ONE) -> torch.Tensor:
     """From [block of K][row] to [K block][row][4]."""
-    padded = torch.nn.functional.pad(scales, (0, 0, 0, -len(scales) % _RUNS_PER_K_BLOCK), value=_ONE)
+    padded = torch.nn.functional.pad(scales, (0, 0, 0, -len(scales) % _RUNS_PER_K_BLOCK), value=filler)
     return padded.unflatten(0, (-1, _RUNS_PER_K_BLOCK)).transpose(1, 2).contiguous()
 
 

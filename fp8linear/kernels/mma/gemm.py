@@ -9,7 +9,7 @@ from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.rotation import rotate
 from ...quant.schemes import MXFP8, ceil_div, round_up
-from ..arguments import Problem, Tokens
+from ..arguments import Problem, TokenArguments, Tokens
 from ..launch import NO_SCALES, PlannedGemm, TokenScales, epilogue_defines, fill_problem
 from ..problem import Layout, Signature
 from ..quantizer import C_TYPES, Quantizer, readable
@@ -17,7 +17,7 @@ from .configs import Chip, Config, Operands
 from .heuristics import planner_for
 
 _CHUNK = 16  # bytes that one copy moves
-_BAND_TOKENS = 1024
+BAND_TOKENS = 1024
 
 
 class Plan(NamedTuple):
@@ -94,7 +94,7 @@ class MmaGemm(PlannedGemm[Plan]):
             return
         scratch = codes.new_empty(self._quantizer.scratch_bytes(m))
         work = self._quantizer.arguments(x.data_ptr(), stride, m, scratch.data_ptr())
-        plan.quantize(work)
+        plan.quantize(TokenArguments(work))
         self._multiply(plan, *self._quantizer.results(work, m), codes, scales, bias, out)
 
     def linear_quantized(
@@ -140,7 +140,7 @@ class MmaGemm(PlannedGemm[Plan]):
         config = self._forced or self._planner.plan(m)
         (kernel,) = driver.load([self.source_of(config)], self._index)
         tiles = ceil_div(m, config.block_m)
-        band_bits = (min(tiles, _BAND_TOKENS // config.block_m) - 1).bit_length()
+        band_bits = (min(tiles, BAND_TOKENS // config.block_m) - 1).bit_length()
         grid = ceil_div(self._n, config.block_n) << band_bits, ceil_div(tiles, 1 << band_bits)
         launch = driver.Launch(kernel, grid, 32 * config.warps, config.shared(self.operands), dependent=False)
         quantize = self._quantizer.launch_for(m) if self._quantizer and not config.fused else None

@@ -8,7 +8,7 @@ from ...cuda import driver
 from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
-from ..arguments import DecodeArguments, NormArguments, PrefillArguments, Problem, Span, Tokens
+from ..arguments import DecodeArguments, NormArguments, PrefillArguments, Problem, Span, TokenArguments, Tokens
 from ..launch import NO_MAP, NO_SCALES, PlannedGemm, TokenScales, epilogue_defines, fill_problem
 from ..problem import Layout, Norm, Signature
 from ..quantizer import C_TYPES, Quantizer, is_aligned, readable
@@ -21,7 +21,7 @@ PREFETCH_BYTES = 4.5e6
 """What DRAM delivers between one kernel's last load and the next one's first."""
 
 _MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves while they are quantized
-_BAND_TOKENS = 4096
+BAND_TOKENS = 4096
 
 
 class _Plan(NamedTuple):
@@ -128,7 +128,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
             residual, gains, total = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr()
             plan.quantize(NormArguments(work=work, residual=residual, gains=gains, sum=total, epsilon=norm.epsilon))
         else:
-            plan.quantize(work)
+            plan.quantize(TokenArguments(work, x.data_ptr() + self._k * x.element_size()))  # the second half, if gated
         self._multiply(plan, *quantizer.results(work, m), codes, scales, bias, out)
 
     def linear_quantized(
@@ -191,7 +191,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
             clusters = config.clusters(m, self._n)
             if config.splits == 1:
                 clusters = min(clusters, kernel.resident_clusters(config.threads, config.shared, config.cluster))
-            grid, band_bits = (clusters * config.cluster, 1), (_BAND_TOKENS // block_m).bit_length() - 1
+            grid, band_bits = (clusters * config.cluster, 1), (BAND_TOKENS // block_m).bit_length() - 1
             if not self._takes_codes:  # a block of this kernel fills an SM, so it starts too late to prefetch
                 quantizes_first, by_gemm = True, 0
                 by_quantizer = min(head, self._whole) if m <= _MOST_TOKENS_TO_PREFETCH else 0

@@ -1,4 +1,4 @@
-"""Weight scales in the config that the Hopper kernels copy in bulk; csrc/sm90/weights.cuh is the other side of it.
+"""Weight scales in the form that the Hopper kernels copy in bulk; csrc/sm90/weights.cuh is the other side of it.
 
 Each K block has one run of scales, zero-filled to 16 bytes. A block's scale is repeated for every 16 of its rows.
 Scales of single rows are reordered within each 16: row 8j + 2c + e goes to place 4c + 2j + e.
@@ -10,7 +10,7 @@ import torch
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
 from ..problem import Layout
 
-_RUN = 16
+RUN = 16
 _OVERHANG = 256  # the widest tile, which reads its factors without checking for the last row
 
 
@@ -20,14 +20,14 @@ def rows_of(layout: Layout) -> int:
 
 
 def stride(n: int, block_rows: int) -> int:
-    return round_up(n, _RUN) if block_rows == 1 else round_up(ceil_div(n, _RUN), 4)
+    return round_up(n, RUN) if block_rows == 1 else round_up(ceil_div(n, RUN), 4)
 
 
 def spread(scales: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
     """From [K block][block of rows] to [K block][stride]."""
     width = stride(n, block_rows)
     if block_rows > 1:
-        return scales.repeat_interleave(block_rows // _RUN, dim=1)[:, :width].contiguous()
+        return scales.repeat_interleave(block_rows // RUN, dim=1)[:, :width].contiguous()
     padded = torch.nn.functional.pad(scales, (0, width - n))
     return padded.unflatten(1, (-1, 2, 4, 2)).transpose(2, 3).flatten(1)
 
@@ -35,7 +35,7 @@ def spread(scales: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
 def gather(packed: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
     """The inverse of `spread`."""
     if block_rows > 1:
-        return packed[:, :: block_rows // _RUN]
+        return packed[:, :: block_rows // RUN]
     return packed.unflatten(1, (-1, 4, 2, 2)).transpose(2, 3).flatten(1)[:, :n]
 
 

@@ -18,7 +18,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import packed
+from fp8linear.ops import packed, packed_experts
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -59,7 +59,12 @@ class Simulator:
         monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
         for name in ("load", "Launch", "tensor_map"):
             monkeypatch.setattr(driver, name, getattr(self, f"_{name.lower()}"))
-        for owner, name in ((packed, "bind"), (Chip, "of")):  # they remember the device
+        for owner, name in (
+            (packed, "bind"),
+            (packed_experts, "bind"),
+            (packed_experts, "backend_of"),
+            (Chip, "of"),
+        ):  # they remember the device
             monkeypatch.setattr(owner, name, cache(getattr(owner, name).__wrapped__))
 
     def _load(self, sources, index, wants_l1=False):
@@ -84,11 +89,11 @@ class Simulator:
 
         return call
 
-    def _tensor_map(self, index, address, item, rows, columns, stride, box_rows, box_columns):
-        assert (address % 16, stride % 16) == (0, 0)
+    def _tensor_map(self, index, address, item, rows, columns, stride, box_rows, box_columns, stack=(0, 0)):
+        assert (address % 16, stride % 16, stack[1] % 16) == (0, 0, 0)
         assert stride >= columns * item
         assert 0 < box_rows <= 256
         assert box_columns * item in (32, 64, 128)
         return driver.TensorMap.from_buffer_copy(
-            struct.pack("P6q72x", address, item, rows, columns, stride, box_rows, box_columns)
+            struct.pack("P8q56x", address, item, rows, columns, stride, box_rows, box_columns, *stack)
         )

@@ -8,7 +8,7 @@ namespace {
 
 struct Map {  // as the simulator's tensor_map packs it
   u8* start;
-  i64 item, rows, columns, stride, box_rows, box_columns;
+  i64 item, rows, columns, stride, box_rows, box_columns, matrices, matrix_stride;
 
   u32 box_bytes() const { return box_rows * box_columns * item; }
 
@@ -57,8 +57,10 @@ void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u32 ranks) {
   deliver(to, bytes, barrier, ranks, [=](u32 place) { std::memcpy(shared(place, bytes, 16), from, bytes); });
 }
 
-void load_box(u32 to, const void* description, int column, int row, u32 barrier, u32 ranks) {
-  const Map map = *static_cast<const Map*>(description);
+void load_box(u32 to, const void* description, int column, int row, int matrix, u32 barrier, u32 ranks) {
+  Map map = *static_cast<const Map*>(description);
+  if (matrix < 0 ? map.matrices : matrix >= map.matrices) fault("a box of a matrix that the tensor map does not have");
+  map.start += matrix * map.matrix_stride;
   deliver(to, map.box_bytes(), barrier, ranks, [=](u32 box) {
     map.for_each(box, column, row, [&](u8* place, const u8* from) {
       from ? std::memcpy(place, from, map.item) : std::memset(place, 0, map.item);

@@ -45,7 +45,7 @@ void commit_copies();
 void wait_for_copies(u32 pending);
 void arrive_after_copies(u32 barrier);
 void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u32 ranks);  // 0 ranks are the block's own
-void load_box(u32 to, const void* map, int column, int row, u32 barrier, u32 ranks);
+void load_box(u32 to, const void* map, int column, int row, int matrix, u32 barrier, u32 ranks);
 void store_box(const void* map, int column, int row, u32 from);
 void send(u32 to, float4 value, u32 barrier);
 
@@ -75,6 +75,7 @@ void wgmma(Type type, int columns, void* d, u32 a, u32 b, bool add);
 #define fmaf __builtin_fmaf
 #define fabsf __builtin_fabsf
 #define __expf __builtin_expf
+#define erff __builtin_erff
 #define ldexpf __builtin_ldexpf
 
 template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
@@ -96,12 +97,19 @@ inline void __nanosleep(u32) { sim::sleep(); }
 inline void __trap() { sim::fault("the kernel trapped"); }
 #define clock() 0
 
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+
 template <class T> T __ldcs(const T* from) { return *from; }
 template <class T> void __stcs(T* to, T value) { *to = value; }
 
 template <class T>
 T __shfl_sync(u32, T value, int lane) {
   return __builtin_bit_cast(T, sim::exchange(&value, 4)[lane % 32].words[0]);
+}
+
+template <class T>
+T __shfl_up_sync(u32 mask, T value, u32 distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 < distance ? threadIdx.x : threadIdx.x - distance);
 }
 
 template <class T>

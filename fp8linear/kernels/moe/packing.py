@@ -1,0 +1,189 @@
+"""The arrangement of experts' weights that the grouped GEMMs read.
+
+Each expert's matrix is packed as a dense one is (kernels/packing.py), and the expert is the outermost axis of every
+tensor, so an engine can move one expert by copying one row of each. Before that, rows and columns are reordered:
+
+- The order of the inner channels is free, as long as both projections agree on it. A shard that starts inside a block
+  has its short K block moved to the end, where the kernels can handle one. If it has two, the longer is zero-filled.
+- For Hopper, the gate's rows and the up projection's alternate in eights, so that one thread holds both of a pair.
+- The hidden and inner sizes are zero-filled to multiples of eight.
+
+Every arrangement is a table of indices into the stored tensors, which makes its inverse exact.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...quant.experts import WHOLE, Grid, Stack
+from ...quant.schemes import BLOCK_K, MXFP8, Scheme, ceil_div, round_up
+from .. import packing
+from ..mma import exponents
+from ..sm90 import weight_scales
+from .problem import ExpertsLayout, Projection
+
+ALIGNMENT = 8
+"""Values in one vector load. Gate and up rows alternate in runs of this length too."""
+
+_BYTES_AT_ONCE = 2**26  # bounds the temporaries
+
+
+class Reorder:
+    """Picks entries along one axis. In `source`, 1 stands for the first entry, and 0 for a filler."""
+
+    def __init__(self, source: Tensor, count: int) -> None:
+        self.size, self._count = len(source), count
+        self._is_identity = torch.equal(source, torch.arange(1, count + 1, device="cpu"))
+        places = source.new_zeros(count + 1).scatter_(0, source, torch.arange(self.size, device="cpu"))
+        self._tables = {source.device: (source, places[1:])}
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The table and its inverse. The first call for a GPU copies them there, which a CUDA graph cannot capture."""
+        if device not in self._tables:
+            with torch.inference_mode(False):  # autograd may have to save them
+                source, places = self._tables[torch.device("cpu")]
+                self._tables[device] = source.to(device), places.to(device)
+        return self._tables[device]
+
+    def apply(self, tensor: Tensor, axis: int = -1, filler: float = 0) -> Tensor:
+        if self._is_identity:
+            return tensor
+        padding = (0, 0) * (-1 - axis) + (1, 0)
+        return pad(tensor, padding, value=filler).index_select(axis, self.on(tensor.device)[0])
+
+    def undo(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor if self._is_identity else tensor.index_select(axis, self.on(tensor.device)[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangement:
+    """One projection as the kernels see it. csrc/common/problem.cuh and epilogue.cuh explain the fields."""
+
+    scheme: Scheme
+    grid: Grid
+    rows: Reorder
+    columns: Reorder
+    scales: Reorder
+    scale_rows: int
+    scale_stride: int
+    factors: bool
+    interleaved: bool
+
+    @property
+    def n(self) -> int:
+        return self.rows.size
+
+    @property
+    def k(self) -> int:
+        return self.columns.size
+
+    @property
+    def k_blocks(self) -> int:
+        return ceil_div(self.k, BLOCK_K)
+
+    @property
+    def code_bytes(self) -> int:
+        """Of one expert."""
+        whole, tail = packing.split_width(self.k, 0)
+        return self.n * (whole * BLOCK_K + tail)
+
+    def pack(self, stack: Stack) -> Projection:
+        stored = stack.codes.view(torch.uint8)
+        codes = stored.new_empty((len(stack), self.code_bytes))
+        for some in self._batches(len(stack)):
+            codes[some] = packing.pack_codes(self.columns.apply(self.rows.apply(stored[some], -2)))
+        scales = self.scales.apply(stack.scales.flatten(1), filler=exponents.ONE if self.scheme == MXFP8 else 1)
+        return Projection(codes, scales.clone(memory_format=torch.contiguous_format))
+
+    def unpack(self, packed: Projection) -> Stack:
+        grid, count = self.grid, len(packed.codes)
+        codes = packed.codes.new_empty((count, grid.n, grid.k))
+        for some in self._batches(count):
+            codes[some] = self.rows.undo(
+                self.columns.undo(packing.unpack_codes(packed.codes[some], self.n, self.k)), -2
+            )
+        scales = self.scales.undo(packed.scales).unflatten(1, grid.shape)
+        return Stack(codes.view(self.scheme.code_dtype), scales, self.scheme, grid)
+
+    def _batches(self, count: int) -> Iterator[slice]:
+        step = ceil_div(_BYTES_AT_ONCE, self.code_bytes)
+        return (slice(start, start + step) for start in range(0, count, step))
+
+
+class Arrangements(NamedTuple):
+    up: Arrangement
+    down: Arrangement
+
+
+@cache
+def arrange(layout: ExpertsLayout, for_wgmma: bool) -> Arrangements:
+    scheme, up, down = layout.scheme, layout.up, layout.down
+    with torch.device("cpu"), torch.inference_mode(False):
+        columns = _column_order(down, scheme)
+        channels = _filled(columns - down.margins[0])
+        channels = channels * ((channels > 0) & (channels <= layout.inner))
+        rows = channels
+        if layout.gated:
+            halves = (2 * channels - 1, 2 * channels) if layout.interleaved else (channels, channels + layout.inner)
+            rows = torch.stack(halves) * (channels > 0)
+            rows = (rows.unflatten(1, (-1, ALIGNMENT)).transpose(0, 1) if for_wgmma else rows).flatten()
+        hidden = torch.arange(1, layout.hidden + 1)
+        return Arrangements(
+            _arrange(scheme, up, rows, hidden, for_wgmma, for_wgmma and layout.gated),
+            _arrange(scheme, down, _filled(hidden), columns, for_wgmma, False),
+        )
+
+
+def _filled(source: Tensor, multiple: int = ALIGNMENT) -> Tensor:
+    return pad(source, (0, -len(source) % multiple))
+
+
+def _column_order(grid: Grid, scheme: Scheme) -> Tensor:
+    """The down projection's columns, so ordered that only the last K block is short."""
+    columns = pad(torch.arange(1, grid.k + 1), (grid.offset, 0))
+    if not grid.offset or scheme == MXFP8:  # whose runs of 32 keep their places in a K block
+        return columns
+    *others, shortest = sorted((block[block > 0] for block in columns.split(BLOCK_K)), key=len, reverse=True)
+    return torch.cat([*(_filled(block, BLOCK_K) for block in others), shortest])
+
+
+def _arrange(
+    scheme: Scheme, grid: Grid, rows: Tensor, columns: Tensor, for_wgmma: bool, interleaved: bool
+) -> Arrangement:
+    down, across = grid.shape
+    n, width = len(rows), grid.block[1]
+    own = pad(grid.scale_rows() + 1, (1, 0))[rows]  # each packed row's row of scales
+    shared = None if grid.block[0] == 1 else _shared_by_tile(own, interleaved)
+    factors = shared is None and width == WHOLE
+    scale_columns = torch.arange(across) if scheme == MXFP8 else (columns[::BLOCK_K] - 1 + grid.offset) // width
+
+    def table(scale_rows: Tensor) -> Tensor:
+        """[K block][place]: indices into one expert's stored scales."""
+        return ((scale_rows - 1) * across + scale_columns[:, None] + 1) * (scale_rows > 0)
+
+    if scheme == MXFP8:
+        source = exponents.interleave(table(own), 0)
+    elif shared is None and not factors:
+        source = weight_scales.spread(table(own), n, 1) if for_wgmma else table(own)
+    else:
+        run = (ALIGNMENT if interleaved else weight_scales.RUN) if for_wgmma else BLOCK_K
+        source = table(torch.zeros_like(own[::run]) if shared is None else shared[::run])
+        source = pad(source, (0, round_up(source.shape[1], 4) - source.shape[1]))
+    stride, source = source.shape[1], source.flatten()
+    if factors:
+        source = weight_scales.join_factors(source, own)
+    scale_rows = 1 if shared is None and not factors else BLOCK_K
+    reorders = Reorder(rows, grid.n), Reorder(columns, grid.k), Reorder(source, down * across)
+    return Arrangement(scheme, grid, *reorders, scale_rows, stride, factors, interleaved)
+
+
+def _shared_by_tile(own: Tensor, interleaved: bool) -> Tensor | None:
+    """If each 128 packed rows have one scale, or one for the gate and one for the up projection: each row's."""
+    runs = _filled(own, BLOCK_K).view(-1, BLOCK_K // (ALIGNMENT << interleaved), 1 << interleaved, ALIGNMENT)
+    shared = runs.amax((1, 3), keepdim=True).expand_as(runs)
+    return shared.flatten()[: len(own)] if ((runs == shared) | (runs == 0)).all() else None

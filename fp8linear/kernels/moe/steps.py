@@ -1,0 +1,153 @@
+"""The small kernels around the grouped GEMMs: sorting the slots, quantizing into sorted order, and the weighted sum."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...cuda import driver
+from ...cuda.compiler import Source
+from ...quant.activation import Activation
+from ...quant.schemes import BLOCK_K, MXFP8, Scheme, ceil_div, round_up
+from ..arguments import (
+    ActivationParameters,
+    CombineArguments,
+    Quantization,
+    RouteArguments,
+    Routing,
+    ScatterArguments,
+    Sorting,
+    TokenArguments,
+    Tokens,
+)
+from ..quantizer import C_TYPES, Quantizer, activation_defines, fragment_launch
+from .packing import ALIGNMENT, Arrangement
+
+_GROUP_ALIGNMENT = 4
+_MOST_THREADS, _MOST_ROUTING_BLOCKS = 1024, 32
+_COMBINE_THREADS = 128
+
+
+class Sizes(NamedTuple):
+    """Bounds that hold for any routing of so many slots, so that the host never has to look at one."""
+
+    slots: int
+    experts: int
+    block_m: int
+
+    @property
+    def positions(self) -> int:
+        return round_up(self.slots + (_GROUP_ALIGNMENT - 1) * min(self.experts, self.slots), _GROUP_ALIGNMENT)
+
+    @property
+    def token_tiles(self) -> int:
+        groups = min(self.experts, self.slots)
+        return groups + (self.slots - groups) // self.block_m
+
+    @property
+    def sorting_bytes(self) -> tuple[int, ...]:
+        """Of each field of a `Sorting`."""
+        return 4, 16 * self.token_tiles, 4 * self.slots, 4 * self.positions
+
+
+class Scratch:
+    """The places of several buffers in one allocation."""
+
+    def __init__(self, *sizes: int) -> None:
+        *self._offsets, self._total = accumulate((round_up(size, 256) for size in sizes), initial=0)
+
+    def allocate(self, like: Tensor) -> tuple[Tensor, list[int]]:
+        """The memory, which the caller holds until its last launch, and each buffer's address."""
+        memory = like.new_empty(self._total, dtype=torch.uint8)
+        start = memory.data_ptr()
+        return memory, [start + offset for offset in self._offsets]
+
+
+class Input(NamedTuple):
+    """A GEMM's tokens, and their scales if they are codes: [K block][row]."""
+
+    tokens: Tokens
+    scales: int = 0
+
+    @classmethod
+    def at(cls, values: int, scales: int, rows: int, k_blocks: int) -> "Input":
+        return cls(Tokens(values, k_blocks * BLOCK_K, rows, k_blocks * BLOCK_K), scales)
+
+    def filled_from(self, source: Tokens) -> Quantization:
+        tokens = self.tokens
+        return Quantization(
+            source, tokens.values, self.scales, k_blocks=tokens.columns // BLOCK_K, scale_stride=tokens.rows
+        )
+
+
+def parameters_of(activation: Activation | None) -> ActivationParameters:
+    return (
+        ActivationParameters(activation.limit, activation.alpha, activation.beta)
+        if activation
+        else ActivationParameters()
+    )
+
+
+class Steps:
+    """Launches them for one type of input on one device."""
+
+    def __init__(
+        self, target: str, index: int, dtype: torch.dtype, tokens: Scheme | None, rotated: bool, dependent: bool
+    ) -> None:
+        """`tokens` is the scheme that the GEMMs want their input in. Without one it is copied, in FP32 if `rotated`."""
+        self._index, self._dependent = index, dependent
+        self.token_dtype = tokens.code_dtype if tokens else torch.float32 if rotated else dtype
+        source = dtype if tokens else self.token_dtype
+        self._quantize = Quantizer(
+            target, source, self.token_dtype, BLOCK_K, 0, index, rotated and bool(tokens), mx=tokens == MXFP8
+        ).source
+        scatter = Source("moe_scatter", target, self._quantize.defines)
+        self._scatter = scatter if tokens else scatter.with_defines({"CODE": C_TYPES[None]})
+        self._route, self._combine = (
+            Source("moe_route", target, ()),
+            Source.of("moe_combine", target, {"OUTPUT": C_TYPES[dtype]}),
+        )
+
+    def sources(self) -> list[Source]:
+        return [self._route, self._scatter, self._combine]
+
+    def activator(self, activation: Activation, gated: bool, interleaved: bool) -> Source:
+        """The kernel that applies the activation to the first GEMM's output, and quantizes the result."""
+        return self._quantize.with_defines({**activation_defines(activation, gated), "INTERLEAVED": interleaved})
+
+    def route(self, routing: Routing, sorting: Sorting, block_m: int) -> None:
+        slots, experts = routing.slots, routing.experts
+        threads = min(_MOST_THREADS, round_up(max(slots, experts), 32))
+        blocks = min(_MOST_ROUTING_BLOCKS, ceil_div(slots, 2 * threads))
+        self._launch(self._route, (blocks, 1), threads, 256 + 8 * experts)(RouteArguments(routing, sorting, block_m))
+
+    def scatter(self, source: Tokens, to: Input, sorting: Sorting, copies: int) -> None:
+        """Each row of `source` belongs to `copies` consecutive slots. It must come straight after `route`."""
+        work = to.filled_from(source)
+        self._by_fragments(self._scatter, work)(ScatterArguments(work, sorting.position_of, copies))
+
+    def activate(
+        self, kernel: Source, activation: Activation, values: Tokens, up: Arrangement, item: int, to: Input
+    ) -> None:
+        """`values` has the inner size as its columns, and `item` bytes in each."""
+        work = to.filled_from(values)
+        second = values.values + item * (ALIGNMENT if up.interleaved else up.n // 2)
+        self._by_fragments(kernel, work)(TokenArguments(work, second, parameters_of(activation)))
+
+    def combine(self, values: int, sorting: Sorting, weights: Tensor, out: Tensor) -> None:
+        """Each row of `out` is a sum of slots, with its row of `weights`."""
+        rows, width = out.shape
+        launch = self._launch(self._combine, (rows, ceil_div(width, ALIGNMENT * _COMBINE_THREADS)), _COMBINE_THREADS)
+        launch(
+            CombineArguments(values, sorting.position_of, weights.data_ptr(), out.data_ptr(), width, weights.shape[1])
+        )
+
+    def _launch(self, source: Source, grid: tuple[int, int], threads: int, shared: int = 0) -> driver.Launch:
+        return driver.Launch(self._kernel(source), grid, threads, shared, dependent=self._dependent)
+
+    def _by_fragments(self, source: Source, work: Quantization) -> driver.Launch:
+        return fragment_launch(self._kernel(source), work.tokens.rows, work.k_blocks, self._dependent)
+
+    def _kernel(self, source: Source) -> driver.Kernel:
+        return driver.load([source], self._index)[0]
