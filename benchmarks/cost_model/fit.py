@@ -25,11 +25,13 @@ def fit(rows: list[Timed], start: Any) -> Any:
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         """A column of residuals for each column of log multipliers. The models' arithmetic works on arrays too."""
-        constants = type(start)(*(np.array(start)[:, None] * np.exp(logs)))
+        values = np.array(start)[:, None] * np.exp(logs)
+        constants = type(start)(*(values if logs.shape[1] > 1 else values[:, 0].tolist()))  # floats are faster
         parts = [_PULL * logs]
         for problem, model, times in rows:
             measured = np.array(list(times.values()))[:, None]
-            errors = np.log(np.array([model.estimate(config, problem, constants) for config in times]) / measured)
+            estimates = np.array([model.estimate(config, problem, constants) for config in times])
+            errors = np.log(estimates.reshape(len(times), -1) / measured)
             weights = (measured.min() / measured) ** _FOCUS
             parts.append(np.sqrt(weights) * (errors - (weights * errors).sum(0) / weights.sum()))
         return np.concatenate(parts)
