@@ -53,7 +53,7 @@ def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:
 
 
 def ceilings() -> tuple[float, float]:
-    """This card's roofline: GB/s of a large copy, and TFLOPS of cuBLAS's fastest 8-bit product at 8192³."""
+    """This card's roofline: GB/s of a large copy, and TFLOPS of cuBLAS's fastest 8-bit GEMM at 8192³."""
     side, source = 8192, torch.ones(2**28, dtype=torch.uint8, device="cuda")
     gbps = 2 * len(source) / microseconds([torch.empty_like(source).copy_] * 4, source) / 1e3
     values = torch.randn(side, side, device="cuda") * 32

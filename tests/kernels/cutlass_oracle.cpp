@@ -68,7 +68,7 @@ void check_codes() {
   }
 }
 
-// From a row's place in shared memory, through the copy, to where the product looks for it.
+// From a row's place in shared memory, through the copy, to where the MMA looks for it.
 template <int N>
 void check_exponents() {
   using Mma = SM100_MMA_MXF8F6F4_SS<Code, Code, float, Exponent, 128, N, K_MAJOR, K_MAJOR>;

@@ -1,4 +1,4 @@
-"""Each config of the Blackwell kernels, whatever a planner would pick."""
+"""Each config of the Blackwell kernels, whatever the heuristics would pick."""
 
 import pytest
 import torch

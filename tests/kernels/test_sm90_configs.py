@@ -1,4 +1,4 @@
-"""Every config of both Hopper kernels, whether or not the planner would pick it for the shape."""
+"""Every config of both Hopper kernels, whether or not the heuristics would pick it for the shape."""
 
 import pytest
 import torch
@@ -64,7 +64,7 @@ def test_many_phases_of_the_decode_ring():
 
 @pytest.mark.parametrize("config", [Decode(8, 1, 1), Decode(8, 1, 2), Decode(16, 2, 1)], ids=str)
 def test_a_stage_is_not_refilled_before_its_scales_are_read(config):
-    """Crowded SMs and scalar loads of tokens hold up reads of shared memory, while the copy engine is not held up."""
+    """Crowded SMs and scalar loads of tokens hold up reads of shared memory, while TMA is not held up."""
     codes, scales, layout = ops.pack(fl.quantize(uneven(584, 2349, "cuda"), "fp8-block", block=(1, 128)), path="hopper")
     x, bias = uneven(301, 2349, "cuda", torch.float32), torch.randn(584, device="cuda")
     gemm = Sm90Gemm(layout, Signature(x.dtype, x.dtype, bias.dtype), x.device.index, config)

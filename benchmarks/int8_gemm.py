@@ -1,6 +1,6 @@
-"""The INT8 product of two square matrices on one path, beside `torch._int_mm`, which has no scales to apply.
+"""The INT8 GEMM of two square matrices on one path, beside `torch._int_mm`, which has no scales to apply.
 
-python benchmarks/int8_product.py [--path ampere]
+python benchmarks/int8_gemm.py [--path ampere]
 """
 
 import argparse
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--path", default="ampere")
     path = parser.parse_args().path
 
-    def product(packed: ops.Packed, scales: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+    def gemm(packed: ops.Packed, scales: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
         weight = (packed.codes, packed.scales, None, packed.layout.key)
         return torch.ops.fp8linear.linear_quantized(codes, scales, *weight, torch.bfloat16)
 
@@ -32,7 +32,7 @@ def main() -> None:
         for weight_block in blocks:
             weights = [ops.pack(b[weight_block], path=path) for _ in range(copies)]
             for block, tokens in a.items():
-                layers = [partial(product, weight, tokens.scales) for weight in weights]
+                layers = [partial(gemm, weight, tokens.scales) for weight in weights]
                 times[f"weights {weight_block}, tokens {block}"] = timing.microseconds(layers, tokens.codes)
         for name, microseconds in times.items():
             print(f"{side}³  {name:40}{microseconds:8.1f} µs{2e-6 * side**3 / microseconds:6.0f} TOPS")
