@@ -1,8 +1,15 @@
 import re
 import runpy
+import sys
 from pathlib import Path
 
+import pytest
+import torch
+
+import fp8linear as fl
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_smollm2_is_quantized_and_answers(capsys):
@@ -17,3 +24,28 @@ def test_calling_the_kernels(capsys):
     errors = [float(percent) for percent in re.findall(r"error (\S+)%", capsys.readouterr().out)]
     assert len(errors) == 3
     assert all(3 < error < 4 for error in errors)
+
+
+def test_a_lora_trains_on_smollm2_and_loads_again(tmp_path, monkeypatch, capsys):
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr(sys, "argv", ["train_adapter.py", SMOL, str(tmp_path)])
+    script = runpy.run_path(str(EXAMPLES / "train_adapter.py"))
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
+    assert losses[-1] < 0.3 * losses[0]
+
+    model, tokens = script["model"].eval(), script["tokens"]
+    with torch.no_grad():
+        trained = model(input_ids=tokens).logits
+        base = model.unload()
+        assert sum(isinstance(module, fl.BlockFP8Linear) for module in base.modules()) == 210
+        assert torch.equal(peft.PeftModel.from_pretrained(base, tmp_path)(input_ids=tokens).logits, trained)
+    assert torch.equal(trained[0, 2:-1].argmax(-1), tokens[0, 3:])  # it has learnt the password
+
+
+def test_a_diffusion_transformer_is_converted_and_loaded(monkeypatch, capsys):
+    pytest.importorskip("diffusers")
+    monkeypatch.setattr(sys, "argv", ["diffusion_transformer.py"])
+    runpy.run_path(str(EXAMPLES / "diffusion_transformer.py"))
+    layer, result = capsys.readouterr().out.strip().splitlines()
+    assert layer.startswith("BlockFP8Linear(in_features=256")
+    assert 0 < float(re.search(r"by (\S+)%", result)[1]) < 8

@@ -1,5 +1,6 @@
 """The modules that stand in for `nn.Linear`."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Self, cast
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..errors import Error, about
+from ..errors import Error, SlowPathWarning, about
 from ..kernels.problem import Layout
 from ..ops.functional import check_dense, quantize_weight
 from ..quant.quantized import Quantized
@@ -27,7 +28,7 @@ class QuantLinear(nn.Linear):
     """
 
     OWN_STATE = (
-        *("packed_codes", "packed_scales", "layout", "_key", "_wanted_path"),
+        *("packed_codes", "packed_scales", "layout", "_key", "_wanted_path", "_is_packed_for_cpu"),
         *("name", "dtype", "batch_invariant", "reencoded_from"),
     )
     _is_hf_initialized = True  # keeps transformers' initializers away from the weight
@@ -137,6 +138,8 @@ class QuantLinear(nn.Linear):
         # The dispatcher and Module.__getattr__ together cost more than the launch, so a plain call avoids both.
         buffers: Any = self._buffers
         bias = self._parameters["bias"]
+        if self._is_packed_for_cpu and buffers["packed_codes"].is_cuda:
+            _warn_of_cpu_layout()
         try:
             if _is_plain_call(x, bias):
                 return ops.run_linear(x, buffers["packed_codes"], buffers["packed_scales"], bias, self._key)
@@ -184,6 +187,7 @@ class QuantLinear(nn.Linear):
         self.register_buffer("packed_codes", packed.codes, persistent=False)
         self.register_buffer("packed_scales", packed.scales, persistent=False)
         self.layout, self._key = packed.layout, packed.layout.key
+        self._is_packed_for_cpu = not packed.codes.is_cuda and self._wanted_path != "reference"
         if packed.layout.scheme != self.scheme:
             self.reencoded_from = None if packed.layout.scheme == self.reencoded_from else self.scheme
             self.__class__ = layer_class(packed.layout.scheme)
@@ -205,7 +209,7 @@ class QuantLinear(nn.Linear):
                 return tensor.to(probe.device)
             return moved.view(tensor.dtype).view(tensor.shape)
 
-        if probe.device == here:
+        if probe.device == here and not (self._is_packed_for_cpu and here.type == "cuda"):
             packed = ops.Packed(on_bytes(self.packed_codes), on_bytes(self.packed_scales), self.layout)
         else:
             weight = self.quantized()
@@ -337,6 +341,15 @@ def _unshared(packed: ops.Packed, source: Quantized) -> ops.Packed:
         return tensor.clone() if torch._C._is_alias_of(tensor, given) else tensor  # type: ignore[attr-defined]
 
     return packed._replace(codes=own(packed.codes, source.codes), scales=own(packed.scales, source.scales))
+
+
+def _warn_of_cpu_layout() -> None:
+    warnings.warn(
+        "a quantized layer was packed for the CPU, and its buffers were then moved to a GPU one by one, as offloading "
+        "does, so it runs in plain PyTorch; call .to('cuda') on the model first",
+        SlowPathWarning,
+        stacklevel=1,
+    )
 
 
 def _is_plain_call(x: Tensor, bias: Tensor | None) -> bool:

@@ -159,6 +159,7 @@ def test_a_model_spread_over_two_devices_keeps_its_hooks(converted, original, st
 @pytest.mark.gpu
 @pytest.mark.parametrize("stored", [True, False], ids=["8-bit", "16-bit"])
 def test_a_device_map_puts_the_layers_on_the_gpus(converted, original, stored):
+    pytest.importorskip("accelerate")
     folder, last = converted("qwen3-moe") if stored else original("qwen3-moe"), torch.cuda.device_count() - 1
     expected = outputs(fl.load_model(folder, scheme="fp8-block", device="cuda"))
     for places in ("auto", {"": 0, "model.layers.1": last}):

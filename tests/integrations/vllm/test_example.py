@@ -64,9 +64,8 @@ def test_it_converts_and_its_command_loads_the_result(source, tmp_path, monkeypa
     assert WORDS[logits[-1].argmax()] in likeliest_words(tmp_path / "fp8")
 
 
-@pytest.mark.gpu
-def test_it_converts_serves_and_answers(source, tmp_path):
-    command = [sys.executable, EXAMPLE, source, tmp_path / "fp8", *FLAGS, "--enforce-eager"]
+def run_to_the_end(command, tmp_path):
+    """The output of an example that must start an engine on our kernels. No process of it is left."""
     environment = os.environ | server.environment_in(tmp_path)
     with (tmp_path / "log").open("w") as file:
         script = subprocess.Popen(command, env=environment, stdout=file, stderr=file, start_new_session=True)
@@ -79,5 +78,11 @@ def test_it_converts_serves_and_answers(source, tmp_path):
     output = (tmp_path / "log").read_text(errors="replace")
     assert script.wait() == 0, output[-6000:]
     assert re.search(r"fp8linear: 8 linear layers run .*on path (?!reference)", output)
+    return output
+
+
+@pytest.mark.gpu
+def test_it_converts_serves_and_answers(source, tmp_path):
+    output = run_to_the_end([sys.executable, EXAMPLE, source, tmp_path / "fp8", *FLAGS, "--enforce-eager"], tmp_path)
     (first_word,) = re.findall(r"^reply: +(\S+)", output, re.MULTILINE)
     assert first_word in likeliest_words(tmp_path / "fp8")
