@@ -13,13 +13,11 @@ struct Arguments {
 };
 
 // Calls `visit(slot, expert)` for this thread's slots in a range, with several loads in flight.
-template <class Visit>
+template <int AT_ONCE, class Visit>
 INLINE void for_each_slot(const Routing& routing, int first, int end, Visit visit) {
-  constexpr int AT_ONCE = 4;
   for (first += threadIdx.x; first < end; first += AT_ONCE * blockDim.x) {
     int experts[AT_ONCE];
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) experts[i] = routing.expert_of(min(first + i * int(blockDim.x), end - 1));
+    routing.experts_of(experts, [&](int i) { return min(first + i * int(blockDim.x), end - 1); });
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       if (first + i * int(blockDim.x) < end) visit(first + i * blockDim.x, experts[i]);
@@ -46,7 +44,7 @@ INLINE int2 exclusive_block_scan(int2 value, int2* warp_sums) {
   return {__shfl_sync(~0u, before.x, 31) + within.x - value.x, __shfl_sync(~0u, before.y, 31) + within.y - value.y};
 }
 
-extern "C" __global__ __launch_bounds__(1024) void moe_route(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ __launch_bounds__(1024, 1) void moe_route(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) u8 memory[];
   const Routing& routing = arguments.routing;
   const Sorting& sorting = arguments.sorting;
@@ -59,9 +57,14 @@ extern "C" __global__ __launch_bounds__(1024) void moe_route(const __grid_consta
   __syncthreads();
   wait_for_previous_kernel();
   release_next_kernel();
-  for_each_slot(routing, 0, routing.slots, [&](int slot, int expert) {
-    if (expert >= 0) atomicAdd((slot < first ? earlier : later) + expert, 1);
-  });
+  auto count = [&](int slot, int expert) {
+    if (expert >= 0) atomicAdd(earlier + (slot < first ? 0 : routing.experts) + expert, 1);
+  };
+  if (routing.slots <= 2 * blockDim.x) {
+    for_each_slot<2>(routing, 0, routing.slots, count);
+  } else {
+    for_each_slot<8>(routing, 0, routing.slots, count);
+  }
   __syncthreads();
 
   // Each thread takes a run of experts. `x` counts positions, and `y` tiles.
@@ -86,7 +89,7 @@ extern "C" __global__ __launch_bounds__(1024) void moe_route(const __grid_consta
   if (blockIdx.x == 0 && threadIdx.x == blockDim.x - 1) *sorting.token_tiles = start.y;
   __syncthreads();
 
-  for_each_slot(routing, first, min(first + share, routing.slots), [&](int slot, int expert) {
+  for_each_slot<2>(routing, first, min(first + share, routing.slots), [&](int slot, int expert) {
     const int position = expert < 0 ? -1 : atomicAdd(earlier + expert, 1);
     sorting.position_of[slot] = position;
     if (position >= 0) sorting.token_of[position] = slot / routing.top_k;

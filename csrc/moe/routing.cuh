@@ -14,12 +14,30 @@ struct Routing {
   int experts, known_ids;  // how many experts are here, and how many ids there are
   int wide_ids;
 
-  // -1 if the slot has no expert here. Such a slot adds nothing to its token, whatever its weight is.
+  // For a few slots at once, whose loads then overlap: -1 if the slot has no expert here. Such a slot adds nothing to
+  // its token, whatever its weight is.
+  template <int COUNT, class Slot>
+  INLINE void experts_of(int (&found)[COUNT], Slot slot) const {
+    int high[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const int* id = ids + (i64(slot(i)) << wide_ids);
+      found[i] = id[0], high[i] = wide_ids ? id[1] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) found[i] = u32(found[i]) < u32(known_ids) && high[i] == 0 ? found[i] : -1;
+    if (expert_map) {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) high[i] = expert_map[max(found[i], 0)];
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) found[i] = found[i] >= 0 && u32(high[i]) < u32(experts) ? high[i] : -1;
+    }
+  }
+
   INLINE int expert_of(int slot) const {
-    const u64 id = wide_ids ? reinterpret_cast<const i64*>(ids)[slot] : i64(ids[slot]);
-    if (id >= u64(known_ids)) return -1;
-    const int expert = expert_map ? expert_map[id] : int(id);
-    return u32(expert) < u32(experts) ? expert : -1;
+    int found[1];
+    experts_of(found, [&](int) { return slot; });
+    return found[0];
   }
 };
 

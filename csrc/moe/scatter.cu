@@ -1,10 +1,11 @@
-// Quantizes each token once, and writes it to the position of each of its slots. TMA cannot gather rows, so the grouped
-// GEMM needs an expert's tokens side by side.
+// Quantizes each token once, and writes it to the position of each of its slots, so that an expert's tokens lie side by
+// side. For a GEMM that GATHERS its tokens, each keeps its own row instead.
 //
 // It always follows route.cu, which has waited for the kernel that wrote the tokens. So it reads them before its own
-// wait.
+// wait, and with GATHERS it runs wholly beside the routing.
 //
-// Macros: those of quantize/tokens.cu, but no activation. CODE is `none` for a GEMM that takes tokens unquantized.
+// Macros: GATHERS; those of quantize/tokens.cu, but no activation. CODE is `none` for a GEMM that takes tokens
+// unquantized.
 #include "quantize/arguments.cuh"
 
 struct Arguments {
@@ -22,9 +23,10 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void moe_scatter(const __gri
   uint2 codes[2];
   float scale;
   if constexpr (!COPIES) scale = work.encode<Conditional<COPIES, s8, CODE>>(fragment, codes);
-  wait_for_previous_kernel();
+  if (!GATHERS || blockIdx.x == 0) wait_for_previous_kernel();  // one block's wait holds back the next kernel
   release_next_kernel();
   if (row >= work.tokens.rows) return;
+  if constexpr (GATHERS) return work.store(codes, scale, row, k_block);
 
 #pragma unroll 4
   for (int choice = 0; choice < arguments.top_k; ++choice) {

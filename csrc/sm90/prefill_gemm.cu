@@ -12,12 +12,14 @@
 //   last warpgroup        One thread in each of PRODUCERS warps issues the loads. This warpgroup gives most of its
 //                         registers to the consumers.
 //
-// full[stage] completes on the bytes of the codes and their scales.
+// full[stage] completes on the bytes of the codes and their scales, and on each thread that gathers.
 // empty[stage] completes on every consumer warp of both blocks of a pair, since a multicast overwrites both.
 //
 // Macros: those of common/epilogue.cuh; CODE; CONSUMERS, PASSES, WGMMA_N, MULTICAST, SPLITS, PRODUCERS, BATCH,
 // SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store from registers. For a grouped GEMM also
-// SCHEDULE (SORTED), INTERLEAVED (weights.cuh) and, to quantize in the epilogue, those of common/activation.cuh.
+// SCHEDULE (SORTED), INTERLEAVED (weights.cuh), GATHERS (prefill_gather.cuh) and, to quantize in the epilogue, those of
+// common/activation.cuh.
+#include "sm90/prefill_gather.cuh"
 #include "sm90/prefill_mainloop.cuh"
 #include "sm90/prefill_producer.cuh"
 
@@ -62,12 +64,12 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
 
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {
-      shared.stages[i].full.init(1);
+      shared.stages[i].full.init(1 + GATHER_THREADS);
       shared.stages[i].empty.init(WARPS * MULTICAST);
     }
     if (lane_index() == 0) shared.split_k.init();
     fence_barrier_init();
-  } else if (warp == 1 && elect_one()) {
+  } else if (!GATHERS && warp == 1 && elect_one()) {
     prefetch_tensor_map(arguments.tokens);
     prefetch_tensor_map(arguments.last_tokens);
     if constexpr (BOX_COLUMNS > 0) prefetch_tensor_map(arguments.out);
@@ -93,5 +95,7 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
     }
     if (warp < WARPS + PRODUCERS && elect_one())
       produce(arguments, shared, scheduler, PRODUCERS > 1 ? warp - WARPS : 0);
+    if (GATHERS && warp >= WARPS + PRODUCERS)
+      gather(problem, shared, scheduler, threadIdx.x - 32 * (WARPS + PRODUCERS));
   }
 }

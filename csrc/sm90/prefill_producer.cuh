@@ -22,12 +22,12 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
     const Tile other = scheduler.peer_tile(index);
     const bool multicast = MULTICAST > 1 && other.first_row == first_row && other.expert == tile.expert;
     const int slice = multicast ? scheduler.peer * WEIGHT_SLICE : 0, first_scale = first_row / PACKED_ROWS & ~3;
-    const int tokens = max(0, min(BLOCK_M, tile.end_token - first_token));
+    const int tokens = GATHERS ? 0 : max(0, min(BLOCK_M, tile.end_token - first_token));
     // Not `tokens < BLOCK_M`: ptxas 13.0 folds that test into the clamp above, and the result picks the wrong map.
     const bool last = GROUPED ? u32(tile.end_token - first_token) <= BLOCK_M - SHORT_BOX
                               : u32(first_token) / BLOCK_M == u32(tile.end_token) / BLOCK_M;
     const int boxes = GROUPED && last ? ceil_div(tokens, SHORT_BOX) : 1;
-    const int token_rows = !GROUPED ? tokens : last ? boxes * SHORT_BOX : BLOCK_M;
+    const int token_rows = !GROUPED || GATHERS ? tokens : last ? boxes * SHORT_BOX : BLOCK_M;
     const TensorMap& token_map = last ? arguments.last_tokens : arguments.tokens;
 
     const u32 own_bytes = problem.rows_within(first_row + slice, multicast ? WEIGHT_SLICE : BLOCK_N) * BLOCK_K;

@@ -14,6 +14,12 @@ using Tiles = Conditional<GROUPED, GroupedTiles<BLOCK_M, BLOCK_N>, DenseTiles<BL
 using Scheduler = PersistentScheduler<Tiles, MULTICAST, SPLITS>;
 static_assert(!INTERLEAVED || BLOCK_K % WGMMA_N == 0, "a pass has one scale of the gate, and one of the up projection");
 
+#ifndef GATHERS
+#define GATHERS false
+#endif
+constexpr int GATHER_THREADS = GATHERS ? 32 * (4 - PRODUCERS) : 0;  // see prefill_gather.cuh
+static_assert(!GATHERS || (GROUPED && SPLITS == 1));
+
 // A group's last tile is loaded in boxes of this many tokens, as many as it needs.
 constexpr int SHORT_BOX = BLOCK_M / 4;
 

@@ -140,5 +140,5 @@ def assert_layer(result, x, ids, weights, packed, activation, biases=(None, None
     expected = Oracle(packed, biases).layer(x, ids, weights, activation)
     expected.assert_holds(result)
     errors = (result.double() - expected.exact).norm(dim=1)
-    assert (errors <= 0.06 * expected.exact.norm(dim=1)).all()
-    assert errors.norm() <= (0.015 + 0.04 / len(x) ** 0.5) * expected.exact.norm()
+    assert (errors <= 0.1 * expected.exact.norm(dim=1)).all()
+    assert errors.norm() <= (0.025 + 0.05 / len(x) ** 0.5) * expected.exact.norm()

@@ -1,7 +1,7 @@
 """A layer of experts as a chain of launches. A kernel family supplies the grouped GEMM, and chooses its configs.
 
     route     sorts the slots by expert, and lists the tiles
-    scatter   quantizes each token, and writes it to its slots' positions
+    scatter   quantizes each token, and writes it to its slots' positions unless the GEMM can gather it
     GEMM      the gate and the up projection
     activate  applies the activation and quantizes, unless the GEMM's epilogue has
     GEMM      the down projection
@@ -49,6 +49,7 @@ class SortedPlan(NamedTuple):
     up: GroupedGemm
     down: GroupedGemm
     activates: bool  # the first GEMM's epilogue applies the activation and quantizes
+    gathers: bool  # the first GEMM finds its tokens by their indices
 
 
 class GroupedLayer(ExpertsLayer, Generic[Config]):
@@ -136,11 +137,11 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
         """The function that runs the layer on `m` tokens, with the arguments of `_run_sorted` after the plan."""
         config = self._plain_config(m)
         sizes = self._sizes(m, self._block_m(config))
-        return self._sorted(
-            sizes, self._plain_gemm("up", config, sizes), self._plain_gemm("down", config, sizes), False
-        )
+        return self._sorted(sizes, self._plain_gemm("up", config, sizes), self._plain_gemm("down", config, sizes))
 
-    def _sorted(self, sizes: Sizes, first: GroupedGemm, second: GroupedGemm, activates: bool) -> Callable[..., None]:
+    def _sorted(
+        self, sizes: Sizes, first: GroupedGemm, second: GroupedGemm, activates: bool = False, gathers: bool = False
+    ) -> Callable[..., None]:
         up, down = self._arrangements
         rows, item = sizes.positions, self.signature.dtype.itemsize
         scratch = Scratch(
@@ -151,7 +152,7 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
             rows * down.k_blocks * BLOCK_K,
             rows * down.k_blocks * 4,
         )
-        plan = SortedPlan(sizes, scratch, first, second, activates)
+        plan = SortedPlan(sizes, scratch, first, second, activates, gathers)
         return lambda *arguments: self._run_sorted(plan, *arguments)
 
     def _plan_projection(self, which: Which, m: int) -> tuple[Sizes, Scratch, GroupedGemm]:
@@ -191,11 +192,11 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
         steps, rows, (first, second) = self._steps, plan.sizes.positions, self._arrangements
         _memory, (*places, wide, x_scales, values, inner_codes, inner_scales) = plan.scratch.allocate(out)
         sorting = Sorting(*places)
-        x = Input.at(wide, x_scales, rows, first.k_blocks)
+        x = Input.at(wide, x_scales, tokens.rows if plan.gathers else rows, first.k_blocks)
         inner = Input.at(inner_codes, inner_scales, rows, second.k_blocks)
 
         steps.route(routing, sorting, plan.sizes.block_m)
-        steps.scatter(tokens, x, sorting, routing.top_k)
+        steps.scatter(tokens, x, sorting, routing.top_k, plan.gathers)
         problem = self._problem("up", x, up, inner_codes if plan.activates else values, routing, sorting)
         problem.experts.out_scales, problem.experts.out_scale_stride = inner_scales, rows
         plan.up(problem)

@@ -102,15 +102,16 @@ class Steps:
         self._quantize = Quantizer(
             target, source, self.token_dtype, BLOCK_K, 0, index, rotated and bool(tokens), mx=tokens == MXFP8
         ).source
-        scatter = Source("moe_scatter", target, self._quantize.defines)
+        scatter = Source("moe_scatter", target, self._quantize.defines).with_defines({"GATHERS": False})
         self._scatter = scatter if tokens else scatter.with_defines({"CODE": C_TYPES[None]})
+        self._in_place = scatter.with_defines({"GATHERS": True})
         self._route, self._combine = (
             Source("moe_route", target, ()),
             Source.of("moe_combine", target, {"OUTPUT": C_TYPES[dtype]}),
         )
 
-    def sources(self) -> list[Source]:
-        return [self._route, self._scatter, self._combine]
+    def sources(self, gathers: bool = False) -> list[Source]:
+        return [self._route, self._in_place if gathers else self._scatter, self._combine]
 
     def activator(self, activation: Activation, gated: bool, interleaved: bool) -> Source:
         """The kernel that applies the activation to the first GEMM's output, and quantizes the result."""
@@ -122,10 +123,13 @@ class Steps:
         blocks = min(_MOST_ROUTING_BLOCKS, ceil_div(slots, 2 * threads))
         self._launch(self._route, (blocks, 1), threads, 256 + 8 * experts)(RouteArguments(routing, sorting, block_m))
 
-    def scatter(self, source: Tokens, to: Input, sorting: Sorting, copies: int) -> None:
-        """Each row of `source` belongs to `copies` consecutive slots. It must come straight after `route`."""
-        work = to.filled_from(source)
-        self._by_fragments(self._scatter, work)(ScatterArguments(work, sorting.position_of, copies))
+    def scatter(self, source: Tokens, to: Input, sorting: Sorting, copies: int, gathers: bool = False) -> None:
+        """Each row of `source` belongs to `copies` consecutive slots. It must come straight after `route`.
+
+        For a GEMM that `gathers`, the rows are only quantized, and keep their order.
+        """
+        work, kernel = to.filled_from(source), self._in_place if gathers else self._scatter
+        self._by_fragments(kernel, work)(ScatterArguments(work, sorting.position_of, copies))
 
     def activate(
         self, kernel: Source, activation: Activation, values: Tokens, up: Arrangement, item: int, to: Input

@@ -1,5 +1,6 @@
 """Chooses how a layer of experts runs on Hopper, from the number of slots that each expert can expect."""
 
+from functools import cache
 from typing import NamedTuple
 
 from ...quant.schemes import BLOCK_K, ceil_div
@@ -21,14 +22,14 @@ class Gathered(NamedTuple):
     down: Decode
 
 
-class Scattered(NamedTuple):
-    """Five launches: the tokens are quantized into sorted order for the prefill kernel."""
+class Prequantized(NamedTuple):
+    """Five launches: the slots are sorted and the tokens quantized for the prefill kernel."""
 
     up: Prefill
     down: Prefill
 
 
-Chain = Unsorted | Gathered | Scattered
+Chain = Unsorted | Gathered | Prequantized
 
 
 class Layer(NamedTuple):
@@ -42,35 +43,48 @@ class Layer(NamedTuple):
     batch_invariant: bool
 
 
-NARROW, WIDE = Prefill(1, 256), Prefill(2, 256)
-_SORTING_BYTES = 12e6
+PLAIN = Prefill(2, 256)
+"""For one projection alone. A warpgroup without tokens skips its tile, so few tokens lose nothing by its height."""
+
+# Each serves until a busy expert has more slots than the number. Once experts have two tiles of tokens, pairs of blocks
+# share the weights by multicast. The narrower second GEMM has more stages, which suits it while DRAM is the limit.
+_SORTED: tuple[tuple[float, Chain], ...] = (
+    (8, Gathered(Decode(8, 2, 1), Decode(8, 2, 1))),
+    (16, Gathered(Decode(16, 2, 1), Decode(16, 2, 1))),
+    (128, Prequantized(PLAIN, Prefill(2, 128))),
+    (512, Prequantized(Prefill(2, 256, 2), Prefill(2, 128, 2))),
+    (float("inf"), Prequantized(Prefill(2, 256, 2), Prefill(2, 256, 2))),
+)
+_SORTING_BYTES = 6e6  # what DRAM delivers in the time that the two launches for sorting add
+_MOST_UNSORTED_TOKENS = 4
 
 
-def _unsorted(layer: Layer) -> Unsorted:
-    tiles = layer.top_k * ceil_div(layer.up_rows, 64)
-    splits = max(s for s in (1, 2, 4) if s == 1 or (tiles * s <= 3 * layer.sms and s * BLOCK_K <= layer.hidden))
-    shares = max(s for s in (1, 2, 4, 8) if s <= layer.top_k)
-    return Unsorted(Decode(8, 1, splits), Decode(8, 1, shares))
-
-
+@cache
 def chains_for(layer: Layer) -> tuple[Chain, ...]:
-    if layer.batch_invariant:
-        return Scattered(NARROW, NARROW), Scattered(WIDE, WIDE)
-    gathered = (Gathered(config, config) for config in (Decode(8, 2, 1), Decode(16, 2, 1, 8)))
-    return _unsorted(layer), *gathered, Scattered(NARROW, NARROW), Scattered(WIDE, WIDE)
+    """All that `chain_for` can return."""
+    few = (chain_for(m, layer) for m in range(1, _MOST_UNSORTED_TOKENS + 1))
+    return tuple(dict.fromkeys([*few, *(chain for _, chain in _sorted(layer))]))
 
 
 def chain_for(m: int, layer: Layer) -> Chain:
     load = Load(m, layer.top_k, layer.known_ids, layer.experts)
-    repeated = (load.mean * layer.experts - load.touched) * (layer.up_rows + layer.inner) * layer.hidden
-    for chain in chains_for(layer):
-        if isinstance(chain, Unsorted):
-            if repeated < _SORTING_BYTES and m * layer.top_k <= 64:
-                return chain
-        elif load.busy <= chain.up.tile[0]:
-            return chain
-    return chain
+    read_twice = (load.mean * layer.experts - load.touched) * (layer.up_rows + layer.inner) * layer.hidden
+    if m <= _MOST_UNSORTED_TOKENS and read_twice < _SORTING_BYTES and not layer.batch_invariant:
+        return _unsorted(m, layer)
+    return next(chain for most, chain in _sorted(layer) if load.busy <= most)
 
 
-def plain_config(load: Load) -> Prefill:
-    return NARROW if load.busy <= NARROW.tile[0] else WIDE
+def _sorted(layer: Layer) -> list[tuple[float, Chain]]:
+    """The chains round at different places, so batch invariance keeps to one kind."""
+    return [(most, chain) for most, chain in _SORTED if isinstance(chain, Prequantized) or not layer.batch_invariant]
+
+
+def _unsorted(m: int, layer: Layer) -> Unsorted:
+    """The first GEMM splits K if that loads the SMs more evenly. The second has at most two blocks for each SM."""
+    tiles = ceil_div(m * layer.top_k * layer.experts, layer.known_ids) * ceil_div(layer.up_rows, 64)
+    allowed = [splits for splits in (1, 2, 4) if splits <= ceil_div(layer.hidden, BLOCK_K)]
+    allowed = allowed if 4 * tiles <= layer.sms else allowed[:2]  # clusters of four leave some SMs unused
+    splits = min(allowed, key=lambda splits: ceil_div(tiles * splits, layer.sms) / splits)
+    most = min(layer.top_k, 2 * layer.sms // (m * ceil_div(layer.hidden, 64)))
+    shares = max(shares for shares in (1, 2, 4, 8) if shares <= max(1, most))
+    return Unsorted(Decode(8, 1, splits), Decode(8, 1, shares))

@@ -11,14 +11,13 @@ from ...quant.schemes import BLOCK_K, ceil_div, round_up
 from ..arguments import DecodeArguments, PrefillArguments, Problem, Routing, Sorting, Tokens
 from ..launch import NO_MAP
 from ..moe.layer import GroupedGemm, GroupedLayer
-from ..moe.load import Load
 from ..moe.packing import ALIGNMENT, arrange
 from ..moe.problem import ExpertsLayout, ExpertsSignature, Projection, Which
 from ..moe.steps import Input, Scratch, Sizes
 from ..quantizer import activation_defines
 from . import expert_heuristics as heuristics
 from .configs import Config, Decode, Prefill
-from .expert_heuristics import Chain, Scattered, Unsorted
+from .expert_heuristics import Chain, Prequantized, Unsorted
 from .gemm import BAND_TOKENS, PREFETCH_BYTES, TARGET, source_of
 
 _SHORT_BOXES = 4  # in a tile of tokens; see prefill_tile.cuh
@@ -35,18 +34,22 @@ class Sm90Experts(GroupedLayer[Prefill]):
         routing = layout.experts, signature.known_ids, signature.top_k
         self._layer = heuristics.Layer(*routing, up.n, down.n, down.k, self._sms, layout.batch_invariant)
         self._epilogue_quantizes = not layout.scheme.rotated  # it has no rotation
+        self._gathers = up.scale_rows > 1  # scales of single rows leave no registers for the warps that gather
 
     def sources(self) -> list[Source]:
         if not self._is_whole:
             return super().sources()
         chains = [self._forced] if self._forced else heuristics.chains_for(self._layer)
         gemms = [source for chain in chains for source in self._chain_sources(chain)]
-        return [*self._steps.sources(), *gemms, *([] if self._epilogue_quantizes else [self._activator()])]
+        return [*self._steps.sources(self._gathers), *gemms, *([] if self._epilogue_quantizes else [self._activator()])]
 
     def _chain_sources(self, chain: Chain) -> tuple[Source, Source]:
         first, second = ("SLOTS", "SLOT_SUM") if isinstance(chain, Unsorted) else ("SORTED", "SORTED")
-        activates = self._epilogue_quantizes or not isinstance(chain, Scattered)
-        return self._source("up", chain.up, first, activates), self._source("down", chain.down, second)
+        activates = self._epilogue_quantizes or not isinstance(chain, Prequantized)
+        up = self._source("up", chain.up, first, activates)
+        if isinstance(chain, Prequantized):
+            up = up.with_defines({"GATHERS": self._gathers})
+        return up, self._source("down", chain.down, second)
 
     def _source(self, which: Which, config: Config, schedule: str = "SORTED", activates: bool = False) -> Source:
         matrix, activation = self._arrangement(which), self.signature.activation
@@ -64,15 +67,13 @@ class Sm90Experts(GroupedLayer[Prefill]):
         return source_of(config, *self._as_dense(which, self.signature.dtype)).with_defines(defines)
 
     def _plain_config(self, m: int) -> Prefill:
-        return heuristics.plain_config(Load(m, self.signature.top_k, self.signature.known_ids, self.layout.experts))
+        return heuristics.PLAIN
 
     def _block_m(self, config: Prefill) -> int:
         return config.tile[0]
 
     def _plain_sources(self) -> list[Source]:
-        return [
-            self._source(which, config) for which in ("up", "down") for config in (heuristics.NARROW, heuristics.WIDE)
-        ]
+        return [self._source(which, heuristics.PLAIN) for which in ("up", "down")]
 
     def _plain_gemm(self, which: Which, config: Prefill, sizes: Sizes) -> GroupedGemm:
         return self._gemm(which, config, self._source(which, config), sizes)
@@ -85,8 +86,8 @@ class Sm90Experts(GroupedLayer[Prefill]):
             self._gemm("up", chain.up, first, sizes, rows[0]),
             self._gemm("down", chain.down, second, sizes, rows[1]),
         )
-        if isinstance(chain, Scattered):
-            return self._sorted(sizes, up, down, self._epilogue_quantizes)
+        if isinstance(chain, Prequantized):
+            return self._sorted(sizes, up, down, self._epilogue_quantizes, self._gathers)
         return self._decoding(sizes, up, down, sorts=not isinstance(chain, Unsorted))
 
     def _decoding(self, sizes: Sizes, first: GroupedGemm, second: GroupedGemm, sorts: bool) -> Callable[..., None]:
