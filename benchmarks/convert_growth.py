@@ -34,10 +34,16 @@ EXPERTS = 64
 def dialects(ignored: list[str]) -> dict[str, dict]:
     weights = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    fp8, fp4 = ({"weight": {"dtype": dtype, "qscheme": "per_tensor"}} for dtype in ("fp8_e4m3", "fp4"))
     return {
         "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ignored},
         "compressed-tensors": {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignored},
         "ModelOpt": {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": [f"{name}*" for name in ignored]},
+        "Quark, a group a name": {
+            "quant_method": "quark",
+            "global_quant_config": fp8,
+            "layer_quant_config": dict.fromkeys(ignored, fp4),
+        },
     }
 
 
@@ -66,7 +72,7 @@ def jobs(folder: Path, tensors: int) -> dict[str, Callable[[], object]]:
 
     def match(config: dict) -> None:
         dialect = parse_dialect(config)
-        assert sum(dialect.group_of(name) is None for name in layers) == len(ignored)
+        assert sum(dialect.encoding_of(name) is None for name in layers) == len(ignored)
 
     return {
         "inspect": lambda: inspect_checkpoint(folder),

@@ -39,10 +39,15 @@ class Advice:
 
     def load_code(self, dest: Path) -> list[str]:
         """The lines of Python that load the result."""
-        layout, folder, name = self._checkpoint.layout, repr(str(dest)), self._checkpoint.config.get("_class_name")
+        layout, config, folder = self._checkpoint.layout, self._checkpoint.config, repr(str(dest))
+        name = config.get("_class_name")
+        if layout is Layout.TRANSFORMERS and "auto_map" in config:  # `load_model` runs no code of the model's own
+            return [f"fp8linear.load_weights(model, {folder})  # into a model that its own code has built"]
         if layout is Layout.TRANSFORMERS:
             return [f"model = fp8linear.load_model({folder})"]
         if layout is Layout.DIFFUSERS and isinstance(name, str) and name.isidentifier():
+            if self._scheme is None:
+                return [f"model = diffusers.{name}.from_pretrained({folder})"]
             build = f"diffusers.{name}.from_config(diffusers.{name}.load_config({folder}))"
             return [
                 f"with accelerate.init_empty_weights(): model = {build}",

@@ -145,7 +145,7 @@ def _write_config_and_index(checkpoint: Checkpoint, plan: Plan, folder: Path) ->
     if len(plan.shards) > 1:
         places = {name: shard for shard, steps in plan.shards.items() for name in output_specs(steps)}
         index = {"metadata": {"total_size": total_size(plan.specs.values())}, "weight_map": places}
-        (folder / index_name(checkpoint.layout.written_name)).write_bytes(files.json_bytes(index))
+        (folder / index_name(plan.weights_name)).write_bytes(files.json_bytes(index))
 
 
 def _left(plan: Plan) -> list[Left]:

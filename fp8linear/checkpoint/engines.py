@@ -14,7 +14,7 @@ _QKV = ("q_proj", "k_proj", "v_proj", "wq", "wk", "wv")  # V goes with the other
 
 @cache
 def vllm_architectures() -> frozenset[str]:
-    """The names in vLLM's registry of models, without those of draft models."""
+    """The names in vLLM's registry of models, without those of draft models and of its transformers back end."""
     return frozenset(files(__package__).joinpath("vllm_architectures.txt").read_text(encoding="utf-8").split())
 
 

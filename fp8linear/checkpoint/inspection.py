@@ -83,14 +83,14 @@ def inspect_checkpoint(
 
 
 def _survey_hub(model: str, folder: Path, revision: str | None, subfolder: str | None) -> Checkpoint:
-    from huggingface_hub import parse_safetensors_file_metadata
+    from huggingface_hub import HfApi
 
     def fetch_header(path: Path) -> dict[str, StoredTensor]:
         if path.exists():  # in the Hub's cache, which also serves offline
             return read_header(path)
         shard = (Path(subfolder or "") / path.relative_to(folder)).as_posix()
         with files.hub_errors(f"{model}/{shard}"):
-            found = parse_safetensors_file_metadata(model, shard, revision=revision).tensors
+            found = HfApi().parse_safetensors_file_metadata(model, shard, revision=revision).tensors
         fields = ("dtype", "shape", "data_offsets")
         return parse_header(path, {name: {key: getattr(found[name], key) for key in fields} for name in found}, 0)
 

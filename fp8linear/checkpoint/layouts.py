@@ -28,9 +28,10 @@ class Layout(Enum):
     def config_name(self) -> str:
         return files.MISTRAL_CONFIG if self is Layout.MISTRAL else files.CONFIG
 
-    @property
-    def written_name(self) -> str:
-        """What we call unsharded weights. Under its own name, diffusers would take our codes for weights."""
+    def weights_name(self, *, quantized: bool = False) -> str:
+        """The name of unsharded weights. Under its own name, diffusers would take our codes for weights."""
+        if self is Layout.DIFFUSERS and not quantized:
+            return _DIFFUSERS
         return _MISTRAL if self is Layout.MISTRAL else _USUAL
 
 
@@ -68,7 +69,7 @@ def list_shards(folder: Path, layout: Layout, *, remote: bool) -> dict[str, list
             return {name: []}
         if (folder / index_name(name)).exists():
             return _read_index(folder / index_name(name))
-    expected = _DIFFUSERS if layout is Layout.DIFFUSERS else layout.written_name
+    expected = layout.weights_name()
     if remote:
         return {expected: []}
     with files.file_errors(folder):

@@ -1,5 +1,6 @@
 """What a conversion will do to each tensor, settled from the headers before a byte is written."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,12 +14,13 @@ from ..quant.quantized import scale_grid
 from ..quant.schemes import FP8_BLOCK, MXFP8, Scheme
 from . import families, formats, roles
 from .layouts import Layout
-from .reader import Checkpoint
-from .selection import Choice, Selection
+from .reader import CONVERT_BASE, Checkpoint
+from .selection import ADAPTER, Choice, Selection
 from .shards import Spec, StoredTensor, total_size
 from .weights import StoredWeight
 
 _RAGGED = "not aligned to the block, or fused with a layer that is not (--aligned-only)"
+_NO_PLACE = re.compile(r"zero_point$|(?<!\.[qkv])_proj\.output_scale$")  # in the `fp8` dialect
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     shards: dict[str, list[Step]]
+    weights_name: str  # of the only shard; several shards and their index are named after it
     config: dict[str, Any]  # the whole config.json or params.json
     dropped: list[str] = field(default_factory=list)  # the source's scales that the result has no use for
 
@@ -86,6 +89,7 @@ def make_plan(
     weights = {name: (choice, choice.block) for name, choice in choices.items() if isinstance(choice, Scheme)}
     if not weights:
         cure = "drop --aligned-only or --ignore" if aligned_only or policy.ignore else "name some with --include"
+        cure = CONVERT_BASE if ADAPTER in choices.values() and not (aligned_only or policy.ignore) else cure
         raise Error(f"{checkpoint.lone_file or checkpoint.folder}: no linear layer is left to quantize; {cure}")
     return planner.plan(choices, formats.Format(weights, checkpoint.config), shard_bytes)
 
@@ -111,7 +115,8 @@ class _Planner:
                 steps.append(self.step(tensor, choices[name], form))
         tables = sorted({table for weight in kept if (table := roles.table_of(weight.codes.name))})
         config = self._config(form, output_specs(steps), tables)
-        return Plan(_split(steps, shard_bytes, checkpoint.layout.written_name), config, dropped)
+        weights_name = checkpoint.layout.weights_name(quantized=form is not None)
+        return Plan(_split(steps, shard_bytes, weights_name), weights_name, config, dropped)
 
     def step(self, tensor: StoredTensor, choice: Choice | None, form: formats.Format | None = None) -> Step:
         name, stored, config = tensor.name, self._checkpoint.weights.get(tensor.name), self._checkpoint.config
@@ -137,7 +142,7 @@ class _Planner:
         if dialect is None or not roles.is_cache_scale(tensor.name):
             return False
         if tensor.size == tensor.dtype.itemsize:
-            return not is_fp8 or tensor.name.endswith("zero_point")
+            return not is_fp8 or _NO_PLACE.search(tensor.name) is not None
         # A vector of such a name is the model's own parameter, unless the config quantizes attention.
         return bool(dialect.config.get("kv_cache_scheme")) or not all(group.encoding for group in dialect.groups)
 

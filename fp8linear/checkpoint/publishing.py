@@ -21,7 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
@@ -52,6 +52,7 @@ _Name = Annotated[str, AfterValidator(_inside)]
 
 
 class _Journal(BaseModel):
+    version: Literal[1] = 1
     gates: list[_Name]
     placed: dict[_Name, _State]
     removed: dict[_Name, _State]

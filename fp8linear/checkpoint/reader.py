@@ -14,6 +14,7 @@ from .layouts import Layout
 from .shards import StoredTensor, read_header
 from .weights import Pairing, StoredWeight
 
+CONVERT_BASE = "this is an adapter, which stays in 16 bits, so pass its base model and load the adapter onto that"
 _CURE = "the files come from different saves, so download or save the whole model again"
 
 
@@ -79,6 +80,8 @@ def survey(place: Path, fetch: Callable[[Path], dict[str, StoredTensor]] | None 
 
 def _read_config(checkpoint: Checkpoint) -> None:
     file, modelopt = layouts.config_file(checkpoint.folder), checkpoint.folder / files.MODELOPT_CONFIG
+    if not file.exists() and (checkpoint.folder / "adapter_config.json").exists():
+        raise Error(f"{file}: the file is missing; {CONVERT_BASE}")
     checkpoint.config = files.read_json(file)
     checkpoint.layout = layouts.layout_of(file, checkpoint.config)
     modelopt_config = files.read_json(modelopt) if modelopt.exists() else None

@@ -12,10 +12,11 @@ EMBEDDING = "embedding"
 _EMBEDDING = re.compile(r"emb(ed|s?$|_)|^(wte|wpe|shared)$|relative_attention_bias")
 _NORM = re.compile("norm|^ln", re.IGNORECASE)
 _TABLE_SHARD = re.compile(r"(?P<table>.+)\.shard_\d+(\.weight)?")
+_EXPERTS = re.compile("expert|moe|put_linear")
 _IN_EXPERTS = re.compile(r"(?P<block>(.+\.)?experts)\..+")
 _STACK = re.compile(
     r"(?P<holder>(.+\.)?(experts|\w*moe))\."
-    r"(?P<part>gate_up_proj|gate_proj|up_proj|down_proj|input_linear|output_linear)(?P<end>\.weight)?"
+    r"(?P<part>(gate_up|gate|up|down)_proj|(?<=moe\.)(in|out)put_linear)(?P<end>\.weight)?"
 )
 _STACK_PARTS = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}  # Granite's names, and the usual ones
 _CACHE_SCALE = re.compile(
@@ -28,15 +29,18 @@ _BLOCK = re.compile(
 )
 _IN_BLOCK = re.compile(
     r"""(?!(x|dt|weights)_proj$)  # the small matrices of Mamba's scan and of an indexer
-    ( (\w+_)?proj(_\w+|\d)? | \w*_projection | dense\w* | (c_)?fc\w* | (linear|lin)(_?\w+)? | (in|out)put_linear
-    | w?[qkvo] | w[qkv]_[ab] | w?qkv\w? | w(1|2|3|12|13) | wi(_\d)? | wo_\w+ | w_pack | [cq]_attn | (q|k|v|out)_lin
-    | query | key | value | (query_)?key_value | (query|key|value)_net | receptance | output | out )""",
+    ( (\w+_)?proj(_\w+|\d)? | \w*_projection | (\w+_)?dense\w* | (c_)?fc\w* | (linear|lin)(_?\w+)? | (in|out)put_linear
+    | w?[qkvo] | w[qkv]_[ab] | wkv | w?qkv\w? | w(1|2|3|12|13) | wi(_\d)? | wo_\w+ | w_pack | [cq]_attn
+    | (q|k|v|out)_lin | query | key | value | (query_)?key_value | (query|key|value)_net | receptance
+    | output | ((attn|ff)_)?out )""",
     re.IGNORECASE | re.VERBOSE,
 )
 _IN_LAYER = re.compile(  # for the families that have no module for the block
     r"fc\d|linear\d|ffn(_output)?|(att|ff|q|k|v|o|in|out|gate|up|down)_proj|proj|(attn|ff)_out"
     r"|per_layer_(input_gate|projection)"
 )
+_IN_INDEXER = ("wq_b", "index_qk_proj")  # vLLM fuses an indexer's `wk` with its 16-bit `weights_proj`
+_ADAPTER = re.compile(r"(^|[._])lora[._]")
 _FUSED_BY_ENGINES = (
     ("q_proj", "k_proj", "v_proj"),
     ("query", "key", "value"),
@@ -44,6 +48,8 @@ _FUSED_BY_ENGINES = (
     ("gate_proj", "up_proj"),
     ("w1", "w3"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv"),
+    ("key_proj", "value_proj"),
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
     ("wi_0", "wi_1"),
@@ -84,6 +90,11 @@ def is_table(name: str) -> bool:
     return parts == ["transformer", "w"] or _EMBEDDING.search(parts[-1]) is not None
 
 
+def is_adapter(name: str) -> bool:
+    """Whether this is a weight of a LoRA adapter, as PEFT, diffusers or kohya-ss names it."""
+    return _ADAPTER.search(name) is not None
+
+
 def is_cache_scale(name: str) -> bool:
     """Whether this is a static scale for an 8-bit KV cache or attention, under any writer's name."""
     return _CACHE_SCALE.fullmatch(name) is not None
@@ -106,7 +117,7 @@ def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
 def why_not_linear(name: str, shape: tuple[int, ...]) -> str | None:
     """What a tensor is, unless it could be the weight of a linear layer or of fused experts."""
     if not is_matrix(name, shape):
-        stacked = re.search("expert|moe", name) if len(shape) == 3 else len(shape) == 2 and ".experts." in name
+        stacked = _EXPERTS.search(name) if len(shape) == 3 else len(shape) == 2 and ".experts." in name
         if stacked and not re.search(r"bias|router|gate\.", name):
             return UNKNOWN_EXPERTS
         return "convolution" if len(shape) > 2 and name.endswith(".weight") else "norm, bias or other parameter"
@@ -129,9 +140,11 @@ def is_projection(name: str, shape: tuple[int, ...]) -> bool:
     holder = next((part for part in reversed(above) if not part.isdigit()), "")
     if leaf.isdigit():  # in an nn.Sequential
         return holder == "layers" or _FEED_FORWARD.fullmatch(holder) is not None
-    if not holder or _BLOCK.search(holder):
+    if holder == "indexer":
+        return leaf in _IN_INDEXER
+    if _BLOCK.search(holder):
         return _IN_BLOCK.fullmatch(leaf) is not None
-    return above[-1].isdigit() and _IN_LAYER.fullmatch(leaf) is not None
+    return (not above or above[-1].isdigit()) and _IN_LAYER.fullmatch(leaf) is not None
 
 
 def expert_block(name: str) -> str | None:

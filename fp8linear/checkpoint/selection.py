@@ -8,6 +8,7 @@ from .reader import Checkpoint
 from .shards import StoredTensor
 
 UNKNOWN = "not a known projection (--include quantizes it)"
+ADAPTER = "adapter"
 IGNORED = "matched by --ignore"
 
 Choice = Scheme | str
@@ -36,7 +37,9 @@ class Selection:
         role = self._policy.role(roles.layer_name(tensor.name))
         if reason := (role if role == TOWER else None) or self._not_linear[tensor.name] or role:
             return reason
-        return None if self._could_be_layer(tensor) else UNKNOWN
+        if self._could_be_layer(tensor):
+            return None
+        return ADAPTER if roles.is_adapter(tensor.name) else UNKNOWN
 
     def check_patterns(self) -> None:
         """Refuse a pattern that can have no effect, which is most likely a typing error."""
@@ -53,7 +56,7 @@ class Selection:
 
     def _could_be_layer(self, tensor: StoredTensor) -> bool:
         """Where no engine reads the result any matrix will do, since `load_weights` can put each one in its place."""
-        if self._not_linear[tensor.name]:
+        if self._not_linear[tensor.name] or roles.is_adapter(tensor.name):
             return False
         return not self._checkpoint.layout.has_engines or roles.is_projection(tensor.name, tensor.shape)
 

@@ -18,6 +18,11 @@ from .shards import StoredTensor
 _CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _UNUSED = (*ACTIVATION_SCALE_NAMES, "input_scale_ub", "weight_zero_point", "input_zero_point")
 _ONE_SCALE = Encoding(FP8_BLOCK, "tensor", None, "weight_scale")
+_STRICTEST: dict[patterns.Syntax, patterns.Syntax] = {
+    patterns.prefix_or_suffix: patterns.exact,  # transformers, and vLLM
+    patterns.substring_or_glob: patterns.glob,  # vLLM, and ModelOpt
+}
+"""Where two libraries read one list differently, only a match under the stricter rule contradicts a stored type."""
 _MISMATCH = "the config and the weights disagree, so restore the files that the model was published with"
 
 
@@ -70,12 +75,9 @@ class Pairing:
         if dialect is not None:
             # An entry that is the full name of an unquantized layer means that layer, not others that end alike.
             plain = {roles.layer_name(name) for name, tensor in tensors.items() if tensor.dtype not in _CODE_DTYPES}
-            # Where transformers matches loosely vLLM compares full names, so only those are sure to contradict.
-            loose = dialect.ignore.syntax is patterns.prefix_or_suffix
             entries = (entry for entry in dialect.ignore if entry not in plain)
-            self._dialect = replace(
-                dialect, ignore=Patterns(entries, patterns.exact if loose else dialect.ignore.syntax)
-            )
+            syntax = _STRICTEST.get(dialect.ignore.syntax, dialect.ignore.syntax)
+            self._dialect = replace(dialect, ignore=Patterns(entries, syntax))
 
     def weight(self, tensor: StoredTensor) -> StoredWeight | None:
         """The weight whose codes are `tensor`, if there is one."""

@@ -11,6 +11,7 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 _TOWER = re.compile(
     r"(^|_)(vision|visual|projector)|(audio|whisper|speech|sound|image)_(tower|encoder|model)"
     r"|^(image_embed|audio_embed|embed_audio|audio_language_adapter|connector|aligner|resampler|mlp1|vpm|apm)$"
+    r"|^(qformer|merger|resampler_model|perception|(acoustic|semantic)_tokenizer_encoder)$"
 )
 
 

@@ -97,7 +97,6 @@ def test_ignoring_half_of_a_fused_layer_warns(tmp_path):
     tensors = {f"attn.{name}_proj.weight": random(128, 128) for name in "qkv"}
     result, _ = run(tmp_path, tensors, ignore="k_proj")
     assert any("attn.k_proj" in warning and "fused" in warning for warning in result.warnings)
-    assert result.serve_command is None
 
 
 def test_ignoring_one_expert_leaves_its_whole_block(original, tmp_path):

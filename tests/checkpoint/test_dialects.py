@@ -231,6 +231,15 @@ def test_groups_of_compressed_tensors_keep_their_own_encodings():
     assert dialect.encoding_of("language_model.lm_head") is None
 
 
+def test_a_layers_own_name_wins_over_the_wildcards_of_earlier_groups():
+    by_row, by_block = quark("per_channel"), quark("per_block", block_size=[128, 128])
+    groups = {"*.up_proj": by_row, "layers.*": by_block} | {f"layers.{n}.up_proj": by_block for n in range(1, 2000)}
+    named = {name: config["global_quant_config"] for name, config in groups.items()}
+    dialect = parse_dialect(quark("per_tensor") | {"layer_quant_config": named})
+    found = [dialect.encoding_of(name).granularity for name in ("layers.0.up_proj", "layers.7.up_proj", "other")]
+    assert found == ["channel", "block", "tensor"]
+
+
 def test_the_config_is_found_wherever_it_sits():
     assert find_dialect({"text_config": {"quantization_config": BLOCK}}).method == "fp8"
     assert find_dialect({"compression_config": DIALECTS["CT MXFP8"][0]}).scheme.name == "mxfp8"

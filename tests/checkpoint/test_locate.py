@@ -12,6 +12,7 @@ import huggingface_hub
 import pytest
 
 import fp8linear as fl
+from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.files import INDEX, locate
 from fp8linear.checkpoint.inspection import inspect_checkpoint
 
@@ -136,6 +137,17 @@ def test_a_revision_and_a_subfolder_choose_the_files(hub):
         locate(MODEL, revision="v2", subfolder="unte")
     with pytest.raises(fl.Error, match="no such revision"):
         locate(MODEL, revision="v3")
+
+
+def test_convert_and_inspect_take_a_revision_and_a_subfolder(hub, original, tmp_path):
+    hub.branches["main"] = content(original("llama"))
+    hub.branches["v2"] = {f"text/{name}": data for name, data in content(original("qwen3")).items()}
+    where = {"revision": "v2", "subfolder": "text"}
+    inspection = inspect_checkpoint(MODEL, **where)
+    assert (inspection.model_type, inspection.unquantized_linear_layers, inspection.faults) == ("qwen3", 14, [])
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))
+    convert(MODEL, tmp_path / "out", device="cpu", **where)
+    assert inspect_checkpoint(tmp_path / "out").model_type == "qwen3"
 
 
 def test_the_hubs_own_arguments_arrive(hub, tmp_path):

@@ -107,6 +107,7 @@ def test_bad_arguments(run, model, tmp_path):
     refused(run("convert", model, out, "--scheme", "fp4"), "unknown scheme 'fp4'")
     refused(run("convert", model, out, "--scheme", "bf16"), "not quantized")
     refused(run("convert", model, out, "--device", "tpu"), "unknown device")
+    refused(run("convert", model, out, "--workers", "0"), "the number of workers is 0")
     refused(run("generate", model, "--prompt", " ", "--scheme", "mxfp8"), "the prompt is empty")
     refused(run("generate", model, "--prompt", "w5 " * 64, "--scheme", "mxfp8"), "64 tokens")
     refused(run("compare", model, model, "--text", tmp_path / "absent.txt"), "absent.txt")
@@ -118,6 +119,41 @@ def test_bad_arguments(run, model, tmp_path):
     for file in model.glob("tokenizer*"):
         file.unlink()
     refused(run("generate", model, "--prompt", "w5"), "no tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "pattern"),
+    [
+        (["~nouser/x"], "no such user"),
+        (["x" * 300], "too long"),
+        ([".", "--revision", "v2"], "only to a Hub id"),
+        ([".", "--subfolder", "absent"], "absent: no such folder"),
+    ],
+    ids=["home", "long", "revision", "subfolder"],
+)
+def test_a_source_that_cannot_exist(run, tmp_path, arguments, pattern):
+    refused(run("inspect", *arguments), pattern)
+    refused(run("convert", *arguments, tmp_path / "out"), pattern)
+
+
+@pytest.mark.parametrize(
+    "odd", [{"architectures": 5}, {"architectures": [[]]}, {"text_config": "x"}, {"model_type": []}]
+)
+def test_settings_that_a_conversion_does_not_need_are_carried_over_as_they_are(run, tmp_path, odd):
+    source = write_checkpoint(tmp_path / "in", {f"{UP}.weight": torch.ones(8, 8)}, config={"model_type": "llama"} | odd)
+    assert run("inspect", source).status == run("convert", source, tmp_path / "out").status == 0
+    assert read_config(tmp_path / "out").items() >= odd.items()
+
+
+def test_control_characters_in_a_name_never_reach_the_terminal(run, tmp_path):
+    tensors = {f"{UP}.weight": torch.ones(8, 8), "\x1b[2J.weight": torch.full((8, 8), torch.nan)}
+    source = write_checkpoint(tmp_path / "in", tensors)
+    converted = run("convert", source, tmp_path / "out")
+    write_checkpoint(source, {name: tensor.to(torch.float8_e4m3fn) for name, tensor in tensors.items()})
+    inspected = run("inspect", source)
+    for text in (converted.out, converted.err, inspected.out, inspected.err):
+        assert "\\x1b[2J" in text
+        assert "\x1b" not in text
 
 
 def test_a_name_that_is_neither_a_folder_nor_on_the_hub(run, tmp_path, monkeypatch):

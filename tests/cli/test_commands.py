@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -8,6 +9,8 @@ import torch
 
 import fp8linear as fl
 from fp8linear.checkpoint.shards import StoredTensor
+
+from ..checkpoint.models import write_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = ("--device", "cpu")
@@ -20,6 +23,16 @@ def test_convert_shows_progress_and_a_summary(run, model, tmp_path):
     for text in ("10 tensors", "embedding: model.embed_tokens", "output head: lm_head", "--ignore", "median layer"):
         assert text in out
     assert f"vllm serve '{tmp_path / '8 bit'}' --quantization fp8linear" in out
+
+
+def test_the_summary_names_only_the_layers_whose_error_stands_out_and_all_that_are_unknown(run, tmp_path):
+    tensors = {f"layers.{n}.{name}.weight": torch.randn(128, 128) for n in range(4) for name in ("mlp.fc1", "eh_proj")}
+    tensors["layers.2.mlp.fc1.weight"][0, 0] = 30  # INT8's step grows with the block's largest weight
+    source = write_checkpoint(tmp_path / "in", tensors)
+    out = run("convert", source, tmp_path / "out", "--scheme", "int8-block").out
+    assert re.findall(r"% in (.+)", out) == ["the median layer", "layers.2.mlp.fc1"]
+    assert "(--include quantizes it): layers.*.eh_proj\n" in out
+    assert "8 tensors" in run("convert", source, tmp_path / "all", "--include", "layers.*.eh_proj").out
 
 
 def test_inspect_reads_headers_only(run, model, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ...policy import Patterns
@@ -44,11 +45,11 @@ class Dialect:
     exceptions: tuple[Group, ...] = ()  # layers that an option takes from us, whatever the groups and `ignore` say
     config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as it was given
 
-    @property
+    @cached_property
     def encodings(self) -> list[Encoding]:
         return list(dict.fromkeys(group.encoding for group in self.groups if group.encoding))
 
-    @property
+    @cached_property
     def encoding(self) -> Encoding:
         """The encoding of most layers."""
         return next(group.encoding for group in reversed(self.groups) if group.encoding)
@@ -67,10 +68,23 @@ class Dialect:
                 return exception
         if self.ignores(*names):
             return None
-        named = [(target, group) for group in self.groups for target in group.targets.matching(*names)]
-        if named:  # a name wins over a regular expression, and then the earlier group
-            return min(named, key=lambda pair: pair[0].startswith("re:"))[1]
-        return next((group for group in self.groups if not group.targets), None)
+        targets, places, others = self._index
+        # The layer's own name wins over a wildcard, a wildcard over a regular expression, and then the earlier group.
+        ranks = [(target not in names, target.startswith("re:"), places[target]) for target in targets.matching(*names)]
+        return self.groups[min(ranks)[2]] if ranks else others
+
+    @cached_property
+    def _index(self) -> tuple[Patterns, dict[str, int], Group | None]:
+        """All targets in one list, the place of each one's first group, and the group of all other layers.
+
+        A config can have a group for every layer. All its groups' targets are in one syntax.
+        """
+        places: dict[str, int] = {}
+        for place, group in enumerate(self.groups):
+            for target in group.targets:
+                places.setdefault(target, place)
+        others = next((group for group in self.groups if not group.targets), None)
+        return Patterns(places, self.groups[0].targets.syntax), places, others
 
     def encoding_of(self, *names: str) -> Encoding | None:
         """How the config says that a linear layer is stored; None if it is unquantized, or not ours to read."""

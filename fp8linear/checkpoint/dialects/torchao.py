@@ -55,9 +55,16 @@ def parse(method: str, data: Mapping[str, Any]) -> Dialect:
         entries = by_name.module_fqn_to_config | by_name.fqn_to_config
     groups = []
     for name, entry in entries.items():
-        targets = Patterns(None if name == "_default" else name.removesuffix(".weight"), patterns.exact)
+        targets = Patterns(None if name == "_default" else _module_pattern(name), patterns.exact)
         groups.append(group(partial(_encoding, entry), targets) if entry else Group(None, targets))
-    return Dialect(method, tuple(groups), Patterns(config.modules_to_not_convert))
+    return Dialect(method, tuple(groups), Patterns(config.modules_to_not_convert, patterns.prefix_or_suffix))
+
+
+def _module_pattern(name: str) -> str:
+    """torchao takes a module's name or its weight's, and a regular expression must match all of it."""
+    if name.startswith("re:"):
+        return "re:(?:{})$".format(name[3:].removesuffix("$").removesuffix("\\.weight").removesuffix(".weight"))
+    return name.removesuffix(".weight")
 
 
 def usual_name(stored: str) -> str:
