@@ -56,7 +56,7 @@ def private_bytes(process: int) -> int:
 
 def run(source: Path, dest: Path, workers: int, strip: int | None) -> Cost:
     if strip is not None:
-        transcode.STRIP_ELEMENTS["cpu"] = 2**strip
+        transcode.strip_elements = lambda device, workers: 2**strip
     idle, before = private_bytes(os.getpid()), os.times()
     size = convert(source, dest, device="cpu", workers=workers).source_bytes
     after = os.times()

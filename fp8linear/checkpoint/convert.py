@@ -87,14 +87,14 @@ def convert(
     workers = choose_workers(workers, place)
     checkpoint = open_checkpoint(source, revision=revision, subfolder=subfolder)
     plan = make_plan(checkpoint, target, policy, aligned_only, shard_bytes)
-    writing = Writing(plan, Transcoder(search, place), progress)
+    writing = Writing(plan, Transcoder(search, place, workers), progress)
     side = _side_files(checkpoint, dest)
     job = hashlib.sha256(repr((writing.fingerprints, plan.config, side.copied)).encode()).hexdigest()
     sources = [checkpoint.lone_file or checkpoint.folder, *checkpoint.shards]
     with staged(dest, force=force, sources=sources, job=job) as staging:
         if not staging.done:
             try:
-                writing.run(staging, workers)
+                writing.run(staging)
             except torch.OutOfMemoryError:
                 raise Error(f"{place} is out of memory; free some, or convert with --device cpu") from None
             side.copy_to(staging.new)

@@ -19,30 +19,31 @@ from ..quant.schemes import FP8_BLOCK
 
 _CANDIDATES = 256
 _SIGNIFICAND_BITS = 10  # all that BF16 and FP16 weights have
+_BINS = 2**_SIGNIFICAND_BITS
 _ROUNDS_TO_LARGEST = 464.0  # half a step above the largest code
 
 
 def quantize_searched(weight: torch.Tensor) -> Quantized:
-    """A finite matrix as `fp8-block`. Temporaries take about 24 bytes a weight, so pass a large one in strips."""
+    """A finite matrix as `fp8-block`. Temporaries take about 16 bytes a weight, so pass a large one in strips."""
     blocks = to_blocks(weight.float(), FP8_BLOCK.block)
     scales = _best_scales(blocks)
     return Quantized(from_blocks(encode(blocks, scales, FP8_BLOCK), weight.shape), scales, FP8_BLOCK.block)
 
 
 def _best_scales(blocks: torch.Tensor) -> torch.Tensor:
-    down, height, across, width = blocks.shape
-    flat = blocks.transpose(1, 2).clone(memory_format=torch.contiguous_format).abs_().view(-1, height * width)
-    maxima = flat.amax(1, keepdim=True).clamp(min=SMALLEST_MAXIMUM)
+    down, _, across, _ = blocks.shape
+    magnitudes = blocks.abs()
+    maxima = magnitudes.amax((1, 3), keepdim=True).clamp_(min=SMALLEST_MAXIMUM)
 
     # With this floor the FP64 sums are exact, so the order in which a GPU adds them cannot change the result.
-    cubes = _power_of_two(flat).div_(_power_of_two(maxima)).clamp_(min=2.0**-12).pow_(3).double()
-    significands = flat.view(torch.int32).bitwise_right_shift_(23 - _SIGNIFICAND_BITS)
-    significands &= 2**_SIGNIFICAND_BITS - 1
-    mass = cubes.new_zeros(len(flat), 2**_SIGNIFICAND_BITS).scatter_add_(1, significands.long(), cubes)
+    cubes = _power_of_two(magnitudes).div_(_power_of_two(maxima)).clamp_(min=2.0**-12).pow_(3).double()
+    bins = magnitudes.view(torch.int32).bitwise_right_shift_(23 - _SIGNIFICAND_BITS).bitwise_and_(_BINS - 1)
+    bins += torch.arange(0, down * across * _BINS, _BINS, dtype=torch.int32, device=bins.device).view(maxima.shape)
+    mass = cubes.new_zeros(down * across * _BINS).index_add_(0, bins.flatten(), cubes.flatten())
 
     candidates, costs = _table(blocks.device)
-    best = candidates[(mass @ costs).argmin(1, keepdim=True)]
-    return (best * 2 * _power_of_two(maxima / (best * _ROUNDS_TO_LARGEST))).view(down, across)
+    best = candidates[(mass.view(down, across, _BINS) @ costs).argmin(2)]
+    return best * 2 * _power_of_two(maxima.view(down, across) / (best * _ROUNDS_TO_LARGEST))
 
 
 def _power_of_two(magnitudes: torch.Tensor) -> torch.Tensor:
@@ -54,6 +55,6 @@ def _power_of_two(magnitudes: torch.Tensor) -> torch.Tensor:
 def _table(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The candidate scales in [1, 2), and the cost of each weight in [1, 2) under each of them."""
     candidates = torch.exp2(torch.arange(_CANDIDATES, dtype=torch.float64, device="cpu") / _CANDIDATES).float()
-    weights = 1 + torch.arange(2**_SIGNIFICAND_BITS, device="cpu")[:, None] / 2**_SIGNIFICAND_BITS
+    weights = 1 + torch.arange(_BINS, device="cpu")[:, None] / _BINS
     restored = (weights / candidates).to(FP8_BLOCK.code_dtype).double() * candidates
     return candidates.to(device), ((restored - weights).square() * weights).to(device)

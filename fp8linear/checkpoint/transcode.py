@@ -18,8 +18,6 @@ from .search import quantize_searched
 from .shards import ShardWriter
 
 _COPY_BYTES = 2**23
-# A smaller strip needs less memory. A larger one keeps a GPU busy, and makes threads wait less for the interpreter.
-STRIP_ELEMENTS = {"cpu": 2**20, "cuda": 2**24}
 
 _Matrix = torch.Tensor | Quantized
 
@@ -35,10 +33,22 @@ class Outcome(NamedTuple):
 Task = Callable[[], Outcome]
 
 
+def strip_elements(device: torch.device, workers: int) -> int:
+    """How many weights to convert at once. A small strip needs less memory, and a large one keeps a GPU busy.
+
+    A strip of any size makes the same calls to PyTorch, and busy threads take about 3 ms to hand the interpreter's
+    lock around for them. One core converts 2^20 weights in about 16 ms, so more than four need larger strips.
+    """
+    if device.type == "cuda":
+        return 2**24
+    return 2**20 if workers <= 4 else 2**21
+
+
 @dataclass(frozen=True)
 class Transcoder:
     search: bool
     device: torch.device
+    workers: int
 
     def tasks(self, step: Step, writer: ShardWriter) -> Iterator[Task]:
         """Each task reads at most one matrix of the source, converts it and writes it to its place."""
@@ -80,10 +90,12 @@ class Transcoder:
         held = []
         for row, strip in self._strips(matrix.T if step.source_transposed else matrix):
             values = strip.dequantize() if isinstance(strip, Quantized) else strip.float().contiguous()
-            with about(codes_name):
-                weight = self._encode(step.scheme, strip, values)
-            error = math.hypot(error, _norm(weight.dequantize().sub_(values)))
             norm = math.hypot(norm, _norm(values))
+            if not math.isfinite(norm):
+                with about(codes_name):
+                    check_finite_weight(values)
+            weight = self._encode(step.scheme, strip, values)
+            error = math.hypot(error, _norm(weight.dequantize().sub_(values)))
             if step.output_transposed:
                 held.append(weight.to("cpu"))
             else:
@@ -99,13 +111,12 @@ class Transcoder:
     def _encode(self, scheme: Scheme, strip: _Matrix, values: torch.Tensor) -> Quantized:
         if isinstance(strip, Quantized) and strip.scheme == scheme and strip.block == scheme.block:
             return strip  # only the dialect changes
-        check_finite_weight(values)
         if scheme == FP8_BLOCK and self.search:
             return quantize_searched(values)
         return reference.quantize(values, scheme, scheme.block)
 
     def _strip_height(self, width: int) -> int:
-        return round_up(max(1, STRIP_ELEMENTS[self.device.type] // width), BLOCK_K)
+        return round_up(max(1, strip_elements(self.device, self.workers) // width), BLOCK_K)
 
     def _strips(self, matrix: _Matrix) -> Iterator[tuple[int, _Matrix]]:
         """Runs of rows on the device, each with the number of its first row."""

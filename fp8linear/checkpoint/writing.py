@@ -1,7 +1,7 @@
 """Writing a plan's shards on a pool of threads, and reusing those that an earlier run finished.
 
 Each thread reads, converts and writes a piece at a time, so the three overlap. PyTorch and the system calls release
-the interpreter's lock. The calling thread takes the results in order, reports progress and syncs each finished shard.
+the interpreter's lock. The calling thread takes the results in order, reports progress and syncs what is written.
 """
 
 import hashlib
@@ -30,6 +30,7 @@ Errors = dict[str, float]
 _MOST_WORKERS = {"cpu": 32, "cuda": 4}  # a container can see many more cores than it may use; a GPU needs only feeding
 _TASKS_AHEAD = 2048  # enough work for the threads while a shard is synced
 _SHARDS_OPEN = 16
+_SYNC_BYTES = 2**28  # of the source
 
 
 def choose_workers(workers: int | None, device: torch.device) -> int:
@@ -47,18 +48,18 @@ class Writing:
         self._total, self._done = total_size(step.source for step in plan.steps), 0
         self._norms: dict[str, tuple[float, float]] = {}
         self.errors: Errors = {}
-        self.resumed = self._finished = 0
+        self.resumed = self._finished = self._synced = 0
         # A step holds the state of its source files, so a fingerprint changes with all that the shard depends on.
         self.fingerprints = {
             shard: hashlib.sha256(repr((__version__, transcoder.search, steps)).encode()).hexdigest()
             for shard, steps in plan.shards.items()
         }
 
-    def run(self, staging: Staging, workers: int) -> None:
+    def run(self, staging: Staging) -> None:
         unwritten = self._resume(staging)
         staging.check_room(sum(total_size(output_specs(steps).values()) for steps in unwritten.values()))
         pending: deque[Callable[[], None]] = deque()
-        with ExitStack() as opened, _pool(workers) as pool:
+        with ExitStack() as opened, _pool(self._transcoder.workers) as pool:
             for number, (shard, steps) in enumerate(unwritten.items()):
                 while number - self._finished >= _SHARDS_OPEN:
                     pending.popleft()()
@@ -66,7 +67,7 @@ class Writing:
                 writer = ShardWriter(file, output_specs(steps))
                 for step in steps:
                     for task in self._transcoder.tasks(step, writer):
-                        pending.append(partial(self._collect, step, pool.submit(task)))
+                        pending.append(partial(self._collect, step, file, pool.submit(task)))
                         while len(pending) > _TASKS_AHEAD:
                             pending.popleft()()
                 pending.append(partial(self._finish, staging, shard, writer, file))
@@ -94,12 +95,15 @@ class Writing:
         except (OSError, ValueError, KeyError, TypeError):  # absent, or cut short
             return None
 
-    def _collect(self, step: Step, future: Future[Outcome]) -> None:
+    def _collect(self, step: Step, file: BinaryIO, future: Future[Outcome]) -> None:
         outcome = future.result()
         if step.scheme or math.isnan(outcome.error):
             error, norm = self._norms.get(step.source.name, (0.0, 0.0))
             self._norms[step.source.name] = math.hypot(error, outcome.error), math.hypot(norm, outcome.norm)
         self._advance(outcome.source_bytes)
+        if self._done - self._synced >= _SYNC_BYTES:  # so that the disk works while the threads do, and not after them
+            os.fsync(file.fileno())
+            self._synced = self._done
 
     def _finish(self, staging: Staging, shard: str, writer: ShardWriter, file: BinaryIO) -> None:
         writer.finish()

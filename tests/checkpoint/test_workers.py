@@ -17,7 +17,7 @@ from .models import write_checkpoint
 @pytest.fixture
 def tensors(monkeypatch):
     """Matrices of several strips each, and a stack of K×N experts."""
-    monkeypatch.setitem(transcode.STRIP_ELEMENTS, "cpu", 1)
+    monkeypatch.setattr(transcode, "strip_elements", lambda device, workers: 1)
     shapes = {f"layers.{layer}.mlp.up_proj.weight": (300, 130) for layer in range(3)}
     shapes |= {"mlp.experts.gate_up_proj": (3, 128, 512), "mlp.experts.down_proj": (3, 256, 128), "norm.weight": (7,)}
     return {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
