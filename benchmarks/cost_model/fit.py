@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
-from .regret import is_held_out
+from .regret import split
 from .timings import Timed
 
 _FOCUS = 4  # a config's weight is (the fastest time over its own) to this power, since only near-winners matter
@@ -21,7 +21,7 @@ def fit(rows: list[Timed], start: Any) -> Any:
 
     An error that all of a problem's configs share changes no choice, so it is subtracted. Held-out shapes are ignored.
     """
-    rows = [row for row in rows if not is_held_out(row)]
+    rows, _ = split(rows)
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         """A column of residuals for each column of log multipliers. The models' arithmetic works on arrays too."""

@@ -11,8 +11,18 @@ BANDS = {"1-16": range(1, 17), "17-64": range(17, 65), "65-512": range(65, 513),
 """Of tokens."""
 
 
-def is_held_out(row: Timed) -> bool:
-    return (row.problem.n, row.problem.k) in HELD_OUT
+def split(rows: Iterable[Timed]) -> tuple[list[Timed], list[Timed]]:
+    """The problems to fit, and those held out.
+
+    Hopper emulates Ada's FP8 instruction. Such timings would mislead the model about a real Ada, so neither has them.
+    """
+    native = [row for row in rows if not _is_emulated(row)]
+    held_out = [row for row in native if (row.problem.n, row.problem.k) in HELD_OUT]
+    return [row for row in native if (row.problem.n, row.problem.k) not in HELD_OUT], held_out
+
+
+def _is_emulated(row: Timed) -> bool:
+    return row.problem.kind == "ada fp8" and row.model.description["chip"]["target"] == "sm_90"
 
 
 def regret(row: Timed, constants: Any) -> float:
@@ -30,10 +40,7 @@ def by_band(rows: Iterable[Timed], constants: Any) -> dict[str, float]:
 
 def table(rows: list[Timed], candidates: dict[str, Any]) -> str:
     """Markdown, with a line for each set of constants on the fitted shapes, the held-out ones, and each kind."""
-    subsets = {
-        "Fitted shapes": [row for row in rows if not is_held_out(row)],
-        "Held-out shapes": [row for row in rows if is_held_out(row)],
-    }
+    subsets = dict(zip(("Fitted shapes", "Held-out shapes"), split(rows), strict=True))
     for row in rows:
         subsets.setdefault(row.problem.kind, []).append(row)
     lines = [["Problems", "Count", "Constants", *BANDS, "Worst"], ["---"] * (len(BANDS) + 4)]
