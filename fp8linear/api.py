@@ -9,7 +9,8 @@ import torch
 
 from .errors import Error
 from .integrations import peft
-from .nn.replace import Settings, check_model, check_run_options, replace_layers
+from .nn.linear import check_run_options
+from .nn.replace import Settings, check_model, replace_layers
 from .nn.restore import restore_layers
 from .nn.state import is_quantized
 from .policy import Policy
@@ -84,6 +85,7 @@ def load_model(
     hub = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
     arguments |= {} if device_map is None else {"device_map": device_map}
     place, chosen = loading.check_arguments(device, dtype, arguments)
+    loading.refuse_adapter(source)
     checkpoint = _open(source, revision=revision, subfolder=subfolder, **hub)
     return loading.load(source, checkpoint, options, place, chosen, **arguments)
 
@@ -91,16 +93,19 @@ def load_model(
 def save_model(model: torch.nn.Module, folder: Source) -> None:
     """Write any quantized module in the dialect that `fp8linear convert` writes.
 
-    The model appears whole or not at all. An earlier model in the folder is replaced, and every other file stays.
+    An earlier model in the folder is replaced, and every other file stays. No loader ever finds a mix of the two.
     """
     from .checkpoint.module_saving import save_module, writing
 
     check_model(model)
     if not is_quantized(model):
         raise Error("the model has no quantized layer; call quantize_model first, or save its state_dict()")
+    model = _unwrapped(model)
     if _has_family_names(model):
+        from .integrations.transformers.saving import save_for_load_model
+
         with writing(folder) as new:
-            cast(Any, model).save_pretrained(new)
+            save_for_load_model(model, new)
     else:
         save_module(model, folder)
 
@@ -128,14 +133,17 @@ def load_weights(
     choose_device(device)
     for name in hub.keys() - _HUB_ARGUMENTS:
         raise Error(f"load_weights does not take `{name}`; for the Hub it takes {', '.join(_HUB_ARGUMENTS)}")
-    checkpoint = _open(source, **hub)
-    if _has_family_names(module) and "model_type" in checkpoint.config:
+    checkpoint, inner = _open(source, **hub), _unwrapped(module)
+    if _has_family_names(inner) and "model_type" in checkpoint.config:
         from .integrations.transformers.loading import contents_for
 
-        contents = contents_for(module, source, checkpoint)
+        contents = contents_for(inner, source, checkpoint)
     else:
         contents = Contents.of_checkpoint(checkpoint)
-    return _tell_libraries(cast(Model, fill(module, contents, device, path, batch_invariant)))
+    filled = fill(inner, contents, device, path, batch_invariant)
+    if inner is not module and filled is not inner:
+        raise Error("a lone layer cannot be replaced inside a wrapper; load it first, and wrap the result")
+    return _tell_libraries(cast(Model, filled) if inner is module else module)
 
 
 def _open(source: Source, **hub: Any) -> "Checkpoint":
@@ -143,6 +151,14 @@ def _open(source: Source, **hub: Any) -> "Checkpoint":
     from .checkpoint.reader import open_checkpoint
 
     return open_checkpoint(locate(source, extras=False, **hub))
+
+
+def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside `torch.compile` and data parallelism, whose prefixes belong in no checkpoint."""
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else _unwrapped(compiled)
 
 
 def _has_family_names(model: torch.nn.Module) -> bool:

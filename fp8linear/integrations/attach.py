@@ -19,6 +19,7 @@ _THE_WAY = "save it with fp8linear.save_model(model, folder), and load it with f
 def attach() -> None:
     when_imported("transformers.modeling_utils", lambda _: import_module(".transformers", __package__))
     when_imported("peft.utils.other", peft.make_copies_trainable)
+    when_imported("peft.tuners.tuners_utils", peft.prepare_injection)
     when_imported("diffusers.models.modeling_utils", lambda module: _guard(module.ModelMixin, "save_pretrained"))
     when_imported("huggingface_hub.hub_mixin", lambda module: _guard(module.PyTorchModelHubMixin, "save_pretrained"))
     when_imported("sentence_transformers", _guard_sentence_transformers)

@@ -1,16 +1,19 @@
 """Models that carry PEFT adapters. PEFT itself is imported only if the program has already done so."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from functools import wraps
 from typing import Any
 
 from torch import nn
 
+from ..errors import UnquantizedWarning
+from ..nn.experts import QuantExperts
 from ..nn.linear import QuantLinear
 from ..nn.restore import restore_layers
 from ..nn.selection import BaseNames
-from ..nn.state import is_quantized
+from ..nn.state import is_quantized, walk
 
 
 def base_names(model: nn.Module) -> BaseNames | None:
@@ -71,3 +74,53 @@ def make_copies_trainable(other: Any) -> None:
             self.modules_to_save[adapter_name].requires_grad_(adapter_name in self.active_adapters)
 
     other.ModulesToSaveWrapper.update = dequantizing
+
+
+def prepare_injection(tuners: Any) -> None:
+    """Fit an adapter's config and a quantized model to each other, as PEFT adds the one to the other."""
+    inject, inject_parameters = tuners.BaseTuner.inject_adapter, tuners.BaseTuner._inject_parameters
+
+    @wraps(inject)
+    def with_fitted_config(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        config = self.peft_config[adapter_name]
+        if experts := _quantized_experts(model):
+            # In some families PEFT would stretch "all-linear" to the routed experts, which would then need 16 bits.
+            asked = getattr(config, "target_modules", None)
+            found = getattr(tuners._maybe_include_all_linear_layers(config, model), "target_modules", None)
+            if found is not asked:
+                config.target_modules = {name for name in found or () if not name.startswith(tuple(experts))}
+        has_conv1d = any(type(module).__name__ == "Conv1D" for module in model.modules())
+        if getattr(config, "fan_in_fan_out", False) and not has_conv1d and is_quantized(model):
+            config.fan_in_fan_out = False
+        return inject(self, model, adapter_name, *args, **kwargs)
+
+    @wraps(inject_parameters)
+    def with_plain_targets(self: Any, peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        _dequantize_experts(model, tuple(f".{target}" for target in peft_config.target_parameters))
+        return inject_parameters(self, peft_config, model, *args, **kwargs)
+
+    tuners.BaseTuner.inject_adapter, tuners.BaseTuner._inject_parameters = with_fitted_config, with_plain_targets
+
+
+def _quantized_experts(model: nn.Module) -> dict[str, QuantExperts]:
+    return {prefix: module for prefix, module in walk(model) if isinstance(module, QuantExperts)}
+
+
+def _dequantize_experts(model: nn.Module, endings: tuple[str, ...]) -> None:
+    """PEFT adapts experts by adding to their parameters. It would pass over 8-bit experts, which have none."""
+    names = [
+        prefix[:-1]
+        for prefix, experts in _quantized_experts(model).items()
+        if any(f".{prefix}{key}".endswith(endings) for key in experts.weight_names)
+    ]
+    if names:
+        warnings.warn(
+            f"{names[0]}: the adapter needs these experts' weights, so {len(names)} layers of experts are dequantized; "
+            "to keep them in 8 bits, target only linear layers, as target_modules='all-linear' does",
+            UnquantizedWarning,
+            stacklevel=1,
+        )
+    for name in names:
+        holder = nn.ModuleList([model.get_submodule(name)])
+        restore_layers(holder)
+        model.set_submodule(name, holder[0].requires_grad_(False))

@@ -12,6 +12,7 @@ from .. import ops
 from ..errors import Error, SlowPathWarning, about
 from ..kernels.problem import Layout
 from ..ops.functional import check_dense, quantize_weight
+from ..paths import PATHS
 from ..quant.quantized import Quantized
 from ..quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, check_float
 from .hooks import check_hooks
@@ -54,6 +55,9 @@ class QuantLinear(nn.Linear):
         nn.Module.__init__(self)
         self.name = name
         with about(self._label):
+            if not isinstance(weight, Quantized):
+                raise Error(f"the weight is a {type(weight).__name__}; pass fp8linear.quantize's, or use from_linear")
+            check_run_options(path, batch_invariant)
             if weight.scheme != getattr(self, "scheme", None):
                 raise Error(f"the weight is {weight.scheme.name}; use {layer_class(weight.scheme).__name__}")
             self.out_features, self.in_features = weight.shape
@@ -63,7 +67,7 @@ class QuantLinear(nn.Linear):
             self.register_parameter("bias", bias)
             self.dtype = dtype or (torch.bfloat16 if bias is None else bias.dtype)
             check_float(self.dtype, "the layer")
-            self.batch_invariant = batch_invariant
+            self.batch_invariant = bool(batch_invariant)
             self._wanted_path = path
             weight.check_finite()
             self._hold(_unshared(self._pack(weight), weight))
@@ -316,12 +320,19 @@ def layer_class(scheme: Scheme) -> type[QuantLinear]:
 
 def float_weight(module: nn.Module) -> Tensor | None:
     """The N×K weight of a module that computes nothing but `x @ W.T + bias`; None for any other module."""
-    is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
-    if isinstance(module, nn.Linear) and is_plain:
-        return module.weight
+    if isinstance(module, nn.Linear):
+        is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
+        return module.weight if is_plain else None
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # transformers' class, which stores K×N
         return cast(Tensor, module.weight).T
     return None
+
+
+def check_run_options(path: str, batch_invariant: bool) -> None:
+    if path not in ("auto", *PATHS):
+        raise Error(f"unknown path {path!r:.60}; choose auto or one of {', '.join(PATHS)}")
+    if getattr(batch_invariant, "ndim", 0) or batch_invariant not in (False, True, None):
+        raise Error(f"batch_invariant is {batch_invariant!r:.60}; pass True or False")
 
 
 def check_bias(bias: Tensor | None, count: int, device: torch.device) -> None:

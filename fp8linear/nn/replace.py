@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from ..errors import Error, about
 from ..ops.functional import check_finite_weight
-from ..paths import PATHS, select_path
+from ..paths import select_path
 from ..policy import HEAD, Policy
 from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
 from ..quant.schemes import Block, Scheme, check_float
 from .experts import QuantExperts, expert_weights, quantize_experts
 from .hooks import check_hooks, hand_over_hooks
-from .linear import QuantLinear, check_bias, float_weight, layer_class
+from .linear import QuantLinear, check_bias, check_run_options, float_weight, layer_class
 from .restore import remember_original
 from .selection import (
     BaseNames,
@@ -52,17 +52,12 @@ def _as_block(block: Block | list[int]) -> object:
     return tuple(block) if isinstance(block, list) else block
 
 
-def check_run_options(path: str, batch_invariant: bool) -> None:
-    if path not in ("auto", *PATHS):
-        raise Error(f"unknown path {path!r:.60}; choose auto or one of {', '.join(PATHS)}")
-    if batch_invariant not in (False, True, None):
-        raise Error(f"batch_invariant is {batch_invariant!r:.60}; pass True or False")
-
-
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         cure = "pass a torch.nn.Module, such as a pipeline's `transformer` or `model`"
         raise Error(f"the model is a {type(model).__name__}; {cure}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise Error("the layers of a TorchScript model cannot be replaced; pass the module that it was made from")
 
 
 @logged_once()

@@ -119,6 +119,59 @@ def test_an_adapter_merges_after_dequantizing(family):
     assert distance(outputs(fl.dequantize_model(model).merge_and_unload()), expected) < 0.03
 
 
+@pytest.mark.parametrize(("family", "count"), [("qwen3-moe", 8), ("qwen2-moe-ragged", 16), ("gpt-oss", 8)])
+def test_all_linear_leaves_routed_experts_in_8_bits(tmp_path, family, count):
+    model = peft.get_peft_model(fl.quantize_model(build(family)), lora()).eval()
+    assert len(adapted(model)) == count
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(fl.quantize_model(build(family)), tmp_path)
+    assert sum(isinstance(module, fl.QuantExperts) for module in again.modules()) == 2
+    assert torch.equal(outputs(again), outputs(model))
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
+        {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
+    ],
+)
+def test_an_adapter_for_experts_is_not_lost_on_a_quantized_base(tmp_path, targets):
+    model = peft.get_peft_model(build("qwen3-moe").float(), lora(**targets)).eval()
+    model.save_pretrained(tmp_path)
+    base = fl.quantize_model(build("qwen3-moe").float(), "int8-rotated")
+    with pytest.warns(fl.UnquantizedWarning, match="2 layers of experts are dequantized"):
+        again = peft.PeftModel.from_pretrained(base, tmp_path)
+    errors = (outputs(again) - outputs(model)).norm(dim=-1) / outputs(model).norm(dim=-1)
+    assert errors.quantile(0.75) < 0.05  # a router's near-tie may flip at a few tokens
+    assert not any(parameter.requires_grad for parameter in again.parameters())
+
+
+def test_an_adapter_for_gpt2s_transposed_layers_loads(tmp_path):
+    model = peft.get_peft_model(build("gpt2").float(), lora(fan_in_fan_out=True)).eval()
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(fl.quantize_model(build("gpt2").float(), "int8-rotated"), tmp_path)
+    assert distance(outputs(again), outputs(model)) < 0.03
+    with pytest.raises(fl.Error, match=r"a PEFT adapter; .*PeftModel\.from_pretrained"):
+        fl.load_model(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_the_trainer_trains_an_adapter_and_resumes(tmp_path):
+    def train(steps, **options):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(fl.quantize_model(build("llama")), lora(task_type="CAUSAL_LM"))
+        settings = {"save_steps": 1, "lr_scheduler_type": "constant", "learning_rate": 0.01, "use_cpu": True}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=steps, report_to=[], **settings)
+        data = [dict.fromkeys(("input_ids", "labels"), torch.arange(3, 12))]
+        transformers.Trainer(model, arguments, train_dataset=data).train(**options)
+        return outputs(model)
+
+    once = train(1)
+    assert torch.equal(resumed := train(2, resume_from_checkpoint=True), train(2))
+    assert distance(resumed, once) > 0.05
+
+
 def test_experts_that_an_adapter_changes_stay_unquantized():
     config = lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
     model = peft.get_peft_model(build("qwen3-moe").float(), config).eval()

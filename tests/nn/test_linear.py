@@ -173,3 +173,19 @@ def test_sparse_and_nested_input_is_named(device):
             layer(odd)
         with pytest.raises(fl.Error, match=r"to_dense|to_padded_tensor"):
             fl.quantize(odd, "fp8-block")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda kind: kind(8, 8), "the weight is a int; .*from_linear"),
+        (lambda kind: kind.from_linear(None), "NoneType is not a plain linear layer"),
+        (lambda kind: kind.from_linear(nn.LazyLinear(8)), "run the model once"),
+        (lambda kind: kind.from_linear(nn.Linear(8, 8), path=[]), "unknown path"),
+        (lambda kind: kind.from_linear(nn.Linear(8, 8), batch_invariant="no"), "True or False"),
+        (lambda kind: kind.from_linear(nn.Linear(8, 8), batch_invariant=torch.ones(2)), "True or False"),
+    ],
+)
+def test_a_bad_argument_to_a_constructor_is_named(make, message):
+    with pytest.raises(fl.Error, match=f"^BlockFP8Linear: .*{message}"):
+        make(fl.BlockFP8Linear)

@@ -102,6 +102,13 @@ def test_a_failure_changes_nothing(spoil, options, message):
     assert list(model.values()) == before
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_is_no_plain_module_is_named():
+    for model, message in [({}, "is a dict"), (torch.jit.script(nn.Sequential(nn.Linear(8, 8))), "TorchScript")]:
+        with pytest.raises(fl.Error, match=message):
+            fl.quantize_model(model)
+
+
 def test_include_opts_in_what_is_left_by_default():
     model = layers("lm_head", "router", "up")
     model.update({"embed": nn.Embedding(8, 8), "attention": nn.MultiheadAttention(8, 2), "lazy": nn.LazyLinear(8)})

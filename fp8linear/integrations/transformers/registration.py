@@ -71,8 +71,10 @@ def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_quantized(self) or getattr(self.config, "_is_quantized", False):
             from .quantizer import update_marks
+            from .saving import check_state_dict
 
             update_marks(self)
+            check_state_dict(self, kwargs.get("state_dict"))
         return save_pretrained(self, *args, **kwargs)
 
     return wrapper

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -272,3 +273,44 @@ def test_a_model_that_was_quantized_part_by_part_saves_rightly(tmp_path):
     fl.quantize_model(model.model.layers[1])
     model.save_pretrained(tmp_path)
     assert same_bits(load(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("llama-ragged", "fp8-block"), ("gpt2", "fp8-block"), ("mixtral", "mxfp8")]
+)
+def test_save_pretrained_names_the_way_back_if_transformers_would_misread_it(tmp_path, family, scheme):
+    model = fl.quantize_model(build(family), scheme)
+    with pytest.warns(UserWarning, match=r"misread them; .*Fp8LinearConfig"):
+        model.save_pretrained(tmp_path)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=fl.Fp8LinearConfig())
+    assert torch.equal(outputs(again), outputs(model))
+    fl.save_model(model, tmp_path)
+    fl.quantize_model(build(family), "int8-rotated").save_pretrained(tmp_path)  # which comes back to us
+
+
+def test_save_pretrained_never_drops_a_state_dict_in_silence(tmp_path):
+    model = fl.quantize_model(build("llama"))
+    state = copy.deepcopy(model.state_dict())
+    model.save_pretrained(tmp_path / "own", state_dict=dict(state))
+    assert same_bits(read_tensors(tmp_path / "own"), state)
+    state["model.norm.weight"] *= 2
+    with pytest.raises(fl.Error, match=r"^model\.norm\.weight: .*load_state_dict first"):
+        model.save_pretrained(tmp_path / "other", state_dict=state)
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+def test_a_wrapper_leaves_no_trace_in_a_checkpoint(tmp_path, wrap):
+    model, blank = fl.quantize_model(build("llama")), build("llama")
+    fl.save_model(wrap(model), tmp_path)
+    assert fl.load_weights(wrapped := wrap(blank), tmp_path) is wrapped
+    for again in (load(tmp_path), blank):
+        assert same_bits(again.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("place", ["~nouser/x", "x" * 300, None], ids=["no-such-user", "too-long", "none"])
+def test_a_bad_path_is_named(place):
+    model = fl.quantize_model(build("llama"))
+    for call in (fl.load_model, partial(fl.save_model, model), partial(fl.load_weights, model)):
+        with pytest.raises(fl.Error, match=r"no such user|too long|is None"):
+            call(place)

@@ -21,7 +21,7 @@ def paths(model):
 
 def test_from_pretrained_then_a_move_or_a_device_map(original, tmp_path, device, path):
     model = fl.load_model(original("llama-ragged"), scheme="fp8-block", device=device)
-    model.save_pretrained(tmp_path)
+    fl.save_model(model, tmp_path)
     expected, options = outputs(model), {"quantization_config": fl.Fp8LinearConfig()}
     for place in ({}, {"device_map": device}):
         if place:
