@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..policy import sensitive_role
-from ..quant.schemes import INT8_BLOCK, MXFP8, Scheme
+from ..quant.schemes import FP8_BLOCK, INT8_BLOCK, MXFP8, Scheme
 from . import engines, families, roles
 from .dialects import MIXED_METHOD
 from .layouts import Layout
@@ -61,6 +61,8 @@ class Advice:
             what = "int8-rotated" if scheme.rotated else "the int8-rotated output head"
             self.warnings.append(f"No stock engine reads {what}; use fp8linear.load_model or fp8linear's vLLM plugin.")
             return
+        if scheme == FP8_BLOCK and families.is_family(self._checkpoint.config, "mistral3"):
+            self.warnings.append("Stock vLLM cannot load block scales into this family; it needs fp8linear's plugin.")
         if scheme == INT8_BLOCK:
             self.warnings.append("Of the stock engines only SGLang reads INT8 blocks.")
         self._warn(

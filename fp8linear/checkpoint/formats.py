@@ -17,6 +17,7 @@ COMPRESSED_TENSORS = "compressed-tensors"
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _TIED_HEADS = {"cls.predictions.bias": "cls.predictions.decoder", "model.encoder.conv1.weight": "proj_out"}
+_GEMMA_3N_MOVED = re.compile(r"(per_layer_model_projection|altup_projections\.\d+)$")
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 Stored = tuple[Scheme, Block]
@@ -37,6 +38,8 @@ class Format:
             map(roles.expert_block, weights)
         )
         self._granite = families.is_family(config or {}, "granitemoe", "granitemoeshared")
+        self._gpt_oss = families.is_family(config or {}, "gpt_oss")
+        self._gemma_3n = families.is_family(config or {}, "gemma3n", "gemma3n_text")
         self.method = self._choose_method()
 
     def _choose_method(self) -> str:
@@ -56,6 +59,8 @@ class Format:
     def config(self, specs: Mapping[str, Spec]) -> dict[str, Any]:
         """The `quantization_config` of a checkpoint that holds the tensors `specs`."""
         ignore = unquantized_layers(specs)
+        if self._gemma_3n:  # vLLM moves these layers, and not their entries in the list
+            ignore = sorted({*ignore, *(_GEMMA_3N_MOVED.sub(r"self_decoder.\g<0>", name) for name in ignore)})
         if self.method == ROTATED_METHOD:
             return {"quant_method": self.method, "version": ROTATED_VERSION, "ignored_layers": ignore}
         if self.method == MIXED_METHOD:
@@ -88,6 +93,8 @@ class Format:
         # compressed-tensors compares whole module names, and transformers moves towers under a prefix as it loads them.
         towers = set(map(policy.tower_of, ignore)) - set(map(policy.tower_of, self._weights))
         patterns = sorted(rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers if tower)
+        if self._gpt_oss:  # vLLM renames an entry that ends in `down_proj`, and no regular expression
+            patterns += [rf"re:{re.escape(name)}\.0\.down_proj$" for name in ignore if name.endswith(".experts")]
         groups = [_config_group(*stored, names or ["Linear"]) for stored, names in self._targets().items()]
         storages = {group["format"] for group in groups}
         return {

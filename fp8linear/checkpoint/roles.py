@@ -28,7 +28,7 @@ _BLOCK = re.compile(
     re.IGNORECASE,
 )
 _IN_BLOCK = re.compile(
-    r"""(?!(x|dt|weights)_proj$)  # the small matrices of Mamba's scan and of an indexer
+    r"""(?!((x|dt|weights)_proj|in_proj_(a|b|ba))$)  # the narrow matrices of Mamba's scan and of gated DeltaNet
     ( (\w+_)?proj(_\w+|\d)? | \w*_projection | (\w+_)?dense\w* | (c_)?fc\w* | (linear|lin)(_?\w+)? | (in|out)put_linear
     | w?[qkvo] | w[qkv]_[ab] | wkv | w?qkv\w? | w(1|2|3|12|13) | wi(_\d)? | wo_\w+ | w_pack | [cq]_attn
     | (q|k|v|out)_lin | query | key | value | (query_)?key_value | (query|key|value)_net | receptance

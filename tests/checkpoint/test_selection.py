@@ -42,7 +42,7 @@ def test_the_projections_of_many_families_are_known(tmp_path):
 
 def test_other_matrices_are_left_and_listed_unless_they_are_included(tmp_path):
     unknown = [
-        *("eh_proj", "mixer.x_proj", "self_attn.indexer.weights_proj", "self_attn.indexer.wk"),
+        *("eh_proj", "mixer.x_proj", "linear_attn.in_proj_a", "self_attn.indexer.weights_proj", "self_attn.indexer.wk"),
         *("attn_hyper_connection.input_mix_weight_down", "attn.compressor.wkv", "something_new"),
     ]
     expected = {f"{LAYER}.{name}": UNKNOWN for name in unknown} | {
@@ -110,6 +110,16 @@ def test_gpt_oss_keeps_its_experts_since_vllm_would_drop_their_scales(tmp_path):
     result, quantized = run(tmp_path, [experts], config=config, shape=(2, 128, 128), include="experts")
     assert (quantized, result.serve_command) == ({experts}, None)
     assert any("do NOT serve" in warning for warning in result.warnings)
+
+
+def test_a_layer_that_vllm_renames_is_also_listed_under_a_name_that_vllm_finds(tmp_path):
+    run(tmp_path, ["model.altup_projections.1", "model.per_layer_model_projection"], config={"model_type": "gemma3n"})
+    dialect = open_checkpoint(tmp_path / "out").dialect
+    assert dialect.ignores("model.self_decoder.altup_projections.1")
+    assert dialect.ignores("model.self_decoder.per_layer_model_projection")
+    run(tmp_path, [f"{LAYER}.mlp.experts.down_proj"], "mxfp8", {"model_type": "gpt_oss"}, (2, 128, 128))
+    matching = open_checkpoint(tmp_path / "out").dialect.ignore.matching(f"{LAYER}.mlp.experts.0.down_proj")
+    assert any(pattern.startswith("re:") for pattern in matching)
 
 
 @pytest.mark.parametrize(
