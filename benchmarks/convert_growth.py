@@ -71,7 +71,7 @@ def jobs(folder: Path, tensors: int) -> dict[str, Callable[[], object]]:
     checkpoint = open_checkpoint(folder)
 
     def match(config: dict) -> None:
-        dialect = parse_dialect(config)
+        dialect = parse_dialect(config, partial=True)
         assert sum(dialect.encoding_of(name) is None for name in layers) == len(ignored)
 
     return {
