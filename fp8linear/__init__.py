@@ -11,10 +11,12 @@ from .nn.linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear
 from .ops.functional import matmul, quantize
 from .ops.mx import Swizzled, quantize_mxfp8
 from .paths import Selection, select_path
+from .quant.activation import Activation
 from .quant.quantized import Quantized, concatenate
 from .version import __version__
 
 __all__ = [
+    "Activation",
     "BlockFP8Linear",
     "BlockInt8Linear",
     "Error",

@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ..errors import Error, about
-from ..nn.linear import QuantLinear
-from ..nn.state import plain_state, quantized_weights, transient_buffers
+from ..nn.state import Held, plain_state, quantized_weights, transient_buffers
 from ..quant.quantized import Quantized
 from . import files
 from .formats import Format, without_quantization
@@ -60,7 +59,7 @@ def writing(folder: files.Source) -> Iterator[Path]:
             raise OSError(files.first_line(error)) from None
 
 
-def unpack(layer: QuantLinear) -> Quantized:
+def unpack(layer: Held) -> Quantized:
     if layer.weight.is_meta:
         raise Error(f"{layer.name}: the weight is on the meta device; fill the model before saving it")
     weight = layer.quantized()

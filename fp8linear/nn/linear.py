@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Self, cast
 
 import torch
@@ -143,9 +144,9 @@ class QuantLinear(nn.Linear):
         buffers: Any = self._buffers
         bias = self._parameters["bias"]
         if self._is_packed_for_cpu and buffers["packed_codes"].is_cuda:
-            _warn_of_cpu_layout()
+            warn_of_cpu_layout()
         try:
-            if _is_plain_call(x, bias):
+            if is_plain_call(x, bias):
                 return ops.run_linear(x, buffers["packed_codes"], buffers["packed_scales"], bias, self._key)
             if not isinstance(x, Tensor):
                 raise Error(f"the input is a {type(x).__name__}; pass a tensor")
@@ -206,13 +207,7 @@ class QuantLinear(nn.Linear):
         """A move repacks the weight for the new device. A cast reaches the bias, never the codes or scales."""
         here = self.packed_codes.device
         probe = fn(torch.empty(0, dtype=self.dtype, device=here))
-
-        def on_bytes(tensor: Tensor) -> Tensor:
-            moved = fn(tensor.contiguous().flatten().view(torch.uint8))
-            if moved.dtype != torch.uint8:  # Module.type() casts integers too
-                return tensor.to(probe.device)
-            return moved.view(tensor.dtype).view(tensor.shape)
-
+        on_bytes = partial(move_bytes, fn, probe.device)
         if probe.device == here and not (self._is_packed_for_cpu and here.type == "cuda"):
             packed = ops.Packed(on_bytes(self.packed_codes), on_bytes(self.packed_scales), self.layout)
         else:
@@ -345,6 +340,14 @@ def check_bias(bias: Tensor | None, count: int, device: torch.device) -> None:
         raise Error(f"the bias is {tuple(bias.shape)} on {bias.device}; pass {count} values on {device}")
 
 
+def move_bytes(fn: Callable[[Tensor], Tensor], device: torch.device, tensor: Tensor) -> Tensor:
+    """What `Module._apply` does to a tensor, without any cast. `device` is where `fn` puts tensors."""
+    moved = fn(tensor.contiguous().flatten().view(torch.uint8))
+    if moved.dtype != torch.uint8:  # Module.type() casts integers too
+        return tensor.to(device)
+    return moved.view(tensor.dtype).view(tensor.shape)
+
+
 def _unshared(packed: ops.Packed, source: Quantized) -> ops.Packed:
     """Some paths keep the tensors that they are given, which `load_state_dict` would later overwrite in place."""
 
@@ -354,7 +357,7 @@ def _unshared(packed: ops.Packed, source: Quantized) -> ops.Packed:
     return packed._replace(codes=own(packed.codes, source.codes), scales=own(packed.scales, source.scales))
 
 
-def _warn_of_cpu_layout() -> None:
+def warn_of_cpu_layout() -> None:
     warnings.warn(
         "a quantized layer was packed for the CPU, and its buffers were then moved to a GPU one by one, as offloading "
         "does, so it runs in plain PyTorch; call .to('cuda') on the model first",
@@ -363,7 +366,7 @@ def _warn_of_cpu_layout() -> None:
     )
 
 
-def _is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
+def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing needs to see the operator: no autograd, autocast, tracer or tensor subclass."""
     return not (
         type(x) is not Tensor

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import Error, about
 from ..ops.functional import check_finite_weight
@@ -13,7 +14,9 @@ from ..policy import HEAD, Policy
 from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
 from ..quant.schemes import Block, Scheme, check_float
-from .experts import QuantExperts, expert_weights, quantize_experts
+from .experts import QuantExperts
+from .experts_source import expert_weights, parts_of
+from .experts_stacks import quantize_stack
 from .hooks import check_hooks, hand_over_hooks
 from .linear import QuantLinear, check_bias, check_run_options, float_weight, layer_class
 from .restore import remember_original
@@ -25,7 +28,7 @@ from .selection import (
     replaceable_weights,
     warn_of_unknown_experts,
 )
-from .state import quantized_weights
+from .state import Held, quantized_weights
 
 
 @dataclass(frozen=True)
@@ -85,8 +88,12 @@ def quantize_in_place(model: nn.Module, choice: Choice, settings: Settings) -> N
     module, path, invariant = model.get_submodule(name), settings.path, settings.batch_invariant
     layer: nn.Module
     if stacks := expert_weights(module):
-        weights = {key: quantize_experts(module, key, stack, choice.scheme, block) for key, stack in stacks.items()}
-        layer = replacement(module, weights, name=name, path=path, batch_invariant=invariant)
+        weights = {
+            key: quantize_stack(each, parts_of(module, key), choice.scheme, block) for key, each in stacks.items()
+        }
+        dtype = next(iter(stacks.values())).dtype
+        layer = QuantExperts.replacing(module, weights, name=name, path=path, dtype=dtype, batch_invariant=invariant)
+        layer.train(module.training)
     else:
         layer = layer_class(choice.scheme).from_linear(
             module, path=path, block=block, batch_invariant=invariant, name=name
@@ -105,20 +112,11 @@ def replacement(
 ) -> nn.Module:
     """What stands in for `module`, given the quantized matrices of each of its `replaceable_weights`."""
     dtype = dtype or next(iter(replaceable_weights(module).values())).dtype
-
-    def layer(weight: Quantized, label: str, bias: Tensor | None = None) -> QuantLinear:
-        return layer_class(weight.scheme)(
-            weight, bias, path=path, dtype=dtype, batch_invariant=batch_invariant, name=label
-        )
-
-    if "weight" in weights:
-        (weight,) = weights["weight"]
-        return layer(weight, name, getattr(module, "bias", None)).train(module.training)
-    layers = {
-        key: [layer(weight, f"{name}.{key}[{expert}]") for expert, weight in enumerate(stack)]
-        for key, stack in weights.items()
-    }
-    return QuantExperts(module, layers).train(module.training)
+    options: Any = {"name": name, "path": path, "dtype": dtype, "batch_invariant": batch_invariant}
+    if "weight" not in weights:
+        return QuantExperts.replacing(module, weights, **options).train(module.training)
+    (weight,) = weights["weight"]
+    return layer_class(weight.scheme)(weight, getattr(module, "bias", None), **options).train(module.training)
 
 
 def install(model: nn.Module, names: Iterable[str], module: nn.Module, layer: nn.Module) -> None:
@@ -176,7 +174,7 @@ def _check_already_done(model: nn.Module, settings: Settings, policy: Policy) ->
                 )
 
 
-def _differences(layer: QuantLinear, settings: Settings) -> Iterator[str]:
+def _differences(layer: Held, settings: Settings) -> Iterator[str]:
     if settings.scheme not in (layer.scheme, layer.reencoded_from):
         yield f"as {layer.scheme.name}"
     if settings.path not in ("auto", layer.path):

@@ -1,27 +1,30 @@
 """A model's tensors under the names that they had before it was quantized."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from .experts import QuantExperts
+from .experts_state import ExpertMatrix
 from .linear import QuantLinear
+
+Held = QuantLinear | ExpertMatrix
 
 
 class HeldWeight(NamedTuple):
-    """What has taken the place of one parameter: one layer, or one for each expert."""
+    """What has taken the place of one parameter: one layer, or a matrix for each expert."""
 
-    layers: list[QuantLinear]
+    layers: Sequence[Held]
     stacked: bool = False
     transposed: bool = False  # the parameter was E×K×N
 
 
 def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each module with the prefix of its tensors' names. The layers inside `QuantExperts` do not count as modules."""
+    """Each module with the prefix of its tensors' names."""
     yield prefix, module
     for name, child in module._modules.items():
-        if child is not None and not (isinstance(module, QuantExperts) and is_quantized(child)):
+        if child is not None:
             yield from walk(child, f"{prefix}{name}.")
 
 
@@ -32,7 +35,7 @@ def is_quantized(model: nn.Module) -> bool:
 def held_weights(module: nn.Module) -> dict[str, HeldWeight]:
     """The quantized weights of this very module, by parameter name."""
     if isinstance(module, QuantExperts):
-        return {key: HeldWeight(list(layers), True, module.is_transposed) for key, layers in module.layers().items()}
+        return {key: HeldWeight(each, True, module.is_transposed) for key, each in module.matrices().items()}
     return {"weight": HeldWeight([module])} if isinstance(module, QuantLinear) else {}
 
 

@@ -142,9 +142,14 @@ def update_marks(model: nn.Module) -> None:
             scheme = next(iter(quantized_weights(part).values())).layers[0].scheme
             part.hf_quantizer = Fp8LinearQuantizer(Fp8LinearConfig(scheme.name))
             part.hf_quantizer._conversions = getattr(part, "_weight_conversions", None)
-        part.hf_quantizer._compileable = not any(isinstance(module, QuantExperts) for module in part.modules())
+        part.hf_quantizer._compileable = not any(map(_reads_routing_on_host, part.modules()))
         for config in _configs(part):
             config._is_quantized = True  # Jamba and others then call their layers, and do not multiply by the weights
+
+
+def _reads_routing_on_host(module: nn.Module) -> bool:
+    """Which the CUDA graphs that `generate` compiles cannot capture."""
+    return isinstance(module, QuantExperts) and module.path == "reference" and next(module.buffers()).is_cuda
 
 
 def _has_our_quantizer(model: Any) -> bool:
