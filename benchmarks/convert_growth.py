@@ -4,12 +4,14 @@
 
 Each checkpoint is a mixture of experts with tiny matrices. Two thirds of its matrices are 16-bit and listed by name in
 the config, so 100,000 tensors come with 50,000 ignored names. Ten times the size may take at most 12 times as long.
-A time is the least CPU time of several samples. A sample of the small size is the mean of ten runs, so that it takes
-its fair share of Python's rare full garbage collections.
+A time is the median CPU time of several samples, which take turns between the sizes so that a busy machine slows both
+alike. A sample of the small size is the mean of ten runs, and so lasts as long as one of the large size.
 """
 
 import argparse
+import gc
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -39,7 +41,7 @@ def dialects(ignored: list[str]) -> dict[str, dict]:
         "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ignored},
         "compressed-tensors": {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignored},
         "ModelOpt": {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": [f"{name}*" for name in ignored]},
-        "Quark, a group a name": {
+        "Quark's list of layers": {
             "quant_method": "quark",
             "global_quant_config": fp8,
             "layer_quant_config": dict.fromkeys(ignored, fp4),
@@ -81,14 +83,12 @@ def jobs(folder: Path, tensors: int) -> dict[str, Callable[[], object]]:
     }
 
 
-def least_time(job: Callable[[], object], repeats: int, runs: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        for _ in range(runs):
-            job()
-        times.append((time.process_time() - start) / runs)
-    return min(times)
+def mean_time(job: Callable[[], object], runs: int) -> float:
+    gc.collect()
+    start = time.process_time()
+    for _ in range(runs):
+        job()
+    return (time.process_time() - start) / runs
 
 
 def main() -> None:
@@ -97,15 +97,15 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
 
-    sizes, times = (options.tensors // 10, options.tensors), []
-    for size, runs in zip(sizes, (10, 1), strict=True):
-        with tempfile.TemporaryDirectory() as folder:
-            timed = jobs(Path(folder), size)
-            times.append({name: least_time(job, options.repeats, runs) for name, job in timed.items()})
+    sizes, ratios = (options.tensors // 10, options.tensors), {}
     print(f"{'tensors':32}{sizes[0]:>10,}{sizes[1]:>10,}")
-    ratios = {name: times[1][name] / times[0][name] for name in times[0]}
-    for name, ratio in ratios.items():
-        print(f"{name:32}{times[0][name]:8.2f} s{times[1][name]:8.2f} s{ratio:7.1f}×")
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        small, large = jobs(Path(first), sizes[0]), jobs(Path(second), sizes[1])
+        for name in small:
+            samples = [(mean_time(small[name], 10), mean_time(large[name], 1)) for _ in range(options.repeats)]
+            short, long = map(statistics.median, zip(*samples, strict=True))
+            ratios[name] = long / short
+            print(f"{name:32}{short:8.2f} s{long:8.2f} s{ratios[name]:7.1f}×", flush=True)
     sys.exit(max(ratios.values()) > BOUND)
 
 

@@ -107,6 +107,11 @@ class Advice:
             (step for step in self._quantized if families.is_conv1d(step.source.name, checkpoint.config)),
             "quantized Conv1D layers are read by fp8linear.load_model only, not by vLLM or stock transformers.",
         )
+        if families.is_family(checkpoint.config, "dory"):
+            self._rule_out(
+                (step for step in self._quantized if step.scheme and step.scheme.block[0] > 1),
+                "vLLM loads this family only with a scale for each row; use --scheme mxfp8 for vLLM.",
+            )
         misread = defaultdict(list)
         for step in self._quantized:
             if step.scheme and (reason := engines.why_misread(checkpoint, step.source, step.scheme)):

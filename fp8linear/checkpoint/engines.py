@@ -10,6 +10,7 @@ from .reader import Checkpoint
 from .shards import StoredTensor
 
 _QKV = ("q_proj", "k_proj", "v_proj", "wq", "wk", "wv")  # V goes with the others, since vLLM fuses the three
+_DELTA_INPUTS = ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj")  # of Kimi Delta Attention
 
 
 @cache
@@ -31,9 +32,21 @@ def has_architecture(checkpoint: Checkpoint) -> bool:
 def why_misread(checkpoint: Checkpoint, tensor: StoredTensor, scheme: Scheme) -> str | None:
     """Why vLLM would load wrong values from this weight if we stored it in `scheme`, or None if it would not."""
     config, mistral = checkpoint.config, checkpoint.layout is Layout.MISTRAL
-    leaf = roles.layer_name(tensor.name).rpartition(".")[2]
-    if len(tensor.shape) == 3 and families.is_family(config, "gpt_oss"):
+    parent, _, leaf = roles.layer_name(tensor.name).rpartition(".")
+    if len(tensor.shape) == 3 and families.is_family(config, "gpt_oss", "zaya"):
         return "vLLM does not load the scales of this family's experts"
+    if (
+        scheme == MXFP8
+        and families.is_family(config, "qwen3_vl_moe")
+        and roles.is_fused_experts(tensor.name, tensor.shape)
+        and roles.experts_are_transposed(tensor.name, checkpoint.tensors, config)
+    ):
+        return "vLLM transposes this family's experts, and not their MXFP8 scales"
+    if leaf in _DELTA_INPUTS and f"{parent}.f_a_proj.weight" in checkpoint.tensors:
+        narrow, stored = checkpoint.tensors.get(f"{parent}.b_proj.weight"), checkpoint.weights.get(tensor.name)
+        is_as_published = stored is not None and stored.encoding.stored_block == scheme.block
+        if narrow and len(narrow.shape) == 2 and narrow.shape[0] % scheme.block[0] and not is_as_published:
+            return "stock vLLM fuses it with b_proj, whose few rows would shift the blocks that follow"
     if leaf in _QKV and (mistral or families.is_family(config, "llama4", "llama4_text")):
         # These loaders reorder the rows within each head. Only Llama 4's reorders scales too, and only MXFP8's.
         within_blocks = scheme.block[0] % (families.head_size(config) or 1) == 0 and scheme.block[0] > 1

@@ -51,6 +51,7 @@ PLACEHOLDER = b"fp8linear has not finished writing this folder. Run the same com
 """What a folder's config and weights hold while its model is being replaced, so that every loader refuses it."""
 
 _PIPELINE_INDEX = "model_index.json"
+_NO_WEIGHTS = re.compile("scheduler|tokenizer|processor|feature_extractor")
 _LFS_POINTER = b"version https://git-lfs"
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 
@@ -103,7 +104,10 @@ def locate(
             kind = "file" if path.suffix == ".safetensors" else "folder"
             raise Error(f"{path}: no such {kind}; check the path, or pass a Hub id such as Qwen/Qwen3-8B")
         elif _is_pipeline(path):
-            parts = [name for name, part in read_json(path / _PIPELINE_INDEX).items() if isinstance(part, list)]
+            listed = read_json(path / _PIPELINE_INDEX).items()
+            parts = [
+                name for name, part in listed if isinstance(part, list) and all(part) and not _NO_WEIGHTS.search(name)
+            ]
             raise Error(f"{source}: this is a diffusers pipeline; give one part as the subfolder: {', '.join(parts)}")
     return path
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from . import families
-from .shards import Spec
+from .shards import Spec, StoredTensor
 
 UNKNOWN_EXPERTS = "experts in a layout that fp8linear does not know"
 EMBEDDING = "embedding"
@@ -36,7 +36,7 @@ _IN_BLOCK = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _IN_LAYER = re.compile(  # for the families that have no module for the block
-    r"fc\d|linear\d|ffn(_output)?|(att|ff|q|k|v|o|in|out|gate|up|down)_proj|proj|(attn|ff)_out"
+    r"fc\d|linear\d?|ffn(_output)?|(att|ff|q|k|v|o|in|out|gate|up|down)_proj|proj|(attn|ff)_out"
     r"|per_layer_(input_gate|projection)"
 )
 _IN_INDEXER = ("wq_b", "index_qk_proj")  # vLLM fuses an indexer's `wk` with its 16-bit `weights_proj`
@@ -139,12 +139,12 @@ def is_projection(name: str, shape: tuple[int, ...]) -> bool:
     *above, leaf = layer_name(name).split(".")
     holder = next((part for part in reversed(above) if not part.isdigit()), "")
     if leaf.isdigit():  # in an nn.Sequential
-        return holder == "layers" or _FEED_FORWARD.fullmatch(holder) is not None
+        return holder == "layers" or holder.endswith("_adapter_list") or _FEED_FORWARD.fullmatch(holder) is not None
     if holder == "indexer":
         return leaf in _IN_INDEXER
     if _BLOCK.search(holder):
         return _IN_BLOCK.fullmatch(leaf) is not None
-    return (not above or above[-1].isdigit()) and _IN_LAYER.fullmatch(leaf) is not None
+    return (above[-1].isdigit() if above else leaf != "linear") and _IN_LAYER.fullmatch(leaf) is not None
 
 
 def expert_block(name: str) -> str | None:
@@ -164,7 +164,7 @@ def fusion_group(name: str) -> str:
     return expert_block(name) or next((f"{parent}.{'+'.join(g)}" for g in _FUSED_BY_ENGINES if leaf in g), name)
 
 
-def experts_are_transposed(name: str, specs: Mapping[str, Spec], config: families.Config) -> bool:
+def experts_are_transposed(name: str, specs: Mapping[str, Spec | StoredTensor], config: families.Config) -> bool:
     """Whether the fused experts `name` are a stack of K×N matrices. Families differ, and some have used both."""
     match = _STACK.fullmatch(name)
     assert match is not None

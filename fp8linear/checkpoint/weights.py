@@ -97,8 +97,8 @@ class Pairing:
     def _beside(self, weight: str, suffixes: tuple[str, ...]) -> Iterator[StoredTensor]:
         for owner in roles.owner_names(weight):
             for suffix in suffixes:
-                # ModelOpt keeps the `weight_` that other writers drop after a name like `gate_up_proj`.
-                for name in (roles.companion_name(owner, suffix), f"{owner}_{suffix}"):
+                # ModelOpt keeps the `weight_` that most writers drop after a name like `gate_up_proj`. Zaya has a dot.
+                for name in (roles.companion_name(owner, suffix), f"{owner}_{suffix}", f"{owner}.{suffix}"):
                     if name in self._tensors:
                         yield self._tensors[name]
 

@@ -104,6 +104,7 @@ def test_modelopts_llama_4_has_one_scale_for_all_experts(tmp_path):
         ("mlp.experts.fc1.weight", "mlp.experts.fc1.weight_scale"),  # Aria
         ("mlp.experts.w13_weight", "mlp.experts.w13_weight_scale"),  # Inkling
         ("mlp.experts.down_proj", "mlp.experts.down_proj_scale"),
+        ("mlp.experts.down_proj", "mlp.experts.down_proj.weight_scale"),  # Zaya
     ],
 )
 def test_fused_experts_are_read_under_any_name(tmp_path, name, scales):

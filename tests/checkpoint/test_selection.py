@@ -35,6 +35,7 @@ def test_the_projections_of_many_families_are_known(tmp_path):
         *("attention.wo", "attn.wq_a", "attn.wkv", "self_attn.attn_out", "linear_attn.in_proj_qkvz", "mixer.in_proj"),
         *("self_attn.indexer.wq_b", "self_attn.indexer.index_qk_proj", "mlp.dense_h_to_4h", "mlp.ff_out", "fc1"),
         *("feed_forward.intermediate_dense", "block_sparse_moe.experts.0.w3", "shared_mlp.input_linear"),
+        *("linear", "shared_transformer.feed_forward.gate_up_proj_adapter_list.0.1"),
     ]
     names = {f"{LAYER}.{name}" for name in known}
     assert run(tmp_path, names)[1] == names
@@ -112,6 +113,26 @@ def test_gpt_oss_keeps_its_experts_since_vllm_would_drop_their_scales(tmp_path):
     assert any("do NOT serve" in warning for warning in result.warnings)
 
 
+@pytest.mark.parametrize(
+    ("family", "scheme", "shape", "safe"),
+    [
+        ("zaya", "fp8-block", (2, 128, 256), False),
+        ("qwen3_vl_moe", "mxfp8", (2, 256, 128), False),
+        ("qwen3_vl_moe", "mxfp8", (2, 128, 256), True),
+        ("qwen3_vl_moe", "fp8-block", (2, 256, 128), True),
+    ],
+)
+def test_other_fused_experts_whose_scales_vllm_misplaces_are_left(tmp_path, family, scheme, shape, safe):
+    config = {"model_type": family, "hidden_size": 128}
+    assert bool(run(tmp_path, [f"{LAYER}.mlp.experts.down_proj"], scheme, config, shape)[1]) == safe
+
+
+def test_layers_that_vllm_fuses_behind_a_narrow_one_are_left_out_of_tall_blocks(tmp_path):
+    names = {f"{LAYER}.self_attn.{part}_proj" for part in ("q", "b", "f_a", "o")}
+    assert run(tmp_path, names, shape=(32, 128))[1] == {f"{LAYER}.self_attn.o_proj"}
+    assert run(tmp_path, names, "mxfp8", shape=(32, 128))[1] == names
+
+
 def test_a_layer_that_vllm_renames_is_also_listed_under_a_name_that_vllm_finds(tmp_path):
     run(tmp_path, ["model.altup_projections.1", "model.per_layer_model_projection"], config={"model_type": "gemma3n"})
     dialect = open_checkpoint(tmp_path / "out").dialect
@@ -144,6 +165,8 @@ def test_llama_4_keeps_q_k_and_v_where_vllm_would_part_rows_from_their_scales(tm
         (LLAMA, {"scheme": "int8-block"}, "load_model"),
         (LLAMA, {"scheme": "int8-block", "ignore": "experts"}, "--quantization fp8linear"),
         (LLAMA, {"shape": (128, 192)}, "load_model"),
+        ({"model_type": "dory", "architectures": ["DoryForCausalLM"]}, {}, "load_model"),
+        ({"model_type": "dory", "architectures": ["DoryForCausalLM"]}, {"scheme": "mxfp8"}, "vllm serve"),
         ({"model_type": "t5", "architectures": ["T5Model"]}, {}, "load_model"),
         ({"model_type": "novel", "auto_map": {}}, {}, "load_weights"),
         ({"size": 1}, {}, "load_weights"),

@@ -10,7 +10,6 @@ from torch import nn
 import fp8linear as fl
 
 from ..checkpoint.models import distance, layers, same_bits
-from .test_bad_input import refused
 
 
 def follow(summary, **names):
@@ -31,8 +30,9 @@ def test_one_part_of_a_diffusers_pipeline_converts_and_converts_back(run, tmp_pa
     flux = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, axes_dims_rope=(2, 2, 4), **sizes)
     flux.bfloat16().save_pretrained(tmp_path / "in" / "transformer", max_shard_size="30KB")
     index = {"_class_name": "FluxPipeline", "transformer": ["diffusers", "FluxTransformer2DModel"]}
+    index |= {"image_encoder": [None, None], "scheduler": ["diffusers", "DDIMScheduler"]}
     (tmp_path / "in" / "model_index.json").write_text(json.dumps(index))
-    refused(run("convert", tmp_path / "in", tmp_path / "out"), "a diffusers pipeline")
+    assert run("convert", tmp_path / "in", tmp_path / "out").err.endswith("as the subfolder: transformer\n")
     assert "FluxTransformer2DModel" in run("inspect", tmp_path / "in", "--subfolder", "transformer").out
 
     summary = run("convert", tmp_path / "in", tmp_path / "out", "--subfolder", "transformer", "--no-search").out

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from pydantic import BaseModel
 
+from ...errors import about
 from ...policy import Patterns, patterns
 from ...quant.schemes import FP8_BLOCK
 from ..configs import Size, validate
@@ -33,7 +35,7 @@ class _Export(BaseModel):
 
 class _Config(BaseModel):
     global_quant_config: _Layer
-    layer_quant_config: dict[str, _Layer] | None = None
+    layer_quant_config: dict[str, Any] | None = None
     layer_type_quant_config: dict[str, _Layer] | None = None
     exclude: list[str] | None = None
     algo_config: list[dict[str, Any]] | dict[str, Any] | None = None
@@ -49,8 +51,11 @@ def parse(method: str, data: Mapping[str, Any]) -> Dialect:
         online = any(algorithm.get(key) for key in ("online_r1_rotation", "r3", "r4"))
         if algorithm.get("name") in ("rotation", "quarot") and online:
             raise UnreadableError("Quark's rotation of activations")
-    named = (config.layer_quant_config or {}).items()
-    groups = [group(partial(_encoding, layer), Patterns(name, patterns.glob)) for name, layer in named]
+    named, groups = config.layer_quant_config or {}, []
+    for settings, names in groupby(named, named.get):  # Quark can repeat the same settings for every layer
+        with about("layer_quant_config"):
+            layer = validate(_Layer, settings, FIX_CONFIG)
+        groups.append(group(partial(_encoding, layer), Patterns(names, patterns.glob)))
     others = (config.layer_type_quant_config or {}).get("Linear", config.global_quant_config)
     return Dialect(method, (*groups, group(partial(_encoding, others))), Patterns(config.exclude, patterns.glob))
 
