@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 
 from ...errors import Error
 from . import fusion
+from .experts import ExpertsMethod
 from .identity import DROP_FLAG, logger
 from .methods import OnLoadMethod, PackedMethod
 from .missing import Inventory
@@ -38,7 +39,7 @@ class _Checking:
         methods = [(module, getattr(module, "quant_method", None)) for module in model.modules()]
         for layer in (layer for layer, method in methods if isinstance(method, OnLoadMethod)):
             initialize_online_processing(layer)  # again, since the model may have replaced the weight's loader
-        if not any(isinstance(method, PackedMethod) for _, method in methods):
+        if not any(isinstance(method, PackedMethod | ExpertsMethod) for _, method in methods):
             logger.warning("fp8linear: no layer of %s here is ours; it runs the same %s", model_config.model, DROP_FLAG)
         self._first_load = _FirstLoad(model, config.new_stream(model_config.dtype))
         # A draft borrows tensors after it has loaded. A user who has set vLLM's own check gets that, or none.

@@ -83,7 +83,7 @@ def _watched(model: nn.Module) -> dict[str, Tensor]:
         if isinstance(method, BaseKVCacheMethod) or (getattr(method, "uses_meta_device", False) and not is_ours):
             continue
         for name, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            if not is_ours or name.endswith(".bias"):
+            if not is_ours or name.endswith("bias"):
                 found[name] = parameter
     return {name: tensor for name, tensor in found.items() if not nn.parameter.is_lazy(tensor) and tensor.numel()}
 

@@ -1,6 +1,6 @@
 """What an operator can choose, with `--hf-overrides '{"fp8linear": {...}}'`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -23,6 +23,7 @@ class Options(BaseModel):
     path: str = "auto"
     fuse_inputs: tuple[str, ...] = ()  # layers whose input vLLM's norm or activation kernel quantizes
     fuse_steps: bool = True  # our quantizer also does the RMSNorm or SwiGLU before a layer
+    experts: Literal["auto", "vllm"] = "auto"  # whose kernels serve routed experts
 
 
 def read_options(hf_config: Any) -> Options | None:
@@ -39,7 +40,7 @@ def read_options(hf_config: Any) -> Options | None:
         return None
     with about(f'--hf-overrides "{NAME}"'):
         cure = "pass an object with any of scheme and path (strings), ignore, include and fuse_inputs (lists of "
-        cure += "strings), and fuse_steps (true or false)"
+        cure += "strings), fuse_steps (true or false), and experts (auto or vllm)"
         options = validate(Options, given, cure)
         if options.scheme is not None:
             get_scheme(options.scheme)

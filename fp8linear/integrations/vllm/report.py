@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 
 from ...ops import Packed
+from ...ops.packed_experts import PackedExperts
 from ...policy import Patterns
 from ...quant.reencoding import Tally
 from ...quant.schemes import Scheme
@@ -21,7 +22,7 @@ class Report:
 
     def __init__(self) -> None:
         self._waiting: WeakSet[Any] = WeakSet()  # models build some layers only to drop them
-        self._layers: Counter[tuple[str, str, str]] = Counter()
+        self._layers: Counter[tuple[str, str, str, str]] = Counter()
         self._handed_over: dict[str, str] = {}
         self._said: set[str] = set()
         self._unquantized: list[str] = []
@@ -53,6 +54,11 @@ class Report:
         taker = "own method" if "Unquantized" in type(method).__name__ else type(method).__name__
         self._warn_once(f"some linear layers go to vLLM's {taker} ({reason})")
 
+    def hand_over_experts(self, method: Any, reason: str) -> Any:
+        """Returns `method`."""
+        self._warn_once(f"experts go to vLLM's {'own method' if method is None else type(method).__name__} ({reason})")
+        return method
+
     def leave_experts(self, reason: str) -> None:
         self._warn_once(f"experts are served in 16 bits, because {reason}")
 
@@ -61,15 +67,26 @@ class Report:
         self._unquantized.append(layer.prefix)
 
     def add(self, layer: Any, source: Scheme, packed: Packed, reason: str, fused: bool) -> None:
-        if layer not in self._waiting:  # a reload
-            return
-        self._waiting.remove(layer)
+        if self._count("linear layers", layer, source, packed.layout, reason):
+            self._fused += fused
+            self._bytes += packed.codes.nbytes + packed.scales.nbytes
+            self._unquantized_bytes += packed.layout.n * packed.layout.inputs * layer.params_dtype.itemsize
+
+    def add_experts(self, layer: Any, source: Scheme, packed: PackedExperts, reason: str) -> None:
         layout = packed.layout
+        if self._count("layers of experts", layer, source, layout, reason):
+            self._bytes += sum(each.codes.nbytes + each.scales.nbytes for each in (packed.up, packed.down))
+            weights = layout.experts * (layout.up.n + layout.inner) * layout.hidden
+            self._unquantized_bytes += weights * layer.params_dtype.itemsize
+
+    def _count(self, kind: str, layer: Any, source: Scheme, layout: Any, reason: str) -> bool:
+        """False for a reload."""
+        if layer not in self._waiting:
+            return False
+        self._waiting.remove(layer)
         scheme = source.name if layout.scheme == source else f"{layout.scheme.name} (re-encoded from {source.name})"
-        self._layers[scheme, layout.path, reason] += 1
-        self._fused += fused
-        self._bytes += packed.codes.nbytes + packed.scales.nbytes
-        self._unquantized_bytes += layout.n * layout.inputs * layer.params_dtype.itemsize
+        self._layers[kind, scheme, layout.path, reason] += 1
+        return True
 
     def log_if_complete(self) -> None:
         # A model may also swap our method for one of its own, which has no report.
@@ -80,8 +97,8 @@ class Report:
         if not self._layers:
             return
         facts = [
-            f"{count} linear layers run {scheme} on path {path} ({reason})"
-            for (scheme, path, reason), count in self._layers.items()
+            f"{count} {kind} run {scheme} on path {path} ({reason})"
+            for (kind, scheme, path, reason), count in sorted(self._layers.items(), reverse=True)
         ]
         facts.append(f"their weights take {_size(self._bytes)}, saving {_size(self._unquantized_bytes - self._bytes)}")
         if self._fused:

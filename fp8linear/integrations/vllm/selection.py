@@ -11,15 +11,10 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
-from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnlineMoEMethod
-from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineMoEMethod
 
-from ...checkpoint.dialects import Encoding
 from ...errors import Error
 from ...policy import HEAD
-from ...quant.schemes import FP8_BLOCK, MXFP8
-from . import fusion
+from . import experts, fusion
 from .identity import DROP_FLAG
 from .methods import CheckpointMethod, OffloadedMethod, OnLoadMethod, Serving
 from .naming import parts_of
@@ -44,54 +39,17 @@ def choose_method(config: Any, layer: Any, prefix: str) -> Any:
     if is_linear and not reason:
         return _linear_method(config, layer, prefix, parts)
     if is_experts and not reason:
-        method = experts_method(config, layer, prefix, parts)
+        method = experts.choose_method(config, layer, prefix, parts, _offloads())
     else:  # never wrapped, since vLLM's loaders look at the method's class
         method = config.stock_method(layer, prefix, parts) or (UnquantizedLinearMethod() if is_linear else None)
+        if is_experts:
+            config.report.hand_over_experts(method, reason)
     what = "experts" if is_experts else "KV-cache scales" if "KVCache" in type(method).__name__ else prefix
     if is_linear:
         config.report.hand_over_linear(method, reason)
-    else:
+    elif not isinstance(method, experts.ExpertsMethod):
         config.report.hand_over(what, method)
     return method
-
-
-def experts_method(config: Any, layer: Any, prefix: str, parts: list[str]) -> Any:
-    """The method of a layer of routed experts. None builds them in 16 bits, whatever the checkpoint holds."""
-    dialect, names = config.dialect, config.renames.aliases(*parts)
-    if config.policy.ignore.picks(*names, prefix) or (dialect is not None and dialect.ignores(*names)):
-        return None
-    encoding = dialect and dialect.encoding_of(*names)
-    # gpt-oss copies its experts straight into their parameters, and never looks for block scales.
-    if config.model_type == "gpt_oss" and (dialect is None or (encoding and encoding.granularity == "block")):
-        return config.report.leave_experts("vLLM's gpt-oss cannot load them with block scales")
-    if dialect is None:
-        return _on_load_experts(config, layer, names)
-    return _stored_experts(config, layer, prefix, parts, encoding)
-
-
-def _on_load_experts(config: Any, layer: Any, names: list[str]) -> Any:
-    if config.policy.why_left(*(name for name in names if ".0." in name)):
-        return None
-    if _offloads():
-        return config.report.leave_experts("vLLM cannot offload experts that it quantizes")
-    method = {FP8_BLOCK: Fp8PerBlockOnlineMoEMethod, MXFP8: Mxfp8OnlineMoEMethod}.get(config.scheme)
-    if method is None:
-        return config.report.leave_experts(f"vLLM has no method for {config.scheme.name} experts")
-    return method(moe=layer.moe_config)
-
-
-def _stored_experts(config: Any, layer: Any, prefix: str, parts: list[str], encoding: Encoding | None) -> Any:
-    try:
-        method = config.stock_method(layer, prefix, parts)
-    except Exception:  # vLLM refuses a scheme with an error of any class
-        if encoding is None:
-            raise
-        method = None
-    if method is not None or encoding is None:
-        return method
-    if (encoding.scheme, encoding.stored_block, encoding.scale_name) == (FP8_BLOCK, (128, 128), "weight_scale_inv"):
-        return Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
-    return config.report.leave_experts(f"vLLM has no method for experts in {encoding.describe()}")
 
 
 def _linear_method(config: Any, layer: Any, prefix: str, parts: list[str]) -> Any:
@@ -158,7 +116,7 @@ def _why_displaced(config: Any, layer: Any, prefix: str) -> str:
     overlay = config.online_quantization_config
     if overlay is not None and overlay.resolve_quant_method_cls(type(layer), prefix) is not None:
         return "--quantization-config names them"
-    if config.model_type.startswith("glm5") and isinstance(layer, LinearBase) and _GLM_DECODE in sys.modules:
+    if config.model_type.startswith("glm5") and _GLM_DECODE in sys.modules:
         wanted = sys.modules[_GLM_DECODE].specialized_decode_config(engine) is not None
         return "the model's specialized decode reads their weights itself" if wanted else ""
     return ""

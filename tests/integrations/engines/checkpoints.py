@@ -98,6 +98,16 @@ QWEN3_MOE = LLAMA | {
     "decoder_sparse_step": 1,
     "mlp_only_layers": [0],
 }
+CUT_QWEN3_MOE = QWEN3_MOE | {"moe_intermediate_size": 384}  # over 2 ranks, each expert's shards meet inside a block
+QWEN3_5_MOE = {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"} | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "linear_num_key_heads": 2,
+    "moe_intermediate_size": 384,
+    "shared_expert_intermediate_size": 256,
+    "num_experts": 4,
+    "num_experts_per_tok": 4,
+}
 DEEPSEEK_V3 = {key: value for key, value in LLAMA.items() if key != "head_dim"} | {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",

@@ -44,7 +44,7 @@ class Distance(NamedTuple):
 
 class Oracle:
     def __init__(self, folder, scheme="fp8-block", adapter=None, path="reference"):
-        """`scheme` is for a 16-bit checkpoint. Experts are only dequantized, since their kernels are vLLM's.
+        """`scheme` is for a 16-bit checkpoint.
 
         Weights and activations are rounded as `path` rounds them.
         """
@@ -59,6 +59,9 @@ class Oracle:
             self.model = AutoModelForCausalLM.from_pretrained(scratch, dtype=torch.float32)
         weights = {name.replace("model.language_model.", "model."): weight for name, weight in weights.items()}
         self.layers = {}
+        for name, module in list(self.model.named_modules()):
+            if f"{name}.0.down_proj" in weights and name.endswith("experts"):
+                self.model.set_submodule(name, _ExpertByExpert(module))
         for name, module in list(self.model.named_modules()):
             if name in weights:
                 weight = PATHS[path].adapt(weights[name])
@@ -104,10 +107,34 @@ class Oracle:
         finally:
             self.model.set_submodule(layer, original)
 
+    @contextmanager
+    def negated_expert(self):
+        """Meanwhile the last routed expert's results have the wrong sign."""
+        layer = [layer for name, layer in self.layers.items() if ".experts." in name][-1]
+        with layer.register_forward_hook(lambda _, inputs, out: -out):
+            yield
+
     def _adapt(self, adapter):
         for name, layer in self.layers.items():
             down, up = (adapter[f"base_model.model.{name}.lora_{side}.weight"].float() for side in "AB")
             layer.register_forward_hook(lambda _, inputs, out, delta=up @ down: out + inputs[0] @ delta.T)
+
+
+class _ExpertByExpert(torch.nn.ModuleList):
+    """Routed experts as linear layers under a checkpoint's names, which the oracle then replaces like any others."""
+
+    def __init__(self, stacked):
+        super().__init__(
+            torch.nn.ModuleDict({f"{part}_proj": torch.nn.Linear(1, 1, bias=False) for part in ("gate", "up", "down")})
+            for _ in stacked.down_proj
+        )
+
+    def forward(self, x, ids, weights):
+        return sum(
+            expert.down_proj(torch.nn.functional.silu(expert.gate_proj(x)) * expert.up_proj(x))
+            * (weights * (ids == index)).sum(1, keepdim=True)
+            for index, expert in enumerate(self)
+        )
 
 
 def _as_on_path(tokens, layer, inputs, out):

@@ -15,10 +15,12 @@ from . import checkpoints
 from .checkpoints import (
     CUT_LLAMA,
     CUT_QWEN3,
+    CUT_QWEN3_MOE,
     DEEPSEEK_V3,
     FP8_BLOCK,
     LLAMA,
     QWEN3_5,
+    QWEN3_5_MOE,
     QWEN3_MOE,
     RAGGED_LLAMA,
     random_model,
@@ -37,6 +39,7 @@ class Scenario:
     adapter: bool = False
     fused: bool = True  # on Hopper, if it is compiled: our kernels do the norms and gates
     loads: int = 1  # models that each log a line: one for each rank, and for each draft
+    experts: int = 0  # layers of routed experts that our kernels serve in each of those models
     drafts_itself: bool = False  # the checkpoint is also its own draft model
     start_from: Callable[[Path], Path] | None = None  # another checkpoint, whose weights a reload then replaces
 
@@ -67,12 +70,17 @@ _llama = partial(random_quantized_model, config=LLAMA)
 _EAGER = {"enforce-eager": True}
 _LORA = {"enable-lora": True, "max-lora-rank": 8}
 _INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
-_EXPERTS = {"moe-backend": "triton"}
-_EXPERTS_BOUND = 0.045  # vLLM quantizes the experts' inputs, and the oracle does not
+_qwen3_moe = partial(random_quantized_model, config=CUT_QWEN3_MOE)
+_qwen3_5_moe = partial(random_quantized_model, config=QWEN3_5_MOE)
+_deepseek = partial(random_quantized_model, config=DEEPSEEK_V3)
+_BY_EXPERT = {"enable-expert-parallel": True}
+_DELTA_NET = {"gdn-prefill-backend": "triton"}  # FlashInfer's would compile with nvcc
+# vLLM's MLA prefill in plain PyTorch is called CPU, but runs on any device and needs no FlashAttention.
+_MLA = {"attention-backend": "TRITON_MLA", "attention-config": {"mla_prefill_backend": "CPU"}}
 _DRAFTS = {"num_speculative_tokens": 2, "attention_backend": "TRITON_ATTN"}
 
 
-def _on_one_card(build, kind, ranks, **others):
+def _on_one_card(build, kind, ranks, more_flags=(), **others):
     flags = {
         f"{kind}-parallel-size": ranks,
         "worker-cls": f"{__package__}.shared_card.SharedCardWorker",
@@ -86,7 +94,7 @@ def _on_one_card(build, kind, ranks, **others):
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
         "VLLM_PP_TRANSPORT": "nccl",  # which means torch.distributed, and so gloo here
     }
-    return Scenario(build, _EAGER | flags, without_nccl, loads=ranks, **others)
+    return Scenario(build, _EAGER | flags | dict(more_flags), without_nccl, loads=ranks, **others)
 
 
 SCENARIOS = {
@@ -113,31 +121,31 @@ SCENARIOS = {
         partial(random_quantized_model, config=RAGGED_LLAMA, dialect=checkpoints.ROTATED, scheme="int8-rotated"),
         logged="run int8-rotated",
     ),
-    "qwen3_moe": Scenario(
-        partial(random_quantized_model, config=QWEN3_MOE),
-        _EXPERTS,
-        bound=_EXPERTS_BOUND,
+    "qwen3_moe": Scenario(_qwen3_moe, experts=1),
+    "qwen3_moe_on_load": Scenario(partial(random_model, config=QWEN3_MOE), _EAGER, experts=1),
+    "qwen3_moe_tp2": _on_one_card(_qwen3_moe, "tensor", 2, experts=1),
+    "qwen3_moe_ep2": _on_one_card(_qwen3_moe, "tensor", 2, _BY_EXPERT, experts=1),
+    "qwen3_moe_rotated_tp2": _on_one_card(
+        partial(_qwen3_moe, dialect=checkpoints.ROTATED, scheme="int8-rotated"), "tensor", 2, experts=1
+    ),
+    "qwen3_moe_invariant": Scenario(_qwen3_moe, _EAGER, _INVARIANT, experts=1),
+    "qwen3_moe_by_vllm": Scenario(
+        _qwen3_moe,
+        _EAGER | {"hf-overrides": {"fp8linear": {"experts": "vllm"}}},
         logged="experts go to vLLM's Fp8MoEMethod",
     ),
-    "qwen3_moe_on_load": Scenario(
-        partial(random_model, config=QWEN3_MOE),
-        _EXPERTS,
-        bound=_EXPERTS_BOUND,
-        logged="experts go to vLLM's Fp8PerBlockOnlineMoEMethod",
-    ),
-    # vLLM's MLA prefill in plain PyTorch is called CPU, but runs on any device and needs no FlashAttention.
-    "deepseek_v3": Scenario(
-        partial(random_quantized_model, config=DEEPSEEK_V3),
-        _EAGER | _EXPERTS | {"attention-backend": "TRITON_MLA", "attention-config": {"mla_prefill_backend": "CPU"}},
-        bound=_EXPERTS_BOUND,
-        logged="experts go to vLLM's Fp8MoEMethod",
-    ),
+    "qwen3_5_moe": Scenario(_qwen3_5_moe, _EAGER | _DELTA_NET, experts=2),
+    "qwen3_5_moe_tp2": _on_one_card(_qwen3_5_moe, "tensor", 2, _DELTA_NET, experts=2),
+    "qwen3_5_moe_ep2": _on_one_card(_qwen3_5_moe, "tensor", 2, _DELTA_NET | _BY_EXPERT, experts=2),
+    "deepseek_v3": Scenario(_deepseek, _EAGER | _MLA, experts=1),
+    "deepseek_v3_tp2": _on_one_card(_deepseek, "tensor", 2, _MLA, experts=1),
+    "deepseek_v3_ep2": _on_one_card(_deepseek, "tensor", 2, _MLA | _BY_EXPERT, experts=1),
     "tp2": _on_one_card(partial(random_quantized_model, config=CUT_LLAMA), "tensor", 2),
     "tp4": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "tensor", 4),
     "pp2": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "pipeline", 2, logged="4 linear layers"),
     "hybrid": Scenario(
         partial(random_quantized_model, config=QWEN3_5),
-        _EAGER | {"gdn-prefill-backend": "triton"},  # FlashInfer's would compile with nvcc
+        _EAGER | _DELTA_NET,
         logged="9 linear layers",
     ),
     "draft_model": Scenario(
@@ -148,8 +156,8 @@ SCENARIOS = {
     ),
     "mtp": Scenario(
         checkpoints.model_with_draft_layer,
-        _EAGER | _EXPERTS | {"speculative-config": _DRAFTS | {"method": "mtp", "moe_backend": "triton"}},
-        bound=_EXPERTS_BOUND,
+        _EAGER | {"speculative-config": _DRAFTS | {"method": "mtp"}},
+        experts=1,
         loads=2,
     ),
     "cache_scales": Scenario(

@@ -31,7 +31,8 @@ def test_serves_like_the_reference_path(engine, show):
     scenario, log = engine.scenario, engine.log.read_text(errors="replace")
     answers = [*engine.together, engine.alone[0]]
     distance = engine.oracle.distance(answers)
-    with engine.oracle.doubled_scale(next(name for name in engine.oracle.layers if name.endswith("down_proj"))):
+    dense = (name for name in engine.oracle.layers if ".experts." not in name)
+    with engine.oracle.doubled_scale(next(name for name in dense if name.endswith("down_proj"))):
         spoiled = engine.oracle.distance(answers)
     show(f"up in {engine.seconds_to_start:.0f} s; {distance}; bound {scenario.bound}; doubled {spoiled.prefill:.4f}")
 
@@ -60,9 +61,20 @@ def test_no_request_waits_for_the_compiler(engine):
     assert engine.kernels_at_end == engine.kernels_at_start
 
 
-@engines("batch_invariant", "batch_invariant_compiled")
+@engines("batch_invariant", "batch_invariant_compiled", "qwen3_moe_invariant")
 def test_a_prompt_gets_the_same_bits_alone_and_in_a_batch(engine):
     assert engine.alone[0] == engine.together[1]
+
+
+@engines(*(name for name, scenario in SCENARIOS.items() if scenario.experts))
+def test_our_kernels_serve_the_experts(engine, show):
+    scenario, log = engine.scenario, engine.log.read_text(errors="replace")
+    assert re.findall(r"(\d+) layers of experts run", log) == [str(scenario.experts)] * scenario.loads, engine.tail
+    assert "experts go to" not in log
+    with engine.oracle.negated_expert():
+        spoiled = engine.oracle.distance(engine.together)
+    show(f"with one expert negated {spoiled}")
+    assert not scenario.accepts(spoiled)
 
 
 @engines("lora", "lora_compiled")

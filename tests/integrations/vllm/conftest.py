@@ -29,3 +29,11 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(logger, "propagate", False)
     caplog.set_level(logging.INFO, logger.name)
     return lambda: [line for line in caplog.messages if line.startswith("fp8linear:")]
+
+
+@pytest.fixture(scope="module")
+def experts_workspace():
+    from .expert_layers import experts_workspace
+
+    with experts_workspace():
+        yield

@@ -1,5 +1,7 @@
 """Whole vLLM models, built and filled by vLLM's own loader. Only their attention kernel is replaced."""
 
+import re
+
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
@@ -17,6 +19,8 @@ from ..engines.scenarios import SCENARIOS
 from .harness import engine_config
 from .models import CPU_ONLY, answer, load, load_with_experts, pretend
 from .pieces import held_by
+
+TO_VLLM = {"experts": "vllm"}
 
 pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
 
@@ -40,7 +44,7 @@ def test_a_model_is_within_the_bound_of_its_engine_test(name, tmp_path):
 )
 def test_experts_go_to_vllms_method_for_the_dialect(dialect, method, scale_name, tmp_path):
     tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path, QWEN3_MOE, dialect))[1]
-    model, experts = load_with_experts(tmp_path)
+    model, experts = load_with_experts(tmp_path, TO_VLLM)
     assert type(experts.quant_method).__name__ == method
     scales = tensors[f"model.layers.1.mlp.experts.3.down_proj.{scale_name}"]
     assert torch.equal(getattr(experts, f"w2_{scale_name}")[3], scales)
@@ -55,20 +59,20 @@ def test_16_bit_experts_go_whole_to_vllms_on_load_method(tmp_path, monkeypatch, 
     monkeypatch.setattr(
         Fp8PerBlockOnlineMoEMethod, "process_weights_after_loading", lambda _, layer: given.append(layer.w2_weight + 0)
     )
-    load_with_experts(tmp_path)
+    load_with_experts(tmp_path, TO_VLLM)
     assert torch.equal(given[0][3], tensors["model.layers.1.mlp.experts.3.down_proj.weight"])
-    (line,) = log()
-    assert scenario.logged in line
+    assert "experts go to vLLM's Fp8PerBlockOnlineMoEMethod" in log()[-1]
 
 
-def test_int8_experts_are_served_in_16_bits(tmp_path, log):
+def test_int8_experts_that_are_not_ours_are_served_in_16_bits(tmp_path, log):
     name = "model.layers.1.mlp.experts.3.down_proj.weight"
     tensors = checkpoints.read(checkpoints.random_quantized_model(tmp_path / "int8", QWEN3_MOE, INT8, "int8-block"))[1]
     weight = fl.Quantized(tensors[name], tensors[f"{name}_scale_inv"], (128, 128))
-    assert torch.equal(load_with_experts(tmp_path / "int8")[1].w2_weight[3], weight.dequantize(torch.bfloat16))
-    assert "experts are served in 16 bits, because vLLM has no method for experts in int8-block" in log()[0]
+    assert torch.equal(load_with_experts(tmp_path / "int8", TO_VLLM)[1].w2_weight[3], weight.dequantize(torch.bfloat16))
+    assert re.search("experts are served in 16 bits, because .* vLLM has no method for int8-block", log()[0])
     tensors = checkpoints.read(checkpoints.random_model(tmp_path / "bf16", QWEN3_MOE))[1]
-    assert torch.equal(load_with_experts(tmp_path / "bf16", {"scheme": "int8-block"})[1].w2_weight[3], tensors[name])
+    experts = load_with_experts(tmp_path / "bf16", TO_VLLM | {"scheme": "int8-block"})[1]
+    assert torch.equal(experts.w2_weight[3], tensors[name])
 
 
 def test_deepseek_loads_its_latent_projections(tmp_path, monkeypatch):

@@ -1,0 +1,132 @@
+"""Which method serves a layer of routed experts: ours, one of vLLM's, or 16-bit arithmetic, which is None here."""
+
+import re
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_roundup_layer_hidden_size
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
+from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnlineMoEMethod
+from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineMoEMethod
+
+from ....checkpoint.dialects import Encoding
+from ....paths import select_path
+from ....quant.schemes import BLOCK_K, FP8_BLOCK, MXFP8, Scheme
+from ..shard import Storage
+from .methods import CheckpointExperts, OnLoadExperts
+
+_PLAIN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
+"""The classes that leave running the experts to their method."""
+
+_ROWS_OF_TOKENS = (
+    "allgather_reducescatter",
+    "deepep_high_throughput",
+    "deepep_v2",
+    "flashinfer_all2allv",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
+)
+"""The all-to-all back ends that can deliver a matrix of 16-bit tokens with global expert ids."""
+
+_FILLED_BY_MODEL = ("gpt_oss", "inkling")
+"""Models that copy experts straight into the parameters, which must therefore have memory."""
+
+_NATIVE = Encoding(FP8_BLOCK, "block", (128, 128), "weight_scale_inv")
+"""What vLLM's `Fp8MoEMethod` reads, whichever dialect describes it."""
+
+_FOUR_BITS = re.compile("fp4|int4|w4", re.IGNORECASE)
+
+
+def choose_method(config: Any, layer: Any, prefix: str, parts: list[str], offloads: bool) -> Any:
+    """`parts` are the names that the layer's projections may have, and `offloads` says whether the engine does."""
+    dialect, names = config.dialect, config.renames.aliases(*parts)
+    if config.policy.ignore.picks(*names, prefix) or (dialect is not None and dialect.ignores(*names)):
+        return None
+    if dialect is None:
+        is_left = config.policy.why_left(*(name for name in names if ".0." in name))
+        return None if is_left else _on_load_method(config, layer, offloads)
+
+    encoding = dialect.encoding_of(*names)
+    if encoding is None:
+        return config.stock_method(layer, prefix, parts)
+    if config.model_type == "gpt_oss" and encoding.granularity == "block":
+        return config.report.leave_experts("vLLM's gpt-oss cannot load them with block scales")
+    if _is_mixed(config, layer, prefix):
+        return config.report.leave_experts("the config gives one layer's experts several schemes")
+    return _stored_method(config, layer, prefix, parts, encoding)
+
+
+def _on_load_method(config: Any, layer: Any, offloads: bool) -> Any:
+    needs_memory = offloads or config.model_type.startswith(_FILLED_BY_MODEL)
+    reason = _why_not_ours(config, layer, config.scheme)
+    if not reason:
+        return OnLoadExperts(layer.moe_config, config.scheme, config.options.path, config.report, needs_memory)
+    theirs = {FP8_BLOCK: Fp8PerBlockOnlineMoEMethod, MXFP8: Mxfp8OnlineMoEMethod}.get(config.scheme)
+    if theirs is None or needs_memory or type(layer).__name__ not in _PLAIN_LAYERS:
+        return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {config.scheme.name}")
+    return config.report.hand_over_experts(theirs(moe=layer.moe_config), reason)
+
+
+def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encoding: Encoding) -> Any:
+    try:
+        theirs = config.stock_method(layer, prefix, parts)
+    except Exception:  # vLLM refuses a scheme or a shape with an error of any class
+        theirs = None
+    # A model may edit its config after we have read it, to leave experts out or to say that they have 4 bits.
+    if "Unquantized" in type(theirs).__name__ or _FOUR_BITS.search(type(theirs).__name__):
+        return theirs
+    reason = _why_not_ours(config, layer, encoding.scheme)
+    if not reason:
+        storage = Storage(encoding, config.scale_name(encoding), flat_channels=config.dialect.method == "quark")
+        return CheckpointExperts(layer.moe_config, storage, config.options.path, config.report)
+    if theirs is None and encoding == _NATIVE:
+        theirs = Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
+    if theirs is None:
+        return config.report.leave_experts(f"{reason}, and vLLM has no method for {encoding.describe()}")
+    return config.report.hand_over_experts(theirs, reason)
+
+
+def _why_not_ours(config: Any, layer: Any, scheme: Scheme) -> str:
+    """Empty if our kernels can serve the layer."""
+    moe = layer.moe_config
+    parallel = moe.moe_parallel_config
+    if config.options.experts == "vllm":
+        return 'the option "experts" asks for vLLM\'s kernels'
+    if moe.moe_backend != "auto":
+        return f"--moe-backend asks for {moe.moe_backend}"
+    if moe.is_lora_enabled:
+        return "our kernels take no LoRA on experts"
+    if parallel.use_passthrough_all2all or (
+        parallel.use_all2all_kernels and parallel.all2all_backend not in _ROWS_OF_TOKENS
+    ):
+        return f"our kernels cannot take tokens from --all2all-backend {parallel.all2all_backend}"
+    if type(layer).__name__ not in _PLAIN_LAYERS:
+        return f"the model runs its experts in a class of its own, {type(layer).__name__}"
+    if layer.expert_map_manager.num_fused_shared_experts:
+        return "the model puts its shared experts among the routed ones"
+    if moe.intermediate_size_per_partition_unpadded != moe.intermediate_size_per_partition:
+        return "the model pads its experts"
+    hidden = moe.hidden_dim
+    if scheme.rotated and hidden % BLOCK_K and maybe_roundup_layer_hidden_size(hidden, moe.in_dtype, parallel) > hidden:
+        return f"--all2all-backend {parallel.all2all_backend} pads a rotated block"
+    device = torch.get_default_device()
+    selection = select_path(scheme, device=device, path=config.options.path) if device.type == "cuda" else None
+    if selection and selection.name == "reference":  # which reads the routing on the host, so no CUDA graph can hold it
+        return f"this GPU has no kernels of ours for {scheme.name} ({selection.reason})"
+    return ""
+
+
+def _is_mixed(config: Any, layer: Any, prefix: str) -> bool:
+    """Whether the config stores some of the layer's matrices in another way than the rest."""
+    dialect, moe = config.dialect, layer.moe_config
+    if len(dialect.encodings) < 2:
+        return False
+    for family in (("gate_proj", "up_proj", "down_proj"), ("w3", "w1", "w2")):
+        names = (
+            f"{prefix}.{expert}.{part}"
+            for expert in range(moe.num_logical_experts)
+            for part in family[not moe.is_act_and_mul :]
+        )
+        if len({dialect.encoding_of(*config.renames.aliases(name)) for name in names}) > 1:
+            return True
+    return False
