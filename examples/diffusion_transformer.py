@@ -30,9 +30,9 @@ def load_in_8_bits(pipeline: str | Path, dest: str | Path) -> Any:
 
 def draw(source: str, dest: str, prompt: str) -> None:
     transformer = load_in_8_bits(source, dest)
-    pipeline = diffusers.FluxPipeline.from_pretrained(source, transformer=transformer, torch_dtype=transformer.dtype)
+    pipeline = diffusers.FluxPipeline.from_pretrained(source, transformer=transformer, dtype=transformer.dtype)
     pipeline.to(transformer.device)
-    pipeline(prompt, num_inference_steps=4, guidance_scale=0.0, height=512, width=512).images[0].save("image.png")
+    pipeline(prompt, num_inference_steps=4, guidance_scale=0.0).images[0].save("image.png")
 
 
 @torch.no_grad()

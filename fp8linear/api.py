@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 
 from .errors import Error
-from .integrations import peft
+from .integrations import diffusers, peft
 from .nn.linear import check_run_options
 from .nn.replace import Settings, check_model, replace_layers
 from .nn.restore import restore_layers
@@ -17,7 +17,7 @@ from .policy import Policy
 from .quant.schemes import Block, get_scheme
 
 if TYPE_CHECKING:
-    from .checkpoint.reader import Checkpoint
+    from .checkpoint.module_loading import Contents
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Source = str | os.PathLike[str]
@@ -77,6 +77,7 @@ def load_model(
     type of activations and of all other weights, and "auto" takes the checkpoint's. Further arguments are those of
     `from_pretrained`, such as `attn_implementation` and `token`.
     """
+    from .checkpoint.reader import open_checkpoint
     from .integrations.transformers import Fp8LinearConfig, loading
 
     options = Fp8LinearConfig(
@@ -85,8 +86,7 @@ def load_model(
     hub = {name: arguments.pop(name) for name in _HUB_ARGUMENTS if name in arguments}
     arguments |= {} if device_map is None else {"device_map": device_map}
     place, chosen = loading.check_arguments(device, dtype, arguments)
-    loading.refuse_adapter(source)
-    checkpoint = _open(source, revision=revision, subfolder=subfolder, **hub)
+    checkpoint = open_checkpoint(source, extras=False, revision=revision, subfolder=subfolder, **hub)
     return loading.load(source, checkpoint, options, place, chosen, **arguments)
 
 
@@ -126,31 +126,34 @@ def load_weights(
     `cache_dir`, `local_files_only` and `force_download`.
     """
     from .checkpoint.devices import choose_device
-    from .checkpoint.module_loading import Contents, fill
+    from .checkpoint.module_loading import fill
 
     check_model(module)
     check_run_options(path, batch_invariant)
     choose_device(device)
     for name in hub.keys() - _HUB_ARGUMENTS:
         raise Error(f"load_weights does not take `{name}`; for the Hub it takes {', '.join(_HUB_ARGUMENTS)}")
-    checkpoint, inner = _open(source, **hub), _unwrapped(module)
-    if _has_family_names(inner) and "model_type" in checkpoint.config:
-        from .integrations.transformers.loading import contents_for
-
-        contents = contents_for(inner, source, checkpoint)
-    else:
-        contents = Contents.of_checkpoint(checkpoint)
-    filled = fill(inner, contents, device, path, batch_invariant)
+    inner = _unwrapped(module)
+    filled = fill(inner, _contents(inner, source, hub), device, path, batch_invariant)
     if inner is not module and filled is not inner:
         raise Error("a lone layer cannot be replaced inside a wrapper; load it first, and wrap the result")
     return _tell_libraries(cast(Model, filled) if inner is module else module)
 
 
-def _open(source: Source, **hub: Any) -> "Checkpoint":
+def _contents(module: torch.nn.Module, source: Source, hub: dict[str, Any]) -> "Contents":
     from .checkpoint.files import locate
+    from .checkpoint.module_loading import Contents
     from .checkpoint.reader import open_checkpoint
 
-    return open_checkpoint(locate(source, extras=False, **hub))
+    place = locate(source, extras=False, **hub)
+    if (contents := Contents.of_state_dict_file(place)) is not None:
+        return contents
+    checkpoint = open_checkpoint(place)
+    if _has_family_names(module) and "model_type" in checkpoint.config:
+        from .integrations.transformers.loading import contents_for
+
+        return contents_for(module, source, checkpoint)
+    return Contents.of_checkpoint(checkpoint)
 
 
 def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
@@ -168,8 +171,9 @@ def _has_family_names(model: torch.nn.Module) -> bool:
 
 
 def _tell_libraries(model: Model) -> Model:
-    """Bring what PEFT and transformers have noted about the model's layers up to date."""
+    """Bring what PEFT, diffusers and transformers have noted about the model's layers up to date."""
     peft.match_orientation(model)
+    diffusers.forget_dialect(model)
     if "transformers.modeling_utils" in sys.modules:
         from .integrations.transformers.quantizer import update_marks
 

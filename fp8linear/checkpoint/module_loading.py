@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +21,9 @@ from ..nn.state import plain_state, quantized_weights, transient_buffers, walk
 from ..paths import select_path
 from ..quant.quantized import Quantized, coarsen
 from ..quant.reencoding import logged_once
-from ..quant.schemes import FLOAT_DTYPES
+from ..quant.schemes import FLOAT_DTYPES, SCHEMES, Scheme
 from .devices import choose_device
-from .reader import Checkpoint
+from .reader import Checkpoint, survey
 from .shards import StoredTensor
 from .weights import StoredWeight
 
@@ -55,6 +56,24 @@ class Contents:
             name: Weight(partial(_read, stored), dtypes.get(str(noted.get(name)), usual))
             for name, stored in checkpoint.weights.items()
         }
+        return cls({name: tensor.read for name, tensor in plain.items()}, weights)
+
+    @classmethod
+    def of_state_dict_file(cls, file: Path) -> "Contents | None":
+        """A quantized module's `state_dict()` as safetensors or accelerate save it, with no config. Else None."""
+        found = survey(file) if file.is_file() else None
+        if found is None or not found.lone_file:
+            return None
+        plain, reads = dict(found.tensors), {}
+        for name, codes in found.tensors.items():
+            for scheme in SCHEMES.values() if name.rpartition(".")[2] == "weight" else ():
+                scales = plain.get(name.removesuffix("weight") + scheme.scale_name)
+                if scales is not None and (codes.dtype, scales.dtype) == (scheme.code_dtype, scheme.scale_dtype):
+                    reads[name] = partial(_read_pair, scheme, plain.pop(name), plain.pop(scales.name))
+        if not reads or any(tensor.dtype.itemsize == 1 and tensor.dtype.is_signed for tensor in plain.values()):
+            return None  # codes in another layout are for the reader to explain
+        usual = usual_dtype(plain.values())
+        weights = {name: Weight(read, usual) for name, read in reads.items()}
         return cls({name: tensor.read for name, tensor in plain.items()}, weights)
 
     @classmethod
@@ -226,6 +245,13 @@ class _Filling:
 def _read(stored: StoredWeight) -> list[Quantized]:
     experts = range(stored.codes.shape[0]) if len(stored.codes.shape) == 3 else [None]
     return [coarsen(stored.read(expert)) for expert in experts]
+
+
+def _read_pair(scheme: Scheme, codes: StoredTensor, scales: StoredTensor) -> list[Quantized]:
+    with about(codes.name):
+        weight = Quantized.from_checkpoint(scheme, codes.read(), scales.read())
+        weight.check_finite()
+    return [weight]
 
 
 def _assign(tensor: Tensor, value: Tensor, device: torch.device | None) -> Tensor:

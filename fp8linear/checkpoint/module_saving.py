@@ -51,7 +51,7 @@ def save_module(module: nn.Module, folder: files.Source) -> None:
 
 @contextmanager
 def writing(folder: files.Source) -> Iterator[Path]:
-    """An empty folder whose content becomes the model of `folder`, whole or not at all."""
+    """An empty folder whose content becomes the model of `folder`, if the block ends without an error."""
     with saving(folder) as new:
         try:
             yield new

@@ -10,7 +10,7 @@ from torch import nn
 from ..errors import Error
 from ..nn.linear import QuantLinear
 from ..nn.state import is_quantized
-from . import peft
+from . import diffusers, peft
 from .imports import when_imported
 
 _THE_WAY = "save it with fp8linear.save_model(model, folder), and load it with fp8linear.load_weights(model, folder)"
@@ -21,6 +21,7 @@ def attach() -> None:
     when_imported("peft.utils.other", peft.make_copies_trainable)
     when_imported("peft.tuners.tuners_utils", peft.prepare_injection)
     when_imported("diffusers.models.modeling_utils", lambda module: _guard(module.ModelMixin, "save_pretrained"))
+    when_imported("diffusers.pipelines.pipeline_utils", _guard_pipelines)
     when_imported("huggingface_hub.hub_mixin", lambda module: _guard(module.PyTorchModelHubMixin, "save_pretrained"))
     when_imported("sentence_transformers", _guard_sentence_transformers)
 
@@ -43,6 +44,16 @@ def _guard(owner: type, method: str, check: Callable[[Any], None] = _refuse_quan
         return save(self, *args, **kwargs)
 
     setattr(owner, method, guarded)
+
+
+def _guard_pipelines(library: Any) -> None:
+    """A pipeline saves one part after another, so the refusal of a part would leave half a folder."""
+
+    def check(pipeline: Any) -> None:
+        for part in diffusers.models_among(vars(pipeline).values()):
+            _refuse_quantized(part)
+
+    _guard(library.DiffusionPipeline, "save_pretrained", check)
 
 
 def _guard_sentence_transformers(library: Any) -> None:

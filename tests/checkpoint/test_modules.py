@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 from torch import nn
 
 import fp8linear as fl
@@ -104,6 +104,17 @@ def test_a_single_file_converts_and_loads(tmp_path):
     x = torch.randn(5, 64)
     assert list(layers(model)) == ["0", "1.linear1", "1.linear2"]
     assert 0 < (model(x) - plain(x)).norm() < 0.02 * plain(x).norm()
+
+
+@pytest.mark.parametrize("schemes", [["int8-block", "fp8-block"], ["mxfp8", "int8-rotated"]])
+def test_a_state_dict_that_safetensors_saved_loads_without_a_config(tmp_path, schemes):
+    model, target = quantized(*schemes), Network().bfloat16().eval()
+    save_model(model, str(tmp_path / "model.safetensors"))
+    target.wide.float()
+    assert torch.equal(run(fl.load_weights(target, tmp_path / "model.safetensors")), run(model))
+    save_file({"up.weight": model.up.quantized().codes.contiguous()}, tmp_path / "codes.safetensors")
+    with pytest.raises(fl.Error, match="no config has a quantization_config"):
+        fl.load_weights(target, tmp_path / "codes.safetensors")
 
 
 @pytest.mark.parametrize("family", ["gpt-oss", "gpt2"])

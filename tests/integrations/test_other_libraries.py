@@ -1,5 +1,6 @@
 """diffusers, sentence-transformers, and the Hub's mixin for any module."""
 
+import copy
 import sys
 
 import pytest
@@ -65,6 +66,31 @@ def test_flux_goes_from_disk_to_8_bits_without_existing_in_16(flux, device, tmp_
     assert torch.equal(denoise(again), denoise(flux))
     with pytest.raises(fl.Error, match="load_weights"):
         fl.load_model(tmp_path / "saved")
+    fl.dequantize_model(again).save_pretrained(tmp_path / "plain")
+    plain = type(flux).from_pretrained(tmp_path / "plain", dtype=torch.bfloat16)
+    assert same_bits(plain.state_dict(), again.state_dict())
+
+
+def test_a_pipeline_draws_with_our_layers_and_a_lora_and_refuses_to_save_them(flux, tmp_path):
+    diffusers, peft = map(pytest.importorskip, ("diffusers", "peft"))
+
+    def draw(transformer):
+        pipeline.transformer = transformer
+        prompt = {"prompt_embeds": torch.ones(1, 4, 48), "pooled_prompt_embeds": torch.ones(1, 24)}
+        options = {"height": 64, "width": 64, "num_inference_steps": 2, "output_type": "latent"}
+        return pipeline(**prompt, **options, generator=torch.manual_seed(0)).images
+
+    pipeline = diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), *[None] * 5, flux.float())
+    quantized = fl.quantize_model(copy.deepcopy(flux), "int8-rotated")
+    flux.add_adapter(peft.LoraConfig(target_modules=["x_embedder", "to_v"], init_lora_weights=False))
+    flux.save_lora_adapter(tmp_path)
+    expected = draw(flux)
+    assert distance(draw(quantized), expected) > 0.05
+    quantized.load_lora_adapter(str(tmp_path), prefix=None, weight_name="pytorch_lora_weights.safetensors")
+    assert distance(draw(quantized), expected) < 0.01
+    with pytest.raises(fl.Error, match="save_model"):
+        pipeline.save_pretrained(tmp_path / "pipeline")
+    assert not (tmp_path / "pipeline").exists()
 
 
 def test_diffusers_refuses_to_save_codes_that_it_would_misread(flux, tmp_path):
@@ -73,7 +99,7 @@ def test_diffusers_refuses_to_save_codes_that_it_would_misread(flux, tmp_path):
         flux.save_pretrained(tmp_path / "out")
     assert not any(tmp_path.iterdir())
     fl.dequantize_model(flux).save_pretrained(tmp_path / "out")
-    assert torch.equal(denoise(type(flux).from_pretrained(tmp_path / "out", torch_dtype=torch.bfloat16)), denoise(flux))
+    assert torch.equal(denoise(type(flux).from_pretrained(tmp_path / "out", dtype=torch.bfloat16)), denoise(flux))
 
 
 def test_the_hubs_mixin_refuses_too(tmp_path):

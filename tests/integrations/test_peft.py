@@ -152,7 +152,7 @@ def test_an_adapter_for_gpt2s_transposed_layers_loads(tmp_path):
     model.save_pretrained(tmp_path)
     again = peft.PeftModel.from_pretrained(fl.quantize_model(build("gpt2").float(), "int8-rotated"), tmp_path)
     assert distance(outputs(again), outputs(model)) < 0.03
-    with pytest.raises(fl.Error, match=r"a PEFT adapter; .*PeftModel\.from_pretrained"):
+    with pytest.raises(fl.Error, match=r"this is an adapter.*pass its base model"):
         fl.load_model(tmp_path)
 
 

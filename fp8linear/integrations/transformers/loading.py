@@ -1,7 +1,6 @@
 """`load_model`: a transformers model from a checkpoint, with none of the model's own code run."""
 
 import copy
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -23,8 +22,6 @@ from ...quant.schemes import FLOAT_DTYPES, check_float
 from .config import Fp8LinearConfig
 from .incoming import check_stored_scheme, misshapen
 from .quantizer import LoadRequest
-
-_ADAPTER = "adapter_config.json"
 
 _NOT_FOR_US = {
     "quantization_config": "pass its options, such as `scheme`, directly",
@@ -100,15 +97,6 @@ def check_arguments(
     if device != "auto":
         raise Error("both `device` and `device_map` are given; pass one of them")
     return None, chosen
-
-
-def refuse_adapter(source: files.Source) -> None:
-    """A folder with only an adapter in it would otherwise be taken for a broken model."""
-    if isinstance(source, str | os.PathLike):
-        has_adapter, has_model = (os.path.isfile(Path(source, name)) for name in (_ADAPTER, files.CONFIG))  # noqa: PTH113
-        if has_adapter and not has_model:
-            cure = "load its base model, and pass that and this folder to peft.PeftModel.from_pretrained"
-            raise Error(f"{source}: this is a PEFT adapter; {cure}")
 
 
 def contents_for(model: Any, source: files.Source, checkpoint: Checkpoint) -> Contents:
