@@ -178,7 +178,7 @@ def test_a_batch_invariant_token_ignores_the_others(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("count", "top_k", "hidden", "inner"), [(130, 8, 1152, 384), (1100, 10, 256, 128), (4, 2, 2176, 1280)]
+    ("count", "top_k", "hidden", "inner"), [(130, 8, 1152, 384), (1100, 10, 256, 128), (4, 2, 2176, 1664)]
 )
 def test_layers_with_more_tiles_than_the_card_has_room_for(count, top_k, hidden, inner):
     packed = pack_experts(experts("cuda", count, hidden, inner))

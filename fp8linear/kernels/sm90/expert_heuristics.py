@@ -8,6 +8,14 @@ from ..moe.load import Load
 from .configs import Decode, Prefill
 
 
+class Resident(Decode):
+    """For a persistent grid. A third block on each SM gains nothing there, and would leave too few registers."""
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 2
+
+
 class Unsorted(NamedTuple):
     """Two launches, in which each slot reads its expert's weights for itself."""
 
@@ -46,17 +54,26 @@ class Layer(NamedTuple):
 PLAIN = Prefill(2, 256)
 """For one projection alone. A warpgroup without tokens skips its tile, so few tokens lose nothing by its height."""
 
-# Each serves until a busy expert has more slots than the number. Once experts have two tiles of tokens, pairs of blocks
-# share the weights by multicast. The narrower second GEMM has more stages, which suits it while DRAM is the limit.
+# Each serves until a busy expert has more slots than the number. Pairs of blocks share the weights of an expert with
+# two tiles of tokens by multicast. The narrower second GEMM has more stages, which suits it while DRAM is the limit.
 _SORTED: tuple[tuple[float, Chain], ...] = (
-    (8, Gathered(Decode(8, 2, 1), Decode(8, 2, 1))),
-    (16, Gathered(Decode(16, 2, 1), Decode(16, 2, 1))),
-    (128, Prequantized(PLAIN, Prefill(2, 128))),
+    (8, Gathered(Resident(8, 2, 1), Resident(8, 2, 1))),
+    (12, Gathered(Resident(24, 2, 1, 6), Resident(24, 2, 1, 6))),
     (512, Prequantized(Prefill(2, 256, 2), Prefill(2, 128, 2))),
     (float("inf"), Prequantized(Prefill(2, 256, 2), Prefill(2, 256, 2))),
 )
 _SORTING_BYTES = 6e6  # what DRAM delivers in the time that the two launches for sorting add
 _MOST_UNSORTED_TOKENS = 4
+_MOST_ROWS_TO_GATHER = 3072
+
+
+def gathers(layer: Layer, scale_rows: int) -> bool:
+    """Whether the prefill kernel gathers its tokens, or reads sorted copies by TMA.
+
+    Gathering slows the main loop by about a tenth, while the copies cost the same for any number of rows. Scales
+    of single rows leave no registers for it.
+    """
+    return layer.up_rows <= _MOST_ROWS_TO_GATHER and scale_rows > 1
 
 
 @cache

@@ -34,7 +34,7 @@ class Sm90Experts(GroupedLayer[Prefill]):
         routing = layout.experts, signature.known_ids, signature.top_k
         self._layer = heuristics.Layer(*routing, up.n, down.n, down.k, self._sms, layout.batch_invariant)
         self._epilogue_quantizes = not layout.scheme.rotated  # it has no rotation
-        self._gathers = up.scale_rows > 1  # scales of single rows leave no registers for the warps that gather
+        self._gathers = heuristics.gathers(self._layer, up.scale_rows)
 
     def sources(self) -> list[Source]:
         if not self._is_whole:
