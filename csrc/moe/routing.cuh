@@ -13,6 +13,8 @@ struct Routing {
   int slots, top_k;
   int experts, known_ids;  // how many experts are here, and how many ids there are
   int wide_ids;
+  int renormalizes;    // the softmax is over a token's choices, and not over all ids
+  const void* logits;  // [tokens][known_ids], in place of the ids and weights, for a kernel that uses top_k.cuh
 
   // For a few slots at once, whose loads then overlap: -1 if the slot has no expert here. Such a slot adds nothing to
   // its token, whatever its weight is.

@@ -55,20 +55,22 @@ template <int TILE_N, int BLOCKS>
 struct SlotScheduler {
   static constexpr int K_SPLITS = BLOCKS;
   const Problem& problem;
+  Routing routing = problem.experts.routing;
   const int split = blockIdx.x % K_SPLITS;
+
+  INLINE int token() const { return blockIdx.y / routing.top_k; }
+  INLINE int choices_needed() const { return blockIdx.y % routing.top_k + 1; }
 
   // The index is the expert.
   INLINE Tile tile(int expert) const {
     return expert_tile(problem, expert, blockIdx.y, blockIdx.y + 1, blockIdx.x / K_SPLITS * TILE_N, 1);
   }
 
-  INLINE int input_row(const Tile&, int i) const {
-    return i ? problem.tokens.rows : blockIdx.y / problem.experts.routing.top_k;
-  }
+  INLINE int input_row(const Tile&, int i) const { return i ? problem.tokens.rows : token(); }
 
   template <class Visit>
   INLINE void for_each_tile(Visit visit) const {
-    const int expert = problem.experts.routing.expert_of(blockIdx.y);
+    const int expert = routing.expert_of(blockIdx.y);
     if (expert >= 0) visit(expert);
   }
 };
@@ -79,20 +81,22 @@ template <int TILE_N, int BLOCKS>
 struct SlotSumScheduler {
   static constexpr int K_SPLITS = 1;
   const Problem& problem;
+  Routing routing = problem.experts.routing;
   const int split = blockIdx.x % BLOCKS;
 
+  INLINE int token() const { return blockIdx.y; }
+  INLINE int choices_needed() const { return routing.top_k; }
   INLINE int first_row() const { return blockIdx.x / BLOCKS * TILE_N; }
 
   // The index is the slot.
   INLINE Tile tile(int slot) const {
-    return expert_tile(problem, problem.experts.routing.expert_of(slot), slot, slot + 1, first_row(), 1);
+    return expert_tile(problem, routing.expert_of(slot), slot, slot + 1, first_row(), 1);
   }
 
   INLINE int input_row(const Tile& tile, int i) const { return i ? problem.tokens.rows : tile.first_token; }
 
   template <class Visit>
   INLINE void for_each_tile(Visit visit) const {
-    const Routing& routing = problem.experts.routing;
 #pragma unroll 1
     for (int choice = split; choice < routing.top_k; choice += BLOCKS) {
       const int slot = blockIdx.y * routing.top_k + choice;

@@ -21,7 +21,8 @@
 //
 // Macros: those of common/epilogue.cuh and quantize/token_fragment.cuh; CODE; ALIGNED, if tokens can be read in
 // vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES. For a grouped GEMM also SCHEDULE
-// (moe/schedulers.cuh), INTERLEAVED (weights.cuh) and, for the first of a layer, those of common/activation.cuh.
+// (moe/schedulers.cuh), INTERLEAVED (weights.cuh), those of moe/top_k.cuh and, for the first of a layer, those of
+// common/activation.cuh.
 #include "sm90/decode_epilogue.cuh"
 #include "sm90/decode_mainloop.cuh"
 #include "sm90/decode_producers.cuh"
@@ -38,7 +39,8 @@ INLINE void consume(const Problem& problem, Shared& shared, const AnyScheduler& 
   scheduler.for_each_tile([&](int index) {
     const Tile tile = scheduler.tile(index);
     const Epilogue epilogue(problem, tile, warp);
-    const float weight = SCHEDULE == SLOT_SUM ? problem.experts.routing.weights[index] : 1.0f;
+    float weight;
+    if constexpr (SCHEDULE == SLOT_SUM) weight = scheduler.routing.weights[index];
     float totals[VALUES] = {};
     for (int k_block = first_k_block(scheduler); k_block < problem.k_blocks; k_block += K_SPLITS) {
       mainloop.add_k_block(totals);
@@ -53,6 +55,19 @@ INLINE void consume(const Problem& problem, Shared& shared, const AnyScheduler& 
   if constexpr (SCHEDULE == SLOT_SUM) {
     if (reduce(sums)) Epilogue::store_sums(problem, blockIdx.y, scheduler.first_row(), warp, sums);
   }
+}
+
+// With the router's logits, one warp first chooses the experts of this block's token.
+template <class AnyScheduler>
+INLINE AnyScheduler scheduler_for(const Problem& problem, auto& top_k, int warp) {
+  AnyScheduler scheduler{problem};
+  if constexpr (CHOOSES) {
+    if (warp == 0)
+      top_k.template choose<LOGITS_PER_LANE>(scheduler.routing, scheduler.token(), scheduler.choices_needed());
+    __syncthreads();
+    scheduler.routing = top_k.of_token(scheduler.routing, scheduler.token());
+  }
+  return scheduler;
 }
 
 extern "C" __global__ __launch_bounds__(THREADS,
@@ -83,7 +98,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
   // take each place as soon as it is free.
   if (!GROUPED || ACTIVATES) wait_for_previous_kernel();
   if (SCHEDULE == SORTED && ACTIVATES) release_next_kernel();
-  const Scheduler scheduler{problem};
+  const Scheduler scheduler = scheduler_for<Scheduler>(problem, shared.top_k, warp);
 
   if (warp < 4) {
     consume(problem, shared, scheduler, warp);

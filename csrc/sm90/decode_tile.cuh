@@ -1,5 +1,6 @@
 // The sizes of the decode kernel's tile, and its shared memory.
 #pragma once
+#include "moe/top_k.cuh"
 #include "sm90/split_k.cuh"
 #include "sm90/weights.cuh"
 
@@ -30,13 +31,15 @@ struct alignas(16) Stage {
 };
 
 using SplitK = SplitKReduction<SPLITS, 4, VALUES>;
-constexpr int STAGES = (SHARED_BYTES - sizeof(SplitK) - 16) / ((BLOCK_N + BLOCK_M) * BLOCK_K + sizeof(Stage));
+constexpr int STAGES =
+    (SHARED_BYTES - sizeof(SplitK) - 16 - CHOOSES * sizeof(TopK)) / ((BLOCK_N + BLOCK_M) * BLOCK_K + sizeof(Stage));
 
 struct Shared {
   u8 weights[STAGES][BLOCK_N * BLOCK_K];
   u8 tokens[STAGES][BLOCK_M * BLOCK_K];
   Stage stages[STAGES];
   SplitK split_k;
+  Conditional<CHOOSES, TopK, none> top_k;
 };
 static_assert(STAGES >= 2 && sizeof(Shared) <= SHARED_BYTES);
 

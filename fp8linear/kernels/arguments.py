@@ -35,7 +35,8 @@ class Routing(Structure):
     __slots__ = ()
     _fields_ = [
         *_fields(c_void_p, "ids weights expert_map"),
-        *_fields(c_int32, "slots top_k experts known_ids wide_ids"),
+        *_fields(c_int32, "slots top_k experts known_ids wide_ids renormalizes"),
+        ("logits", c_void_p),
     ]
 
 

@@ -85,6 +85,15 @@ def prepare_experts(
             bind(*facts, (biased, biased), None)
 
 
+def prepare_routing(
+    packed: PackedExperts, dtype: torch.dtype, top_k: int, activation: Activation, logits: torch.dtype, known_ids: int
+) -> int:
+    """Compile what `run_from_logits` needs, and return the most tokens that it takes. That is 0 on most paths."""
+    biases = packed.up.bias is not None, packed.down.bias is not None
+    facts = packed.layout.key, packed.up.codes.device, dtype, top_k, known_ids
+    return bind(*facts, biases, activation.key, logits).most_routed_tokens
+
+
 @cache
 def backend_of(key: str) -> ExpertsBackend:
     layout = parse_experts_layout(key)
@@ -100,15 +109,19 @@ def bind(
     known_ids: int,
     biases: tuple[bool, bool],
     activation: str | None,
+    logits: torch.dtype | None = None,
 ) -> ExpertsLayer:
     """The layer for a layout's key and the fields of an `ExpertsSignature`, with all its kernels loaded."""
     backend = backend_of(key)
     check_float(dtype, "the input")
+    check_float(logits or dtype, "the router's output")
     if backend.layout.path != "reference" and capability_of(device) is None:
         raise Error(
             f"experts packed for {backend.layout.path!r} were moved to {device}; move the layer itself, with .to()"
         )
-    signature = ExpertsSignature(dtype, top_k, known_ids, biases, parse_activation(activation) if activation else None)
+    signature = ExpertsSignature(
+        dtype, top_k, known_ids, biases, parse_activation(activation) if activation else None, logits
+    )
     layer = backend.bind(signature, device)
     layer.prepare()
     return layer

@@ -11,7 +11,7 @@ from ..kernels.mma.configs import Chip
 from ..kernels.mma.experts import MmaExperts
 from ..kernels.moe.packing import Arrangement, arrange
 from ..kernels.moe.problem import Choices, ExpertsLayer, ExpertsLayout, ExpertsSignature, Projection, Which
-from ..kernels.sm90.experts import Sm90Experts
+from ..kernels.sm90.experts import Sm90Experts, Sm90RoutingExperts
 from ..quant import folding, reference
 from ..quant.experts import Stack
 from ..quant.schemes import BLOCK_K, FP8_BLOCK, Scheme
@@ -77,7 +77,7 @@ class WgmmaBackend(KernelBackend):
     for_wgmma = True
 
     def bind(self, signature: ExpertsSignature, device: torch.device) -> ExpertsLayer:
-        return Sm90Experts(self._held, signature, device.index)
+        return (Sm90RoutingExperts if signature.logits else Sm90Experts)(self._held, signature, device.index)
 
 
 class MmaBackend(KernelBackend):

@@ -171,11 +171,14 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
     def run(self, x: Tensor, choices: Choices, up: Projection, down: Projection, out: Tensor) -> None:
         if not self._is_whole:
             return super().run(x, choices, up, down, out)
+        self._run(x, self._routing(choices), up, down, out)
+
+    def _run(self, x: Tensor, routing: Routing, up: Projection, down: Projection, out: Tensor) -> None:
         width = self._arrangements.down.n
         direct = out.shape[1] == width and out.data_ptr() % 16 == 0
         result = out if direct else out.new_empty((len(out), width))
         x, tokens = _aligned(x)
-        self._runner(len(x))(tokens, self._routing(choices), choices.weights, up, down, result)
+        self._runner(len(x))(tokens, routing, up, down, result)
         if not direct:
             out.copy_(result[:, : out.shape[1]])
 
@@ -184,7 +187,6 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
         plan: SortedPlan,
         tokens: Tokens,
         routing: Routing,
-        weights: Tensor,
         up: Projection,
         down: Projection,
         out: Tensor,
@@ -205,13 +207,13 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
             results = Tokens(values, first.n, rows, second.k)
             steps.activate(self._activator(), self.signature.activation, results, first, out.element_size(), inner)
         plan.down(self._problem("down", inner, down, wide, routing, sorting))
-        steps.combine(wide, sorting, weights, out)
+        steps.combine(wide, sorting, routing.weights, routing.top_k, out)
 
     def project(self, which: Which, x: Tensor, choices: Choices, weight: Projection) -> Tensor:
         matrix, steps, (m, top_k) = self._arrangement(which), self._steps, choices.ids.shape
         weights = x.new_ones((m * top_k, 1), dtype=torch.float32) if choices.weights is None else choices.weights
         out = x.new_empty((len(weights), matrix.n))
-        x = matrix.columns.apply(pad(x, matrix.grid.margins) if any(matrix.grid.margins) else x)
+        x = matrix.columns.apply(pad(x, matrix.grid.margins) if any(matrix.grid.margins) else x, keep=True)
         if matrix.scheme.rotated and not self._quantizes:
             x = rotate(x.float())
         x, tokens = _aligned(x)
@@ -226,8 +228,8 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
         steps.route(routing, sorting, sizes.block_m)
         steps.scatter(tokens, sorted_x, sorting, top_k if which == "up" else 1)
         gemm(self._problem(which, sorted_x, weight, values, routing, sorting))
-        steps.combine(values, sorting, weights, out)
-        return matrix.rows.undo(out)
+        steps.combine(values, sorting, weights.data_ptr(), weights.shape[1], out)
+        return matrix.rows.undo(out, keep=True)
 
     def _routing(self, choices: Choices) -> Routing:
         ids, weights, expert_map = choices

@@ -40,24 +40,29 @@ class Reorder:
         self.size, self._count = len(source), count
         self._is_identity = torch.equal(source, torch.arange(1, count + 1, device="cpu"))
         places = source.new_zeros(count + 1).scatter_(0, source, torch.arange(self.size, device="cpu"))
-        self._tables = {source.device: (source, places[1:])}
+        self._tables = {"apply": source, "undo": places[1:]}
+        self._kept: dict[tuple[str, torch.device], Tensor] = {}
 
-    def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The table and its inverse. The first call for a GPU copies them there, which a CUDA graph cannot capture."""
-        if device not in self._tables:
-            with torch.inference_mode(False):  # autograd may have to save them
-                source, places = self._tables[torch.device("cpu")]
-                self._tables[device] = source.to(device), places.to(device)
-        return self._tables[device]
-
-    def apply(self, tensor: Tensor, axis: int = -1, filler: float = 0) -> Tensor:
+    def apply(self, tensor: Tensor, axis: int = -1, filler: float = 0, keep: bool = False) -> Tensor:
         if self._is_identity:
             return tensor
-        padding = (0, 0) * (-1 - axis) + (1, 0)
-        return pad(tensor, padding, value=filler).index_select(axis, self.on(tensor.device)[0])
+        padded = pad(tensor, (0, 0) * (-1 - axis) + (1, 0), value=filler)
+        return padded.index_select(axis, self._table("apply", tensor.device, keep))
 
-    def undo(self, tensor: Tensor, axis: int = -1) -> Tensor:
-        return tensor if self._is_identity else tensor.index_select(axis, self.on(tensor.device)[1])
+    def undo(self, tensor: Tensor, axis: int = -1, keep: bool = False) -> Tensor:
+        return tensor if self._is_identity else tensor.index_select(axis, self._table("undo", tensor.device, keep))
+
+    def _table(self, name: str, device: torch.device, keep: bool) -> Tensor:
+        """A forward pass must `keep` the table on the GPU, since a CUDA graph cannot capture the copy.
+
+        Packing must not: vLLM loads weights inside a pool of memory whose contents it may discard while it sleeps.
+        """
+        if not keep or torch.compiler.is_compiling():
+            return self._tables[name].to(device)
+        if (name, device) not in self._kept:
+            with torch.inference_mode(False):  # autograd may have to save it
+                self._kept[name, device] = self._tables[name].to(device)
+        return self._kept[name, device]
 
 
 @dataclass(frozen=True, eq=False)

@@ -80,16 +80,27 @@ class Choices(NamedTuple):
     expert_map: Tensor | None  # of int32
 
 
+class Logits(NamedTuple):
+    """A softmax router's scores, from which a layer can choose the experts of a few tokens itself."""
+
+    values: Tensor  # M × known_ids, contiguous
+    renormalize: bool  # the softmax is over a token's choices alone
+    expert_map: Tensor | None
+
+
 class ExpertsSignature(NamedTuple):
     dtype: torch.dtype  # of the input, of the output and of all that lies between in memory
     top_k: int
     known_ids: int  # how many experts there are on all GPUs
     biases: tuple[bool, bool] = (False, False)
     activation: Activation | None = None  # None for a layer of which only `project` is called
+    logits: torch.dtype | None = None  # for a layer of which only `run_from_logits` is called
 
 
 class ExpertsLayer(ABC):
     """One layout and signature on one device, ready to run. Arguments are already checked, and M is positive."""
+
+    most_routed_tokens = 0  # that `run_from_logits` takes
 
     def __init__(self, layout: ExpertsLayout, signature: ExpertsSignature) -> None:
         self.layout, self.signature = layout, signature
@@ -108,6 +119,9 @@ class ExpertsLayer(ABC):
         values = self.project("up", x, choices._replace(weights=None), up)
         inner = self.signature.activation(*self.layout.halves(values.float())).to(x.dtype)
         out.copy_(self.project("down", inner, choices, down))
+
+    def run_from_logits(self, x: Tensor, logits: Logits, up: Projection, down: Projection, out: Tensor) -> None:
+        raise NotImplementedError
 
     def prepare(self) -> None:  # noqa: B027
         """Compile whatever any number of tokens would need."""

@@ -139,13 +139,11 @@ class Steps:
         second = values.values + item * (ALIGNMENT if up.interleaved else up.n // 2)
         self._by_fragments(kernel, work)(TokenArguments(work, second, parameters_of(activation)))
 
-    def combine(self, values: int, sorting: Sorting, weights: Tensor, out: Tensor) -> None:
-        """Each row of `out` is a sum of slots, with its row of `weights`."""
+    def combine(self, values: int, sorting: Sorting, weights: int, count: int, out: Tensor) -> None:
+        """Each row of `out` is the sum of `count` consecutive slots, times their weights."""
         rows, width = out.shape
         launch = self._launch(self._combine, (rows, ceil_div(width, ALIGNMENT * _COMBINE_THREADS)), _COMBINE_THREADS)
-        launch(
-            CombineArguments(values, sorting.position_of, weights.data_ptr(), out.data_ptr(), width, weights.shape[1])
-        )
+        launch(CombineArguments(values, sorting.position_of, weights, out.data_ptr(), width, count))
 
     def _launch(self, source: Source, grid: tuple[int, int], threads: int, shared: int = 0) -> driver.Launch:
         return driver.Launch(self._kernel(source), grid, threads, shared, dependent=self._dependent)

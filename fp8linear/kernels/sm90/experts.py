@@ -12,15 +12,16 @@ from ..arguments import DecodeArguments, PrefillArguments, Problem, Routing, Sor
 from ..launch import NO_MAP
 from ..moe.layer import GroupedGemm, GroupedLayer
 from ..moe.packing import ALIGNMENT, arrange
-from ..moe.problem import ExpertsLayout, ExpertsSignature, Projection, Which
+from ..moe.problem import Choices, ExpertsLayout, ExpertsSignature, Logits, Projection, Which
 from ..moe.steps import Input, Scratch, Sizes
-from ..quantizer import activation_defines
+from ..quantizer import C_TYPES, activation_defines
 from . import expert_heuristics as heuristics
 from .configs import Config, Decode, Prefill
 from .expert_heuristics import Chain, Prequantized, Unsorted
 from .gemm import BAND_TOKENS, PREFETCH_BYTES, TARGET, source_of
 
 _SHORT_BOXES = 4  # in a tile of tokens; see prefill_tile.cuh
+_WARP, _MOST_LOGITS = 32, 512  # one warp holds a token's logits and its choices in registers
 
 
 class Sm90Experts(GroupedLayer[Prefill]):
@@ -96,9 +97,7 @@ class Sm90Experts(GroupedLayer[Prefill]):
         rows, stride = sizes.positions if sorts else sizes.slots, round_up(matrix.k, ALIGNMENT)
         scratch = Scratch(rows * stride * item, *((rows * matrix.n * item, *sizes.sorting_bytes) if sorts else ()))
 
-        def run(
-            tokens: Tokens, routing: Routing, weights: Tensor, up: Projection, down: Projection, out: Tensor
-        ) -> None:
+        def run(tokens: Tokens, routing: Routing, up: Projection, down: Projection, out: Tensor) -> None:
             _memory, (inner, *places) = scratch.allocate(out)
             results, sorting = places[0] if sorts else out.data_ptr(), Sorting(*places[1:])
             if sorts:
@@ -108,7 +107,7 @@ class Sm90Experts(GroupedLayer[Prefill]):
             first(problem)
             second(self._problem("down", Input(Tokens(inner, stride, rows, matrix.k)), down, results, routing, sorting))
             if sorts:
-                steps.combine(results, sorting, weights, out)
+                steps.combine(results, sorting, routing.weights, routing.top_k, out)
 
         return run
 
@@ -153,3 +152,27 @@ class Sm90Experts(GroupedLayer[Prefill]):
             launch(PrefillArguments(tail=tail_map, tokens=whole, last_tokens=short, out=out, problem=problem))
 
         return multiply
+
+
+class Sm90RoutingExperts(Sm90Experts):
+    """For the few tokens that need no sorting, both GEMMs can choose the experts from the router's logits."""
+
+    def __init__(self, layout: ExpertsLayout, signature: ExpertsSignature, index: int) -> None:
+        super().__init__(layout, signature, index)
+        if signature.top_k <= min(_WARP, signature.known_ids) and signature.known_ids <= _MOST_LOGITS:
+            self.most_routed_tokens = heuristics.most_unsorted_tokens(self._layer)
+
+    def sources(self) -> list[Source]:
+        chains = (heuristics.chain_for(m + 1, self._layer) for m in range(self.most_routed_tokens))
+        return [source for chain in chains for source in self._chain_sources(chain)]
+
+    def _chain_sources(self, chain: Chain) -> tuple[Source, Source]:
+        per_lane = ceil_div(self.signature.known_ids, _WARP)
+        defines: dict[str, int | str] = {"LOGITS": C_TYPES[self.signature.logits], "LOGITS_PER_LANE": per_lane}
+        up, down = super()._chain_sources(chain)
+        return up.with_defines(defines), down.with_defines(defines)
+
+    def run_from_logits(self, x: Tensor, logits: Logits, up: Projection, down: Projection, out: Tensor) -> None:
+        routing = self._routing(Choices(logits.values, None, logits.expert_map))
+        routing.logits, routing.renormalizes = logits.values.data_ptr(), logits.renormalize
+        self._run(x, routing, up, down, out)

@@ -116,3 +116,13 @@ template <class T>
 T __shfl_xor_sync(u32 mask, T value, int bits) {
   return __shfl_sync(mask, value, threadIdx.x ^ bits);
 }
+
+inline u32 __reduce_max_sync(u32 mask, u32 value) {
+  for (int bits = 1; bits < 32; bits *= 2) {
+    const u32 other = __shfl_xor_sync(mask, value, bits);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+
+inline u32 __reduce_min_sync(u32 mask, u32 value) { return ~__reduce_max_sync(mask, ~value); }
