@@ -83,12 +83,9 @@ def prepare_injection(tuners: Any) -> None:
     @wraps(inject)
     def with_fitted_config(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         config = self.peft_config[adapter_name]
-        if experts := _quantized_experts(model):
+        if _quantized_experts(model):
             # In some families PEFT would stretch "all-linear" to the routed experts, which would then need 16 bits.
-            asked = getattr(config, "target_modules", None)
-            found = getattr(tuners._maybe_include_all_linear_layers(config, model), "target_modules", None)
-            if found is not asked:
-                config.target_modules = {name for name in found or () if not name.startswith(tuple(experts))}
+            tuners._maybe_include_all_linear_layers(config, model)  # puts the layers' names in its place
         has_conv1d = any(type(module).__name__ == "Conv1D" for module in model.modules())
         if getattr(config, "fan_in_fan_out", False) and not has_conv1d and is_quantized(model):
             config.fan_in_fan_out = False
