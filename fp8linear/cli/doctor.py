@@ -10,9 +10,10 @@ from .output import Json, print_json, print_rows
 def doctor(
     json: Json = False,
     recheck: Annotated[bool, typer.Option("--recheck", help="Run every self-check again.")] = False,
+    experts: Annotated[bool, typer.Option("--experts", help="Also check the kernels for routed experts.")] = False,
 ) -> None:
     """Show versions, GPUs, and each scheme's path and self-check, for a bug report. Status 1 if one has no path."""
-    result = diagnose(recheck)
+    result = diagnose(recheck, experts)
     if json:
         print_json(result)
     else:
@@ -22,7 +23,8 @@ def doctor(
             rows.append((device.name, device.description))
             for scheme, path in device.paths.items():
                 rows.append((f"  {scheme}", f"{path.name} ({path.reason})"))
-                rows += [("", f"self-check of {each.path}: {each.outcome} ({each.detail})") for each in path.checks]
+                for each in (*path.checks, *device.experts.get(scheme, ())):
+                    rows.append(("", f"self-check of {each.path}{each.scope}: {each.outcome} ({each.detail})"))
         print_rows(rows)
     if faults := [f"{device.name}: {fault}" for device in result.devices for fault in device.faults]:
         raise Error(faults[0])

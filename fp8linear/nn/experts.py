@@ -44,7 +44,6 @@ class QuantExperts(ExpertsHolder):
     _activation: Activation | None = None  # if `from_quantized` was given one
     _gate: Callable[[Any, Tensor], Tensor] | None = None  # the replaced class's `_apply_gate`
     _family: tuple[type[nn.Module], dict[str, Any]] | None = None  # that class, and its instance's private settings
-    _top_k: int | None = None
 
     def __init__(self, original: nn.Module, layers: Mapping[str, Iterable[QuantLinear]]) -> None:
         """`layers` has the keys of `expert_weights(original)`. All else is taken over from `original`."""

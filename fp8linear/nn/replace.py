@@ -15,6 +15,7 @@ from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
 from ..quant.schemes import Block, Scheme, check_float
 from .experts import QuantExperts
+from .experts_race import stays_unquantized
 from .experts_source import expert_weights, parts_of
 from .experts_stacks import quantize_stack
 from .hooks import check_hooks, hand_over_hooks
@@ -79,7 +80,8 @@ def replace_layers(model: nn.Module, settings: Settings, policy: Policy, base_na
         _check_already_done(model, settings, policy)
     warn_of_unknown_experts(model, policy, base_names)
     for choice in choices:
-        quantize_in_place(model, choice, settings)
+        if not stays_unquantized(model.get_submodule(choice.names[0]), choice.scheme, settings.path):
+            quantize_in_place(model, choice, settings)
     disable_fused_paths(model)
 
 
@@ -150,7 +152,7 @@ def _check_layer(module: nn.Module, scheme: Scheme, path: str) -> None:
         check_finite_weight(weight)
         if not weight.numel():
             raise Error(f"the weight has shape {tuple(weight.shape)}; leave this layer out with `ignore`")
-        select_path(scheme, device=weight.device, path=path)
+        select_path(scheme, device=weight.device, path=path, experts=weight.dim() == 3)
         if key == "weight":
             check_bias(getattr(module, "bias", None), len(weight), weight.device)
         elif (bias := getattr(module, f"{key}_bias", None)) is not None:

@@ -13,7 +13,7 @@ from ..errors import Error, SlowPathWarning
 from ..kernels.problem import Fused, Gemm, Layout, Signature, parse_layout
 from ..paths import PATHS, Path, select_path
 from ..quant.quantized import Quantized
-from ..quant.schemes import SCHEMES, Scheme, check_float
+from ..quant.schemes import SCHEMES, Block, Scheme, check_float
 
 
 class Packed(NamedTuple):
@@ -46,9 +46,9 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
     return Packed(*chosen.pack(replace(weight, margins=(0, 0))), layout)
 
 
-def choose_path(scheme: Scheme, codes: Tensor, path: str) -> Path:
+def choose_path(scheme: Scheme, codes: Tensor, path: str, experts: bool | Block = False) -> Path:
     """The path for the device of `codes`, with a warning if a GPU is left without kernels."""
-    selection = select_path(scheme, device=codes.device, path="reference" if codes.is_meta else path)
+    selection = select_path(scheme, device=codes.device, path="reference" if codes.is_meta else path, experts=experts)
     if codes.is_cuda and selection.name == "reference" and not (selection.forced or selection.checks):
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)

@@ -34,16 +34,12 @@ def pack_experts(
     batch_invariant: bool = False,
 ) -> PackedExperts:
     """Choose the path for the weights' device, and arrange them for it. It may re-encode them, as `pack` may."""
-    scheme = weights.up.scheme
-    chosen = choose_path(scheme, weights.up.codes, path)
-    up, down = weights.up, weights.down
-    if chosen.folds(scheme) or chosen.held_scheme(scheme) != scheme:
-        up, down = (stack.with_flat(chosen.adapt(stack.flat())) for stack in (up, down))
-    layout = ExpertsLayout(chosen.name, up.scheme, len(up), up.grid, down.grid, weights.interleaved, batch_invariant)
+    chosen = choose_path(weights.up.scheme, weights.up.codes, path, experts=weights.up.grid.block)
+    weights, layout = chosen.adapt_experts(weights, batch_invariant)
     backend = backend_of(layout.key)
     return PackedExperts(
-        backend.pack("up", up)._replace(bias=pack_bias(up_bias, layout.key, "up")),
-        backend.pack("down", down)._replace(bias=pack_bias(down_bias, layout.key, "down")),
+        backend.pack("up", weights.up)._replace(bias=pack_bias(up_bias, layout.key, "up")),
+        backend.pack("down", weights.down)._replace(bias=pack_bias(down_bias, layout.key, "down")),
         layout,
     )
 

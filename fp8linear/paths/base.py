@@ -9,6 +9,7 @@ from ..cuda.targets import OLDEST_NVRTC, Version, portable_target
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import folding, reference
+from ..quant.experts import ExpertWeights
 from ..quant.quantized import Quantized
 from ..quant.schemes import SCHEMES, Scheme
 from .experts import ExpertsBackend
@@ -54,6 +55,16 @@ class Path(ABC):
     def adapt(self, weight: Quantized) -> Quantized:
         """The weight that a layer on this path holds in place of `weight`. A path that changes it logs that."""
         return folding.fold(weight) if self.folds(weight.scheme) else weight
+
+    def adapt_experts(
+        self, weights: ExpertWeights, batch_invariant: bool = False
+    ) -> tuple[ExpertWeights, ExpertsLayout]:
+        """As `adapt`, with the layout that the result has on this path."""
+        up, down, scheme = weights.up, weights.down, weights.up.scheme
+        if self.folds(scheme) or self.held_scheme(scheme) != scheme:
+            up, down = (stack.with_flat(self.adapt(stack.flat())) for stack in (up, down))
+        layout = ExpertsLayout(self.name, up.scheme, len(up), up.grid, down.grid, weights.interleaved, batch_invariant)
+        return ExpertWeights(up, down, weights.interleaved), layout
 
     def target(self, capability: Version, nvrtc: Version) -> str:
         """The compiler's target, for a path that compiles anything."""

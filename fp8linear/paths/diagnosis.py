@@ -2,18 +2,18 @@
 
 import platform
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 
 import torch
 
 from ..cuda import compiler
 from ..cuda.cache import cache_folder
-from ..cuda.device import describe, driver_version
+from ..cuda.device import capability_of, describe, driver_version, resolve
 from ..errors import Error, SlowPathWarning
 from ..quant.schemes import SCHEMES
 from ..version import __version__
-from . import Selection, select_path, self_check
+from . import PATHS, Selection, select_path, self_check
 
 _PACKAGES = ("cuda-bindings", "transformers", "vllm")
 
@@ -24,6 +24,7 @@ class Device:
     description: str
     paths: dict[str, Selection]
     faults: list[str]  # why a scheme has no path at all, as when FP8LINEAR_PATH names one that cannot run here
+    experts: dict[str, list[self_check.Verdict]] = field(default_factory=dict)  # by scheme, of the checks run so far
 
 
 @dataclass
@@ -33,8 +34,8 @@ class Diagnosis:
     devices: list[Device]
 
 
-def diagnose(recheck: bool = False) -> Diagnosis:
-    """Runs the self-checks that have no verdict yet, or with `recheck` all."""
+def diagnose(recheck: bool = False, experts: bool = False) -> Diagnosis:
+    """Runs the self-checks that have no verdict yet, or with `recheck` all. Those for experts need `experts`."""
     if recheck:
         self_check.forget()
     nvrtc = compiler.version()
@@ -48,8 +49,8 @@ def diagnose(recheck: bool = False) -> Diagnosis:
         **{package: _installed(package) for package in _PACKAGES},
     }
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    devices = [_device(str(gpu), describe(gpu)) for gpu in gpus]
-    return Diagnosis(versions, str(cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU")])
+    devices = [_device(str(gpu), describe(gpu), experts) for gpu in gpus]
+    return Diagnosis(versions, str(cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU", experts)])
 
 
 def _installed(package: str) -> str | None:
@@ -59,12 +60,17 @@ def _installed(package: str) -> str | None:
         return None
 
 
-def _device(name: str, description: str) -> Device:
+def _device(name: str, description: str, experts: bool) -> Device:
     device = Device(name, description, {}, [])
     for scheme in SCHEMES:
         try:
             with warnings.catch_warnings(action="ignore", category=SlowPathWarning):  # the report says it all
                 device.paths[scheme] = select_path(scheme, device=name)
+                if experts:
+                    select_path(scheme, device=name, experts=True)
         except Error as error:
             device.faults.append(f"{scheme}: {error}")
+        if capability_of(name):
+            found = (self_check.verdicts_on_experts_so_far(p, SCHEMES[scheme], resolve(name)) for p in PATHS.values())
+            device.experts[scheme] = [verdict for verdicts in found for verdict in verdicts]
     return device

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,7 +10,7 @@ from ..cuda import compiler
 from ..cuda.device import capability_of, resolve
 from ..cuda.targets import Version
 from ..errors import Error, SlowPathWarning
-from ..quant.schemes import Scheme, get_scheme
+from ..quant.schemes import Block, Scheme, get_scheme
 from . import self_check
 from .ada import AdaPath
 from .ampere import AmperePath
@@ -45,12 +45,15 @@ def select_path(
     nvrtc: Version | None = None,
     device: torch.device | str | None = None,
     path: str = "auto",
+    experts: bool | Block = False,
 ) -> Selection:
     """The path that a layer of `scheme` takes, and why.
 
     Given both `capability` and `nvrtc`, the answer depends on the arguments alone. Otherwise what is missing is read
     from `device` (by default the current GPU, if there is one) and the installed compiler, and `FP8LINEAR_PATH`
     stands in for `path="auto"`. Given neither, the path has also passed its self-check on that device.
+
+    For routed experts it has passed that of the grouped kernels too. `experts` is True, or the block of their scales.
     """
     scheme = get_scheme(scheme)
     if path == "auto" and (capability is None or nvrtc is None):
@@ -65,7 +68,8 @@ def select_path(
         if path != "auto":
             raise _cannot_force(path, _NO_GPU)
         return Selection("reference", None, _NO_GPU)
-    choice = _Choice(scheme, capability, nvrtc or compiler.version(), resolve(device) if is_real else None)
+    block = scheme.block if experts is True else experts or None
+    choice = _Choice(scheme, capability, nvrtc or compiler.version(), resolve(device) if is_real else None, block)
     return choice.best() if path == "auto" else choice.forced(PATHS[path])
 
 
@@ -83,6 +87,7 @@ class _Choice:
     capability: Version
     nvrtc: Version | None
     device: torch.device | None  # to check paths on
+    experts: Block | None = None  # the block of their scales, if the path is for experts
 
     def best(self) -> Selection:
         found, obstacles, checks = self._search(list(PATHS.values()))
@@ -90,7 +95,8 @@ class _Choice:
         passed_over = [f"{', '.join(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         reason = "; ".join(["the GPU has compute capability {}.{}".format(*self.capability), *passed_over])
         if not all(verdict.passed for verdict in checks):
-            message = f"{self.scheme.name} falls back to the path {chosen.name!r} ({reason}); see `fp8linear doctor`"
+            what = f"a layer of {self.scheme.name} experts" if self.experts else self.scheme.name
+            message = f"{what} falls back to the path {chosen.name!r} ({reason}); see `fp8linear doctor`"
             warnings.warn(message, SlowPathWarning, stacklevel=1)
         return Selection(chosen.name, self._target(chosen), reason, checks=tuple(checks))
 
@@ -125,12 +131,15 @@ class _Choice:
     def _check(self, path: Path) -> self_check.Verdict | None:
         if self.device is None:
             return None
-        return self_check.verdict_on(path, self.scheme, self.device, lambda: self._next_after(path))
+        verdict = self_check.verdict_on(path, self.scheme, self.device, lambda: self._next_after(path))
+        if self.experts and verdict and verdict.passed:  # the dense problems test the shared main loops more sharply
+            return self_check.verdict_on_experts(path, self.scheme, self.experts, self.device)
+        return verdict
 
     def _next_after(self, path: Path) -> Path | None:
         """The path that would serve if this one gave way."""
         paths = list(PATHS.values())
-        return self._search(paths[paths.index(path) + 1 :])[0]
+        return replace(self, experts=None)._search(paths[paths.index(path) + 1 :])[0]
 
 
 def _cannot_force(path: str, obstacle: str, remedy: str = "") -> Error:

@@ -15,6 +15,11 @@ WHOLE = 1 << 30
 """As a block's height or width: all that there is. `(1, WHOLE)` is a scale a row, `(WHOLE, WHOLE)` one a tensor."""
 
 
+def expert_blocks(scheme: Scheme) -> tuple[Block, ...]:
+    """The blocks that the scales of experts can have."""
+    return scheme.blocks if scheme == MXFP8 else (*scheme.blocks, (1, WHOLE), (WHOLE, WHOLE))
+
+
 class Grid(NamedTuple):
     """How scales lie over one expert's matrix. `offset` and `margins` are those of `Quantized`."""
 
@@ -74,10 +79,9 @@ class Stack:
         if scales.device != codes.device:
             raise Error(f"the codes are on {codes.device} and the scales on {scales.device}; move one")
         count, n, k = codes.shape
-        blocks = scheme.blocks if scheme == MXFP8 else (*scheme.blocks, (1, WHOLE), (WHOLE, WHOLE))
         grids = [
             Grid(n, k, block, 1 if block[0] == 1 else some, *_within(block, row_offset, offset), margins)
-            for block in blocks
+            for block in expert_blocks(scheme)
             for some in (parts, 1)
             if n % some == 0
         ]

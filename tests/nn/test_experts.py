@@ -79,7 +79,6 @@ def test_blocks_may_span_the_gate_and_the_up_projection():
     assert torch.equal(experts.up[0].dequantize(), up.dequantize())
 
 
-@pytest.mark.simulated
 @torch.no_grad()
 def test_biases_with_a_fused_activation_and_with_a_function(device):
     weights, given = stored(device), batch(device, 3)

@@ -12,19 +12,18 @@ import torch
 
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver
-from fp8linear.paths import PATHS, selection, self_check
+from fp8linear.paths import PATHS, self_check
 from fp8linear.paths.diagnosis import diagnose
 from fp8linear.paths.reference import ReferencePath
 from fp8linear.paths.self_check import child, store, trial
-from fp8linear.paths.self_check.trial import Shape, Trial
+from fp8linear.paths.self_check.trial import Trial
 from fp8linear.quant.schemes import FP8_BLOCK, SCHEMES
 
 from ..support import twins
 from ..support.chips import on_each_machine, use_path
 from ..support.oracle import ones_layer
 from ..support.simulator import CHIPS, Simulator, needs_simulator
-
-SMALL = (Shape(3, 136, 1192), Shape(70, 136, 680))
+from .conftest import SMALL
 
 SABOTAGE = {
     "wrong": "arguments.out[0] += 1;",
@@ -67,24 +66,6 @@ class Flawed(ReferencePath):
             ctypes.string_at(8)
         elif self.flaw == "hanging":
             time.sleep(600)
-
-
-@pytest.fixture
-def offer(monkeypatch, tmp_path):
-    """Makes the given paths the only ones besides the reference, and lets the CPU pass for a GPU."""
-    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(self_check, "_verdicts", {})
-    monkeypatch.setattr(trial, "SHAPES", SMALL)
-    monkeypatch.setattr(trial, "RACE", Shape(16, 64, 256))
-
-    def install(*paths, device="cpu"):
-        if device == "cpu":
-            monkeypatch.setattr(selection, "capability_of", lambda _: (10, 0))
-            monkeypatch.setattr(selection, "resolve", lambda _: torch.device("cpu"))
-            monkeypatch.setattr(store, "identify", str)
-        monkeypatch.setattr(selection, "PATHS", {path.name: path for path in (*paths, PATHS["reference"])})
-
-    return install
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import torch
 
 import fp8linear as fl
 from fp8linear.cuda import compiler
+from fp8linear.ops import packed
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import SCHEMES
 
@@ -67,6 +68,18 @@ def demand_expected_paths(preferred=None):
             chosen = fl.select_path(scheme)
         if chosen.name != (wanted := expected_path(scheme, *this_gpu(), preferred)):
             pytest.fail(f"{scheme} must take the path {wanted}, but takes {chosen.name}: {chosen.reason}", False)
+
+
+def forbid_experts_to_fall_back(monkeypatch):
+    """Their self-check runs only when some are packed, so that is when a test fails if they gave way."""
+
+    def select_path(scheme, *, experts=False, **options):
+        chosen = fl.select_path(scheme, experts=experts, **options)
+        if any(verdict.experts and not verdict.passed for verdict in chosen.checks):
+            pytest.fail(f"{scheme.name} experts fell back to the path {chosen.name}: {chosen.reason}", False)
+        return chosen
+
+    monkeypatch.setattr(packed, "select_path", select_path)
 
 
 def need_path(path):

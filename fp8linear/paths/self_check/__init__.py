@@ -7,33 +7,64 @@ from collections.abc import Callable
 import torch
 
 from ...errors import Error
-from ...quant.schemes import Scheme
+from ...quant.experts import expert_blocks
+from ...quant.schemes import BLOCK_K, Block, Scheme
 from ..base import Path
-from . import child, store, trial
-from .trial import Trial
+from . import child, experts_trial, store, trial
+from .experts_trial import ExpertsTrial
+from .race import Race
+from .trial import Check, Trial
 from .verdict import Verdict
 
-__all__ = ["Verdict", "forget", "verdict_on"]
+__all__ = [
+    "Verdict",
+    "forget",
+    "mode",
+    "verdict_of_race",
+    "verdict_on",
+    "verdict_on_experts",
+    "verdicts_on_experts_so_far",
+]
 
 _MODES = ("full", "untimed", "off")
 
 _log = logging.getLogger("fp8linear")
-_verdicts: dict[tuple[str, str, torch.device, str], Verdict] = {}
+_verdicts: dict[tuple[object, ...], Verdict] = {}
+
+
+def mode() -> str:
+    chosen = os.environ.get("FP8LINEAR_SELF_CHECK") or "full"
+    if chosen not in _MODES:
+        raise Error(f"FP8LINEAR_SELF_CHECK is {chosen!r}; unset it, or choose one of {', '.join(_MODES)}")
+    return chosen
 
 
 def verdict_on(path: Path, scheme: Scheme, device: torch.device, rival: Callable[[], Path | None]) -> Verdict | None:
     """None if checks are switched off. `rival` gives the path that an untried one must keep up with."""
-    mode = os.environ.get("FP8LINEAR_SELF_CHECK") or "full"
-    if mode not in _MODES:
-        raise Error(f"FP8LINEAR_SELF_CHECK is {mode!r}; unset it, or choose one of {', '.join(_MODES)}")
-    if mode == "off":
+    if mode() == "off":
         return None
     scheme = path.held_scheme(scheme)
-    key = path.name, scheme.name, device, mode
+    key: tuple[object, ...] = path.name, scheme.name, device, mode()
     if key not in _verdicts:
-        other = rival() if path.untried and mode == "full" else None
+        other = rival() if path.untried and mode() == "full" else None
         _verdicts[key] = store.recall_or_run(Trial(path, scheme, device, other, trial.SHAPES, trial.RACE), _run)
     return _verdicts[key]
+
+
+def verdict_on_experts(path: Path, scheme: Scheme, block: Block, device: torch.device) -> Verdict | None:
+    """Of the grouped kernels for weights with scales in `block`. None if checks are switched off."""
+    return None if mode() == "off" else _remembered(_experts_trial(path, scheme, block, device), _run)
+
+
+def verdict_of_race(race: Race) -> Verdict | None:
+    """During a graph capture nothing can be timed, so there is only the stored verdict, if any."""
+    return store.recall(race) if _is_capturing(race.device) else _remembered(race, lambda check: check.run())
+
+
+def verdicts_on_experts_so_far(path: Path, scheme: Scheme, device: torch.device) -> list[Verdict]:
+    """Runs nothing."""
+    trials = dict.fromkeys(_experts_trial(path, scheme, each, device) for each in expert_blocks(scheme))
+    return list(filter(None, (_verdicts.get((each.subject, device)) or store.recall(each) for each in trials)))
 
 
 def forget() -> None:
@@ -47,10 +78,26 @@ def forget() -> None:
         ) from error
 
 
-def _run(trial: Trial) -> Verdict:
-    _log.info("fp8linear: checking %s on the path %s, once for this GPU", trial.scheme.name, trial.path.name)
-    capturing = trial.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    if not (trial.path.untried or capturing):
+def _experts_trial(path: Path, scheme: Scheme, block: Block, device: torch.device) -> ExpertsTrial:
+    held = path.held_scheme(scheme)
+    block = block if held == scheme else (1, BLOCK_K)  # as re-encoding leaves it
+    return ExpertsTrial(path, held, device, block, experts_trial.SHAPE, experts_trial.TOKENS)
+
+
+def _remembered(check: Check, run: Callable[[Check], Verdict]) -> Verdict:
+    if (key := (check.subject, check.device)) not in _verdicts:
+        _verdicts[key] = store.recall_or_run(check, run)
+    return _verdicts[key]
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _run(trial: Check) -> Verdict:
+    what = f"{trial.scheme.name} experts" if trial.for_experts else trial.scheme.name
+    _log.info("fp8linear: checking %s on the path %s, once for this GPU", what, trial.path.name)
+    if not (trial.path.untried or _is_capturing(trial.device)):
         try:
             return trial.run()
         except torch.OutOfMemoryError:

@@ -12,7 +12,7 @@ from dataclasses import astuple
 
 import torch
 
-from .trial import Trial
+from .trial import Check
 from .verdict import Outcome, Verdict
 
 START_SECONDS = 180.0  # to import PyTorch and open the GPU
@@ -21,10 +21,7 @@ TRIAL_SECONDS = 120.0  # to compile and run
 _STARTED, _VERDICT = "fp8linear started", "fp8linear verdict "  # libraries print too
 
 
-def run(trial: Trial) -> Verdict:
-    def verdict(outcome: Outcome, detail: str) -> Verdict:
-        return Verdict(trial.path.name, outcome, detail)
-
+def run(trial: Check) -> Verdict:
     try:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
@@ -34,7 +31,7 @@ def run(trial: Trial) -> Verdict:
             stderr=subprocess.STDOUT,
         )
     except OSError as error:
-        return verdict("unfinished", f"no child process: {error}")
+        return trial.verdict("unfinished", f"no child process: {error}")
     assert process.stdin
     assert process.stdout
     timed_out = threading.Event()
@@ -68,14 +65,14 @@ def run(trial: Trial) -> Verdict:
         process.wait()
     if timed_out.is_set():
         seconds = TRIAL_SECONDS if started else START_SECONDS
-        return verdict("hung" if started else "unfinished", f"no answer in {seconds:g} s")
+        return trial.verdict("hung" if started else "unfinished", f"no answer in {seconds:g} s")
     ending = f"the child process ended with status {status}{last_words}"
     stopped_from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-    return verdict("faulted" if started and not stopped_from_outside else "unfinished", ending)
+    return trial.verdict("faulted" if started and not stopped_from_outside else "unfinished", ending)
 
 
 def main() -> None:
-    trial: Trial = pickle.load(sys.stdin.buffer)
+    trial: Check = pickle.load(sys.stdin.buffer)
     outcome: Outcome = "unfinished"
     try:
         trial.enter_device()
@@ -86,7 +83,5 @@ def main() -> None:
     except Exception as error:
         words = str(error).strip().partition("\n")[0]
         lacks_memory = isinstance(error, MemoryError) or "out of memory" in words.lower().replace("_", " ")
-        verdict = Verdict(
-            trial.path.name, "unfinished" if lacks_memory else outcome, f"{type(error).__name__}: {words}"
-        )
+        verdict = trial.verdict("unfinished" if lacks_memory else outcome, f"{type(error).__name__}: {words}")
     print(f"\n{_VERDICT}{json.dumps(astuple(verdict))}", flush=True)

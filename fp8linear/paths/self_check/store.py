@@ -14,17 +14,15 @@ from filelock import FileLock
 from ...cuda import compiler
 from ...cuda.cache import cache_folder, read_entry, write_entry
 from ...cuda.device import identify
-from .trial import Trial
+from .trial import Check
 from .verdict import Verdict
 
 _LOCK_SECONDS = 400  # longer than a child process may take
 
 
-def recall_or_run(trial: Trial, run: Callable[[Trial], Verdict]) -> Verdict:
+def recall_or_run(trial: Check, run: Callable[[Check], Verdict]) -> Verdict:
     """Of several ranks, one runs the trial while the others wait. A cache that cannot be written is done without."""
-    facts = (identify(trial.device), compiler.version(), str(torch.__version__), _source_digest())
-    subject = (trial.path.name, trial.scheme.name, trial.rival and trial.rival.name)
-    entry = _folder() / f"{trial.path.name}-{hashlib.sha256(repr((facts, subject)).encode()).hexdigest()[:32]}.bin"
+    entry = _entry(trial)
     if verdict := _read(entry):
         return verdict
     with ExitStack() as stack:
@@ -39,9 +37,18 @@ def recall_or_run(trial: Trial, run: Callable[[Trial], Verdict]) -> Verdict:
         return verdict
 
 
+def recall(trial: Check) -> Verdict | None:
+    return _read(_entry(trial))
+
+
 def clear() -> None:
     for entry in _folder().glob("*.bin"):
         entry.unlink(missing_ok=True)
+
+
+def _entry(trial: Check) -> pathlib.Path:
+    facts = (identify(trial.device), compiler.version(), str(torch.__version__), _source_digest(), trial.subject)
+    return _folder() / f"{trial.path.name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.bin"
 
 
 def _folder() -> pathlib.Path:

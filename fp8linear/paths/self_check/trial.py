@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -14,7 +15,7 @@ from ...quant import reference
 from ...quant.quantized import Quantized, scale_grid
 from ...quant.schemes import BLOCK_K, FP8_BLOCK, MXFP8, Block, Scheme, ceil_div
 from ..base import Path
-from .verdict import Verdict
+from .verdict import Outcome, Verdict
 
 
 class Shape(NamedTuple):
@@ -28,19 +29,46 @@ class Shape(NamedTuple):
 SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2312, 296))
 RACE = Shape(4096, 4096, 4096)
 
-_NOISE = 1.1  # a path loses only by more than this factor
+NOISE = 1.1  # a path loses only by more than this factor
 _ROUNDS, _CALLS = 5, 10
 _BF16 = torch.bfloat16
 
 
 @dataclass(frozen=True)
-class Trial:
+class Check(ABC):
+    """Something to find out once about a path's kernels for a scheme, on a device."""
+
     path: Path
     scheme: Scheme
     device: torch.device
+
+    for_experts: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def subject(self) -> tuple[object, ...]:
+        """What the stored verdict goes by, besides the GPU and the software."""
+
+    @abstractmethod
+    def run(self) -> Verdict: ...
+
+    def verdict(self, outcome: Outcome, detail: str) -> Verdict:
+        return Verdict(self.path.name, outcome, detail, self.for_experts)
+
+    def enter_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+
+@dataclass(frozen=True)
+class Trial(Check):
     rival: Path | None
     shapes: tuple[Shape, ...]
     race: Shape
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        return self.path.name, self.scheme.name, self.rival and self.rival.name
 
     def run(self) -> Verdict:
         """Threads compile side by side, and leave behind the caller's stream, autocast, default device and tracers."""
@@ -48,19 +76,15 @@ class Trial:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=self.enter_device) as pool:
             mistakes = list(filter(None, pool.map(lambda problem: self._solve(*problem), problems)))
         if mistakes:
-            return Verdict(self.path.name, "wrong", mistakes[0])
+            return self.verdict("wrong", mistakes[0])
         solved = f"{len(problems)} problems"
         if self.rival is None:
-            return Verdict(self.path.name, "passed", solved)
+            return self.verdict("passed", solved)
         own, other = self._microseconds(self.path, self.rival)
         times = f"{own:.0f} µs for {self.race.m} tokens, against {other:.0f} on {self.rival.name}"
-        if own > _NOISE * other:
-            return Verdict(self.path.name, "slower", times)
-        return Verdict(self.path.name, "passed", f"{solved}; {times}")
-
-    def enter_device(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        if own > NOISE * other:
+            return self.verdict("slower", times)
+        return self.verdict("passed", f"{solved}; {times}")
 
     def _solve(self, shape: Shape, block: Block) -> str | None:
         """What is wrong with the path's answer, if anything."""
@@ -69,17 +93,9 @@ class Trial:
         a = reference.as_multiplied(x, weight, self.path.token_scheme(self.scheme), torch.float64)
         b = weight.scaled_codes(torch.float64)
         exact = a @ b.T + bias
-        if self.scheme.rotated:  # by a matrix that is irrational
-            right = (result - exact).abs() <= 2**-7 * exact.abs() + 2**-16 * (a.abs() @ b.abs().T)
-        else:
-            right = result == exact.to(_BF16)
-        if right.all():
-            return None
-        row, column = (~right).nonzero()[0].tolist()
-        return (
-            f"{int((~right).sum())} of {right.numel()} values for M={shape.m}, N={shape.n}, K={shape.k} and blocks of "
-            f"{block[0]}×{block[1]}; [{row}, {column}] is {result[row, column]:g}, not {exact[row, column]:g}"
-        )
+        right = is_exact(result, exact, a.abs() @ b.abs().T if self.scheme.rotated else None)
+        problem = f"M={shape.m}, N={shape.n}, K={shape.k} and blocks of {block[0]}×{block[1]}"
+        return None if right.all() else first_mistake(right, result, exact, problem)
 
     def _bind(self, path: Path, x: torch.Tensor, weight: Quantized, bias: torch.Tensor) -> Callable[[], torch.Tensor]:
         """A call of the layer, on the device."""
@@ -113,19 +129,39 @@ def _time(call: Callable[[], torch.Tensor]) -> float:
     return 1e6 * (time.perf_counter() - start) / _CALLS
 
 
+def is_exact(result: torch.Tensor, exact: torch.Tensor, magnitudes: torch.Tensor | None) -> torch.Tensor:
+    """For each value. A rotation is irrational, so there the sum of the terms' `magnitudes` sets a bound instead."""
+    if magnitudes is None:
+        return result == exact.to(_BF16)
+    return (result - exact).abs() <= 2**-7 * exact.abs() + 2**-16 * magnitudes
+
+
+def first_mistake(right: torch.Tensor, result: torch.Tensor, exact: torch.Tensor, problem: str) -> str:
+    row, column = (~right).nonzero()[0].tolist()
+    return (
+        f"{int((~right).sum())} of {right.numel()} values for {problem}; "
+        f"[{row}, {column}] is {result[row, column]:g}, not {exact[row, column]:g}"
+    )
+
+
+class Chooser:
+    """Makes tensors on the CPU from given values, the same in every run."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __call__(self, values: Sequence[float], *size: int) -> torch.Tensor:
+        places = torch.randint(len(values), size, generator=self._generator, device="cpu")
+        return torch.tensor(values, dtype=torch.float32, device="cpu")[places]
+
+
 def exact_problem(scheme: Scheme, block: Block, shape: Shape) -> tuple[torch.Tensor, Quantized, torch.Tensor]:
     """Tokens, a weight and a bias of small integers times short scales, so that no sum rounds in any order.
 
     FP8 tensor cores keep about 14 bits. So the largest code, which each K block of a token needs in order to quantize
     without loss, meets a weight of zero.
     """
-    generator = torch.Generator().manual_seed(0)
-
-    def choose(values: list[float], *size: int) -> torch.Tensor:
-        places = torch.randint(len(values), size, generator=generator, device="cpu")
-        return torch.tensor(values, dtype=torch.float32, device="cpu")[places]
-
-    m, n, k = shape
+    (m, n, k), choose = shape, Chooser()
     k_blocks = ceil_div(k, BLOCK_K)
     anchors = [min(k - 1, k_block * BLOCK_K + 37 * k_block % BLOCK_K) for k_block in range(k_blocks)]
     x, codes = choose([-3, -2, -1, 1, 2, 3], m, k), choose([-2, -1, 1, 2], n, k)

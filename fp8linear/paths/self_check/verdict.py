@@ -23,15 +23,21 @@ class Verdict:
     path: str
     outcome: Outcome
     detail: str
+    experts: bool = False  # it is about the grouped kernels
 
     @property
     def passed(self) -> bool:
         return self.outcome == "passed"
 
     @property
+    def scope(self) -> str:
+        return " for experts" if self.experts else ""
+
+    @property
     def complaint(self) -> str:
-        return f"{_COMPLAINTS[self.outcome]} ({self.detail})"
+        return f"{_COMPLAINTS[self.outcome]}{self.scope} ({self.detail})"
 
     @property
     def remedy(self) -> str:
-        return _REMEDIES.get(self.outcome, "check again with `fp8linear doctor --recheck`")
+        remedy = _REMEDIES.get(self.outcome, "check again with `fp8linear doctor --recheck`")
+        return remedy.replace("doctor", "doctor --experts") if self.experts else remedy

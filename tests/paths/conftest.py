@@ -1,0 +1,36 @@
+from functools import cache
+
+import pytest
+import torch
+
+from fp8linear.ops import expert_race, packed_experts
+from fp8linear.paths import PATHS, diagnosis, selection, self_check
+from fp8linear.paths.self_check import experts_trial, store, trial
+from fp8linear.paths.self_check.trial import Shape
+
+SMALL = (Shape(3, 136, 1192), Shape(70, 136, 680))
+SMALL_EXPERTS = experts_trial.ExpertsShape(4, 2, 264, 136)
+
+
+@pytest.fixture
+def offer(monkeypatch, tmp_path):
+    """Makes the given paths the only ones besides the reference, and lets the CPU pass for a GPU."""
+    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    monkeypatch.setattr(trial, "SHAPES", SMALL)
+    monkeypatch.setattr(experts_trial, "SHAPE", SMALL_EXPERTS)
+    monkeypatch.setattr(experts_trial, "TOKENS", (1, 9))
+    monkeypatch.setattr(trial, "RACE", Shape(16, 64, 256))
+
+    def install(*paths, device="cpu"):
+        if device == "cpu":
+            for module in (selection, diagnosis, expert_race):
+                monkeypatch.setattr(module, "capability_of", lambda _: (10, 0))
+                monkeypatch.setattr(module, "resolve", lambda _: torch.device("cpu"))
+            monkeypatch.setattr(store, "identify", str)
+        for path in paths:
+            monkeypatch.setitem(PATHS, path.name, path)
+        monkeypatch.setattr(packed_experts, "backend_of", cache(packed_experts.backend_of.__wrapped__))
+        monkeypatch.setattr(selection, "PATHS", {path.name: path for path in (*paths, PATHS["reference"])})
+
+    return install
