@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
-
 from ..policy import sensitive_role
 from ..quant.schemes import FP8_BLOCK, INT8_BLOCK, MXFP8, Scheme
 from . import engines, families, roles
@@ -96,12 +94,9 @@ class Advice:
             split, "unquantized, but fused by vLLM and SGLang with quantized layers; give --ignore the whole group."
         )
         self._rule_out(
-            (step for step in self._experts if step.outputs[step.source.name].dtype == torch.int8),
-            "vLLM cannot serve INT8 experts, even with fp8linear's plugin; use --scheme fp8-block for vLLM.",
-        )
-        self._rule_out(
-            (step for step in self._experts if step.is_ragged),
-            "vLLM cannot serve experts that are not a whole number of blocks; --aligned-only leaves them unquantized.",
+            (step for step in self._experts if step.mixes_gate_and_up),
+            "some blocks hold both gate rows and up rows, which vLLM cannot load; use --scheme mxfp8 or int8-rotated, "
+            "or --aligned-only, which leaves them unquantized.",
         )
         self._rule_out(
             (step for step in self._quantized if families.is_conv1d(step.source.name, checkpoint.config)),

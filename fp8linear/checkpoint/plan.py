@@ -11,7 +11,7 @@ import torch
 from ..errors import Error
 from ..policy import Policy
 from ..quant.quantized import scale_grid
-from ..quant.schemes import FP8_BLOCK, MXFP8, Scheme
+from ..quant.schemes import FP8_BLOCK, Scheme
 from . import families, formats, roles
 from .layouts import Layout
 from .reader import CONVERT_BASE, Checkpoint
@@ -38,9 +38,18 @@ class Step:
         """Whether the output has blocks that are cut short, or that hold both gate rows and up rows."""
         if self.scheme is None:
             return False
-        n, k = self.source.shape[:-3:-1] if self.source_transposed else self.source.shape[-2:]
-        fused = len(self.source.shape) == 3 and roles.holds_gate_and_up(self.source.name) and self.scheme != MXFP8
-        return bool(n % ((1 + fused) * self.scheme.block[0]) or k % self.scheme.block[1])
+        n, k = self._matrix_shape
+        return bool(self.mixes_gate_and_up or n % self.scheme.block[0] or k % self.scheme.block[1])
+
+    @property
+    def mixes_gate_and_up(self) -> bool:
+        """Whether these are fused experts whose gate ends inside a block."""
+        fused = len(self.source.shape) == 3 and roles.holds_gate_and_up(self.source.name)
+        return bool(self.scheme and fused and self._matrix_shape[0] // 2 % self.scheme.block[0])
+
+    @property
+    def _matrix_shape(self) -> tuple[int, ...]:
+        return self.source.shape[:-3:-1] if self.source_transposed else self.source.shape[-2:]
 
 
 @dataclass(frozen=True)

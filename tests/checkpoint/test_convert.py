@@ -143,8 +143,8 @@ def test_ragged_layers_warn_or_are_left_with_their_fused_siblings(tmp_path):
 
 def test_int8_says_who_reads_it(original, tmp_path):
     result = convert(original("qwen3-moe"), tmp_path / "out", "int8-block", device="cpu")
-    assert "SGLang" in result.warnings[0]
-    assert "INT8 experts" in result.warnings[1]
+    (warning,) = result.warnings
+    assert "SGLang" in warning
 
 
 def test_mxfp8_experts_say_who_cannot_read_them(original, tmp_path):
@@ -197,3 +197,13 @@ def test_memory_does_not_grow_with_the_size_of_a_file(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", _PEAK, tmp_path / "16", tmp_path / "64"])
     small, large = (1024 * int(kibibytes) for kibibytes in output.split())
     assert large - small < 48 * matrix.nbytes / 4  # holding the further outputs alone would take twice this
+
+
+@pytest.mark.parametrize(
+    ("inner", "scheme", "is_servable"), [(128, "fp8-block", True), (224, "fp8-block", False), (224, "mxfp8", True)]
+)
+def test_vllm_is_ruled_out_where_a_block_holds_both_gate_rows_and_up_rows(tmp_path, inner, scheme, is_servable):
+    shapes = {"gate_up_proj": (2, 2 * inner, 128), "down_proj": (2, 128, inner)}
+    tensors = {f"model.layers.0.mlp.experts.{name}": torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    result, _ = run(tmp_path, tensors, scheme=scheme)
+    assert any("both gate rows and up rows" in warning for warning in result.warnings) != is_servable

@@ -82,6 +82,7 @@ class PluginConfig(QuantizationConfig):
     shortlists: stock.Shortlists
     environment: dict[str, str]
     model_type = ""
+    gate_ends_inside_block = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (type(self).__bases__[1],), vars(self)
@@ -159,7 +160,11 @@ class PluginConfig(QuantizationConfig):
         return encoding.scale_name if encoding.scale_name in SCALE_NAMES else "weight_scale"
 
     def new_stream(self, dtype: torch.dtype) -> Stream | None:
-        return None if self.dialect is None else Stream(self.dialect, self.scale_name, self.model_type, dtype)
+        if self.dialect is None:
+            return None
+        stream = Stream(self.dialect, self.scale_name, self.model_type, dtype)
+        stream.gate_ends_inside_block = self.gate_ends_inside_block
+        return stream
 
     def has_blocked_weights(self) -> bool:
         """True makes vLLM quantize with its CUDA kernel, which its compiler passes know how to fuse."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ...checkpoint import families
+from ...checkpoint import families, roles
 from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding
 from ...checkpoint.dialects.torchao import usual_name
 from ...errors import Error, about
@@ -29,6 +29,8 @@ def weight_of(name: str, leaves: Iterable[str] = SCALE_NAMES) -> str | None:
 
 class Stream:
     """Gives scales the names that the layers have, and dequantizes the weights in `widened`. It also serves reloads."""
+
+    gate_ends_inside_block = False  # in the model's 8-bit experts
 
     def __init__(
         self, dialect: Dialect, scale_name: Callable[[Encoding], str], model_type: str, dtype: torch.dtype
@@ -62,6 +64,14 @@ class Stream:
 
     def _renamed(self, name: str, scales: Tensor) -> str:
         layer, _, leaf = name.rpartition(".")
+        if self.gate_ends_inside_block and roles.expert_block(name) and roles.holds_gate_and_up(name):
+            raise Error(
+                f"{name} has blocks that cover both gate rows and up rows, and vLLM would cut it in half; "
+                'name "experts" in the "ignore" option to serve them in 16 bits, or serve the 16-bit checkpoint'
+            )
+        if leaf.endswith(("proj_scale_inv", "proj_scale_rotated")):  # of fused experts
+            stack, _, ending = name.rpartition("_scale")
+            return "_".join(self._renamed(f"{stack}.weight_scale{ending}", scales).rsplit(".weight_", 1))
         encoding = self.dialect.encoding_of(layer) if leaf.startswith("weight_scale") else None
         if encoding is None or (encoding.granularity == "block" and scales.dim() < 2):  # an embedding table's
             return name

@@ -11,6 +11,7 @@ from fp8linear.errors import Error
 from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, MX, ROTATED, compressed_tensors
 from .expert_layers import (
     EXPERTS,
+    PREFIX,
     OneExperts,
     Sizes,
     as_checkpoint,
@@ -111,21 +112,35 @@ def test_scales_of_any_stored_type_and_shape_are_read_exactly():
     OneExperts(CUT, config, parallel=tensor_parallel(1, 2)).load(tensors).assert_holds(values)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_experts_stored_in_one_tensor(transposed):
-    tensors, values = stored_experts(CUT)
+@pytest.mark.parametrize(
+    ("name", "stored_as", "transposed"),
+    [("fp8", "inv", False), ("fp8", "inv", True), ("rotated", "rotated", False), ("rotated", "rotated", True)],
+)
+def test_experts_stored_in_one_tensor(name, stored_as, transposed):
+    dialect, scheme, *_ = FORMATS[name]
+    tensors, values = stored_experts(CUT, scheme, f"weight_scale_{stored_as}")
 
     def stacked(leaf, *parts):
         each = [torch.cat([tensors[f"{expert}.{part}.{leaf}"] for part in parts]) for expert in range(EXPERTS)]
         return torch.stack(each).mT if transposed else torch.stack(each)
 
     fused = {
-        f"{name}{leaf.removeprefix('weight')}": stacked(leaf, *parts)
-        for name, parts in {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.items()
-        for leaf in ("weight", "weight_scale_inv")
+        f"{PREFIX}.{stack}{leaf.removeprefix('weight')}": stacked(leaf, *parts)
+        for stack, parts in {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.items()
+        for leaf in ("weight", f"weight_scale_{stored_as}")
     }
-    model = OneExperts(CUT, parallel=tensor_parallel(1, 2), is_fused_checkpoint_transposed=transposed)
-    model.load(fused).assert_holds(values)
+    config = dialect_config(dialect)
+    arriving = config.quant_config.new_stream(torch.bfloat16).adapt(fused.items())
+    model = OneExperts(CUT, config, parallel=tensor_parallel(1, 2), is_fused_checkpoint_transposed=transposed)
+    model.load({key.removeprefix(f"{PREFIX}."): tensor for key, tensor in arriving}).assert_holds(values)
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj_scale_inv", "1.gate_up_proj.weight_scale_inv"])
+def test_blocks_that_cover_both_gate_and_up_rows_are_refused(name):
+    """With 224 rows each, the scales of one matrix have the shape that those of two would have."""
+    config = OneExperts(Sizes(inner=224)).quant_config
+    with pytest.raises(Error, match="both gate rows and up rows"):
+        list(config.new_stream(torch.bfloat16).adapt([(f"{PREFIX}.{name}", torch.ones(4, 2))]))
 
 
 def test_static_input_scales_are_taken_and_not_used():

@@ -53,6 +53,9 @@ def choose_method(config: Any, layer: Any, prefix: str, parts: list[str], offloa
         return config.report.leave_experts("vLLM's gpt-oss cannot load them with block scales")
     if _is_mixed(config, layer, prefix):
         return config.report.leave_experts("the config gives one layer's experts several schemes")
+    moe = layer.moe_config
+    if encoding.granularity == "block" and moe.is_act_and_mul and moe.intermediate_size % encoding.block[0]:
+        config.gate_ends_inside_block = True
     return _stored_method(config, layer, prefix, parts, encoding)
 
 
