@@ -1,17 +1,16 @@
 """How the time to inspect, plan and match names grows with a checkpoint's size. The status is 1 past the bound.
 
-    python benchmarks/convert_growth.py [--tensors 100000] [--repeats 3]
+    python benchmarks/convert_growth.py [--tensors 100000] [--repeats 3] [--only match]
 
 Each checkpoint is a mixture of experts with tiny matrices. Two thirds of its matrices are 16-bit and listed by name in
 the config, so 100,000 tensors come with 50,000 ignored names. Ten times the size may take at most 12 times as long.
-A time is the median CPU time of several samples, which take turns between the sizes so that a busy machine slows both
+A time is the least CPU time of several samples, which take turns between the sizes so that a busy machine slows both
 alike. A sample of the small size is the mean of ten runs, and so lasts as long as one of the large size.
 """
 
 import argparse
 import gc
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -95,15 +94,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tensors", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", default="", choices=["inspect", "plan", "match"])
     options = parser.parse_args()
 
     sizes, ratios = (options.tensors // 10, options.tensors), {}
     print(f"{'tensors':32}{sizes[0]:>10,}{sizes[1]:>10,}")
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         small, large = jobs(Path(first), sizes[0]), jobs(Path(second), sizes[1])
-        for name in small:
+        for name in (name for name in small if name.startswith(options.only)):
             samples = [(mean_time(small[name], 10), mean_time(large[name], 1)) for _ in range(options.repeats)]
-            short, long = map(statistics.median, zip(*samples, strict=True))
+            short, long = map(min, zip(*samples, strict=True))
             ratios[name] = long / short
             print(f"{name:32}{short:8.2f} s{long:8.2f} s{ratios[name]:7.1f}×", flush=True)
     sys.exit(max(ratios.values()) > BOUND)
