@@ -19,7 +19,7 @@ from ...errors import Error, about
 from ...policy import Patterns, Policy
 from ...quant.schemes import FP8_BLOCK, Scheme, get_scheme
 from . import loader, selection, stock
-from .identity import DROP_FLAG, NAME
+from .identity import DROP_FLAG, NAME, logger
 from .naming import Renames
 from .options import Options, read_options
 from .report import Report
@@ -47,10 +47,11 @@ class _ClaimedName(str):
 
 
 def claim(settings: dict[str, Any], hf_config: Any = None) -> str:
-    """The name under which we serve a quantized checkpoint."""
+    """The name under which a quantized checkpoint is served."""
     method = stock.method_name(settings, hf_config)
     if method != stock.method_name(settings):  # vLLM has a config for this one model, with a layout of its own
-        raise Error(f"{hf_config.model_type} models need vLLM's own kernels; serve this one {DROP_FLAG}")
+        logger.warning("fp8linear: this whole model goes to vLLM's %s; it runs the same %s", method, DROP_FLAG)
+        return method
     name = _ClaimedName(NAME)
     if method in ("fp8", "compressed-tensors"):  # for some others, vLLM would go on to read other files
         name.method = method

@@ -10,16 +10,20 @@ from torch import Tensor, nn
 from vllm.config import LoadConfig
 from vllm.model_executor import model_loader
 from vllm.model_executor.model_loader import DefaultModelLoader, RunaiModelStreamerLoader, register_model_loader
-from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.model_executor.model_loader.reload.layerwise import (
+    initialize_online_processing,
+    record_metadata_for_reloading,
+)
 
+from ...checkpoint.roles import expert_block
 from ...errors import Error
 from . import fusion
 from .experts import ExpertsMethod
 from .identity import DROP_FLAG, logger
-from .methods import OnLoadMethod, PackedMethod
+from .methods import CheckpointMethod, OnLoadMethod, PackedMethod
 from .missing import Inventory
 from .report import listed
-from .stream import Stream, Tensors
+from .stream import Stream, Tensors, weight_of
 from .tracing import Trace
 
 
@@ -39,6 +43,9 @@ class _Checking:
         methods = [(module, getattr(module, "quant_method", None)) for module in model.modules()]
         for layer in (layer for layer, method in methods if isinstance(method, OnLoadMethod)):
             initialize_online_processing(layer)  # again, since the model may have replaced the weight's loader
+        for layer in (layer for layer, method in methods if isinstance(method, CheckpointMethod)):
+            if layer.fp8linear_shard.reclaim_scales():
+                record_metadata_for_reloading(layer)
         if not any(isinstance(method, PackedMethod | ExpertsMethod) for _, method in methods):
             logger.warning("fp8linear: no layer of %s here is ours; it runs the same %s", model_config.model, DROP_FLAG)
         self._first_load = _FirstLoad(model, config.new_stream(model_config.dtype))
@@ -90,7 +97,7 @@ class _FirstLoad:
         self.inventory: Inventory | None = None
         self.reported: set[str] | None = None
         self._trace: Trace | None = None
-        self._arriving: str | None = None
+        self._arriving: tuple[str, tuple[int, ...]] | None = None
         if stream is not None:
             load_weights = model.load_weights
 
@@ -109,7 +116,7 @@ class _FirstLoad:
         except Exception:  # a scale without a parameter is a KeyError, ValueError or AttributeError, by model
             if self.stream is None or not (widened := self._find_widened(read)):
                 raise
-        self.stream.widened = widened
+        self.stream.widen(widened)
         self._attempt(load)
         if self.stream.codes:
             raise Error(
@@ -120,7 +127,7 @@ class _FirstLoad:
 
     def announce(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            self._arriving = f"{name}, of shape {tuple(tensor.shape)}"
+            self._arriving = name, tuple(tensor.shape)
             yield name, tensor
             self._arriving = None
 
@@ -129,13 +136,12 @@ class _FirstLoad:
         try:
             with trace or nullcontext():
                 load()
-        except (AssertionError, RuntimeError) as error:
-            if self._arriving is None or not (isinstance(error, AssertionError) or "must match the size" in str(error)):
+        except (AssertionError, RuntimeError, KeyError, ValueError) as error:
+            if self._arriving is None or isinstance(error, Error) or not (cure := _cure(self._arriving[0], error)):
                 raise
-            raise Error(
-                f"vLLM stopped at {self._arriving}: {str(error) or 'it does not fit the model'}; "
-                "check that the config belongs to these weights"
-            ) from error
+            name, shape = self._arriving
+            cause = str(error) or "it does not fit the model"
+            raise Error(f"vLLM stopped at {name}, of shape {shape}: {cause}; {cure}") from error
         finally:
             self._trace = None
         if trace is not None:
@@ -147,6 +153,18 @@ class _FirstLoad:
             self._load_weights(read())
         self._trace = None
         return trace.widened
+
+
+def _cure(tensor: str, error: Exception) -> str:
+    """What to do about an error that vLLM raised as this tensor arrived. Empty if the tensor may not be its cause."""
+    is_misfit = isinstance(error, AssertionError) or "must match the size" in str(error)
+    if weight_of(tensor) and (is_misfit or isinstance(error, KeyError | ValueError)):
+        layers = '"experts"' if expert_block(tensor) else "the layer"
+        return (
+            "if the config belongs to these weights, vLLM's code for this model cannot load such scales, "
+            f'so name {layers} in the "ignore" option to serve 16 bits there'
+        )
+    return "check that the config belongs to these weights" if is_misfit else ""
 
 
 @cache

@@ -178,12 +178,14 @@ class PackedMethod(linear.LinearMethodBase):
 class CheckpointMethod(PackedMethod):
     """For a layer that the config says is stored in 8 bits. If it turns out to be stored in 16, it stays so."""
 
+    shard_class = StoredShard
+
     def __init__(self, serving: Serving, storage: Storage) -> None:
         super().__init__(serving)
         self.storage, self.scale_name = storage, storage.scale_name
 
     def create_shard(self, *placement: Any) -> None:
-        StoredShard(*placement).create_parameters(self.storage, is_dummy=not self.expects_tensors)
+        self.shard_class(*placement).create_parameters(self.storage, is_dummy=not self.expects_tensors)
 
     def finish_loading(self, layer: Any) -> None:
         shard = layer.fp8linear_shard
@@ -200,7 +202,7 @@ class CheckpointMethod(PackedMethod):
 
 @linear.register_weight_loader_v2_supported_method
 class OffloadedMethod(PackedMethod):
-    """For a 16-bit layer of an engine that offloads weights, which it does only for those that already have memory."""
+    """For a 16-bit layer that needs memory before it loads: a head, or any layer of an engine that offloads weights."""
 
     def __init__(self, serving: Serving, scheme: Scheme) -> None:
         super().__init__(serving)
@@ -237,4 +239,4 @@ def _bias_dtype(layer: Any) -> torch.dtype | None:
     """The type of the bias that the layer passes to `apply`, if it passes one."""
     left_to_rank_zero = isinstance(layer, linear.RowParallelLinear) and layer.tp_rank > 0
     bias = getattr(layer, "bias", None)
-    return None if bias is None or layer.skip_bias_add or left_to_rank_zero else bias.dtype
+    return None if bias is None or getattr(layer, "skip_bias_add", False) or left_to_rank_zero else bias.dtype

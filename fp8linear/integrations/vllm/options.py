@@ -11,8 +11,6 @@ from ...policy import Patterns
 from ...quant.schemes import get_scheme
 from .identity import NAME
 
-HEAD_REFUSAL = 'the plugin cannot quantize an output head yet; take it out of the "include" option'
-
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -46,8 +44,6 @@ def read_options(hf_config: Any) -> Options | None:
             get_scheme(options.scheme)
         if options.path not in ("auto", *PATHS):
             raise Error(f"unknown path {options.path!r}; choose one of auto, {', '.join(PATHS)}")
-        ignore, include, _ = map(Patterns, (options.ignore, options.include, options.fuse_inputs))
-        heads = ("lm_head", "language_model.lm_head")  # many models never ask us about theirs
-        if include.picks(*heads) and not ignore.picks(*heads):
-            raise Error(HEAD_REFUSAL)
+        for patterns in (options.ignore, options.include, options.fuse_inputs):
+            Patterns(patterns)  # which refuses a bad one
     return options

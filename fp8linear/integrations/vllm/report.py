@@ -62,6 +62,9 @@ class Report:
     def leave_experts(self, reason: str) -> None:
         self._warn_once(f"experts are served in 16 bits, because {reason}")
 
+    def leave_head(self, reason: str) -> None:
+        self._warn_once(f"the output head is served in 16 bits, because {reason}")
+
     def keep_unquantized(self, layer: Any) -> None:
         self._waiting.discard(layer)
         self._unquantized.append(layer.prefix)

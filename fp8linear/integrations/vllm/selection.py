@@ -11,14 +11,14 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...errors import Error
-from ...policy import HEAD
 from . import experts, fusion
+from .head import head_method
 from .identity import DROP_FLAG
 from .methods import CheckpointMethod, OffloadedMethod, OnLoadMethod, Serving
 from .naming import parts_of
-from .options import HEAD_REFUSAL
 from .shard import Storage
 
 _SAVED_AFTER_LOADING = ("sharded_state", "runai_streamer_sharded", "tensorizer")
@@ -35,7 +35,10 @@ def choose_method(config: Any, layer: Any, prefix: str) -> Any:
     names = config.renames.aliases(prefix, *parts)
     config.report.tried(names, config.policy.ignore, config.policy.include, config.fuse_inputs)
 
-    reason = _why_displaced(config, layer, prefix) if is_linear or is_experts else ""
+    is_head = isinstance(layer, ParallelLMHead)
+    reason = _why_displaced(config, layer, prefix) if is_linear or is_experts or is_head else ""
+    if is_head and not reason and (method := head_method(config, prefix, names)):
+        return method
     if is_linear and not reason:
         return _linear_method(config, layer, prefix, parts)
     if is_experts and not reason:
@@ -98,9 +101,8 @@ def _on_load_method(config: Any, parts: list[str], names: list[list[str]]) -> An
         )
     if left == {True}:
         return UnquantizedLinearMethod()
-    if config.policy.role(*names[0]) == HEAD:
-        raise Error(HEAD_REFUSAL)
-    return (OffloadedMethod if _offloads() else OnLoadMethod)(_serving(config, parts, names), config.scheme)
+    scheme = config.policy.scheme_for(config.scheme, *names[0])
+    return (OffloadedMethod if _offloads() else OnLoadMethod)(_serving(config, parts, names), scheme)
 
 
 def _serving(config: Any, parts: list[str], names: list[list[str]]) -> Serving:
@@ -116,10 +118,17 @@ def _why_displaced(config: Any, layer: Any, prefix: str) -> str:
     overlay = config.online_quantization_config
     if overlay is not None and overlay.resolve_quant_method_cls(type(layer), prefix) is not None:
         return "--quantization-config names them"
-    if config.model_type.startswith("glm5") and _GLM_DECODE in sys.modules:
-        wanted = sys.modules[_GLM_DECODE].specialized_decode_config(engine) is not None
-        return "the model's specialized decode reads their weights itself" if wanted else ""
+    if _has_specialized_decode(engine, config.model_type):
+        return "the model's specialized decode reads their weights itself"
     return ""
+
+
+def _has_specialized_decode(engine: Any, model_type: str) -> bool:
+    """GLM-5.3 chooses its own by itself. The other models wait to be asked."""
+    if model_type.startswith("glm5") and _GLM_DECODE in sys.modules:
+        return sys.modules[_GLM_DECODE].specialized_decode_config(engine) is not None
+    extra = engine.additional_config if isinstance(engine.additional_config, dict) else {}
+    return extra.get("decode_backend") == "latency_specialized" or getattr(engine.kernel_config, "monokernel", False)
 
 
 def _offloads() -> bool:

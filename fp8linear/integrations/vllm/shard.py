@@ -230,6 +230,14 @@ class StoredShard(Shard):
             return Quantized(codes, scales, (height, width), rotated=True, margins=self.margins)
         return Quantized(codes, scales, (height, width), self.first_column % width)
 
+    def reclaim_scales(self) -> bool:
+        """Take back block scales that the model has given its loader for rows, and say whether it had."""
+        scales, loader = getattr(self.layer, self.scale_name), self._models_loader()
+        if loader is None or getattr(scales, "weight_loader", None) is not loader or self.encoding.block[0] == 1:
+            return False
+        scales.weight_loader = MethodType(load_scales, self.layer)
+        return True
+
     def has_scales(self) -> bool:
         return bool(self._arrived[self.scale_name])
 

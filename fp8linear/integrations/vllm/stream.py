@@ -27,6 +27,11 @@ def weight_of(name: str, leaves: Iterable[str] = SCALE_NAMES) -> str | None:
     return None
 
 
+def owners_of(weight: str) -> list[str]:
+    """What `weight_of` may give for this weight's scales, which can be called after a whole table or stack."""
+    return [*roles.owner_names(weight), *([] if weight.endswith(".weight") else [f"{weight}.weight"])]
+
+
 class Stream:
     """Gives scales the names that the layers have, and dequantizes the weights in `widened`. It also serves reloads."""
 
@@ -38,22 +43,30 @@ class Stream:
         self.dialect, self.dtype, self._config = dialect, dtype, {"model_type": model_type}
         self._scale_names = {encoding: scale_name(encoding) for encoding in dialect.encodings}
         self.widened: set[str] = set()  # stored in 8 bits, and built in 16
+        self._scaled: dict[str, list[str]] = {}  # those weights, by the name that their scales are called after
         self.codes: dict[str, Tensor] = {}  # these two hold whichever half of such a weight came first
         self.scales: dict[str, tuple[str, Tensor]] = {}
+
+    def widen(self, weights: set[str]) -> None:
+        self.widened = weights
+        for weight in weights:
+            for owner in owners_of(weight):
+                self._scaled.setdefault(owner, []).append(weight)
 
     def adapt(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             name = usual_name(name) if self.dialect.method == "torchao" else name
-            weight = weight_of(name)
-            if weight in self.widened:
-                self.scales[weight] = name, tensor
+            owner = weight_of(name)
+            weights = self._scaled.get(owner or "", [])
+            if weights:
+                self.scales |= dict.fromkeys(weights, (name, tensor))
             elif name in self.widened and tensor.dtype in CODE_DTYPES:
-                self.codes[weight := name] = tensor
-            elif weight is not None:
+                self.codes[name], weights = tensor, [name]
+            elif owner is not None:
                 yield self._renamed(name, tensor), tensor
-            elif not self.widened or weight_of(name, ACTIVATION_SCALE_NAMES) not in self.widened:
+            elif not self.widened or weight_of(name, ACTIVATION_SCALE_NAMES) not in self._scaled:
                 yield name, self._oriented(name, tensor) if tensor.dtype in CODE_DTYPES else tensor
-            if weight in self.codes and weight in self.scales:
+            for weight in [each for each in weights if each in self.codes and each in self.scales]:
                 with about(weight):
                     values = self._dequantize(weight, self.codes.pop(weight), *self.scales.pop(weight))
                 yield weight, self._oriented(weight, values)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...errors import Error
 from .report import listed
-from .stream import CODE_DTYPES, Tensors, weight_of
+from .stream import CODE_DTYPES, Tensors, owners_of, weight_of
 
 _COPY = torch.ops.aten.copy_.default
 
@@ -55,7 +55,7 @@ class Trace(TorchDispatchMode):
             yield name, tensor
 
     def check_scales_were_read(self) -> None:
-        if dropped := sorted(self._landed & self._unread):
+        if dropped := sorted(name for name in self._landed if not self._unread.isdisjoint(owners_of(name))):
             raise Error(
                 f"vLLM's code for this model loads {listed(dropped)} and drops the scales; "
                 'name those layers in the "ignore" option, which serves them in 16 bits'

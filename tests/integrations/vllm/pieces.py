@@ -4,6 +4,8 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
 
 import fp8linear as fl
@@ -40,8 +42,12 @@ def held_by(layer):
 
 
 @contextmanager
-def as_rank(rank, size):
-    """Layers built meanwhile take that rank's piece. They must not communicate."""
+def as_rank(rank, size, everywhere=False):
+    """Linear layers built meanwhile take that rank's piece, or else whole models do. They must not communicate."""
+    if everywhere:
+        with mock.patch.multiple(get_tp_group(), world_size=size, rank_in_group=rank):
+            yield
+        return
     module = "vllm.model_executor.layers.linear"
     with (
         mock.patch(f"{module}.get_tensor_model_parallel_rank", return_value=rank),
@@ -94,13 +100,15 @@ def assert_product(out, inputs, weight):
     assert ((out.double() - expected).abs() <= allowed).all()
 
 
-def reload(model, tensors):
+def reload(model, tensors, engine=None):
     """Update a loaded model the way `reload_weights` does."""
-    start_reload(model)
-    try:
-        model.load_weights(tensors.items())
-    finally:
-        finish_reload(model, model.config.model_config, model.device)
+    engine = engine or model.config
+    with set_current_vllm_config(engine):
+        start_reload(model)
+        try:
+            model.load_weights(tensors.items())
+        finally:
+            finish_reload(model, engine.model_config, next(model.parameters()).device)
 
 
 def reloadable(mode, device="cpu"):

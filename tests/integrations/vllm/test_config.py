@@ -52,8 +52,12 @@ def test_only_the_flag_claims_a_checkpoint(dialect):
 def test_a_checkpoint_that_we_cannot_serve_is_refused_at_the_start():
     with pytest.raises(fl.Error, match=r"cannot read the method 'awq'.*without --quantization fp8linear"):
         dialect_config({"quant_method": "awq", "bits": 4})
-    with pytest.raises(fl.Error, match="deepseek_v4 models need vLLM's own kernels"):
-        Flag.override_quantization_method(FP8, "fp8linear", SimpleNamespace(model_type="deepseek_v4"))
+
+
+def test_a_model_with_a_method_of_its_own_keeps_it(log):
+    model = SimpleNamespace(model_type="deepseek_v4")
+    assert Flag.override_quantization_method(FP8, "fp8linear", model) == "deepseek_v4_fp8"
+    assert "this whole model goes to vLLM's deepseek_v4_fp8" in log()[0]
 
 
 @pytest.mark.parametrize(

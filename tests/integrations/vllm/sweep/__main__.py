@@ -1,0 +1,57 @@
+"""Sweeps every family, or those named, and prints the table of docs/vllm-coverage.md. Faults go to standard error."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+
+import transformers
+
+from ..harness import process_group
+from .families import FAMILIES
+from .run import STOCK_READS, Outcome, sweep
+
+
+def outcome_of(name, scratch, results):
+    kept = results / f"{name}.json"
+    if not kept.exists() or json.loads(kept.read_text())["faults"]:
+        kept.write_text(json.dumps(asdict(sweep(FAMILIES[name], scratch / name))))
+    return Outcome(**json.loads(kept.read_text()))
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.integrations.vllm.sweep", description=__doc__)
+    parser.add_argument("architectures", nargs="*", default=sorted(FAMILIES, key=str.lower))
+    parser.add_argument("--results", type=Path, help="a folder that keeps each outcome, so that a rerun skips passes")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.architectures if name not in FAMILIES]:
+        parser.error(f"families.py has no {', '.join(unknown)}")
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    print("| Architecture | Has | Tensors | Ours | With the flag | Stock, fp8-block | Stock, mxfp8 |")
+    print("|---|---|--:|--:|---|---|---|")
+    is_sound = True
+    with tempfile.TemporaryDirectory() as scratch, process_group(Path(scratch, "store")):
+        results = arguments.results or Path(scratch)
+        results.mkdir(parents=True, exist_ok=True)
+        for name in arguments.architectures:
+            outcome = outcome_of(name, Path(scratch), results)
+            stock = ["refuses" if scheme in outcome.stock_refuses else "right" for scheme in STOCK_READS]
+            cells = [name, ", ".join(outcome.features), outcome.tensors, outcome.ours]
+            print("|", " | ".join(map(str, [*cells, "WRONG" if outcome.faults else "right", *stock])), "|", flush=True)
+            for line in (*outcome.faults, *(f"stock, {key}: {why}" for key, why in outcome.stock_refuses.items())):
+                print(f"    {name}: {line}", file=sys.stderr)
+            is_sound &= not outcome.faults
+    sys.exit(not is_sound)
+
+
+if __name__ == "__main__":
+    main()

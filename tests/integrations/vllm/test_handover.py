@@ -1,0 +1,134 @@
+"""What we cannot serve in 8 bits goes to vLLM's own method or is dequantized, and the log says so."""
+
+import copy
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+import fp8linear as fl
+from fp8linear.integrations.vllm import selection
+from fp8linear.integrations.vllm.methods import PackedMethod
+
+from ..engines import checkpoints
+from ..engines.checkpoints import CUT_QWEN3, FP8, FP8_BLOCK, MX, ROTATED
+from .harness import dialect_config
+from .models import CPU_ONLY
+from .published import encode_all, load_like_its_twin, tiny
+from .whole import load, no_kernels
+
+pytestmark = CPU_ONLY
+
+
+def method_of(config, name):
+    with no_kernels(), set_current_vllm_config(config):
+        layer = ReplicatedLinear(256, 256, False, quant_config=config.quant_config, prefix=name)
+    return layer.quant_method
+
+
+def test_the_4_bit_layers_of_a_mixed_checkpoint_go_to_vllm(log):
+    four_bits = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+    dialect = copy.deepcopy(FP8_BLOCK) | {"format": "mixed-precision"}
+    groups = dialect["config_groups"]
+    groups["group_0"] |= {"targets": ["re:.*o_proj"], "format": "float-quantized"}
+    groups["group_1"] = {"targets": ["re:.*down_proj"], "weights": four_bits, "format": "pack-quantized"}
+    config = dialect_config(dialect)
+    schemes = "vllm.model_executor.layers.quantization.compressed_tensors.schemes"
+    with mock.patch(
+        f"{schemes}.compressed_tensors_wNa16.choose_mp_linear_kernel", mock.MagicMock(__name__="")
+    ) as choose:
+        choose.return_value.__name__ = "a kernel for a GPU"
+        assert type(method_of(config, "mlp.down_proj")).__name__ == "CompressedTensorsLinearMethod"
+    assert isinstance(method_of(config, "self_attn.o_proj"), PackedMethod)
+    (line,) = log()
+    assert "some linear layers go to vLLM's CompressedTensorsLinearMethod (" in line
+
+
+@pytest.mark.parametrize("load_format", ["sharded_state", "tensorizer"])
+def test_so_do_weights_that_were_saved_from_a_loaded_model(load_format, log):
+    assert type(method_of(dialect_config(FP8, load_format=load_format), "proj")).__name__ == "Fp8LinearMethod"
+    assert f"--load-format {load_format} holds weights" in log()[0]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "glm5_next"])
+def test_so_do_weights_that_a_specialized_decode_reads(model_type, monkeypatch, log):
+    config = dialect_config(FP8)
+    config.quant_config.model_type = model_type
+    if model_type == "llama":
+        config.additional_config = {"decode_backend": "latency_specialized"}
+    else:  # which decides for itself, and only on a GPU
+        runtime = pytest.importorskip(selection._GLM_DECODE, reason="vLLM 0.34 has no such model")
+        monkeypatch.setattr(runtime, "specialized_decode_config", lambda _: SimpleNamespace())
+    assert type(method_of(config, "proj")).__name__ == "Fp8LinearMethod"
+    assert "specialized decode reads their weights" in log()[0]
+
+
+def test_a_model_can_edit_the_ignore_list_of_compressed_tensors():
+    """As Voxtral does."""
+    config = dialect_config(FP8_BLOCK)
+    assert isinstance(config.quant_config, CompressedTensorsConfig)
+    config.quant_config.ignore = ["whisper_encoder.fc1"]
+    found = [isinstance(method_of(config, f"whisper_encoder.fc{n}"), PackedMethod) for n in (1, 2)]
+    assert found == [False, True]
+
+
+@pytest.mark.parametrize(("dialect", "scheme"), [(FP8, "fp8-block"), (MX, "mxfp8"), (ROTATED, "int8-rotated")])
+def test_a_layer_that_vllm_builds_in_16_bits_is_dequantized(tmp_path, log, dialect, scheme):
+    """Our first release stored a draft layer's input projection and head in 8 bits."""
+    config, tensors = tiny(tmp_path, "Glm4MoeForCausalLM")
+    config, stored = checkpoints.quantized(config, tensors, dialect, scheme)
+    head = fl.quantize(tensors["model.layers.2.shared_head.head.weight"], scheme)
+    (scale_name,) = [name.rpartition(".")[2] for name in stored if "eh_proj.weight_scale" in name]
+    stored |= {"model.layers.2.shared_head.head.weight": head.codes}
+    stored |= {f"model.layers.2.shared_head.head.{scale_name}": head.scales}
+    found = load(checkpoints.write(tmp_path / "model", config, stored), draft=True).weights
+    projection = fl.quantize(tensors["model.layers.2.eh_proj.weight"], scheme)
+    for name, weight in (("eh_proj", projection), ("shared_head.head", head)):
+        assert torch.equal(found[f"model.layers.2.{name}.weight"], weight.dequantize(torch.bfloat16).float())
+    assert any("dequantized, because vLLM builds them in 16 bits: model.layers.2.eh_proj" in line for line in log())
+
+
+def test_the_ignore_option_dequantizes_a_stored_layer(tmp_path):
+    config, tensors = tiny(tmp_path, "Qwen3ForCausalLM", num_hidden_layers=1)
+    stored, plain = encode_all(tensors, "block", "weight_scale_inv")
+    found = load_like_its_twin(tmp_path, config, FP8, stored, plain, {"ignore": ["mlp"]})
+    assert {name.split(".")[-2] for name in found.eight_bit} == {"qkv_proj", "o_proj"}
+
+
+def test_a_layer_that_the_config_wrongly_calls_quantized_stays_in_16_bits(tmp_path, log):
+    config, tensors = tiny(tmp_path, "Qwen3ForCausalLM", num_hidden_layers=1)
+    stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"mlp\..*weight")
+    found = checkpoints.write(tmp_path / "model", config | {"quantization_config": FP8}, stored)
+    name = "model.layers.0.self_attn.o_proj.weight"
+    assert torch.equal(load(found).weights[name], plain[name].float())
+    assert "the config says 8 bits, but these layers hold 16: model.layers.0.self_attn.qkv_proj" in log()[0]
+
+
+def test_a_scale_that_the_model_drops_stops_the_start(tmp_path, monkeypatch):
+    fill = Qwen3ForCausalLM.load_weights
+
+    def skip_a_scale(model, weights):
+        return fill(model, (pair for pair in weights if "1.mlp.down_proj.weight_scale" not in pair[0]))
+
+    monkeypatch.setattr(Qwen3ForCausalLM, "load_weights", skip_a_scale)
+    with pytest.raises(fl.Error, match=r"loads model.layers.1.mlp.down_proj.weight and drops the scales"):
+        load(checkpoints.random_quantized_model(tmp_path, CUT_QWEN3))
+
+
+def test_scales_that_the_model_cannot_load_get_a_cure_that_works(tmp_path):
+    """Zaya's loader knows no such name for the scales of fused experts, which our first release wrote."""
+    config, tensors = tiny(tmp_path, "ZayaForCausalLM", num_hidden_layers=1)
+    stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"o_proj\.weight")
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts = [fl.quantize(matrix, "fp8-block") for matrix in tensors[name]]
+        stored[name] = torch.stack([expert.codes for expert in experts])
+        stored[f"{name}_scale_inv"] = torch.stack([expert.scales for expert in experts])
+        plain[name] = torch.stack([expert.dequantize(torch.bfloat16) for expert in experts])
+    with pytest.raises(fl.Error, match='cannot load such scales, so name "experts" in the "ignore" option'):
+        load_like_its_twin(tmp_path, config, FP8, stored, plain)
+    load_like_its_twin(tmp_path, config, FP8, stored, plain, {"ignore": ["experts"]})
