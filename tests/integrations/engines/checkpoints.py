@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import fp8linear as fl
+from fp8linear.checkpoint.convert import convert
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -227,6 +228,12 @@ def model_with_cache_scales(folder):
         tensors[f"{attention}.o_proj.weight_scale_inv"] /= 4096
         tensors |= {f"{attention}.k_scale": torch.tensor(1 / 32), f"{attention}.v_scale": torch.tensor(4096 / 32)}
     return write(folder, config, tensors)
+
+
+def model_with_8_bit_head(folder):
+    """Blockwise FP8 but for a rotated INT8 head, and so in our dialect for mixed schemes."""
+    source = random_model(folder.with_name("source"), CUT_QWEN3)
+    return convert(source, folder, include=["lm_head"], search=False, device="cpu", workers=1).dest
 
 
 def smollm2_cut(folder, layers=2, vocabulary=512):

@@ -5,10 +5,11 @@ import os
 import random
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -88,47 +89,86 @@ class Run:
             server.stop()
 
 
-@pytest.fixture(scope="package", autouse=True)
-def finished_run(request, tmp_path_factory):
-    """A function from a scenario's name to its `Run`. One engine's failure fails only its own tests.
+class Engines:
+    """Runs scenarios side by side. One engine's failure fails only its own tests."""
 
-    The engines start before the first test of this package, so the tests of single layers run while they load.
-    """
+    def __init__(self, folders):
+        self.folders, self.runs, self.outcomes, self.servers = folders, {}, {}, []
+        self.logs = Path(os.environ.get("FP8LINEAR_TEST_LOGS") or folders.mktemp("logs"))
+        self.logs.mkdir(parents=True, exist_ok=True)
+        self.pool = ThreadPoolExecutor(int(os.environ.get("FP8LINEAR_TEST_ENGINES", 20)))  # for the host's memory
+
+    def start(self, name):
+        self.runs[name] = run = Run(SCENARIOS[name], self.logs / f"{name}.log")
+        try:
+            self.servers.append(run.prepare(self.folders.mktemp(name)))
+        except Exception as error:
+            self.outcomes[name] = Future()
+            self.outcomes[name].set_exception(error)
+        else:
+            self.outcomes[name] = self.pool.submit(run.ask, self.servers[-1])
+
+    def finish(self, name):
+        if name not in self.runs:
+            self.start(name)
+        if error := self.outcomes[name].exception():
+            pytest.fail(f"{name}: {error!r}\n{self.runs[name].tail}", pytrace=False)
+        return self.runs[name]
+
+    def finished_first(self, tests):
+        """The same tests, with those of finished engines first. It waits until there is one."""
+        wait([self.outcomes[_engine_of(test)] for test in tests], return_when=FIRST_COMPLETED)
+        return sorted(tests, key=lambda test: not self.outcomes[_engine_of(test)].done())
+
+    def close(self):
+        self.pool.shutdown(wait=False, cancel_futures=True)
+        for server in self.servers:
+            server.stop(patience=0)
+
+
+def _engine_of(test):
+    return test.callspec.params.get("engine") if hasattr(test, "callspec") else None
+
+
+@pytest.fixture(scope="package")
+def all_engines(request, tmp_path_factory):
+    """The engines start before the first test of this package, so the tests of single layers run while they load."""
     if importlib.util.find_spec("vllm") is None:
         pytest.skip("needs vLLM")
-    logs = Path(os.environ.get("FP8LINEAR_TEST_LOGS") or tmp_path_factory.mktemp("logs"))
-    logs.mkdir(parents=True, exist_ok=True)
-    runs, outcomes = {}, {}
-
-    def start(name):
-        runs[name] = run = Run(SCENARIOS[name], logs / f"{name}.log")
-        try:
-            server = run.prepare(tmp_path_factory.mktemp(name))
-        except Exception as error:
-            outcomes[name] = lambda error=error: error
-        else:
-            servers.callback(server.stop)
-            outcomes[name] = pool.submit(run.ask, server).exception
-
-    def finish(name):
-        if name not in runs:
-            start(name)
-        if error := outcomes[name]():
-            pytest.fail(f"{name}: {error!r}\n{runs[name].tail}", pytrace=False)
-        return runs[name]
-
-    at_once = int(os.environ.get("FP8LINEAR_TEST_ENGINES", 20))  # bounded by the host's memory
-    with ThreadPoolExecutor(at_once) as pool, ExitStack() as servers:
+    with closing(Engines(tmp_path_factory)) as engines:
         if "PYTEST_XDIST_WORKER" not in os.environ:  # a worker cannot know which tests will be its own
-            calls = [item.callspec for item in request.session.items if hasattr(item, "callspec")]
-            names = dict.fromkeys(call.params["engine"] for call in calls if "engine" in call.params)
-            for name in sorted(names, key=lambda name: SCENARIOS[name].is_quick):
-                start(name)
-        yield finish
-        pool.shutdown(wait=False, cancel_futures=True)
+            names = list(dict.fromkeys(filter(None, map(_engine_of, request.session.items))))
+            for name in sorted(names, key=lambda name: SCENARIOS[name].is_quick and name != names[0]):
+                engines.start(name)
+        yield engines
+
+
+@pytest.fixture(autouse=True)
+def _report_as_engines_finish(request, all_engines):
+    """After each test, reorder the next ones. They stay within their module, whose fixtures pytest keeps for them."""
+    yield
+    items = request.session.items
+    if "PYTEST_XDIST_WORKER" not in os.environ and not _interrupted:
+        start = items.index(request.node) + 1
+        tests = list(takewhile(lambda test: _engine_of(test) and test.path == items[start].path, items[start:]))
+        if tests:
+            items[start : start + len(tests)] = all_engines.finished_first(tests)
+
+
+_interrupted = []
+
+
+def pytest_keyboard_interrupt():
+    _interrupted.append(True)
+
+
+def pytest_runtest_logreport(report):
+    """A run that is cut short should still say why its failures failed."""
+    if report.failed:
+        print(f"\n{report.longreprtext[-6000:]}", flush=True)
 
 
 @pytest.fixture
-def engine(request, finished_run):
+def engine(request, all_engines):
     need_path(SCENARIOS[request.param].path)
-    return finished_run(request.param)
+    return all_engines.finish(request.param)

@@ -99,10 +99,10 @@ def _on_one_card(build, kind, ranks, more_flags=(), **others):
 
 SCENARIOS = {
     "fp8_block": Scenario(partial(_llama, dialect=FP8_BLOCK)),
-    "smollm2": Scenario(_smollm2, bound=0.024),
+    "smollm2": Scenario(_smollm2, _EAGER, bound=0.024),
     "ragged": Scenario(partial(random_quantized_model, config=RAGGED_LLAMA)),
-    "on_load": Scenario(partial(random_model, config=RAGGED_LLAMA)),
-    "fp16": Scenario(partial(random_quantized_model, config=LLAMA | {"dtype": "float16"})),
+    "on_load": Scenario(partial(random_model, config=RAGGED_LLAMA), _EAGER),
+    "fp16": Scenario(partial(random_quantized_model, config=LLAMA | {"dtype": "float16"}), _EAGER),
     "fused_inputs": Scenario(
         _llama,
         {"hf-overrides": {"fp8linear": {"fuse_inputs": ["*"]}}},
@@ -113,10 +113,10 @@ SCENARIOS = {
     "lora_compiled": Scenario(_llama, _LORA, adapter=True, fused=False),  # the adapter reads a layer's input too
     "batch_invariant": Scenario(_llama, _EAGER, _INVARIANT),
     "batch_invariant_compiled": Scenario(_llama, environment=_INVARIANT),
-    "ampere": Scenario(_llama, environment={"FP8LINEAR_PATH": "ampere"}, logged="the path weight-only"),
-    "mxfp8": Scenario(partial(_llama, dialect=checkpoints.MX, scheme="mxfp8"), logged="run mxfp8"),
-    "ada": Scenario(_llama, environment={"FP8LINEAR_PATH": "ada"}),
-    "weight_only": Scenario(_llama, environment={"FP8LINEAR_PATH": "weight-only"}),
+    "ampere": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "ampere"}, logged="the path weight-only"),
+    "mxfp8": Scenario(partial(_llama, dialect=checkpoints.MX, scheme="mxfp8"), _EAGER, logged="run mxfp8"),
+    "ada": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "ada"}),
+    "weight_only": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "weight-only"}),
     "rotated": Scenario(
         partial(random_quantized_model, config=RAGGED_LLAMA, dialect=checkpoints.ROTATED, scheme="int8-rotated"),
         logged="run int8-rotated",
@@ -171,6 +171,7 @@ SCENARIOS = {
         environment={"VLLM_SERVER_DEV_MODE": "1"},  # for /collective_rpc
         start_from=partial(random_quantized_model, config=RAGGED_LLAMA, seed=1),
     ),
+    "head": Scenario(checkpoints.model_with_8_bit_head, _EAGER, logged="1 linear layers run int8-rotated"),
     "offloaded": Scenario(partial(random_model, config=CUT_QWEN3), _EAGER | {"cpu-offload-gb": 1}),
 }
 for _folder in filter(None, os.environ.get("FP8LINEAR_TEST_CHECKPOINTS", "").split(os.pathsep)):

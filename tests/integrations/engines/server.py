@@ -69,7 +69,7 @@ class Server:
         self.arguments = [str(model), *arguments(SMALL_ENGINE | flags | {"host": HOST, "port": self.port})]
 
     def start(self):
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *self.arguments]
+        command = [sys.executable, "-m", f"{__package__}.launch", "serve", *self.arguments]
         self.deadline = time.monotonic() + self.seconds
         with self.log.open("w") as file:
             print(*command, file=file, flush=True)
@@ -83,12 +83,13 @@ class Server:
             )
 
     def wait_until_ready(self):
-        while self.process.poll() is None:
+        process = self.process
+        while process.poll() is None:
             with suppress(OSError, http.client.HTTPException):
                 if self._call("GET", "/health", patience=2)[0] == 200:
                     return
             time.sleep(0.5)
-        raise EngineError(f"the server exited with status {self.process.returncode}")
+        raise EngineError(f"the server exited with status {process.returncode}")
 
     def kernels(self):
         """Those that this engine has compiled so far. Its cache starts empty."""
@@ -118,18 +119,18 @@ class Server:
         counters = (rf"^vllm:spec_decode_num_{kind}_tokens_total\S* (\S+)" for kind in ("draft", "accepted"))
         return tuple(sum(map(float, re.findall(counter, metrics, re.MULTILINE))) for counter in counters)
 
-    def stop(self):
+    def stop(self, patience=3):
         """End the server and its workers, which are the process group that it leads."""
-        process, self.process = self.process, None
+        process, self.deadline = self.process, 0
         if process is None:
             return
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(5)
+            process.wait(patience)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait(30)
+        self.process = None
 
     def _ask(self, path, request=None):
         status, body = self._call("GET", path) if request is None else self._call("POST", path, json.dumps(request))

@@ -25,7 +25,7 @@ TO_VLLM = {"experts": "vllm"}
 pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
 
 
-@pytest.mark.parametrize("name", ["fp8_block", "smollm2", "ragged", "on_load", "fp16", "fused_inputs"])
+@pytest.mark.parametrize("name", ["fp8_block", "smollm2", "ragged", "on_load", "fp16", "fused_inputs", "head"])
 def test_a_model_is_within_the_bound_of_its_engine_test(name, tmp_path):
     scenario = SCENARIOS[name]
     folder = scenario.build(tmp_path)
