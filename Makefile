@@ -36,6 +36,8 @@ $(BIN)/uv:
 # For tests alone, and apart from the environment, whose CUDA 13 they would displace.
 .venv/.oracles: Makefile | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/cutlass nvidia-cutlass==4.2.0.0
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/nvrtc-12.8 \
-		"nvidia-cuda-nvrtc-cu12==12.8.*" "cuda-bindings==12.8.*; python_version < '3.14'"
+	for version in 12.6 12.8; do \
+		$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/nvrtc-$$version \
+			"nvidia-cuda-nvrtc-cu12==$$version.*" "cuda-bindings==12.8.*; python_version < '3.14'" || exit; \
+	done
 	touch $@

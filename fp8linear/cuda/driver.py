@@ -51,6 +51,21 @@ def _call(name: str, *arguments: Any) -> Any:
 
 
 @cache
+def _driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver supports."""
+    major, rest = divmod(_call("cuDriverGetVersion"), 1000)
+    return major, rest // 10
+
+
+def check_versions(nvrtc: tuple[int, int] | None, driver: tuple[int, int]) -> None:
+    if nvrtc and nvrtc[0] > driver[0]:
+        raise Error(
+            f"the driver supports CUDA {driver[0]}.{driver[1]}, and cannot load what NVRTC {nvrtc[0]}.{nvrtc[1]} "
+            f"compiles; update the driver, or `pip install 'cuda-bindings=={driver[0]}.*'`"
+        )
+
+
+@cache
 def _primary_context(index: int) -> Any:
     torch.cuda.init()
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
@@ -70,6 +85,7 @@ class Kernel:
 
     def __init__(self, source: Source, cubin: bytes, index: int, wants_l1: bool) -> None:
         self.name, self.index = source.name, index
+        check_versions(compiler.version(), _driver_version())
         api = _api()
         with _on_device(index):
             self._module = _call("cuModuleLoadData", cubin)
@@ -182,4 +198,15 @@ def tensor_map(
     if _library().cuTensorMapEncodeTiled(*arguments):
         with _on_device(index):
             _check(_library().cuTensorMapEncodeTiled(*arguments), "cuTensorMapEncodeTiled")
-    return TensorMap.from_buffer_copy(buffer, start)
+    extent = max(0, stack[0] - 1) * stack[1] + (rows - 1) * stride + columns * item
+    return mend_small_map(TensorMap.from_buffer_copy(buffer, start), extent, _driver_version())
+
+
+def mend_small_map(tensor_map: TensorMap, extent: int, driver: tuple[int, int]) -> TensorMap:
+    """Drivers before CUDA 13.2 may mark a tensor that spans under 128 KiB as large, and Blackwell then reads past it.
+
+    CUTLASS and Triton clear the same bit. Hopper ignores it.
+    """
+    if driver < (13, 2) and extent < 128 * 1024:
+        tensor_map.opaque[1] &= ~(1 << 21)
+    return tensor_map

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 
 from ..cuda.compiler import INSTALL_HINT
-from ..cuda.targets import OLDEST_NVRTC, Version, portable_target
+from ..cuda.targets import Version, portable_target
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import folding, reference
@@ -15,7 +15,7 @@ from ..quant.schemes import SCHEMES, Scheme
 from .experts import ExpertsBackend
 
 
-def compiler_refusal(nvrtc: Version | None, oldest: Version = OLDEST_NVRTC) -> str | None:
+def compiler_refusal(nvrtc: Version | None, oldest: Version) -> str | None:
     if nvrtc is not None and tuple(nvrtc) >= oldest:
         return None
     found = "none is installed" if nvrtc is None else "this is {}.{}".format(*nvrtc)

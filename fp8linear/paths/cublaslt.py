@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from ..cuda import driver
-from ..cuda.targets import Version
+from ..cuda.targets import Version, oldest_nvrtc
 from ..kernels import mx_quantizer
 from ..kernels.mma.configs import Chip
 from ..kernels.moe.problem import ExpertsLayout
@@ -35,7 +35,11 @@ class CublasLtPath(Path):
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
         if capability[0] not in _MAJORS:
             return f"it needs compute capability 10.x to 12.x and the GPU has {capability[0]}.{capability[1]}"
-        return compiler_refusal(nvrtc) if scheme == MXFP8 else f"it runs only mxfp8, not {scheme.name}"
+        return (
+            compiler_refusal(nvrtc, oldest_nvrtc(capability))
+            if scheme == MXFP8
+            else f"it runs only mxfp8, not {scheme.name}"
+        )
 
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
         (n, k), offset = weight.shape, weight.offset

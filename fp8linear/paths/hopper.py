@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ..cuda.targets import Version
+from ..cuda.targets import Version, oldest_nvrtc
 from ..kernels import packing
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
@@ -27,7 +27,7 @@ class HopperPath(Path):
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
         if tuple(capability) != (9, 0):
             return f"it needs compute capability 9.0 and the GPU has {capability[0]}.{capability[1]}"
-        return compiler_refusal(nvrtc)
+        return compiler_refusal(nvrtc, oldest_nvrtc(capability))
 
     def target(self, capability: Version, nvrtc: Version) -> str:
         return TARGET

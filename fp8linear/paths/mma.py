@@ -4,7 +4,7 @@ import torch
 
 from ..cuda import compiler
 from ..cuda.device import capability_of
-from ..cuda.targets import Version
+from ..cuda.targets import Version, oldest_nvrtc
 from ..kernels import packing
 from ..kernels.mma import exponents
 from ..kernels.mma.configs import Chip
@@ -37,7 +37,7 @@ class MmaPath(Path):
             return "it needs compute capability {}.{} or later and the GPU has {}.{}".format(
                 *self.earliest, *capability
             )
-        return compiler_refusal(nvrtc)
+        return compiler_refusal(nvrtc, oldest_nvrtc(capability))
 
     def chip(self, index: int) -> Chip:
         chip, nvrtc = Chip.of(index), compiler.version()

@@ -1,11 +1,6 @@
 """What can be known of the Blackwell paths from their machine code and their plans."""
 
-import os
-import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -18,20 +13,17 @@ from fp8linear.kernels import mx_quantizer
 from fp8linear.kernels.mma.configs import Chip, configs_of
 from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Layout, Signature
-from fp8linear.kernels.sm90 import configs as sm90_configs
-from fp8linear.kernels.sm90.gemm import source_of
 from fp8linear.kernels.sm100.gemm import SHARED_BYTES, WIDTHS, Sm100Gemm, width_for
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8, ceil_div
 
 from ..support import twins
 from ..support.oracle import FP8, assert_same, uneven
-from ..support.sass import disassemble, needs_compiler, read_cubin
+from ..support.sass import disassemble, disassemble_with, needs_compiler, needs_nvrtc
 
 BF16, F16, F32 = FLOAT_DTYPES
 BLOCKS, ROWS, MX = (FP8_BLOCK, (128, 128)), (FP8_BLOCK, (1, 128)), (MXFP8, (1, 32))
 PLAIN, ODD = (Signature(BF16, BF16), 4096), (Signature(F32, F32, F32, True), 333)
-OLD_NVRTC = Path(sys.prefix, "nvrtc-12.8")
 
 
 def sm100_gemm(target, weights, use=PLAIN):
@@ -125,7 +117,7 @@ def test_the_twins_compile_for_hopper(monkeypatch):
 
 
 @needs_compiler
-@pytest.mark.skipif(not (OLD_NVRTC / "cuda").is_dir(), reason="needs NVRTC 12.8, which `make test` fetches")
+@needs_nvrtc("12.8")
 def test_nvrtc_12_8_compiles_what_it_is_chosen_for():
     def target(capability):
         return fl.select_path("fp8-block", capability=capability, nvrtc=(12, 8)).target
@@ -133,25 +125,10 @@ def test_nvrtc_12_8_compiles_what_it_is_chosen_for():
     native = [source for each in (BLOCKS, ROWS, MX) for source in sm100_gemm(target((10, 0)), each).sources()]
     scaled = [mma_gemm(target((12, 0)), weights) for weights in (BLOCKS, MX)]
     scaled = [gemm.source_of(config) for gemm, configs in scaled for config in (configs[0], configs[5], configs[8])]
-    older = [mma_gemm(target(chip), BLOCKS, block_scaled=False) for chip in ((8, 9), (10, 3), (12, 1))]
+    older = [mma_gemm(target(chip), BLOCKS, block_scaled=False) for chip in ((10, 1), (10, 3), (12, 1))]
     others = [gemm.source_of(configs[0]) for gemm, configs in older]
     others += [mx_quantizer.source_for(target(chip), BF16, *6 * [True]) for chip in ((8, 9), (10, 3))]
-    layout = Layout("hopper", FP8_BLOCK, 4096, 4096, (128, 128))
-    others += [source_of(config, layout, PLAIN[0]) for config in (sm90_configs.CONFIGS[0], sm90_configs.CONFIGS[-1])]
-
-    script = """
-import pickle, sys
-from fp8linear.cuda import compiler
-pickle.dump((compiler.version(), compiler.build_all(pickle.load(sys.stdin.buffer))), sys.stdout.buffer)
-"""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(OLD_NVRTC), *sys.path])}
-    sources = pickle.dumps(native + scaled + others)
-    version, cubins = pickle.loads(
-        subprocess.check_output([sys.executable, "-c", script], input=sources, env=environment)
-    )
-    assert version == (12, 8)
-    for source, cubin in cubins.items():
-        machine = read_cubin(cubin, source)
+    for source, machine in disassemble_with("12.8", native + scaled + others).items():
         assert machine.stack_bytes == 0, source
         if source.name == "sm100_gemm":
             check_tensor_memory_kernel(source, machine)

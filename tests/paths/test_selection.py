@@ -16,12 +16,14 @@ from ..support.simulator import Simulator, needs_simulator
     ("capability", "nvrtc", "path", "target"),
     [
         ((7, 5), (13, 0), "reference", None),
-        ((8, 0), (12, 8), "ampere", "sm_80"),
+        ((8, 0), (12, 6), "ampere", "sm_80"),
         ((8, 6), (13, 0), "ampere", "sm_86"),
         ((8, 7), (13, 0), "ampere", "sm_87"),
-        ((8, 9), (12, 8), "ada", "sm_89"),
+        ((8, 9), (12, 6), "ada", "sm_89"),
         ((8, 9), (12, 4), "reference", None),
-        ((9, 0), (12, 8), "hopper", "sm_90a"),
+        ((9, 0), (12, 6), "hopper", "sm_90a"),
+        ((10, 0), (12, 6), "reference", None),
+        ((10, 1), (12, 9), "blackwell", "sm_101a"),
         ((10, 0), (12, 8), "blackwell", "sm_100a"),
         ((10, 0), (13, 0), "blackwell", "sm_100a"),
         ((10, 3), (12, 8), "ada", "sm_100"),
@@ -48,7 +50,7 @@ def test_every_chip_gets_code_that_it_can_load_or_a_reason(scheme, capability, n
 
 @pytest.mark.parametrize(
     ("capability", "nvrtc", "wanted"),
-    [((8, 9), (12, 4), "12.8"), ((10, 3), (12, 8), "12.9"), ((11, 0), (12, 9), "13.0"), ((12, 0), (12, 6), "12.8")],
+    [((8, 9), (12, 4), "12.6"), ((10, 3), (12, 8), "12.9"), ((11, 0), (12, 9), "13.0"), ((12, 0), (12, 6), "12.8")],
 )
 def test_an_old_compiler_gets_one_message_with_the_version_to_install(capability, nvrtc, wanted):
     reason = fl.select_path("fp8-block", capability=capability, nvrtc=nvrtc).reason

@@ -1,7 +1,10 @@
 """Reading a kernel's machine code, with the disassembler in Triton's wheel."""
 
+import os
+import pickle
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -16,6 +19,11 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
+def needs_nvrtc(version):
+    missing = not Path(sys.prefix, f"nvrtc-{version}", "cuda").is_dir()
+    return pytest.mark.skipif(missing, reason=f"needs NVRTC {version}, which `make test` fetches")
+
+
 @dataclass
 class Machine:
     code: str
@@ -28,6 +36,20 @@ class Machine:
 
 def disassemble(source):
     return read_cubin(compiler.build(source), source)
+
+
+def disassemble_with(version, sources):
+    """Each source's machine code, from another NVRTC than the installed one. That takes a process of its own."""
+    script = """
+import pickle, sys
+from fp8linear.cuda import compiler
+pickle.dump((compiler.version(), compiler.build_all(pickle.load(sys.stdin.buffer))), sys.stdout.buffer)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(sys.prefix, f"nvrtc-{version}")), *sys.path])}
+    output = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(sources), env=environment)
+    found, cubins = pickle.loads(output)
+    assert "{}.{}".format(*found) == version
+    return {source: read_cubin(cubin, source) for source, cubin in cubins.items()}
 
 
 def read_cubin(content, source):
