@@ -2,10 +2,12 @@
 
 import copy
 import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -30,8 +32,27 @@ class Timing:
     error: float  # the norm of the difference from the unquantized product, over that product's
 
 
+class Compared:
+    """Our time on one problem, and the other contenders'."""
+
+    m: int
+    microseconds: float
+    others: dict[str, Timing]
+    refusals: dict[str, str]
+
+    def speedup(self, over: str) -> float | None:
+        """The time of another contender or of the "best" rival, over ours."""
+        if over == "best":
+            rivals = [other.microseconds for name, other in self.others.items() if name != "bf16"]
+            return min(rivals) / self.microseconds if rivals else None
+        return self.others[over].microseconds / self.microseconds if over in self.others else None
+
+
+AnyCase = TypeVar("AnyCase", bound=Compared)
+
+
 @dataclass
-class Case:
+class Case(Compared):
     n: int
     k: int
     m: int
@@ -44,17 +65,14 @@ class Case:
     layer: str = ""  # the model's layer that has this shape, if it is one of the defaults
 
     def speedup(self, over: str) -> float | None:
-        """The time of another contender, of the "best" rival or of "stock" vLLM's choice, over ours."""
+        """`over` may also be "stock" vLLM's choice."""
         if over == "stock":
             over = "flashinfer" if self.m < FLASHINFER_TOKENS else "deepgemm"
-        if over == "best":
-            rivals = [other.microseconds for name, other in self.others.items() if name != "bf16"]
-            return min(rivals) / self.microseconds if rivals else None
-        return self.others[over].microseconds / self.microseconds if over in self.others else None
+        return super().speedup(over)
 
 
 @dataclass
-class Report:
+class Report(Generic[AnyCase]):
     device: str
     versions: dict[str, str]
     scheme: str
@@ -63,7 +81,7 @@ class Report:
     rivals: list[str]
     peak_gbps: float
     peak_tflops: float
-    cases: list[Case] = field(default_factory=list)
+    cases: list[AnyCase] = field(default_factory=list)
 
     def mean_speedups(self, over: str) -> dict[int, float]:
         """The geometric mean over the shapes on which that contender ran, for each number of tokens."""
@@ -74,8 +92,10 @@ class Report:
         return {m: statistics.geometric_mean(values) for m, values in ratios.items()}
 
 
-class Benchmark(ExitStack):
+class Session(ExitStack, ABC, Generic[AnyCase]):
     """Use as a context, which holds the rivals' settings. `report` grows as `run` goes."""
+
+    for_experts = False
 
     def __init__(
         self, scheme: str, block: Block | None = None, path: str = "auto", rivals: bool = True, device: str = "cuda"
@@ -83,16 +103,35 @@ class Benchmark(ExitStack):
         super().__init__()
         self._scheme, self._path, self._device = get_scheme(scheme), path, device
         timing.check_gpu()
-        chosen = select_path(scheme, device=device, path=path).name
+        chosen = select_path(scheme, device=device, path=path, experts=self.for_experts).name
         versions = timing.versions()
-        self._others: dict[str, Builder] = {"bf16": _bf16}
+        self._others: dict[str, Any] = {"bf16": self._baseline()}
         if rivals and find_spec("vllm"):
             from ..integrations.vllm import rivals as installed
 
-            self._others |= self.enter_context(installed.builders())
+            self._others |= self._rivals()
             versions["vllm"] = installed.VERSION
         name, block = torch.cuda.get_device_name(), block or self._scheme.block
-        self.report = Report(name, versions, scheme, block, chosen, list(self._others)[1:], *timing.ceilings())
+        others = list(self._others)[1:]
+        self.report: Report[AnyCase] = Report(name, versions, scheme, block, chosen, others, *timing.ceilings())
+
+    @abstractmethod
+    def _baseline(self) -> Any:
+        """What builds the BF16 contender."""
+
+    @abstractmethod
+    def _rivals(self) -> dict[str, Any]:
+        """What builds each of vLLM's."""
+
+
+class Benchmark(Session[Case]):
+    def _baseline(self) -> Builder:
+        return _bf16
+
+    def _rivals(self) -> dict[str, Builder]:
+        from ..integrations.vllm import rivals
+
+        return self.enter_context(rivals.builders())
 
     def run(self, shapes: Iterable[Shape], tokens: Sequence[int]) -> Iterator[Case]:
         for n, k, layer in shapes:
@@ -123,9 +162,13 @@ class Benchmark(ExitStack):
                         built[name] = [build(weight) for _ in range(copies)]
                     case.others[name] = _time(built[name], x, exact)
                 except Exception as refusal:  # each rival turns shapes and cards down in its own way
-                    case.refusals[name] = f"{type(refusal).__name__}: {refusal}".splitlines()[0][:200]
+                    case.refusals[name] = reason_for(refusal)
             self.report.cases.append(case)
             yield case
+
+
+def reason_for(refusal: Exception) -> str:
+    return f"{type(refusal).__name__}: {refusal}".splitlines()[0][:200]
 
 
 def _time(layers: Sequence[Callable[[torch.Tensor], torch.Tensor]], x: torch.Tensor, exact: torch.Tensor) -> Timing:

@@ -33,3 +33,21 @@ SHAPES = (
     Shape(7168, 256, "DeepSeek-V3 TP8 shared_experts.down_proj"),
 )
 TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
+
+
+class ExpertsShape(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    layer: str = ""
+
+
+EXPERTS_SHAPES = (
+    ExpertsShape(128, 8, 2048, 768, "Qwen3-30B-A3B"),
+    ExpertsShape(512, 10, 2048, 512, "Qwen3-Next-80B-A3B"),
+    ExpertsShape(128, 8, 4096, 1536 // 4, "Qwen3-235B-A22B TP4"),
+    ExpertsShape(256, 8, 7168, 2048 // 8, "DeepSeek-V3 TP8"),
+    ExpertsShape(8, 2, 4096, 14336 // 2, "Mixtral-8x7B TP2"),
+)
+EXPERTS_TOKENS = (1, 8, 32, 128, 512, 2048, 8192)

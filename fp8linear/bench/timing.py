@@ -26,10 +26,14 @@ def versions() -> dict[str, str]:
     return {"fp8linear": __version__, "torch": str(torch.__version__), "cuda": str(torch.version.cuda)}
 
 
+def cold_bytes() -> int:
+    """Enough to overflow L2 four times."""
+    return 4 * torch.cuda.get_device_properties().L2_cache_size
+
+
 def copies_needed(weight_bytes: int) -> int:
-    """Enough distinct weights to overflow L2 four times. Tiny layers stop short of that, and are partly warm."""
-    cache = torch.cuda.get_device_properties().L2_cache_size
-    return min(1024, max(8, 4 * cache // weight_bytes))
+    """Of a weight, to keep it cold. Tiny layers stop short of that, and are partly warm."""
+    return min(1024, max(8, cold_bytes() // weight_bytes))
 
 
 def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:

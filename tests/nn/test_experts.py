@@ -125,6 +125,7 @@ def test_one_compiled_graph_serves_every_batch(device, gradients):
 def test_a_cuda_graph_sees_a_new_routing_and_new_weights(activation):
     experts, other = (biased(stored("cuda"), activation=activation, top_k=2) for _ in range(2))
     given, graph = batch("cuda"), torch.cuda.CUDAGraph()
+    experts(*given)
     with torch.cuda.graph(graph):
         result = experts(*given)
     for old, new in zip(given, batch("cuda"), strict=True):
