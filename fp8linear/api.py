@@ -174,7 +174,7 @@ def _tell_libraries(model: Model) -> Model:
     """Bring what PEFT, diffusers and transformers have noted about the model's layers up to date."""
     peft.match_orientation(model)
     diffusers.forget_dialect(model)
-    if "transformers.modeling_utils" in sys.modules:
+    if sys.modules.get("transformers.modeling_utils") is not None:
         from .integrations.transformers.quantizer import update_marks
 
         update_marks(model)

@@ -116,6 +116,7 @@ def _download(
     model: str, subfolder: Path, weights: bool, extras: bool, revision: str | None, hub: dict[str, Any]
 ) -> Path:
     import huggingface_hub
+    from huggingface_hub import constants  # no attribute of the package until something has imported it
 
     def patterns(names: Iterable[str]) -> list[str]:
         return [(Path(glob.escape(str(subfolder))) / name).as_posix() for name in names]
@@ -124,7 +125,7 @@ def _download(
         filters: dict[str, Any] = {"allow_patterns": patterns(wanted), "ignore_patterns": patterns(unwanted)}
         return Path(huggingface_hub.snapshot_download(model, revision=revision, **filters, **hub))
 
-    if hub.get("local_files_only") or huggingface_hub.constants.HF_HUB_OFFLINE:
+    if hub.get("local_files_only") or constants.HF_HUB_OFFLINE:
         hub = hub | {"local_files_only": True}
         return fetch([]) / subfolder  # whatever another library has cached will do, though it lacks the README
 

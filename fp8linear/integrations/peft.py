@@ -22,7 +22,8 @@ def base_names(model: nn.Module) -> BaseNames | None:
 
 
 def has_adapters(model: nn.Module) -> bool:
-    return "peft" in sys.modules and any(_wrapped_children(module) is not None for module in model.modules())
+    is_imported = sys.modules.get("peft") is not None
+    return is_imported and any(_wrapped_children(module) is not None for module in model.modules())
 
 
 def _base_modules(module: nn.Module, name: str, base_name: str) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 import fp8linear as fl
@@ -208,3 +208,9 @@ def test_a_lone_file_is_found_and_never_taken_for_a_hub_id(tmp_path, monkeypatch
 def test_a_bad_argument_is_named(source, options, cause):
     with pytest.raises(fl.Error, match=cause):
         locate(source, **options)
+
+
+def test_a_download_works_before_anything_else_has_used_the_hubs_library(hub, monkeypatch):
+    hub.branches["main"] = named("config.json", "model.safetensors")
+    monkeypatch.delattr(huggingface_hub, "constants")  # as in a new process, since the package is lazy
+    assert (locate(MODEL) / "config.json").exists()
