@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import activation as vllm_activations
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing, record_metadata_for_reloading
@@ -15,6 +16,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
+from fp8linear.integrations.vllm.experts import race
 from fp8linear.ops.packed_experts import unpack_experts
 from fp8linear.quant import reference
 from fp8linear.quant.activation import Activation
@@ -23,7 +25,7 @@ from fp8linear.quant.schemes import get_scheme
 from ...support.experts import assert_layer, random_routing
 from ...support.oracle import uneven
 from ..engines.checkpoints import FP8
-from .harness import dialect_config
+from .harness import dialect_config, fp8_config
 
 PREFIX = "model.layers.0.mlp.experts"
 EXPERTS, TOP_K = 4, 2
@@ -67,6 +69,47 @@ def stored_experts(sizes=SMALL, scheme="fp8-block", scale_name="weight_scale_inv
     return tensors, values
 
 
+F = torch.nn.functional
+
+
+def natively(kind, *numbers, interleaved=False):
+    """vLLM's own definition of a gated activation, as a function of the gate and the up projection."""
+
+    def function(gate, up):
+        with set_current_vllm_config(fp8_config()):
+            native = getattr(vllm_activations, kind)(*numbers).forward_native
+        return native(torch.stack([gate, up], -1).flatten(-2) if interleaved else torch.cat([gate, up], -1))
+
+    return function
+
+
+ACTIVATIONS = {  # the layer's settings, and what it must compute
+    "silu": ({}, lambda gate, up: F.silu(gate) * up),
+    "silu, clamped": ({"swiglu_limit": 0.5}, natively("SiluAndMulWithClamp", 0.5)),
+    "gelu": ({}, lambda gate, up: F.gelu(gate) * up),
+    "gelu_tanh": ({}, lambda gate, up: F.gelu(gate, approximate="tanh") * up),
+    "relu2": ({}, lambda gate, up: gate.relu().square() * up),
+    "swigluoai": ({}, natively("SwigluOAIAndMul", interleaved=True)),
+    "swigluoai_uninterleave": (
+        {"swiglu_limit": 0.5, "swiglu_alpha": 1.7, "swiglu_beta": 1.0},
+        natively("SiluAndMulWithClamp", 0.5, 1.7, 1.0),
+    ),
+    "situ": ({"activation_situ_beta": 0.5, "activation_situ_linear_beta": 2.0}, natively("SituAndMul", 0.5, 2.0)),
+    "swiglustep": ({"swiglu_limit": 0.5}, natively("SwigluStepAndMul", 0.5)),
+    "silu_no_mul": ({}, lambda gate, _: F.silu(gate)),
+    "gelu_no_mul": ({}, lambda gate, _: F.gelu(gate)),
+    "gelu_tanh_no_mul": ({}, lambda gate, _: F.gelu(gate, approximate="tanh")),
+    "relu2_no_mul": ({}, lambda gate, _: gate.relu().square()),
+}
+
+
+def random_biases(sizes, device="cpu"):
+    """As a checkpoint's tensors, and stacked for each projection."""
+    tensors = {f"{name}.bias": torch.randn(len(matrix)).bfloat16() for name, matrix in plain_experts(sizes).items()}
+    *first, second = (torch.stack([tensors[f"{e}.{part}.bias"] for e in range(EXPERTS)]) for part in sizes.shapes)
+    return tensors, (torch.cat(first, 1).to(device), second.to(device))
+
+
 def as_checkpoint(matrices):
     return {f"{name}.weight": matrix for name, matrix in matrices.items()}
 
@@ -103,6 +146,7 @@ class OneExperts(torch.nn.Module):
         settings = {"top_k": TOP_K, "params_dtype": self.config.model_config.dtype, "prefix": PREFIX} | settings
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(FusedMoEParallelConfig, "make", return_value=place))
+            stack.enter_context(mock.patch.object(race, "get_ep_group", race.get_tp_group))  # of this rank alone
             if not sizes.gated:  # vLLM refuses these layers without a GPU
                 stack.enter_context(mock.patch.object(type(current_platform), "is_xpu", return_value=True))
             stack.enter_context(set_current_vllm_config(self.config))

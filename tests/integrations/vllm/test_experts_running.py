@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers import activation as vllm_activations
-from vllm.model_executor.layers.fused_moe import RoutedExperts, eep_reconfigure, modular_kernel
+from vllm.model_executor.layers.fused_moe import RoutedExperts, all2all_utils, eep_reconfigure, modular_kernel
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
+from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 from fp8linear.integrations.vllm.experts import ExpertsMethod
@@ -18,52 +18,20 @@ from fp8linear.ops import packed_experts
 from ...support.experts import assert_layer
 from ..engines.checkpoints import FP8
 from .expert_layers import (
-    EXPERTS,
+    ACTIVATIONS,
     SILU,
     OneExperts,
     Sizes,
     as_checkpoint,
     expert_parallel,
     plain_experts,
+    random_biases,
     stored_experts,
     tensor_parallel,
 )
 from .harness import dialect_config
 
 pytestmark = pytest.mark.usefixtures("experts_workspace")
-
-F = torch.nn.functional
-
-
-def natively(kind, *numbers, interleaved=False):
-    """vLLM's own definition of a gated activation, as a function of the gate and the up projection."""
-
-    def function(gate, up):
-        with set_current_vllm_config(dialect_config()):
-            native = getattr(vllm_activations, kind)(*numbers).forward_native
-        return native(torch.stack([gate, up], -1).flatten(-2) if interleaved else torch.cat([gate, up], -1))
-
-    return function
-
-
-ACTIVATIONS = {  # the layer's settings, and what it must compute
-    "silu": ({}, lambda gate, up: F.silu(gate) * up),
-    "silu, clamped": ({"swiglu_limit": 0.5}, natively("SiluAndMulWithClamp", 0.5)),
-    "gelu": ({}, lambda gate, up: F.gelu(gate) * up),
-    "gelu_tanh": ({}, lambda gate, up: F.gelu(gate, approximate="tanh") * up),
-    "relu2": ({}, lambda gate, up: gate.relu().square() * up),
-    "swigluoai": ({}, natively("SwigluOAIAndMul", interleaved=True)),
-    "swigluoai_uninterleave": (
-        {"swiglu_limit": 0.5, "swiglu_alpha": 1.7, "swiglu_beta": 1.0},
-        natively("SiluAndMulWithClamp", 0.5, 1.7, 1.0),
-    ),
-    "situ": ({"activation_situ_beta": 0.5, "activation_situ_linear_beta": 2.0}, natively("SituAndMul", 0.5, 2.0)),
-    "swiglustep": ({"swiglu_limit": 0.5}, natively("SwigluStepAndMul", 0.5)),
-    "silu_no_mul": ({}, lambda gate, _: F.silu(gate)),
-    "gelu_no_mul": ({}, lambda gate, _: F.gelu(gate)),
-    "gelu_tanh_no_mul": ({}, lambda gate, _: F.gelu(gate, approximate="tanh")),
-    "relu2_no_mul": ({}, lambda gate, _: gate.relu().square()),
-}
 
 
 def test_every_activation_of_vllm_is_listed():
@@ -81,10 +49,9 @@ def test_an_activation_with_biases(name, monkeypatch):
 
     monkeypatch.setattr(modular_kernel, "apply_moe_activation", without_a_gpu)
     sizes = Sizes(gated=not kind.endswith("_no_mul"))
-    biases = {f"{layer}.bias": torch.randn(len(matrix)).bfloat16() for layer, matrix in plain_experts(sizes).items()}
-    model = OneExperts(sizes, activation=kind, has_bias=True, **settings).load(stored_experts(sizes)[0] | biases)
-    *first, second = (torch.stack([biases[f"{e}.{part}.bias"] for e in range(EXPERTS)]) for part in sizes.shapes)
-    model.assert_runs(function, (torch.cat(first, 1), second))
+    tensors, biases = random_biases(sizes)
+    model = OneExperts(sizes, activation=kind, has_bias=True, **settings).load(stored_experts(sizes)[0] | tensors)
+    model.assert_runs(function, biases)
     assert model.packed.layout.interleaved == (kind == "swigluoai")
     assert unfused == {"situ": [("situ", None, 0.5)], "swiglustep": [("swiglustep", 0.5, None)]}.get(name, [])
 
@@ -92,7 +59,7 @@ def test_an_activation_with_biases(name, monkeypatch):
 @pytest.mark.parametrize("split", [tensor_parallel, expert_parallel])
 def test_the_ranks_results_add_up_to_the_whole_layers(split):
     sizes = Sizes(inner=256)
-    biases = {f"{layer}.bias": torch.randn(len(matrix)).bfloat16() for layer, matrix in plain_experts(sizes).items()}
+    biases = random_biases(sizes)[0]
     whole, *ranks = (
         OneExperts(sizes, parallel=parallel, has_bias=True).load(stored_experts(sizes)[0] | biases)
         for parallel in ({}, split(0, 2), split(1, 2))
@@ -100,6 +67,25 @@ def test_the_ranks_results_add_up_to_the_whole_layers(split):
     inputs = whole.inputs()
     expected, parts = whole(*inputs).float(), torch.stack([rank(*inputs).float() for rank in ranks])
     assert ((parts.sum(0) - expected).norm(dim=1) <= 2**-7 * expected.norm(dim=1)).all()
+
+
+def test_data_parallel_ranks_exchange_16_bit_tokens(monkeypatch):
+    """vLLM's all-gather and reduce-scatter, with this process playing one rank after the other."""
+    group = mock.Mock(**{"allocate_combine_input.return_value": None})
+    for module in (naive_dp_ep, all2all_utils):
+        monkeypatch.setattr(module, "get_ep_group", lambda: group)
+    whole, parts = OneExperts().load(stored_experts()[0]), []
+    x, ids, weights = whole.inputs(10)
+    for rank, own in enumerate((slice(0, 4), slice(4, 10))):
+        model = OneExperts(parallel=expert_parallel(rank, 2) | {"dp_size": 2, "dp_rank": rank})
+        group.dispatch.return_value = x, weights, ids
+        group.combine.side_effect = group.combine_into_output.side_effect = lambda result, *_, own=own, **__: (
+            parts.append(result.float()) or result[own]
+        )
+        model.load(stored_experts()[0])(x[own], ids[own], weights[own])
+        assert torch.equal(group.dispatch.call_args.args[0], x[own])
+    expected = whole(x, ids, weights).float()
+    assert ((sum(parts) - expected).norm(dim=1) <= 2**-7 * expected.norm(dim=1)).all()
 
 
 def test_the_routers_weight_is_applied_once_if_it_goes_on_the_input():
@@ -143,7 +129,7 @@ def test_a_call_finds_its_kernels_ready(settings, parallel, monkeypatch):
 @pytest.mark.parametrize("on_load", [False, True])
 def test_the_load_balancer_can_move_experts_by_their_rows(on_load):
     sizes, config = Sizes(inner=192), dialect_config(None if on_load else FP8)
-    biases = {f"{layer}.bias": torch.randn(len(matrix)).bfloat16() for layer, matrix in plain_experts(sizes).items()}
+    biases = random_biases(sizes)[0]
     tensors = as_checkpoint(plain_experts(sizes)) if on_load else stored_experts(sizes)[0]
     model = OneExperts(sizes, config, has_bias=True).load(tensors | biases)
     assert model.layer.quant_method.supports_eplb

@@ -2,11 +2,14 @@
 
 import multiprocessing
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
+from vllm.config import set_current_vllm_config
 
 import fp8linear as fl
+from fp8linear.integrations.vllm.experts import race
 
 from .harness import OneLayer, fp8_config, process_group, stored
 from .pieces import assert_product, split_layer
@@ -32,6 +35,10 @@ def check_rank(config, store, rank, size):
         spec[3]["params_dtype"] = torch.float32
         out = OneLayer(spec, config).load(stored(**weights) | {"proj.bias": bias})(x)
         torch.testing.assert_close(out, x @ weights["proj"].dequantize().T + bias, rtol=1e-5, atol=1e-4)
+
+        with set_current_vllm_config(config):  # one rank's objection to our experts is that of all
+            moe = SimpleNamespace(tp_size=size, ep_size=1)
+            assert [race._agreed(moe, own) for own in ("", "slower" * (rank == 1))] == ["", "slower"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, vLLM's groups want one GPU for each rank")

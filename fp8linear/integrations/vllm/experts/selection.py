@@ -1,19 +1,20 @@
 """Which method serves a layer of routed experts: ours, one of vLLM's, or 16-bit arithmetic, which is None here."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_roundup_layer_hidden_size
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
 from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnlineMoEMethod
 from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineMoEMethod
 
 from ....checkpoint.dialects import Encoding
-from ....paths import select_path
+from ....quant.experts import WHOLE
 from ....quant.schemes import BLOCK_K, FP8_BLOCK, MXFP8, Scheme
 from ..shard import Storage
 from .methods import CheckpointExperts, OnLoadExperts
+from .race import objection
 
 _PLAIN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 """The classes that leave running the experts to their method."""
@@ -60,37 +61,52 @@ def choose_method(config: Any, layer: Any, prefix: str, parts: list[str], offloa
 
 
 def _on_load_method(config: Any, layer: Any, offloads: bool) -> Any:
+    scheme, path = config.scheme, config.options.path
     needs_memory = offloads or config.model_type.startswith(_FILLED_BY_MODEL)
-    reason = _why_not_ours(config, layer, config.scheme)
+    theirs = {FP8_BLOCK: Fp8PerBlockOnlineMoEMethod, MXFP8: Mxfp8OnlineMoEMethod}.get(scheme)
+    if needs_memory or type(layer).__name__ not in _PLAIN_LAYERS:
+        theirs = None
+
+    def their_method(layer: Any) -> Any:
+        return theirs and theirs(moe=layer.moe_config)
+
+    rival = theirs.__name__ if theirs else "16-bit method", their_method
+    reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, scheme.block, path, rival)
     if not reason:
-        return OnLoadExperts(layer.moe_config, config.scheme, config.options.path, config.report, needs_memory)
-    theirs = {FP8_BLOCK: Fp8PerBlockOnlineMoEMethod, MXFP8: Mxfp8OnlineMoEMethod}.get(config.scheme)
-    if theirs is None or needs_memory or type(layer).__name__ not in _PLAIN_LAYERS:
-        return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {config.scheme.name}")
-    return config.report.hand_over_experts(theirs(moe=layer.moe_config), reason)
+        return OnLoadExperts(layer.moe_config, scheme, path, config.report, needs_memory)
+    if theirs is None:
+        return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {scheme.name}")
+    return config.report.hand_over_experts(their_method(layer), reason)
 
 
 def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encoding: Encoding) -> Any:
-    try:
-        theirs = config.stock_method(layer, prefix, parts)
-    except Exception:  # vLLM refuses a scheme or a shape with an error of any class
-        theirs = None
+    def their_method(layer: Any) -> Any:
+        method = None
+        with suppress(Exception):  # vLLM refuses a scheme, a shape or a GPU with an error of any class
+            method = config.stock_method(layer, prefix, parts)
+            if method is None and encoding == _NATIVE:
+                method = Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
+        return method
+
+    scheme, path, theirs = encoding.scheme, config.options.path, their_method(layer)
+    name = type(theirs).__name__
     # A model may edit its config after we have read it, to leave experts out or to say that they have 4 bits.
-    if "Unquantized" in type(theirs).__name__ or _FOUR_BITS.search(type(theirs).__name__):
+    if "Unquantized" in name or _FOUR_BITS.search(name):
         return theirs
-    reason = _why_not_ours(config, layer, encoding.scheme)
+    # 16 bits are no rival here: a model that was stored in 8 may not fit in them.
+    rival = theirs and (f"{name} for {encoding.describe()}", their_method)
+    block = {"channel": (1, WHOLE), "tensor": (WHOLE, WHOLE)}.get(encoding.granularity, encoding.block)
+    reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, block, path, rival)
     if not reason:
         storage = Storage(encoding, config.scale_name(encoding), flat_channels=config.dialect.method == "quark")
-        return CheckpointExperts(layer.moe_config, storage, config.options.path, config.report)
-    if theirs is None and encoding == _NATIVE:
-        theirs = Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
+        return CheckpointExperts(layer.moe_config, storage, path, config.report)
     if theirs is None:
         return config.report.leave_experts(f"{reason}, and vLLM has no method for {encoding.describe()}")
     return config.report.hand_over_experts(theirs, reason)
 
 
 def _why_not_ours(config: Any, layer: Any, scheme: Scheme) -> str:
-    """Empty if our kernels can serve the layer."""
+    """Empty if our kernels have all that the layer needs."""
     moe = layer.moe_config
     parallel = moe.moe_parallel_config
     if config.options.experts == "vllm":
@@ -112,10 +128,6 @@ def _why_not_ours(config: Any, layer: Any, scheme: Scheme) -> str:
     hidden = moe.hidden_dim
     if scheme.rotated and hidden % BLOCK_K and maybe_roundup_layer_hidden_size(hidden, moe.in_dtype, parallel) > hidden:
         return f"--all2all-backend {parallel.all2all_backend} pads a rotated block"
-    device = torch.get_default_device()
-    selection = select_path(scheme, device=device, path=config.options.path) if device.type == "cuda" else None
-    if selection and selection.name == "reference":  # which reads the routing on the host, so no CUDA graph can hold it
-        return f"this GPU has no kernels of ours for {scheme.name} ({selection.reason})"
     return ""
 
 
