@@ -5,7 +5,7 @@ tensor and passes it to the layer's own, which knows which experts are here and 
 
 That loader can only cut pieces that do not overlap. But two ranks whose shards meet inside a block both need that
 block's scales, and for a rotated down projection its codes too. So we cut those, and pass on one copy of our piece for
-each rank. No stored code or scale changes, and nothing is padded.
+each rank. No stored code or scale changes.
 """
 
 from collections import defaultdict
