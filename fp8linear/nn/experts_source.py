@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+_COMMON_FORWARD = "transformers.integrations.moe"  # whose decorator wraps the `forward` of each class that it marks
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 def expert_weights(module: nn.Module) -> dict[str, Tensor]:
     """The E×N×K weights of a module that `QuantExperts` can replace, by name; nothing for any other module."""
     # transformers gives `is_concatenated` to the classes that promise its common way of computing experts.
-    if not (hasattr(module, "is_concatenated") or _is_llama4(module)):
+    if not (hasattr(module, "is_concatenated") or _is_llama4(module)) or _overrides_common_forward(module):
         return {}
     weights: dict[str, Any] = {name: getattr(module, name, None) for name in weight_names(module)}
     if not all(isinstance(weight, Tensor) and weight.dim() == 3 for weight in weights.values()):
@@ -43,6 +44,13 @@ def top_k_of(module: nn.Module) -> int | None:
         return 1
     found = (getattr(getattr(module, "config", None), name, None) for name in _TOP_K_NAMES)
     return next((top_k for top_k in found if isinstance(top_k, int) and top_k > 0), None)
+
+
+def _overrides_common_forward(module: nn.Module) -> bool:
+    """A subclass inherits the promise, but may compute more in a `forward` of its own, as Ergo does a norm."""
+    forwards = [vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)]
+    homes = [getattr(forward, "__globals__", {}).get("__name__") for forward in forwards]
+    return _COMMON_FORWARD in homes and homes[0] != _COMMON_FORWARD
 
 
 def _is_llama4(module: nn.Module) -> bool:

@@ -141,6 +141,22 @@ def test_a_gate_may_use_super_and_private_settings_and_still_compiles():
     assert_same(torch.compile(experts, fullgraph=True, backend="eager"), module)
 
 
+def test_experts_with_a_forward_beyond_the_common_one_stay_unquantized():
+    module = real("qwen3_moe", "Qwen3MoeExperts")
+
+    class Same(type(module)):
+        pass
+
+    class Doubled(Same):
+        def forward(self, *routed):
+            return 2 * super().forward(*routed)
+
+    model = nn.ModuleDict({"experts": filled(Doubled(module.config)), "same": filled(Same(module.config))})
+    with pytest.warns(fl.UnquantizedWarning, match="does not know how this module computes its experts"):
+        fl.quantize_model(model)
+    assert (type(model.experts), type(model.same)) == (Doubled, fl.QuantExperts)
+
+
 def test_a_gate_on_the_instance_wins():
     module = filled(Experts())
     module._apply_gate = lambda values: values[:, :INNER].tanh()
