@@ -19,7 +19,8 @@ struct Experts {
   i64 weight_stride, scale_stride;  // from one expert to the next
   float* out_scales;                // [K blocks][out_scale_stride], if the epilogue quantizes
   int out_scale_stride;
-  int gathers;  // the input has a row for each token, and not for each position
+  int weight_offset;  // with this many columns before their first, the weights are all tail, of several K blocks
+  int gathers;        // the input has a row for each token, and not for each position
   Activation activation;
 };
 
@@ -38,6 +39,9 @@ struct Problem {
   int band_bits;          // see scheduler.cuh
   int prefetch_k_blocks;  // how many of its K blocks a thread block pulls into L2 while the previous kernel finishes
   Experts experts;
+
+  // For a grouped GEMM: where a K block that is not whole starts in the tail.
+  INLINE int tail_column(int k_block) const { return (k_block - whole_k_blocks) * BLOCK_K - experts.weight_offset; }
 
   // How many of `count` weight rows from `first` exist.
   INLINE int rows_within(int first, int count) const { return max(0, min(count, n - first)); }

@@ -65,7 +65,7 @@ struct Loader {
   template <bool EDGE>
   INLINE void copy(int stage) const {
     const int row_count = EDGE ? rows : BLOCK_N, token_count = EDGE ? count : BLOCK_M;
-    if (EDGE && k_block == problem.whole_k_blocks) {
+    if (EDGE && (GROUPED ? k_block >= problem.whole_k_blocks : k_block == problem.whole_k_blocks)) {
       copy_tail(stage);
     } else {
       const u32 first = shared_address(stages.weights[stage]) + weights_to;
@@ -100,12 +100,12 @@ struct Loader {
   }
 
   INLINE void copy_tail(int stage) const {
-    const int column = work.thread % 8 * 16;
-    const u8* first = work.tile.weights_at(problem, k_block, 0) + column;
+    const int column = work.thread % 8 * 16, from = column + (GROUPED ? problem.tail_column(k_block) : 0);
+    const u8* first = work.tile.weights_at(problem, GROUPED ? problem.whole_k_blocks : k_block, 0) + from;
 #pragma unroll 1
     for (int row = own_row(); row < rows; row += ROW_STEP) {
       cp_async_16(true, shared_address(stages.weights[stage]) + weight_place(row, column),
-                  first + i64(work.tile.first_row + row) * problem.tail_bytes, column >= problem.tail_bytes);
+                  first + i64(work.tile.first_row + row) * problem.tail_bytes, from < 0 || from >= problem.tail_bytes);
     }
   }
 };

@@ -23,7 +23,7 @@ INLINE void produce_weights(const Arguments& arguments, Shared& shared, const Sc
         bulk_load<false>(to, tile.weights_at(problem, k_block, tile.first_row), bytes, stage.full, policy, 0);
       } else {
         stage.full.arrive_expecting(BLOCK_N * BLOCK_K + scale_bytes);
-        load_tail<false>(to, arguments.tail, tile, tile.first_row, stage.full, 0);
+        load_tail<false>(to, arguments.tail, problem, tile, k_block, tile.first_row, stage.full, 0);
       }
       const float* scales = tile.weight_scales_at(problem, k_block, first_scale);
       bulk_load<false>(stage.weight_scales, scales, scale_bytes, stage.full, policy, 0);

@@ -54,10 +54,11 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
         }
       } else {
         stage.full.arrive_expecting(BLOCK_N * BLOCK_K + other_bytes);
-        if (multicast) load_tail<true>(to, arguments.tail, tile, first_row + slice, stage.full, ranks);
+        if (multicast)
+          load_tail<true>(to, arguments.tail, problem, tile, k_block, first_row + slice, stage.full, ranks);
 #pragma unroll 1
         for (int row = 0; !multicast && row < BLOCK_N; row += WEIGHT_SLICE) {
-          load_tail<false>(to + row * BLOCK_K, arguments.tail, tile, first_row + row, stage.full, 0);
+          load_tail<false>(to + row * BLOCK_K, arguments.tail, problem, tile, k_block, first_row + row, stage.full, 0);
         }
       }
       if (token_scale_bytes) {

@@ -23,11 +23,12 @@ INLINE u32 weight_scale_bytes(const Problem& problem, int place, int count) {
   return 4 * max(0, min(count, problem.weight_scale_stride - place));
 }
 
-// Loads the last, short K block of a box of weight rows. TMA fills the rest of the box with zeros.
+// Loads a K block of the tail for a box of weight rows. TMA fills the rest of the box with zeros.
 template <bool TO_CLUSTER>
-INLINE void load_tail(void* to, const TensorMap& map, const Tile& tile, int row, Barrier& barrier, u16 ranks) {
+INLINE void load_tail(void* to, const TensorMap& map, const Problem& problem, const Tile& tile, int k_block, int row,
+                      Barrier& barrier, u16 ranks) {
   if constexpr (GROUPED) {
-    tma_load_3d<TO_CLUSTER>(to, map, 0, row, tile.expert, barrier, ranks);
+    tma_load_3d<TO_CLUSTER>(to, map, problem.tail_column(k_block), row, tile.expert, barrier, ranks);
   } else {
     tma_load_2d<TO_CLUSTER>(to, map, 0, row, barrier, ranks);
   }

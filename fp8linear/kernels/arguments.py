@@ -56,7 +56,7 @@ class Experts(Structure):
         ("sorting", Sorting),
         *_fields(c_int64, "weight_stride scale_stride"),
         ("out_scales", c_void_p),
-        *_fields(c_int32, "out_scale_stride gathers"),
+        *_fields(c_int32, "out_scale_stride weight_offset gathers"),
         ("activation", ActivationParameters),
     ]
 

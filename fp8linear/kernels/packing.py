@@ -11,13 +11,14 @@ from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, round_up
 from .problem import Layout
 
-_CHUNK = 16
+CHUNK = 16
+"""The bytes that one copy moves."""
 
 
 def split_width(k: int, offset: int) -> tuple[int, int]:
     """How many whole K blocks a row has, and how many bytes its last, short one takes."""
     whole, rest = divmod(offset + k, BLOCK_K)
-    return whole, round_up(rest, _CHUNK)
+    return whole, round_up(rest, CHUNK)
 
 
 def pack(weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
@@ -64,7 +65,7 @@ def _views(stored: torch.Tensor, codes: torch.Tensor, whole: int) -> list[tuple[
 
 def _swizzle(source: torch.Tensor, target: torch.Tensor) -> None:
     """Move chunk c of row r to place c XOR (r mod 8), which is its own inverse. Both end in [row][128]."""
-    chunks = torch.arange(BLOCK_K // _CHUNK, device=source.device)
-    source, target = source.unflatten(-1, (-1, _CHUNK)), target.unflatten(-1, (-1, _CHUNK))
+    chunks = torch.arange(BLOCK_K // CHUNK, device=source.device)
+    source, target = source.unflatten(-1, (-1, CHUNK)), target.unflatten(-1, (-1, CHUNK))
     for phase in range(8):
         target[..., phase::8, :, :] = source[..., phase::8, :, :].index_select(-2, chunks ^ phase)

@@ -99,7 +99,10 @@ class Stack:
         """From one matrix for each expert."""
         if len({matrix.block for matrix in matrices}) > 1:
             matrices = [matrix.per_row() for matrix in matrices]
-        kinds = {(m.scheme, Grid(*m.codes.shape, m.block, offset=m.offset, margins=m.margins)) for m in matrices}
+        kinds = {
+            (m.scheme, Grid(len(m.codes), m.codes.shape[1], m.block, offset=m.offset, margins=m.margins))
+            for m in matrices
+        }
         if len(kinds) != 1:
             raise Error("the experts differ in scheme or shape, or there are none; quantize them alike")
         ((scheme, grid),) = kinds

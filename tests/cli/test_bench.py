@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import fp8linear as fl
 from fp8linear.bench import quantization, timing
 from fp8linear.bench.cases import Case, Report, Timing
 from fp8linear.bench.plot import save_plot
@@ -62,10 +63,12 @@ def test_bad_input_is_one_line(run, monkeypatch, arguments, message):
 
 @pytest.mark.gpu
 def test_a_short_run(run, tmp_path):
+    """FP8 costs 2.6% for each operand that it rounds."""
+    least, most = (0.025, 0.03) if fl.select_path("fp8-block").name in ("ampere", "weight-only") else (0.03, 0.04)
     options = ["--shape", "2112x7168", "--tokens", "1,100", "--no-rivals"]
     status, out, _ = run("bench", *options, "--json", "--plot", str(tmp_path / "plot.png"))
     assert status == 0
-    assert [(case["m"], 0.03 < case["error"] < 0.04) for case in json.loads(out)["cases"]] == [(1, True), (100, True)]
+    assert [(case["m"], least < case["error"] < most) for case in json.loads(out)["cases"]] == [(1, True), (100, True)]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert "Geometric mean over BF16 cuBLAS" in run("bench", *options)[1]
 

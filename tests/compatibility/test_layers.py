@@ -195,6 +195,7 @@ def test_the_environment_forces_a_path(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["full", "untimed", "off"])
 def test_the_self_check_takes_its_modes(monkeypatch, mode):
+    monkeypatch.undo()  # the card's own path: a child process cannot check one that runs on twins
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", mode)
     assert fl.select_path("fp8-block").name != "reference"
 

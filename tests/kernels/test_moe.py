@@ -59,12 +59,12 @@ def test_packing_has_an_exact_inverse(form, hidden, inner, start, gated, for_wgm
         assert all(each.is_contiguous() and len(each) == 2 and each[0].nbytes % 16 == 0 for each in packed[:2])
 
 
-@pytest.mark.parametrize("start", [0, 192])
-def test_a_shard_with_one_short_block_is_not_padded(start):
-    weights = random_experts(1, 256, 192, "cpu", start=start)
+@pytest.mark.parametrize(("inner", "rank"), [(192, 0), (192, 1), (96, 1), (96, 2), (96, 3), (176, 3)])
+def test_a_shard_that_cuts_blocks_is_not_padded(inner, rank):
+    weights = random_experts(1, 256, inner, "cpu", start=inner * rank)
     up, down = arrange(layout_of(weights), True)
     assert (up.code_bytes, down.code_bytes) == (weights.up.codes.numel(), weights.down.codes.numel())
-    assert up.scale_rows == down.scale_rows == 128
+    assert inner != 192 or up.scale_rows == down.scale_rows == 128
 
 
 @needs_simulator

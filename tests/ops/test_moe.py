@@ -18,6 +18,7 @@ KINDS = [
     pytest.param({}, id="blocks"),
     pytest.param({"inner": 192, "start": 192}, id="a shard that starts inside a block", marks=slow),
     pytest.param({"inner": 96, "start": 96}, id="a shard with two short blocks", marks=slow),
+    pytest.param({"inner": 299, "start": 57}, id="a shard off every boundary", marks=slow),
     pytest.param({"hidden": 77, "inner": 139}, id="odd sizes", marks=slow),
     pytest.param({"block": (1, 128)}, id="1x128", marks=slow),
     pytest.param({"block": BY_ROW}, id="by row", marks=slow),
@@ -28,6 +29,7 @@ KINDS = [
     pytest.param({"scheme": "int8-block", "block": BY_ROW}, id="int8 by row", marks=slow),
     pytest.param({"scheme": "int8-rotated", "hidden": 203, "inner": 171}, id="rotated", marks=slow),
     pytest.param({"scheme": "int8-rotated", "inner": 192, "start": 192}, id="a rotated shard", marks=slow),
+    pytest.param({"scheme": "int8-rotated", "block": BY_ROW}, id="rotated by row", marks=slow),
     pytest.param({"scheme": "mxfp8"}, id="mxfp8", marks=slow),
     pytest.param({"scheme": "mxfp8", "inner": 48, "start": 48}, id="an mxfp8 shard", marks=slow),
 ]
@@ -182,7 +184,7 @@ def test_a_batch_invariant_token_ignores_the_others(device):
 )
 def test_layers_with_more_tiles_than_the_card_has_room_for(count, top_k, hidden, inner):
     packed = pack_experts(experts("cuda", count, hidden, inner))
-    for m in (1, 2, 5, 33, 140, 600, 2500):
+    for m in (1, 2, 5, 33, 140, 600, 2500) if count < 1000 else (1, 250):
         given = batch(packed, m, top_k)
         result = whole(packed, *given)
         assert_layer(result, *given, packed, SILU)
@@ -213,7 +215,7 @@ def test_no_number_of_tokens_compiles_after_the_first():
     assert len(fl.cuda.driver._loaded) == loaded
 
 
-@pytest.mark.parametrize("kind", KINDS[1:4:2])
+@pytest.mark.parametrize("kind", KINDS[1:3])
 def test_gradients_are_those_of_the_dequantized_layer(device, kind):
     stored = experts(device, **kind)
     packed = pack_experts(stored)

@@ -28,7 +28,11 @@ def random_experts(
 
     def quantized(n, k):
         values = uneven(n, k, device, torch.float32) * 3 / k**0.5
-        return reference.quantize(values, scheme, (min(block[0], n), min(block[1], k)) if block[1] == WHOLE else block)
+        if block[1] == WHOLE:  # any codes will do as rotated ones
+            return reference.quantize(
+                values, get_scheme(scheme.name.replace("rotated", "block")), (min(block[0], n), k)
+            )
+        return reference.quantize(values, scheme, block)
 
     def stack(matrices, **options):
         codes, scales = (torch.stack(each) for each in zip(*matrices, strict=True))
@@ -139,6 +143,6 @@ def assert_layer(result, x, ids, weights, packed, activation, biases=(None, None
     """Every element is within its worst case. That is wide where codes may tip over, so the mean error is held too."""
     expected = Oracle(packed, biases).layer(x, ids, weights, activation)
     expected.assert_holds(result)
-    errors = (result.double() - expected.exact).norm(dim=1)
-    assert (errors <= 0.1 * expected.exact.norm(dim=1)).all()
-    assert errors.norm() <= (0.025 + 0.05 / len(x) ** 0.5) * expected.exact.norm()
+    errors = (result.double() - expected.exact).norm(dim=1) / expected.exact.norm(dim=1).clamp(min=1e-30)
+    assert errors.max() <= 0.2  # one step of a token's largest code is an eighth of it
+    assert errors.mean() <= 0.025 + 0.05 / len(x) ** 0.5

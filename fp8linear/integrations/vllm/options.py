@@ -20,7 +20,7 @@ class Options(BaseModel):
     include: tuple[str, ...] = ()  # layers to quantize that would stay in 16 bits, such as towers
     path: str = "auto"
     fuse_inputs: tuple[str, ...] = ()  # layers whose input vLLM's norm or activation kernel quantizes
-    fuse_steps: bool = True  # our quantizer also does the RMSNorm or SwiGLU before a layer
+    fuse_steps: bool = True  # our kernels also do the RMSNorm or SwiGLU before a layer, or the router's top-k
     experts: Literal["auto", "vllm"] = "auto"  # whose kernels serve routed experts
 
 

@@ -24,7 +24,6 @@ from ...cuda.compiler import Source
 from ...quant.rotation import rotate
 from ...quant.schemes import BLOCK_K, Scheme, round_up
 from ..arguments import Experts, Problem, Routing, Sorting, Tokens
-from ..packing import split_width
 from ..problem import Layout, Signature
 from ..quantizer import readable
 from .packing import ALIGNMENT, Arrangement, Arrangements
@@ -116,10 +115,13 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
 
     def _template(self, matrix: Arrangement) -> Problem:
         """The fields that are the same in every call."""
-        whole, tail = split_width(matrix.k, 0)
+        whole, tail = matrix.widths
         words = matrix.scales.size * matrix.scheme.scale_dtype.itemsize // 4
         experts = Experts(
-            weight_stride=matrix.code_bytes, scale_stride=words, activation=parameters_of(self.signature.activation)
+            weight_stride=matrix.code_bytes,
+            scale_stride=words,
+            weight_offset=matrix.offset,
+            activation=parameters_of(self.signature.activation),
         )
         return Problem(
             n=matrix.n,
@@ -204,7 +206,7 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
         plan.up(problem)
         if not plan.activates:
             assert self.signature.activation
-            results = Tokens(values, first.n, rows, second.k)
+            results = Tokens(values, first.n, rows, second.k, second.offset)
             steps.activate(self._activator(), self.signature.activation, results, first, out.element_size(), inner)
         plan.down(self._problem("down", inner, down, wide, routing, sorting))
         steps.combine(wide, sorting, routing.weights, routing.top_k, out)
@@ -217,6 +219,7 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
         if matrix.scheme.rotated and not self._quantizes:
             x = rotate(x.float())
         x, tokens = _aligned(x)
+        tokens.offset = matrix.offset
 
         sizes, scratch, gemm = self._projector(which, m)
         _memory, (*places, codes, scales, values) = scratch.allocate(x)

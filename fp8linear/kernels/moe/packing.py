@@ -4,7 +4,8 @@ Each expert's matrix is packed as a dense one is (kernels/packing.py), and the e
 tensor, so an engine can move one expert by copying one row of each. Before that, rows and columns are reordered:
 
 - The order of the inner channels is free, as long as both projections agree on it. A shard that starts inside a block
-  has its short K block moved to the end, where the kernels can handle one. If it has two, the longer is zero-filled.
+  has its short K block moved to the end, where the kernels can handle one.
+- A shard that also ends inside a block has two. Its down projection stays row-major, as a dense layer's tail is.
 - For Hopper, the gate's rows and the up projection's alternate in eights, so that one thread holds both of a pair.
 - The hidden and inner sizes are zero-filled to multiples of eight.
 
@@ -78,6 +79,7 @@ class Arrangement:
     scale_stride: int
     factors: bool
     interleaved: bool
+    offset: int  # if not 0, the first K block lacks this many columns, and the codes are row-major
 
     @property
     def n(self) -> int:
@@ -89,19 +91,25 @@ class Arrangement:
 
     @property
     def k_blocks(self) -> int:
-        return ceil_div(self.k, BLOCK_K)
+        return ceil_div(self.offset + self.k, BLOCK_K)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """How many K blocks are packed whole, and how many bytes of a row the others take."""
+        return (0, round_up(self.k, packing.CHUNK)) if self.offset else packing.split_width(self.k, 0)
 
     @property
     def code_bytes(self) -> int:
         """Of one expert."""
-        whole, tail = packing.split_width(self.k, 0)
+        whole, tail = self.widths
         return self.n * (whole * BLOCK_K + tail)
 
     def pack(self, stack: Stack) -> Projection:
         stored = stack.codes.view(torch.uint8)
         codes = stored.new_empty((len(stack), self.code_bytes))
         for some in self._batches(len(stack)):
-            codes[some] = packing.pack_codes(self.columns.apply(self.rows.apply(stored[some], -2)))
+            ordered = self.columns.apply(self.rows.apply(stored[some], -2))
+            codes[some] = _filled(ordered, packing.CHUNK).flatten(1) if self.offset else packing.pack_codes(ordered)
         scales = self.scales.apply(stack.scales.flatten(1), filler=exponents.ONE if self.scheme == MXFP8 else 1)
         return Projection(codes, scales.clone(memory_format=torch.contiguous_format))
 
@@ -109,9 +117,11 @@ class Arrangement:
         grid, count = self.grid, len(packed.codes)
         codes = packed.codes.new_empty((count, grid.n, grid.k))
         for some in self._batches(count):
-            codes[some] = self.rows.undo(
-                self.columns.undo(packing.unpack_codes(packed.codes[some], self.n, self.k)), -2
-            )
+            if self.offset:
+                ordered = packed.codes[some].unflatten(1, (self.n, -1))[..., : self.k]
+            else:
+                ordered = packing.unpack_codes(packed.codes[some], self.n, self.k)
+            codes[some] = self.rows.undo(self.columns.undo(ordered), -2)
         scales = self.scales.undo(packed.scales).unflatten(1, grid.shape)
         return Stack(codes.view(self.scheme.code_dtype), scales, self.scheme, grid)
 
@@ -129,7 +139,7 @@ class Arrangements(NamedTuple):
 def arrange(layout: ExpertsLayout, for_wgmma: bool) -> Arrangements:
     scheme, up, down = layout.scheme, layout.up, layout.down
     with torch.device("cpu"), torch.inference_mode(False):
-        columns = _column_order(down, scheme)
+        columns, offset = _column_order(down, scheme)
         channels = _filled(columns - down.margins[0])
         channels = channels * ((channels > 0) & (channels <= layout.inner))
         rows = channels
@@ -139,33 +149,36 @@ def arrange(layout: ExpertsLayout, for_wgmma: bool) -> Arrangements:
             rows = (rows.unflatten(1, (-1, ALIGNMENT)).transpose(0, 1) if for_wgmma else rows).flatten()
         hidden = torch.arange(1, layout.hidden + 1)
         return Arrangements(
-            _arrange(scheme, up, rows, hidden, for_wgmma, for_wgmma and layout.gated),
-            _arrange(scheme, down, _filled(hidden), columns, for_wgmma, False),
+            _arrange(scheme, up, rows, hidden, for_wgmma, for_wgmma and layout.gated, 0),
+            _arrange(scheme, down, _filled(hidden), columns, for_wgmma, False, offset),
         )
 
 
 def _filled(source: Tensor, multiple: int = ALIGNMENT) -> Tensor:
-    return pad(source, (0, -len(source) % multiple))
+    return pad(source, (0, -source.shape[-1] % multiple))
 
 
-def _column_order(grid: Grid, scheme: Scheme) -> Tensor:
-    """The down projection's columns, so ordered that only the last K block is short."""
-    columns = pad(torch.arange(1, grid.k + 1), (grid.offset, 0))
-    if not grid.offset or scheme == MXFP8:  # whose runs of 32 keep their places in a K block
-        return columns
-    *others, shortest = sorted((block[block > 0] for block in columns.split(BLOCK_K)), key=len, reverse=True)
-    return torch.cat([*(_filled(block, BLOCK_K) for block in others), shortest])
+def _column_order(grid: Grid, scheme: Scheme) -> tuple[Tensor, int]:
+    """The down projection's columns, so ordered that only the last K block is short if that can be; and the offset."""
+    columns, head = torch.arange(1, grid.k + 1), -grid.offset % BLOCK_K
+    if scheme == MXFP8:  # whose runs of 32 keep their places in a K block
+        return pad(columns, (grid.offset, 0)), 0
+    if not head or head >= grid.k or (grid.k - head) % BLOCK_K == 0:
+        return columns.roll(-head if head < grid.k else 0), 0
+    zeros = grid.offset % packing.CHUNK  # loads start on whole chunks
+    return (pad(columns, (zeros, 0)), grid.offset - zeros)
 
 
 def _arrange(
-    scheme: Scheme, grid: Grid, rows: Tensor, columns: Tensor, for_wgmma: bool, interleaved: bool
+    scheme: Scheme, grid: Grid, rows: Tensor, columns: Tensor, for_wgmma: bool, interleaved: bool, offset: int
 ) -> Arrangement:
     down, across = grid.shape
     n, width = len(rows), grid.block[1]
     own = pad(grid.scale_rows() + 1, (1, 0))[rows]  # each packed row's row of scales
     shared = None if grid.block[0] == 1 else _shared_by_tile(own, interleaved)
     factors = shared is None and width == WHOLE
-    scale_columns = torch.arange(across) if scheme == MXFP8 else (columns[::BLOCK_K] - 1 + grid.offset) // width
+    lasts = pad(columns, (offset, -(offset + len(columns)) % BLOCK_K)).view(-1, BLOCK_K).amax(1)  # of each K block
+    scale_columns = torch.arange(across) if scheme == MXFP8 else (lasts - 1 + grid.offset) // width
 
     def table(scale_rows: Tensor) -> Tensor:
         """[K block][place]: indices into one expert's stored scales."""
@@ -184,7 +197,7 @@ def _arrange(
         source = weight_scales.join_factors(source, own)
     scale_rows = 1 if shared is None and not factors else BLOCK_K
     reorders = Reorder(rows, grid.n), Reorder(columns, grid.k), Reorder(source, down * across)
-    return Arrangement(scheme, grid, *reorders, scale_rows, stride, factors, interleaved)
+    return Arrangement(scheme, grid, *reorders, scale_rows, stride, factors, interleaved, offset)
 
 
 def _shared_by_tile(own: Tensor, interleaved: bool) -> Tensor | None:

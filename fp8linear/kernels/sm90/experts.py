@@ -34,7 +34,7 @@ class Sm90Experts(GroupedLayer[Prefill]):
         self._forced, self._sms = chain, torch.cuda.get_device_properties(index).multi_processor_count
         routing = layout.experts, signature.known_ids, signature.top_k
         self._layer = heuristics.Layer(*routing, up.n, down.n, down.k, self._sms, layout.batch_invariant)
-        self._epilogue_quantizes = not layout.scheme.rotated  # it has no rotation
+        self._epilogue_quantizes = not (layout.scheme.rotated or down.offset)  # it can do neither
         self._gathers = heuristics.gathers(self._layer, up.scale_rows)
 
     def sources(self) -> list[Source]:
@@ -105,7 +105,11 @@ class Sm90Experts(GroupedLayer[Prefill]):
             problem = self._problem("up", Input(tokens), up, inner, routing, sorting)
             problem.experts.gathers = True
             first(problem)
-            second(self._problem("down", Input(Tokens(inner, stride, rows, matrix.k)), down, results, routing, sorting))
+            second(
+                self._problem(
+                    "down", Input(Tokens(inner, stride, rows, matrix.k, matrix.offset)), down, results, routing, sorting
+                )
+            )
             if sorts:
                 steps.combine(results, sorting, routing.weights, routing.top_k, out)
 
@@ -145,7 +149,7 @@ class Sm90Experts(GroupedLayer[Prefill]):
                 for box_rows in (block_m, block_m // _SHORT_BOXES)
             )
             out = (
-                driver.tensor_map(index, problem.out, 2, x.rows, n, 2 * n, 16, config.box_columns)
+                driver.tensor_map(index, problem.out, 2, sizes.positions, n, 2 * n, 16, config.box_columns)
                 if stores_by_tma
                 else NO_MAP
             )

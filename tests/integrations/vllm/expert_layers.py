@@ -179,7 +179,7 @@ class OneExperts(torch.nn.Module):
         return self
 
     def forward(self, x, ids, weights):
-        return self.layer.forward_modular(x, weights, ids)
+        return self.layer.quant_method.apply(self.layer, x, weights, ids, None, None)
 
     def inputs(self, m=9):
         x = torch.randn(m, self.sizes.hidden, device=self.device).to(self.layer.params_dtype)

@@ -16,6 +16,7 @@ from fp8linear.integrations.vllm.experts import ExpertsMethod
 from fp8linear.ops import packed_experts
 
 from ...support.experts import assert_layer
+from ...support.simulator import Simulator, needs_simulator
 from ..engines.checkpoints import FP8
 from .expert_layers import (
     ACTIVATIONS,
@@ -120,9 +121,10 @@ def test_a_call_finds_its_kernels_ready(settings, parallel, monkeypatch):
     monkeypatch.setattr(modular_kernel, "apply_moe_activation", lambda _, output, *more, **others: output.zero_())
     packed_experts.bind.cache_clear()
     model = OneExperts(parallel=parallel, **settings).load(stored_experts()[0])
+    bound_at_load = packed_experts.bind.cache_info().misses
     for m in (1, 50):
         model(*model.inputs(m))
-    assert packed_experts.bind.cache_info().misses == 1
+    assert packed_experts.bind.cache_info().misses == bound_at_load > 0
     assert packed_experts.bind.cache_info().hits >= 2
 
 
@@ -211,3 +213,25 @@ def test_experts_in_several_schemes_are_served_in_16_bits(log):
             OneExperts(config=config, prefix="model.layers.1.mlp.experts").layer.quant_method, ExpertsMethod
         )
     assert "several schemes" in log()[0]
+
+
+@needs_simulator
+@pytest.mark.parametrize(("m", "by_vllm"), [(1, False), (9, True)])
+def test_hoppers_gemms_route_a_few_tokens_and_vllms_router_the_others(m, by_vllm, monkeypatch):
+    Simulator(monkeypatch, (9, 0))
+    model = OneExperts(renormalize=True).load(stored_experts()[0])
+    x, logits = model.inputs(m)[0], torch.rand(m, model.layer.global_num_experts).argsort(1).bfloat16()
+    best, ids = logits.float().topk(model.layer.top_k)
+    with mock.patch.object(
+        model.runner.router, "_compute_routing", return_value=(best.softmax(1), ids.int())
+    ) as router:
+        _, result = model.runner._apply_quant_method(x, logits, None)
+    assert router.called == by_vllm
+    assert_layer(result, x, ids, best.softmax(1), model.packed, SILU)
+
+
+@needs_simulator
+@pytest.mark.parametrize("settings", [{"scoring_func": "sigmoid"}, {"custom_routing_function": mock.Mock()}])
+def test_other_routers_stay_vllms(settings, monkeypatch):
+    Simulator(monkeypatch, (9, 0))
+    assert not OneExperts(**settings).load(stored_experts()[0]).layer.quant_method.is_monolithic

@@ -18,10 +18,12 @@ from ....ops.packed_experts import pack_experts
 from ....paths import select_path
 from ....quant.experts import ExpertWeights
 from ....quant.schemes import Scheme
+from ..options import Options
 from ..report import Report, listed
 from ..shard import Storage
 from . import kernel
 from .kernel import STACKS
+from .routing import FusedRouting, fused_routing
 from .shard import Shard, StoredShard
 
 _LAYOUT = "fp8linear_layout"
@@ -37,12 +39,13 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     supports_pre_processed_weights = supports_eplb = True
     scale_name = "weight_scale"
+    routing: FusedRouting | None = None
     moe_kernel: Any
     moe_quant_config: Any
 
-    def __init__(self, moe: Any, scheme: Scheme, path: str, report: Report) -> None:
+    def __init__(self, moe: Any, scheme: Scheme, options: Options, report: Report) -> None:
         super().__init__(moe)
-        self.scheme, self.path, self.report = scheme, path, report
+        self.scheme, self.path, self.report, self.may_route = scheme, options.path, report, options.fuse_steps
         self.expects_tensors = get_current_vllm_config().load_config.load_format != "dummy"
 
     def create_weights(
@@ -76,6 +79,8 @@ class ExpertsMethod(FusedMoEMethodBase):
                 if self.moe_kernel is None:  # a reload keeps it, and with it the buffers of the all-to-all kernels
                     self.moe_quant_config = kernel.describe(layer, layout, self.scale_name)
                     self.moe_kernel = kernel.build(self.moe_quant_config)
+                    if self.may_route:
+                        self.routing = fused_routing(self.moe_quant_config, self.moe_kernel.fused_experts.fused)
             reason = select_path(self.scheme, device=layer.w13_weight.device, path=self.path).reason
             self.report.add_experts(layer, self.scheme, self.moe_quant_config.packed(), reason)
             layer._already_called_process_weights_after_loading = True
@@ -106,6 +111,19 @@ class ExpertsMethod(FusedMoEMethodBase):
             shared_experts=shared_experts,
             shared_experts_input=shared_experts_input,
         )
+
+    @property
+    def is_monolithic(self) -> bool:
+        return self.routing is not None
+
+    def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None) -> Any:
+        assert self.routing
+        if self.routing.takes(x, router_logits):
+            return self.routing(x, router_logits)
+        weights, ids = self.routing.router.select_experts(
+            x, router_logits, self.topk_indices_dtype, input_ids=input_ids
+        )
+        return self.apply(layer, x, weights, ids, None, None)  # only an all-to-all kernel overlaps the shared experts
 
     def _check_complete(self, shard: Shard, *leaves: str) -> None:
         """vLLM does not notice when a checkpoint lacks an expert."""
@@ -144,8 +162,8 @@ class ExpertsMethod(FusedMoEMethodBase):
 class CheckpointExperts(ExpertsMethod):
     """For experts that are stored in 8 bits."""
 
-    def __init__(self, moe: Any, storage: Storage, path: str, report: Report) -> None:
-        super().__init__(moe, storage.encoding.scheme, path, report)
+    def __init__(self, moe: Any, storage: Storage, options: Options, report: Report) -> None:
+        super().__init__(moe, storage.encoding.scheme, options, report)
         self.storage, self.scale_name = storage, storage.scale_name
 
     def create_shard(self, *placement: Any) -> None:
@@ -159,9 +177,9 @@ class CheckpointExperts(ExpertsMethod):
 class OnLoadExperts(ExpertsMethod, OnlineMoEMethodBase):
     """For 16-bit experts. vLLM gives a layer memory when its last expert arrives, and we quantize it at once."""
 
-    def __init__(self, moe: Any, scheme: Scheme, path: str, report: Report, needs_memory: bool) -> None:
+    def __init__(self, moe: Any, scheme: Scheme, options: Options, report: Report, needs_memory: bool) -> None:
         """A layer `needs_memory` from the start if it is to be offloaded, or if the model fills it itself."""
-        super().__init__(moe, scheme, path, report)
+        super().__init__(moe, scheme, options, report)
         self.uses_meta_device = not needs_memory
 
     def create_shard(self, *placement: Any) -> None:

@@ -73,7 +73,7 @@ def _on_load_method(config: Any, layer: Any, offloads: bool) -> Any:
     rival = theirs.__name__ if theirs else "16-bit method", their_method
     reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, scheme.block, path, rival)
     if not reason:
-        return OnLoadExperts(layer.moe_config, scheme, path, config.report, needs_memory)
+        return OnLoadExperts(layer.moe_config, scheme, config.options, config.report, needs_memory)
     if theirs is None:
         return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {scheme.name}")
     return config.report.hand_over_experts(their_method(layer), reason)
@@ -99,7 +99,7 @@ def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encod
     reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, block, path, rival)
     if not reason:
         storage = Storage(encoding, config.scale_name(encoding), flat_channels=config.dialect.method == "quark")
-        return CheckpointExperts(layer.moe_config, storage, path, config.report)
+        return CheckpointExperts(layer.moe_config, storage, config.options, config.report)
     if theirs is None:
         return config.report.leave_experts(f"{reason}, and vLLM has no method for {encoding.describe()}")
     return config.report.hand_over_experts(theirs, reason)
