@@ -162,9 +162,8 @@ def test_llama_4_keeps_q_k_and_v_where_vllm_would_part_rows_from_their_scales(tm
         (LLAMA | {"auto_map": {}}, {}, "--quantization fp8linear --trust-remote-code"),
         (LLAMA, {"ignore": "k_proj"}, "load_model"),
         (LLAMA, {"ignore": "self_attn"}, "--quantization fp8linear"),
-        (LLAMA, {"scheme": "int8-block"}, "load_model"),
-        (LLAMA, {"scheme": "int8-block", "ignore": "experts"}, "--quantization fp8linear"),
-        (LLAMA, {"shape": (128, 192)}, "load_model"),
+        (LLAMA, {"scheme": "int8-block"}, "--quantization fp8linear"),
+        (LLAMA, {"shape": (128, 192)}, "--quantization fp8linear"),
         ({"model_type": "dory", "architectures": ["DoryForCausalLM"]}, {}, "load_model"),
         ({"model_type": "dory", "architectures": ["DoryForCausalLM"]}, {"scheme": "mxfp8"}, "vllm serve"),
         ({"model_type": "t5", "architectures": ["T5Model"]}, {}, "load_model"),
@@ -176,6 +175,13 @@ def test_the_summary_ends_with_a_way_to_load_that_works(tmp_path, config, option
     names = [f"{LAYER}.{name}" for name in ("self_attn.q_proj", "self_attn.k_proj", "mlp.experts.0.down_proj")]
     result, _ = run(tmp_path, names, config=config, **options)
     assert advice in (result.serve_command or result.load_code[-1])
+
+
+def test_fused_experts_whose_gate_ends_inside_a_block_get_no_serve_command(tmp_path):
+    names = [f"{LAYER}.mlp.experts.gate_up_proj"]
+    assert run(tmp_path, names, shape=(2, 384, 128))[0].serve_command is None
+    assert run(tmp_path, names, shape=(2, 384, 128), aligned_only=True)[0].serve_command
+    assert run(tmp_path, names, "mxfp8", shape=(2, 384, 128))[0].serve_command
 
 
 def test_the_list_of_architectures_is_vllms():
