@@ -8,6 +8,8 @@ import sys
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 source, dest = sys.argv[1:]
 
 result = convert(source, dest, "fp8-block")
@@ -16,6 +18,5 @@ for warning in result.warnings:
     print("warning:", warning)
 
 model = fl.load_model(dest)
-worst = next(iter(result.errors))
-print(f"The largest error, {result.errors[worst]:.2%}, is in {worst}")
 print(next(module for module in model.modules() if isinstance(module, fl.QuantLinear)))
+print(f"To see what this costs in accuracy: fp8linear compare {source} {dest}")

@@ -17,6 +17,8 @@ import torch
 from fp8linear.checkpoint.convert import convert
 
 HOST = "127.0.0.1"
+if len(sys.argv) < 3:
+    sys.exit(__doc__)
 source, dest, *flags = sys.argv[1:]
 
 result = convert(source, dest, "fp8-block")

@@ -54,7 +54,9 @@ def compare_on_a_small_model() -> None:
     print(f"One denoising step differs from the original's by {(actual - expected).norm() / expected.norm():.1%}")
 
 
-if sys.argv[1:]:
+if len(sys.argv) == 1:
+    compare_on_a_small_model()
+elif len(sys.argv) == 4:
     draw(*sys.argv[1:])
 else:
-    compare_on_a_small_model()
+    sys.exit(__doc__)

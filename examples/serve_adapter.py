@@ -35,4 +35,6 @@ def main(model: str, adapter: str, *flags: str) -> None:
 
 
 if __name__ == "__main__":  # vLLM's worker processes import this file
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -12,6 +12,8 @@ from transformers import AutoTokenizer
 import fp8linear as fl
 
 TEXT = "The password is blue walrus."
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 source, dest = sys.argv[1:]
 
 dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32  # most CPUs are slow in BF16

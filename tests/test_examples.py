@@ -26,6 +26,13 @@ def test_calling_the_kernels(capsys):
     assert all(3 < error < 4 for error in errors)
 
 
+@pytest.mark.parametrize("name", ["convert_and_load", "convert_and_serve", "serve_adapter"])
+def test_an_example_without_its_arguments_shows_them(name, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [f"{name}.py"])
+    with pytest.raises(SystemExit, match=f"python examples/{name}.py "):
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+
 def test_a_lora_trains_on_smollm2_and_loads_again(tmp_path, monkeypatch, capsys):
     peft = pytest.importorskip("peft")
     monkeypatch.setattr(sys, "argv", ["train_adapter.py", SMOL, str(tmp_path)])

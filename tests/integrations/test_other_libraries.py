@@ -150,5 +150,6 @@ def test_a_library_that_has_changed_still_imports(tmp_path, monkeypatch):
     when_imported("a_later_library", lambda module: module.removed)
     with pytest.warns(UserWarning, match="cannot attach to a_later_library"):
         import a_later_library
+    when_imported("a_later_library", lambda module: seen.append(-module.value))  # already imported, so at once
     del sys.modules["a_later_library"]
-    assert seen == [a_later_library.value]
+    assert seen == [a_later_library.value, -a_later_library.value]

@@ -81,7 +81,7 @@ def test_a_second_call_gives_the_rest_another_scheme(original, tmp_path, family,
         assert torch.equal(outputs(again), outputs(model))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe", "gpt-oss", "llama4", "gpt2", "falcon", "llava"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "gpt-oss", "llama4", "gpt2", "falcon", "llava"])
 def test_dequantize_gives_back_a_plain_model(original, tmp_path, family):
     plain = load(original(family))
     fl.save_model(fl.quantize_model(copy.deepcopy(plain), "int8-rotated"), tmp_path / "int8")

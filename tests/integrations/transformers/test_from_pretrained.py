@@ -110,15 +110,9 @@ def test_what_from_pretrained_cannot_do_is_refused(converted):
         AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
 
 
-@pytest.mark.parametrize(
-    "imports",
-    [
-        "import fp8linear; assert 'transformers' not in sys.modules; from transformers import LlamaForCausalLM",
-        "from transformers import LlamaForCausalLM; import fp8linear",
-    ],
-    ids=["before", "after"],
-)
-def test_importing_us_is_enough_for_our_int8_checkpoints(converted, imports):
+def test_importing_us_is_enough_for_our_int8_checkpoints(converted):
+    """With us first, which needs the import hook. The other order is the plain call that test_other_libraries has."""
+    imports = "import fp8linear; assert 'transformers' not in sys.modules; from transformers import LlamaForCausalLM"
     program = (
         f"import sys; {imports}; print(type(LlamaForCausalLM.from_pretrained(sys.argv[1]).model.layers[0].mlp.up_proj))"
     )
@@ -217,6 +211,7 @@ def test_a_bad_argument_is_named(original, options, message):
         ("config.json", {"text_config": "x"}, "config.json: `text_config` is 'x'"),
         ("config.json", {"pad_token_id": 500}, "(?i)pad.*config.json"),
         ("config.json", {"model_type": "new", "architectures": ["NewModel"]}, "does not know the model_type 'new'"),
+        ("config.json", {"quantization_config": {"quant_method": None}}, "config.json: .*quant_method"),
         ("generation_config.json", {"max_new_tokens": -1}, "/generation_config.json: transformers rejects it"),
     ],
 )
