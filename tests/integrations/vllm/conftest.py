@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 
@@ -12,7 +13,9 @@ def _one_rank(tmp_path_factory):
     from .harness import process_group
 
     with process_group(tmp_path_factory.mktemp("group") / "store"):
+        gc.freeze()  # vLLM collects garbage after every load, which would go through all its imports each time
         yield
+        gc.unfreeze()
 
 
 @pytest.fixture

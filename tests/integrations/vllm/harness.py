@@ -20,8 +20,8 @@ from vllm.config import (
 from vllm.model_executor.layers import linear
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing, record_metadata_for_reloading
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.models import registry
 from vllm.model_executor.models.llama import LlamaForCausalLM
-from vllm.model_executor.models.registry import ModelRegistry
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from fp8linear.integrations.vllm import register
@@ -37,8 +37,8 @@ FUSED = {
 }
 
 register()
-# Given only a class's name, vLLM starts a new interpreter to inspect it.
-ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+registry._run_in_subprocess = lambda job: job()  # or vLLM starts a new interpreter to inspect each model's class
+registry.ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # in place of the Transformers back end
 
 
 @contextmanager

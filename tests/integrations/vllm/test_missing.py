@@ -1,9 +1,5 @@
 """Tensors outside our layers: a bad checkpoint stops the load by name, and a good one never does."""
 
-import pickle
-import subprocess
-import sys
-
 import pytest
 import torch
 from vllm.config import LoadConfig, WeightTransferConfig, set_current_vllm_config
@@ -22,7 +18,7 @@ from fp8linear.integrations.vllm.loader import CheckingLoader, install
 
 from ..engines import checkpoints
 from ..engines.checkpoints import FP8, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA
-from .harness import dialect_config, engine_config, fp8_config
+from .harness import engine_config, fp8_config
 from .models import CPU_ONLY, load, load_with_experts
 
 pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
@@ -165,23 +161,3 @@ def test_weight_transfer_finds_the_default_loader_after_the_start(checkpoint):
     with set_current_vllm_config(config):
         get_model(vllm_config=config)
     assert get_model_loader_cls(LoadConfig()) is DefaultModelLoader
-
-
-WORKER = """
-import pickle, sys
-if sys.argv[1] == "registered":
-    from fp8linear.integrations.vllm import register
-    register()
-else:
-    pickle.load(sys.stdin.buffer)
-from vllm.config import LoadConfig
-from vllm.model_executor.model_loader import get_model_loader_cls
-print(get_model_loader_cls(LoadConfig()).__name__)
-"""
-
-
-@pytest.mark.parametrize(("how", "loader"), [("registered", "DefaultModelLoader"), ("configured", "CheckingLoader")])
-def test_only_a_process_that_gets_our_config_gets_our_loader(how, loader):
-    command = [sys.executable, "-c", WORKER, how]
-    worker = subprocess.run(command, input=pickle.dumps(dialect_config(None)), stdout=subprocess.PIPE, check=True)
-    assert worker.stdout.decode().split()[-1] == loader

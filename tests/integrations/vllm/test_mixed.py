@@ -103,3 +103,11 @@ def test_a_head_that_vllm_reads_itself_stays_in_16_bits(with_head, tmp_path, log
     assert "the output head is served in 16 bits, because it is tied to the embedding" in log()[0]
     model = build(with_head, edit=lambda engine: setattr(engine, "lora_config", LoRAConfig()))
     assert torch.equal(model.lm_head.weight[:300], fl.load_model(with_head).lm_head.dequantize(torch.bfloat16))
+
+
+def test_include_quantizes_what_a_quantized_checkpoint_left(source, tmp_path):
+    folder = convert(source, tmp_path / "model", ignore=["mlp"], search=False, workers=1).dest
+    layer = build(folder, {"include": ["mlp"], "scheme": "int8-block"}).model.layers[0]
+    weight = fl.quantize(checkpoints.read(source)[1]["model.layers.0.mlp.down_proj.weight"], "int8-block")
+    assert torch.equal(held_by(layer.mlp.down_proj).dequantize(), weight.dequantize())
+    assert held_by(layer.self_attn.o_proj).scheme.name == "fp8-block"

@@ -17,7 +17,7 @@ from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, QWEN3_MOE
 from ..engines.oracle import Oracle
 from ..engines.scenarios import SCENARIOS
 from .harness import engine_config
-from .models import CPU_ONLY, answer, load, load_with_experts, pretend
+from .models import CPU_ONLY, answer, load, load_with_experts
 from .pieces import held_by
 
 TO_VLLM = {"experts": "vllm"}
@@ -52,15 +52,13 @@ def test_experts_go_to_vllms_method_for_the_dialect(dialect, method, scale_name,
     assert torch.equal(held_by(model.model.layers[1].self_attn.o_proj).scales, scales)
 
 
-def test_16_bit_experts_go_whole_to_vllms_on_load_method(tmp_path, monkeypatch, log):
+def test_16_bit_experts_go_whole_to_vllms_on_load_method(tmp_path, log):
     """The method's own work needs a GPU, so this stops at what it is given."""
-    scenario, given = SCENARIOS["qwen3_moe_on_load"], []
+    scenario = SCENARIOS["qwen3_moe_on_load"]
     tensors = checkpoints.read(scenario.build(tmp_path))[1]
-    monkeypatch.setattr(
-        Fp8PerBlockOnlineMoEMethod, "process_weights_after_loading", lambda _, layer: given.append(layer.w2_weight + 0)
-    )
-    load_with_experts(tmp_path, TO_VLLM)
-    assert torch.equal(given[0][3], tensors["model.layers.1.mlp.experts.3.down_proj.weight"])
+    experts = load_with_experts(tmp_path, TO_VLLM)[1]
+    assert type(experts.quant_method) is Fp8PerBlockOnlineMoEMethod
+    assert torch.equal(experts.w2_weight[3], tensors["model.layers.1.mlp.experts.3.down_proj.weight"])
     assert "experts go to vLLM's Fp8PerBlockOnlineMoEMethod" in log()[-1]
 
 
@@ -75,16 +73,14 @@ def test_int8_experts_that_are_not_ours_are_served_in_16_bits(tmp_path, log):
     assert torch.equal(experts.w2_weight[3], tensors[name])
 
 
-def test_deepseek_loads_its_latent_projections(tmp_path, monkeypatch):
-    pretend(monkeypatch, "get_attn_backend_cls", "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend")
-    pretend(monkeypatch, "num_compute_units", 1)
+def test_deepseek_loads_its_latent_projections(tmp_path):
     tensors = checkpoints.read(SCENARIOS["deepseek_v3"].build(tmp_path))[1]
 
     def weight(name):
         name = f"model.layers.1.self_attn.{name}.weight"
         return fl.Quantized(tensors[name], tensors[f"{name}_scale_inv"], (128, 128)).dequantize()
 
-    attention = load_with_experts(tmp_path, attention={"mla_prefill_backend": "CPU"})[0].model.layers[1].self_attn
+    attention = load_with_experts(tmp_path)[0].model.layers[1].self_attn
     latents = torch.cat([weight("q_a_proj"), weight("kv_a_proj_with_mqa")])
     assert torch.equal(held_by(attention.fused_qkv_a_proj).dequantize(), latents)
     attention.mla_attn.mla_attn.process_weights_after_loading()

@@ -1,15 +1,18 @@
 """vLLM's parallel layers in real gloo groups on loopback, against the unsharded layer."""
 
 import multiprocessing
+import pickle
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import DefaultModelLoader
 
 import fp8linear as fl
 from fp8linear.integrations.vllm.experts import race
+from fp8linear.integrations.vllm.loader import CheckingLoader, loader_class
 
 from .harness import OneLayer, fp8_config, process_group, stored
 from .pieces import assert_product, split_layer
@@ -41,19 +44,34 @@ def check_rank(config, store, rank, size):
             assert [race._agreed(moe, own) for own in ("", "slower" * (rank == 1))] == ["", "slower"]
 
 
+def check_loaders(pickled_config):
+    assert loader_class("auto") is DefaultModelLoader
+    pickle.loads(pickled_config)
+    assert loader_class("auto") is CheckingLoader
+
+
+def exit_codes(target, arguments):
+    """Runs `target` once for each tuple of `arguments`, in fresh processes that have only registered the plugin."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "fp8linear.integrations.vllm.config"])  # once for all of them
+    processes = [context.Process(target=target, args=each) for each in arguments]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + 240
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    codes = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
+    return codes
+
+
+def test_only_a_process_that_gets_our_config_gets_our_loader():
+    assert exit_codes(check_loaders, [(pickle.dumps(fp8_config()),)]) == [0]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, vLLM's groups want one GPU for each rank")
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_ranks_agree_with_the_unsharded_layer(size, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "fp8linear.integrations.vllm.methods"])  # once for all ranks
     shared = (fp8_config(), tmp_path / "store")  # pickled, as it is for vLLM's own workers
-    ranks = [context.Process(target=check_rank, args=(*shared, rank, size)) for rank in range(size)]
-    for process in ranks:
-        process.start()
-    deadline = time.monotonic() + 240
-    for process in ranks:
-        process.join(max(0, deadline - time.monotonic()))
-    codes = [process.exitcode for process in ranks]
-    for process in ranks:
-        process.kill()
-    assert codes == [0] * size
+    assert exit_codes(check_rank, [(*shared, rank, size) for rank in range(size)]) == [0] * size

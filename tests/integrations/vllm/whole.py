@@ -14,7 +14,6 @@ from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnline
 from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineMoEMethod
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
-from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
@@ -62,7 +61,6 @@ def no_kernels():
     """Lets vLLM build layers whose kernels need a GPU. Memory that nothing fills holds NaN meanwhile."""
     platform = type(current_platform)
     patches = [
-        mock.patch.object(registry, "_run_in_subprocess", lambda job: job()),
         mock.patch.object(platform, "device_type", "cpu"),
         mock.patch.object(platform, "get_attn_backend_cls", classmethod(_attention_backend)),
         mock.patch.object(platform, "num_compute_units", classmethod(lambda *_, **__: 1)),

@@ -46,7 +46,9 @@ def main():
             outcome = outcome_of(name, Path(scratch), results)
             stock = ["refuses" if scheme in outcome.stock_refuses else "right" for scheme in STOCK_READS]
             cells = [name, ", ".join(outcome.features), outcome.tensors, outcome.ours]
-            print("|", " | ".join(map(str, [*cells, "WRONG" if outcome.faults else "right", *stock])), "|", flush=True)
+            refused = FAMILIES[name].refused
+            verdict = "WRONG" if outcome.faults else f"refuses {', '.join(refused)}" if refused else "right"
+            print("|", " | ".join(map(str, [*cells, verdict, *stock])), "|", flush=True)
             for line in (*outcome.faults, *(f"stock, {key}: {why}" for key, why in outcome.stock_refuses.items())):
                 print(f"    {name}: {line}", file=sys.stderr)
             is_sound &= not outcome.faults

@@ -15,6 +15,7 @@ class Family:
     renames: dict = field(default_factory=dict)  # for tensors that transformers does not save as they are published
     transposed: str = ""  # a regular expression for those of them that are published K×N
     without: tuple[str, ...] = ()  # the starts of tensors' names to leave out
+    refused: tuple[str, ...] = ()  # schemes whose scales vLLM's code for the model cannot load, flag or no flag
     settings: dict = field(default_factory=dict)  # of the engine
 
 
@@ -72,7 +73,10 @@ _FAMILIES = [
     ),
     Family("LagunaForCausalLM", settings={"extra": {"enable_weights_track": False}}),  # it misreports a bias
     Family(
-        "DoryForCausalLM", {"n_input_layers": 0, "n_output_layers": 1, "n_recurrent_layers": 1}, renames=_DORY_NAMES
+        "DoryForCausalLM",
+        {"n_input_layers": 0, "n_output_layers": 1, "n_recurrent_layers": 1},
+        renames=_DORY_NAMES,
+        refused=("fp8-block", "int8-block"),
     ),
     Family(
         "InklingForConditionalGeneration",

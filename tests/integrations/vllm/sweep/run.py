@@ -58,7 +58,10 @@ def _sweep(family, scratch, on_load_schemes, outcome):
         )
         label = "draft, " * bool(part)
         for scheme, conversion in conversions.items():
-            _check_conversion(conversion, truth, settings, outcome, f"{label}{scheme}")
+            if scheme in family.refused:
+                _check_refusal(conversion, settings, outcome)
+            else:
+                _check_conversion(conversion, truth, settings, outcome, f"{label}{scheme}")
         for scheme in on_load_schemes:
             _check(outcome, f"{label}{scheme} on load", truth, source, {"scheme": scheme}, **settings)
         if family.tower and not part:
@@ -94,6 +97,19 @@ def _check_conversion(conversion, truth, settings, outcome, label):
     if ours and not faults:
         outcome.faults += [f"{label} against stock: {fault}" for fault in differences(ours, stock)[:3]]
         outcome.faults += [f"{label}: {name} is 8-bit only in stock" for name in stock.eight_bit - ours.eight_bit]
+
+
+def _check_refusal(conversion, settings, outcome):
+    for flag in ("fp8linear", None):
+        try:
+            load(conversion.dest, flag=flag, **settings)
+        except Exception as error:
+            if flag and "cannot load such scales" not in str(error):
+                outcome.faults.append(f"{conversion.scheme}: {_describe(error)}")
+            elif not flag and conversion.scheme in STOCK_READS:
+                outcome.stock_refuses[conversion.scheme] = _describe(error)
+        else:
+            outcome.faults.append(f"{conversion.scheme} loads now; take it out of `refused` in families.py")
 
 
 def _describe(error):
