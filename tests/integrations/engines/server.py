@@ -49,6 +49,7 @@ ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "INFO",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # these two compile with nvcc, for minutes
     "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # autotuning a hybrid model's kernels takes minutes too
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
