@@ -49,6 +49,7 @@ def test_a_name_is_tested_against_few_of_many_patterns():
     [
         ("model.layers.0.mlp.gate_proj", None),
         ("model.layers.0.mlp.gate", ROUTER),
+        ("model.layers.0.mlp.gate.router_mlp.fc1", ROUTER),
         ("lm_head", HEAD),
         ("model.layers.46.shared_head.head", HEAD),
         ("model.visual.blocks.0.attn.qkv", TOWER),

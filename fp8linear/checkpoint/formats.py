@@ -93,8 +93,8 @@ class Format:
         # compressed-tensors compares whole module names, and transformers moves towers under a prefix as it loads them.
         towers = set(map(policy.tower_of, ignore)) - set(map(policy.tower_of, self._weights))
         patterns = sorted(rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers if tower)
-        if self._gpt_oss:  # vLLM renames an entry that ends in `down_proj`, and no regular expression
-            patterns += [rf"re:{re.escape(name)}\.0\.down_proj$" for name in ignore if name.endswith(".experts")]
+        if self._gpt_oss:  # vLLM renames every entry that ends in `down_proj`, and then looks for the old name
+            patterns += [rf"re:{re.escape(name)}\.0\." for name in ignore if name.endswith(".experts")]
         groups = [_config_group(*stored, names or ["Linear"]) for stored, names in self._targets().items()]
         storages = {group["format"] for group in groups}
         return {

@@ -35,6 +35,6 @@ def head_or_router(name: str) -> str | None:
     parts = name.split(".")
     if parts[0] in _HEADS or not _NESTED_HEADS.isdisjoint(parts) or name in ("output", "language_model.output"):
         return HEAD
-    if parts[-1] in _ROUTERS or "router" in parts or parts[-2:-1] == ["gate"]:
+    if parts[-1] in _ROUTERS or "router" in parts or "gate" in parts:
         return ROUTER
     return None

@@ -140,7 +140,7 @@ def test_a_layer_that_vllm_renames_is_also_listed_under_a_name_that_vllm_finds(t
     assert dialect.ignores("model.self_decoder.per_layer_model_projection")
     run(tmp_path, [f"{LAYER}.mlp.experts.down_proj"], "mxfp8", {"model_type": "gpt_oss"}, (2, 128, 128))
     matching = open_checkpoint(tmp_path / "out").dialect.ignore.matching(f"{LAYER}.mlp.experts.0.down_proj")
-    assert any(pattern.startswith("re:") for pattern in matching)
+    assert any("down_proj" not in pattern for pattern in matching)
 
 
 @pytest.mark.parametrize(
