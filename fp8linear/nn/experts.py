@@ -201,7 +201,7 @@ class QuantExperts(ExpertsHolder):
         return Projection(buffers[f"packed_{which}_codes"], buffers[f"packed_{which}_scales"], bias)
 
     def _bias(self, which: Which) -> Tensor | None:
-        key = f"{self.weight_names[which == 'down']}_bias"  # a failing getattr on a module takes microseconds
+        key = f"{self._weight_name(which)}_bias"  # a failing getattr on a module takes microseconds
         return self._parameters.get(key, self._buffers.get(key, self.__dict__.get(key)))
 
     def _has_hooked_child(self) -> bool:

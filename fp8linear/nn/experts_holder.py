@@ -72,6 +72,9 @@ class ExpertsHolder(nn.Module):
     def _label(self) -> str:
         return self._name or type(self).__name__
 
+    def _weight_name(self, which: Which) -> str:
+        return self.weight_names[0 if which == "up" else 1]  # Dynamo in PyTorch 2.11 takes no bool as an index
+
     def _prepare(self) -> None:
         """Called whenever the weights have been packed anew."""
 
@@ -108,7 +111,7 @@ class ExpertsHolder(nn.Module):
         return PackedExperts(up, down, self._layout)
 
     def _matrix(self, which: Which, index: int) -> ExpertMatrix:
-        name, packed = f"{self._name}.{self.weight_names[which == 'down']}[{index}]", getattr(self._packed(), which)
+        name, packed = f"{self._name}.{self._weight_name(which)}[{index}]", getattr(self._packed(), which)
         return ExpertMatrix(packed, self._layout, which, index, name, self._dtype, self._reencoded_from)
 
     def _layer(self, which: Which, index: int) -> QuantLinear:
