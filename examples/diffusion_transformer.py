@@ -39,7 +39,8 @@ def draw(source: str, dest: str, prompt: str) -> None:
 def compare_on_a_small_model() -> None:
     torch.manual_seed(0)
     sizes = {"num_attention_heads": 2, "joint_attention_dim": 128, "pooled_projection_dim": 128}
-    original = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes).bfloat16().eval()
+    original: Any = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, **sizes)
+    original.bfloat16().eval()
     with tempfile.TemporaryDirectory() as scratch:
         original.save_pretrained(Path(scratch, "pipeline", "transformer"))
         model = load_in_8_bits(Path(scratch, "pipeline"), Path(scratch, "fp8"))
