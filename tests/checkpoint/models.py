@@ -121,13 +121,14 @@ def write_checkpoint(folder, tensors, quantization=None, config=None):
     return folder
 
 
+def bytes_of(tensor):
+    return tensor.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+
+
 def same_bits(first, second):
     """Whether two dictionaries of tensors agree in names, types, shapes and bytes."""
 
     def content(tensors):
-        return {
-            name: (tensor.dtype, tensor.shape, tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
-            for name, tensor in tensors.items()
-        }
+        return {name: (tensor.dtype, tensor.shape, bytes_of(tensor)) for name, tensor in tensors.items()}
 
     return content(first) == content(second)

@@ -44,6 +44,8 @@ def run(model):
 
 def quantized(*schemes):
     model = Network().bfloat16().eval()
+    for layer in (model.up, model.down, model.wide):  # rows with equal scales would load with one for their block
+        nn.init.normal_(layer.weight, std=0.1)
     model.wide.float()
     model.norm.running_mean.normal_()
     fl.quantize_model(model, schemes[0], ignore="down")
