@@ -6,7 +6,7 @@ would have made, with `PluginConfig` mixed in ahead of its class to choose each 
 
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect,
 from ...errors import Error, about
 from ...policy import Patterns, Policy
 from ...quant.schemes import FP8_BLOCK, Scheme, get_scheme
-from . import loader, selection, stock
+from . import headers, loader, selection, stock
 from .identity import DROP_FLAG, NAME, logger
 from .naming import Renames
 from .options import Options, read_options
@@ -82,7 +82,7 @@ class PluginConfig(QuantizationConfig):
     report: Report
     shortlists: stock.Shortlists
     environment: dict[str, str]
-    model_type = ""
+    model_type = source = ""
     gate_ends_inside_block = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,7 +100,9 @@ class PluginConfig(QuantizationConfig):
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         super().maybe_update_config(model_name, hf_config=hf_config, revision=revision)
-        self.model_type = getattr(hf_config, "model_type", "")
+        self.model_type, self.source = getattr(hf_config, "model_type", ""), model_name
+        if self.model_type.startswith("qwen4_exp") and hasattr(self, "ignored_layers"):
+            self.ignored_layers: list[str] = [*self.ignored_layers, *headers.tables_with_block_scales(model_name)]
         options = read_options(hf_config)
         target = getattr(get_current_vllm_config_or_none(), "quant_config", None)
         if options is None and isinstance(target, PluginConfig):  # vLLM gives a draft model no overrides
@@ -127,6 +129,10 @@ class PluginConfig(QuantizationConfig):
     def scheme(self) -> Scheme:
         """The scheme of the layers that are quantized as they load."""
         return get_scheme(self.options.scheme or (self.dialect.scheme if self.dialect else FP8_BLOCK))
+
+    @cached_property
+    def stores_16_bit_experts(self) -> bool:
+        return headers.has_only_16_bit_experts(self.source)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.renames.add(hf_to_vllm_mapper)

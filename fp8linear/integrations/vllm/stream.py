@@ -82,9 +82,12 @@ class Stream:
                 f"{name} has blocks that cover both gate rows and up rows, and vLLM would cut it in half; "
                 'name "experts" in the "ignore" option to serve them in 16 bits, or serve the 16-bit checkpoint'
             )
-        if leaf.endswith(("proj_scale_inv", "proj_scale_rotated")):  # of fused experts
+        is_zaya = families.is_family(self._config, "zaya")  # whose loader knows only `down_proj.weight_scale`
+        endings = ("proj_scale_inv", "proj_scale_rotated", *(["proj_scale"] if is_zaya else []))
+        if leaf.endswith(endings):  # of fused experts
             stack, _, ending = name.rpartition("_scale")
-            return "_".join(self._renamed(f"{stack}.weight_scale{ending}", scales).rsplit(".weight_", 1))
+            dotted = self._renamed(f"{stack}.weight_scale{ending}", scales)
+            return dotted if is_zaya else "_".join(dotted.rsplit(".weight_", 1))
         encoding = self.dialect.encoding_of(layer) if leaf.startswith("weight_scale") else None
         if encoding is None or (encoding.granularity == "block" and scales.dim() < 2):  # an embedding table's
             return name

@@ -25,6 +25,10 @@ from .whole import load, no_kernels
 pytestmark = CPU_ONLY
 
 
+def write_fp8(folder, config, tensors):
+    return checkpoints.write(folder / "model", config | {"quantization_config": FP8}, tensors)
+
+
 def method_of(config, name):
     with no_kernels(), set_current_vllm_config(config):
         layer = ReplicatedLinear(256, 256, False, quant_config=config.quant_config, prefix=name)
@@ -103,10 +107,16 @@ def test_the_ignore_option_dequantizes_a_stored_layer(tmp_path):
 def test_a_layer_that_the_config_wrongly_calls_quantized_stays_in_16_bits(tmp_path, log):
     config, tensors = tiny(tmp_path, "Qwen3ForCausalLM", num_hidden_layers=1)
     stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"mlp\..*weight")
-    found = checkpoints.write(tmp_path / "model", config | {"quantization_config": FP8}, stored)
     name = "model.layers.0.self_attn.o_proj.weight"
-    assert torch.equal(load(found).weights[name], plain[name].float())
+    assert torch.equal(load(write_fp8(tmp_path, config, stored)).weights[name], plain[name].float())
     assert "the config says 8 bits, but these layers hold 16: model.layers.0.self_attn.qkv_proj" in log()[0]
+
+
+def test_so_do_experts_that_our_first_release_left_without_saying_so(tmp_path, log):
+    config, tensors = tiny(tmp_path, "GraniteMoeForCausalLM", num_hidden_layers=1)
+    found = load_like_its_twin(tmp_path, config, FP8, *encode_all(tensors, "block", "weight_scale_inv"))
+    assert {name.split(".")[-2] for name in found.eight_bit} == {"qkv_proj", "o_proj"}
+    assert "experts are served in 16 bits, because they are stored so" in log()[0]
 
 
 def test_a_scale_that_the_model_drops_stops_the_start(tmp_path, monkeypatch):
@@ -120,8 +130,7 @@ def test_a_scale_that_the_model_drops_stops_the_start(tmp_path, monkeypatch):
         load(checkpoints.random_quantized_model(tmp_path, CUT_QWEN3))
 
 
-def test_scales_that_the_model_cannot_load_get_a_cure_that_works(tmp_path):
-    """Zaya's loader knows no such name for the scales of fused experts, which our first release wrote."""
+def test_zaya_loads_the_name_that_our_first_release_gave_the_scales_of_fused_experts(tmp_path):
     config, tensors = tiny(tmp_path, "ZayaForCausalLM", num_hidden_layers=1)
     stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"o_proj\.weight")
     for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
@@ -129,6 +138,22 @@ def test_scales_that_the_model_cannot_load_get_a_cure_that_works(tmp_path):
         stored[name] = torch.stack([expert.codes for expert in experts])
         stored[f"{name}_scale_inv"] = torch.stack([expert.scales for expert in experts])
         plain[name] = torch.stack([expert.dequantize(torch.bfloat16) for expert in experts])
-    with pytest.raises(fl.Error, match='cannot load such scales, so name "experts" in the "ignore" option'):
-        load_like_its_twin(tmp_path, config, FP8, stored, plain)
+    assert any("w2_weight" in name for name in load(write_fp8(tmp_path, config, stored)).ours)
     load_like_its_twin(tmp_path, config, FP8, stored, plain, {"ignore": ["experts"]})
+
+
+def test_an_embedding_table_that_our_first_release_stored_in_blocks_is_dequantized(tmp_path):
+    config, tensors = tiny(tmp_path, "Qwen4ExpForCausalLM")
+    stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"shard_\d+\.weight|o_proj\.weight")
+    left = [name.removesuffix(".weight") for name, t in stored.items() if t.dim() > 1 and t.dtype == torch.bfloat16]
+    found = load_like_its_twin(tmp_path, config, FP8 | {"ignored_layers": left}, stored, plain)
+    assert {name.split(".")[-2] for name in found.eight_bit} == {"o_proj"}
+
+
+def test_scales_that_the_model_cannot_load_get_a_cure_that_works(tmp_path):
+    """Dory's loader wants a row of scales for each row of a weight."""
+    config, tensors = tiny(tmp_path, "DoryForCausalLM")
+    stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"(gate|up|down)_proj\.weight")
+    with pytest.raises(fl.Error, match='cannot load such scales, so name the layer in the "ignore" option'):
+        load(write_fp8(tmp_path, config, stored))
+    load_like_its_twin(tmp_path, config, FP8, stored, plain, {"ignore": ["mixer"]})

@@ -50,6 +50,8 @@ def choose_method(config: Any, layer: Any, prefix: str, parts: list[str], offloa
     encoding = dialect.encoding_of(*names)
     if encoding is None:
         return config.stock_method(layer, prefix, parts)
+    if config.stores_16_bit_experts:
+        return config.report.leave_experts("they are stored so, although the config says 8 bits")
     if config.model_type == "gpt_oss" and encoding.granularity == "block":
         return config.report.leave_experts("vLLM's gpt-oss cannot load them with block scales")
     if _is_mixed(config, layer, prefix):
