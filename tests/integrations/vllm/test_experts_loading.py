@@ -163,7 +163,7 @@ def test_16_bit_experts_are_quantized_as_a_converter_would(scheme):
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct", "on-load"])
 def test_a_reload_keeps_every_address_and_the_kernel(mode, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "auto" if mode == "on-load" else mode)
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct" if mode == "direct" else "layerwise")
     config = dialect_config(None if mode == "on-load" else FP8)
 
     def version(seed):

@@ -17,7 +17,7 @@ from ....kernels.moe.problem import ExpertsLayout, parse_experts_layout
 from ....ops.packed_experts import pack_experts
 from ....paths import select_path
 from ....quant.experts import ExpertWeights
-from ....quant.schemes import Scheme
+from ....quant.schemes import FP8_BLOCK, Scheme
 from ..options import Options
 from ..report import Report, listed
 from ..shard import Storage
@@ -165,6 +165,7 @@ class CheckpointExperts(ExpertsMethod):
     def __init__(self, moe: Any, storage: Storage, options: Options, report: Report) -> None:
         super().__init__(moe, storage.encoding.scheme, options, report)
         self.storage, self.scale_name = storage, storage.scale_name
+        self.weight_dtype = "fp8" if self.scheme == FP8_BLOCK else self.scheme.name  # by which gpt-oss loads Quark's
 
     def create_shard(self, *placement: Any) -> None:
         StoredShard(*placement).create_parameters(self.storage)
