@@ -11,8 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import activation as vllm_activations
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
-from vllm.model_executor.model_loader.reload import finalize_layerwise_processing, record_metadata_for_reloading
-from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
@@ -25,7 +24,7 @@ from fp8linear.quant.schemes import get_scheme
 from ...support.experts import assert_layer, random_routing
 from ...support.oracle import uneven
 from ..engines.checkpoints import FP8
-from .harness import dialect_config, fp8_config
+from .harness import OneLayer, dialect_config, fp8_config
 
 PREFIX = "model.layers.0.mlp.experts"
 EXPERTS, TOP_K = 4, 2
@@ -171,12 +170,7 @@ class OneExperts(torch.nn.Module):
     def load_weights(self, weights):
         return {f"runner.{name}" for name in self.runner.load_weights(weights)}
 
-    def load(self, tensors):
-        with set_current_vllm_config(self.config):
-            self.load_weights(tensors.items())
-            finalize_layerwise_processing(self, self.config.model_config)
-            process_weights_after_loading(self, self.config.model_config, self.device)
-        return self
+    load = OneLayer.load
 
     def forward(self, x, ids, weights):
         return self.layer.quant_method.apply(self.layer, x, weights, ids, None, None)

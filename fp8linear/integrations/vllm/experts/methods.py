@@ -81,8 +81,8 @@ class ExpertsMethod(FusedMoEMethodBase):
                     self.moe_kernel = kernel.build(self.moe_quant_config)
                     if self.may_route:
                         self.routing = fused_routing(self.moe_quant_config, self.moe_kernel.fused_experts.fused)
-            reason = select_path(self.scheme, device=layer.w13_weight.device, path=self.path).reason
-            self.report.add_experts(layer, self.scheme, self.moe_quant_config.packed(), reason)
+            chosen = select_path(self.scheme, device=layer.w13_weight.device, path=self.path, experts=layout.up.block)
+            self.report.add_experts(layer, self.scheme, self.moe_quant_config.packed(), chosen.reason)
             layer._already_called_process_weights_after_loading = True
         self.report.log_if_complete()
 

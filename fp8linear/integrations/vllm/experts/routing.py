@@ -39,7 +39,7 @@ def fused_routing(packing: Packing, activation: Activation | None) -> FusedRouti
     """Only for a plain softmax router, on a rank that keeps its tokens, where nothing else wants to see the choices."""
     config, layer = get_current_vllm_config(), packing.layer
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    router = getattr(config.compilation_config.static_forward_context.get(layer.layer_name), "router", None)
+    router: Any = getattr(config.compilation_config.static_forward_context.get(layer.layer_name), "router", None)
     if type(router) is not FusedTopKRouter or router.scoring_func != "softmax" or activation is None:
         return None
     known_ids = packing.layout.experts if layer._expert_map is None else len(layer._expert_map)
