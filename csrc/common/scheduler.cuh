@@ -46,15 +46,16 @@ struct DenseTiles {
 };
 
 // For a grid with one cluster for each tile, where the hardware balances the load. It needs no division, which would
-// delay a short kernel's first load. The last band may overhang, and its tiles then have no tokens.
-template <int TILE_M, int TILE_N, int BLOCKS>
+// delay a short kernel's first load. The last band may overhang, and its tiles then have no tokens. Few tokens need no
+// BANDS.
+template <int TILE_M, int TILE_N, int BLOCKS, bool BANDS = true>
 struct GridScheduler {
   static constexpr int K_SPLITS = BLOCKS;
   const Problem& problem;
   const int split = blockIdx.x % K_SPLITS;
 
   INLINE Tile tile(int = 0) const {
-    const u32 x = blockIdx.x / K_SPLITS, bits = problem.band_bits;
+    const u32 x = blockIdx.x / K_SPLITS, bits = BANDS ? problem.band_bits : 0;
     const int down = (blockIdx.y << bits) + x % (1u << bits);
     return dense_tile(problem, down * TILE_M, (x >> bits) * TILE_N, gridDim.y << bits);
   }

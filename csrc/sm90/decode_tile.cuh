@@ -11,7 +11,7 @@ constexpr int THREADS = 32 * (5 + TOKEN_WARPS);
 constexpr int WEIGHT_SCALES = BLOCK_N / PACKED_ROWS;
 
 using Scheduler = Conditional<
-    SCHEDULE == DENSE, GridScheduler<BLOCK_M, BLOCK_N, SPLITS>,
+    SCHEDULE == DENSE, GridScheduler<BLOCK_M, BLOCK_N, SPLITS, false>,
     Conditional<SCHEDULE == SORTED, PersistentScheduler<GroupedTiles<BLOCK_M, BLOCK_N>>,
                 Conditional<SCHEDULE == SLOTS, SlotScheduler<BLOCK_N, SPLITS>, SlotSumScheduler<BLOCK_N, SPLITS>>>>;
 constexpr int K_SPLITS = Scheduler::K_SPLITS;
