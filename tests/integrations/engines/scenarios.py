@@ -157,6 +157,7 @@ SCENARIOS = {
     "mtp": Scenario(
         checkpoints.model_with_draft_layer,
         _EAGER | {"speculative-config": _DRAFTS | {"method": "mtp"}},
+        _INVARIANT,  # or vLLM's kernel for GLM's FP32 router would need the CuTe DSL
         experts=1,
         loads=2,
     ),
