@@ -166,7 +166,7 @@ def test_pytorchs_encoder_calls_our_layers_in_inference(device, how):
     run = torch.compile(model.eval(), backend="eager", fullgraph=True) if how == "compiled" else model.eval()
     error = (run(x, src_key_padding_mask=padding) - expected).norm()
     fused = fl.dequantize_model(model)(x, src_key_padding_mask=padding)  # the same weights, and inputs not rounded
-    assert error < 0.2 * (fused - expected)[~padding].norm()
+    assert error < max(0.2 * (fused - expected)[~padding].norm(), 1e-5)  # `weight-only` does not round them either
 
 
 def test_dequantizing_hands_the_hooks_back():

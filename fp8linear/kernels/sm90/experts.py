@@ -21,7 +21,8 @@ from .expert_heuristics import Chain, Prequantized, Unsorted
 from .gemm import BAND_TOKENS, PREFETCH_BYTES, TARGET, source_of
 
 _SHORT_BOXES = 4  # in a tile of tokens; see prefill_tile.cuh
-_WARP, _MOST_LOGITS = 32, 512  # one warp holds a token's logits and its choices in registers
+_WARP = 32  # one holds a token's choices, a lane for each
+_MOST_LOGITS = 128  # with 512, choosing in every block takes longer than the launch that it saves
 
 
 class Sm90Experts(GroupedLayer[Prefill]):
