@@ -92,7 +92,7 @@ class Report(Generic[AnyCase]):
         return {m: statistics.geometric_mean(values) for m, values in ratios.items()}
 
 
-class Session(ExitStack, ABC, Generic[AnyCase]):
+class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
     """Use as a context, which holds the rivals' settings. `report` grows as `run` goes."""
 
     for_experts = False
@@ -124,7 +124,7 @@ class Session(ExitStack, ABC, Generic[AnyCase]):
         """What builds each of vLLM's."""
 
 
-class Benchmark(Session[Case]):
+class Benchmark(BaseBenchmark[Case]):
     def _baseline(self) -> Builder:
         return _bf16
 

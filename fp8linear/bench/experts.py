@@ -18,7 +18,7 @@ from ..paths.self_check.race import bf16_experts
 from ..quant.activation import Activation
 from ..quant.schemes import ceil_div, round_up
 from . import timing
-from .cases import Compared, Session, Timing, reason_for
+from .cases import BaseBenchmark, Compared, Timing, reason_for
 from .shapes import ExpertsShape
 
 Layer = Callable[[Tensor, Tensor, Tensor], Any]
@@ -55,7 +55,7 @@ class Workload(NamedTuple):
     exact: Tensor  # the first call's first results, unquantized
 
 
-class ExpertsBenchmark(Session[ExpertsCase]):
+class ExpertsBenchmark(BaseBenchmark[ExpertsCase]):
     for_experts = True
 
     def _baseline(self) -> Builder:
