@@ -40,8 +40,8 @@ def test_a_folded_weight_packs_and_unpacks(name, n, k, offset):
 
 
 def test_rows_and_groups_of_very_different_sizes_lose_nothing():
-    rows, groups = torch.randint(-20, 20, (200, 1)), torch.randint(-20, 20, (3,)).repeat_interleave(4)
-    weight = fl.Quantized(torch.randint(1, 17, (200, 384)).to(FP8), (127 + rows + groups).to(torch.uint8), (1, 32))
+    rows, blocks = torch.randint(-20, 20, (200, 1)), torch.randint(-20, 20, (3,)).repeat_interleave(4)
+    weight = fl.Quantized(torch.randint(1, 17, (200, 384)).to(FP8), (127 + rows + blocks).to(torch.uint8), (1, 32))
     weight.codes.view(torch.uint8)[5] = 0
     assert torch.equal(fold(weight).dequantize(), weight.dequantize())
 

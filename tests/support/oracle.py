@@ -41,7 +41,7 @@ def assert_product(result, x, weight, bias=None, start=None, path="auto"):
     b = weight.scaled_codes(torch.float64)
     exact = a @ b.T + sum(term.double() for term in (bias, start) if term is not None)
     magnitude = a.abs() @ b.abs().T
-    # FP8 tensor cores keep about 14 bits within a group; everything else sums in FP32 or exactly.
+    # FP8 tensor cores keep about 14 bits within a K block; all else sums in FP32 or exactly.
     accumulation = (
         2.0**-10 if path not in ("ampere", "weight-only", "reference") and weight.codes.dtype == FP8 else 2.0**-19
     )
