@@ -48,7 +48,12 @@ INLINE void consume(const Problem& problem, Shared& shared, const AnyScheduler& 
     if constexpr (SCHEDULE == SLOT_SUM) {
       epilogue.add_weighted(sums, totals, weight);
     } else if (reduce(totals)) {
-      epilogue.store(problem, tile, totals);
+      // Four splits leave no registers to hold factors and biases, or the output's addresses, through the reduction.
+      if constexpr (SPLITS > 2 && (ACCUMULATE || (FACTORS && HAS_BIAS))) {
+        Epilogue(problem, tile, warp).store(problem, tile, totals);
+      } else {
+        epilogue.store(problem, tile, totals);
+      }
     }
   });
   if constexpr (GROUPED) wait_for_previous_kernel();  // even a block without tiles must not finish before that kernel
