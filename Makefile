@@ -2,13 +2,17 @@ PYTHON ?= python3
 WORKERS ?= auto
 BIN := .venv/bin
 
-.PHONY: demo test lint test-gpu
+.PHONY: demo test test-cpu lint test-gpu
 
 demo: .venv/.base
 	$(BIN)/fp8linear generate HuggingFaceTB/SmolLM2-135M-Instruct --scheme fp8-block \
 		--prompt "What is the capital of France?" --max-new-tokens 32
 
-test: lint .venv/.oracles
+# Side by side, since mypy uses one core.
+test: .venv/.dev .venv/.oracles
+	$(MAKE) --jobs 2 lint test-cpu
+
+test-cpu: .venv/.dev .venv/.oracles
 	$(BIN)/pytest -m "not gpu" --numprocesses $(WORKERS) --dist worksteal
 
 lint: .venv/.dev

@@ -1,4 +1,6 @@
 import os
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 SIMULATED = [name for name in CHIPS if name != "cublaslt"]  # cuBLASLt's GEMM is no kernel of ours
+SAMPLE = 3  # without --thorough, one in this many of the slow combinations runs
 MOST_WORKERS = 4  # each imports vLLM, which takes time and memory
 
 
@@ -25,6 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--path", choices=list(CHIPS), help="pass over the paths that come before this one")
     parser.addoption("--twins", action="store_true", help="let an H100 run Blackwell's paths, on software twins")
     parser.addoption("--simulate", action="store_true", help="run only the tests that take a device, on the simulator")
+    parser.addoption("--thorough", action="store_true", help="compile and simulate every combination, not a sample")
     parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, if no GPU can run our kernels")
 
 
@@ -50,6 +54,9 @@ def pytest_xdist_auto_num_workers():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _is_wanted(item, config.getoption)]
+    if not (config.getoption("--thorough") or config.getoption("--simulate")):
+        left_out = _beyond_the_sample(items)
+        items[:] = [item for item in items if item not in left_out]
     if lack := _lack_of_a_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -63,6 +70,19 @@ def _is_wanted(item, option):
         return simulated is not None and option("--path") in (None, simulated)
     marked = item.get_closest_marker("simulated") and not item.get_closest_marker("slow_to_simulate")
     return simulated is None or marked
+
+
+def _beyond_the_sample(items):
+    """The paths take a test's simulated cases in turns. Every case still runs on two paths, and every test on all."""
+    cases = defaultdict(list)
+    for item in filter(_simulated_path, items):
+        cases[item.function, _simulated_path(item)].append(item)
+    return {
+        item
+        for (_, path), own in cases.items()
+        for index, item in enumerate(own)
+        if len(own) >= SAMPLE and (index + SIMULATED.index(path)) % SAMPLE
+    }
 
 
 def _simulated_path(item):
@@ -89,6 +109,14 @@ def _gpu_path(request, monkeypatch):
             chips.prefer_path(monkeypatch, chosen)
         chips.demand_expected_paths(chosen)
         chips.forbid_experts_to_fall_back(monkeypatch)
+
+
+@pytest.fixture
+def sample(request):
+    """Thins a list of kernels to compile. Each case of a test takes its own share of them."""
+    if request.config.getoption("--thorough"):
+        return list
+    return lambda kernels: list(kernels)[zlib.crc32(request.node.name.encode()) % SAMPLE :: SAMPLE]
 
 
 @pytest.fixture(autouse=True)

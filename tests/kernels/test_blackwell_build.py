@@ -70,11 +70,12 @@ def check_block_scaled_kernel(source, machine):
         ("sm_100f", MX, PLAIN),
     ],
 )
-def test_the_tcgen05_kernel_holds_its_instructions_without_spilling(target, weights, use):
+def test_the_tcgen05_kernel_holds_its_instructions_without_spilling(sample, target, weights, use):
     assert SHARED_BYTES <= 232_448  # which the kernel asserts that it keeps within
-    machines = machines_of(sm100_gemm(target, weights, use).sources())
-    assert sum(source.name == "sm100_gemm" for source, _ in machines) == len(WIDTHS)
-    for source, machine in machines:
+    sources = sm100_gemm(target, weights, use).sources()
+    own = [source for source in sources if source.name == "sm100_gemm"]
+    assert len(own) == len(WIDTHS)
+    for source, machine in machines_of(sample([*own, *(source for source in sources if source not in own)])):
         assert machine.stack_bytes == 0, source
         if source.name == "sm100_gemm":
             check_tensor_memory_kernel(source, machine)
@@ -84,9 +85,9 @@ def test_the_tcgen05_kernel_holds_its_instructions_without_spilling(target, weig
 @pytest.mark.parametrize(
     ("target", "weights", "use"), [("sm_120a", BLOCKS, PLAIN), ("sm_120a", MX, PLAIN), ("sm_121a", ROWS, ODD)]
 )
-def test_every_rtx_config_holds_the_block_scaled_instruction_without_spilling(target, weights, use):
+def test_every_rtx_config_holds_the_block_scaled_instruction_without_spilling(sample, target, weights, use):
     gemm, configs = mma_gemm(target, weights, use)
-    for source, machine in machines_of([gemm.source_of(config) for config in configs]):
+    for source, machine in machines_of([gemm.source_of(config) for config in sample(configs)]):
         check_block_scaled_kernel(source, machine)
 
 
@@ -118,7 +119,7 @@ def test_the_twins_compile_for_hopper(monkeypatch):
 
 @needs_compiler
 @needs_nvrtc("12.8")
-def test_nvrtc_12_8_compiles_what_it_is_chosen_for():
+def test_nvrtc_12_8_compiles_what_it_is_chosen_for(sample):
     def target(capability):
         return fl.select_path("fp8-block", capability=capability, nvrtc=(12, 8)).target
 
@@ -128,7 +129,7 @@ def test_nvrtc_12_8_compiles_what_it_is_chosen_for():
     older = [mma_gemm(target(chip), BLOCKS, block_scaled=False) for chip in ((10, 1), (10, 3), (12, 1))]
     others = [gemm.source_of(configs[0]) for gemm, configs in older]
     others += [mx_quantizer.source_for(target(chip), BF16, *6 * [True]) for chip in ((8, 9), (10, 3))]
-    for source, machine in disassemble_with("12.8", native + scaled + others).items():
+    for source, machine in disassemble_with("12.8", sample(native) + sample(scaled) + others).items():
         assert machine.stack_bytes == 0, source
         if source.name == "sm100_gemm":
             check_tensor_memory_kernel(source, machine)

@@ -48,12 +48,13 @@ def test_every_width_on_ragged_edges(monkeypatch, device, scheme, block, width):
 
 @on_each_machine
 @pytest.mark.parametrize(("scheme", "block"), WEIGHTS[1:])
-def test_every_rtx_config_on_ragged_edges(monkeypatch, device, scheme, block):
+def test_every_rtx_config_on_ragged_edges(monkeypatch, sample, device, scheme, block):
     use_path(monkeypatch, device, "blackwell-rtx")
     index = None if device == "cpu" else torch.cuda.current_device()
     chip = PATHS["blackwell-rtx"].chip(index)
     layout = ops.pack(fl.quantize(uneven(1, 1, device), scheme, block=block)).layout
-    for config in configs_of(chip, MmaGemm(layout, Signature(torch.bfloat16, torch.bfloat16), False, chip, 0).operands):
+    configs = configs_of(chip, MmaGemm(layout, Signature(torch.bfloat16, torch.bfloat16), False, chip, 0).operands)
+    for config in sample(configs) if device == "cpu" else configs:
 
         def bind(layout, signature, index, config=config):
             return MmaGemm(layout, signature, False, chip, index, config)

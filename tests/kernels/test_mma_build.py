@@ -54,9 +54,9 @@ def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096):
         build(L40S, "weight-only", FP8_BLOCK, 128, HMMA_BF16, Signature(F32, F32)),
     ],
 )
-def test_every_config_holds_its_instruction_without_spilling(chip, layout, signature, opcode):
+def test_every_config_holds_its_instruction_without_spilling(sample, chip, layout, signature, opcode):
     gemm = MmaGemm(layout, signature, layout.path == "weight-only", chip, 0)
-    configs = configs_of(chip, gemm.operands)
+    configs = sample(configs_of(chip, gemm.operands))
     with ThreadPoolExecutor(4) as pool:
         machines = pool.map(lambda config: disassemble(gemm.source_of(config)), configs)
     for config, machine in zip(configs, machines, strict=True):

@@ -167,11 +167,11 @@ def machines_of(sources):
 
 @needs_compiler
 @pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=lambda scheme: scheme.name)
-def test_hoppers_grouped_gemms_neither_spill_nor_add_into_memory(monkeypatch, scheme):
+def test_hoppers_grouped_gemms_neither_spill_nor_add_into_memory(monkeypatch, sample, scheme):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("H100", (), {"multi_processor_count": 132}))
     layer = Sm90Experts(qwen3(scheme), ExpertsSignature(BF16, 8, 128, activation=SILU), 0)
     sources = [each for each in layer.sources() if not scheme.rotated or ("ROTATED", "1") in each.defines]
-    for source, machine in machines_of(sources).items():
+    for source, machine in machines_of(sample(sources) if scheme.rotated else sources).items():
         assert machine.stack_bytes == 0, source
         assert machine.count("(ATOMG|REDG?)") == 0, source
         if source.name.startswith("sm90"):

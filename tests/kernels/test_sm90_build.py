@@ -50,7 +50,8 @@ def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
         pytest.param(LARGEST, layout(), Signature(FP8, F32, None, True), id="codes, accumulating"),
     ],
 )
-def test_gemms_use_wgmma_without_spilling(configs, layout, signature):
+def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
+    configs = [config for config in configs if config in (*LARGEST, *sample(CONFIGS))]  # the largest spill first
     with ThreadPoolExecutor(4) as pool:
         machines = pool.map(lambda config: disassemble(source_of(config, layout, signature)), configs)
     opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
