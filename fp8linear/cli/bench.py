@@ -47,8 +47,8 @@ def bench(
             flag = "--model" if model else "--plot"
             raise Error(f"{flag} is for timing linear layers; drop it, or drop --experts")
         layers = [_experts_shape(text) for text in shape or ()] or EXPERTS_SHAPES
-        with ExpertsBenchmark(scheme, scale_block, path, rivals) as benchmark:
-            print_results(benchmark.report, benchmark.run(layers, counts), len(layers) * len(counts), True, json)
+        with ExpertsBenchmark(scheme, scale_block, path, rivals) as of_experts:
+            print_results(of_experts.report, of_experts.run(layers, counts), len(layers) * len(counts), True, json)
         return
     shapes = [Shape(*_pair(text, "--shape")) for text in shape or ()]
     if plot:
