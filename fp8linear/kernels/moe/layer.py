@@ -12,8 +12,8 @@ The host never reads the routing. Every grid and buffer is sized for the worst c
 
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from functools import cached_property, lru_cache
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,11 +33,8 @@ from .steps import Input, Scratch, Sizes, Steps, parameters_of
 MOST_PLANS = 4096
 
 
-class GroupedGemm(Protocol):
-    """One kernel with its grid, for one projection and one number of slots."""
-
-    def __call__(self, problem: Problem) -> None: ...
-
+GroupedGemm = Callable[[Problem], None]
+"""One kernel with its grid, for one projection and one number of slots."""
 
 Config = TypeVar("Config")
 
@@ -95,11 +92,12 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
 
     def sources(self) -> list[Source]:
         """Every kernel that some number of tokens needs."""
-        return [*self._steps.sources(), *self._plain_sources(), *([self._activator()] if self._is_whole else [])]
+        return [*self._steps.sources(), *self._plain_sources(), *([self._activator] if self._is_whole else [])]
 
     def prepare(self) -> None:
         driver.load(self.sources(), self._index)
 
+    @cached_property
     def _activator(self) -> Source:
         assert self.signature.activation
         return self._steps.activator(self.signature.activation, self.layout.gated, self._arrangements.up.interleaved)
@@ -207,7 +205,7 @@ class GroupedLayer(ExpertsLayer, Generic[Config]):
         if not plan.activates:
             assert self.signature.activation
             results = Tokens(values, first.n, rows, second.k, second.offset)
-            steps.activate(self._activator(), self.signature.activation, results, first, out.element_size(), inner)
+            steps.activate(self._activator, self.signature.activation, results, first, out.element_size(), inner)
         plan.down(self._problem("down", inner, down, wide, routing, sorting))
         steps.combine(wide, sorting, routing.weights, routing.top_k, out)
 

@@ -38,7 +38,7 @@ class Reorder:
     """Picks entries along one axis. In `source`, 1 stands for the first entry, and 0 for a filler."""
 
     def __init__(self, source: Tensor, count: int) -> None:
-        self.size, self._count = len(source), count
+        self.size = len(source)
         self._is_identity = torch.equal(source, torch.arange(1, count + 1, device="cpu"))
         places = source.new_zeros(count + 1).scatter_(0, source, torch.arange(self.size, device="cpu"))
         self._tables = {"apply": source, "undo": places[1:]}
@@ -58,7 +58,7 @@ class Reorder:
 
         Packing must not: vLLM loads weights inside a pool of memory whose contents it may discard while it sleeps.
         """
-        if not keep or torch.compiler.is_compiling():
+        if not keep:
             return self._tables[name].to(device)
         if (name, device) not in self._kept:
             with torch.inference_mode(False):  # autograd may have to save it
@@ -190,8 +190,7 @@ def _arrange(
         source = weight_scales.spread(table(own), n, 1) if for_wgmma else table(own)
     else:
         run = (ALIGNMENT if interleaved else weight_scales.RUN) if for_wgmma else BLOCK_K
-        source = table(torch.zeros_like(own[::run]) if shared is None else shared[::run])
-        source = pad(source, (0, round_up(source.shape[1], 4) - source.shape[1]))
+        source = _filled(table(torch.zeros_like(own[::run]) if shared is None else shared[::run]), 4)
     stride, source = source.shape[1], source.flatten()
     if factors:
         source = weight_scales.join_factors(source, own)

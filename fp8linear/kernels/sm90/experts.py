@@ -32,9 +32,9 @@ class Sm90Experts(GroupedLayer[Prefill]):
         """`chain` overrides the heuristics, for tests and tuning."""
         super().__init__(layout, signature, arrange(layout, True), layout.scheme, TARGET, index, dependent=True)
         up, down = self._arrangements
-        self._forced, self._sms = chain, torch.cuda.get_device_properties(index).multi_processor_count
+        self._forced, sms = chain, torch.cuda.get_device_properties(index).multi_processor_count
         routing = layout.experts, signature.known_ids, signature.top_k
-        self._layer = heuristics.Layer(*routing, up.n, down.n, down.k, self._sms, layout.batch_invariant)
+        self._layer = heuristics.Layer(*routing, up.n, down.n, down.k, sms, layout.batch_invariant)
         self._epilogue_quantizes = not (layout.scheme.rotated or down.offset)  # it can do neither
         self._gathers = heuristics.gathers(self._layer, up.scale_rows)
 
@@ -43,7 +43,7 @@ class Sm90Experts(GroupedLayer[Prefill]):
             return super().sources()
         chains = [self._forced] if self._forced else heuristics.chains_for(self._layer)
         gemms = [source for chain in chains for source in self._chain_sources(chain)]
-        return [*self._steps.sources(self._gathers), *gemms, *([] if self._epilogue_quantizes else [self._activator()])]
+        return [*self._steps.sources(self._gathers), *gemms, *([] if self._epilogue_quantizes else [self._activator])]
 
     def _chain_sources(self, chain: Chain) -> tuple[Source, Source]:
         first, second = ("SLOTS", "SLOT_SUM") if isinstance(chain, Unsorted) else ("SORTED", "SORTED")
