@@ -1,7 +1,7 @@
 // The sizes of the decode kernel's tile, and its shared memory.
 #pragma once
+#include "common/split_k.cuh"
 #include "moe/top_k.cuh"
-#include "sm90/split_k.cuh"
 #include "sm90/weights.cuh"
 
 constexpr int BLOCK_N = 64 * WGMMAS;

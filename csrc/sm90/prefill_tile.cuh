@@ -1,7 +1,7 @@
 // The sizes of the prefill kernel's tile, and its shared memory.
 #pragma once
+#include "common/split_k.cuh"
 #include "sm90/prefill_quantizing_epilogue.cuh"
-#include "sm90/split_k.cuh"
 #include "sm90/weights.cuh"
 
 constexpr int BLOCK_M = CONSUMERS * 64, BLOCK_N = PASSES * WGMMA_N;
