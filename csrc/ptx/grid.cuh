@@ -13,6 +13,11 @@ INLINE void release_next_kernel() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
 }
 
+// A barrier for only some whole warps of the block. Name 0 is that of __syncthreads.
+INLINE void sync_threads_at(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" : : "r"(name), "r"(threads) : "memory");
+}
+
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
 

@@ -9,6 +9,7 @@ _MEANINGS = {
     r"^$|^mov\.b32|^fence|prefetch|griddepcontrol|setmaxnreg|wgmma\.fence": "",
     r"createpolicy|%%smid": "%0 = 0;",
     r"elect\.sync": "__syncwarp(); %0 = sim::thread_index.x % 32 == 0;",
+    r"^bar\.sync": "sim::sync_block(%0, %1);",
     r"barrier\.cluster\.arrive": "sim::arrive_at_cluster();",
     r"barrier\.cluster\.wait": "sim::wait_for_cluster();",
     r"mbarrier\.init": "sim::init_barrier(%0, %1);",
