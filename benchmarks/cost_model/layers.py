@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from fp8linear.cuda import rates
 from fp8linear.cuda.compiler import Source
 from fp8linear.kernels.mma.configs import configs_of
 from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.kernels.sm90.configs import CONFIGS
+from fp8linear.kernels.sm90.cost import Card
 from fp8linear.kernels.sm90.gemm import Sm90Gemm, operands_of
 from fp8linear.paths import PATHS
 from fp8linear.paths.mma import MmaPath
@@ -37,7 +39,8 @@ class Layers:
             return {"chip": self._chip._asdict(), "operands": gemm.operands._asdict(), "configs": configs}
         sms = torch.cuda.get_device_properties(self._index).multi_processor_count
         operands = operands_of(self._layout(BLOCK_K, BLOCK_K), self._signature)
-        return {"sms": sms, "operands": operands._asdict(), "configs": [name_of(config) for config in CONFIGS]}
+        card, configs = Card.of(rates.of(self._index)), [name_of(config) for config in CONFIGS]
+        return {"sms": sms, "card": list(card), "operands": operands._asdict(), "configs": configs}
 
     def _layout(self, n: int, k: int) -> Layout:
         return Layout(self._kind.path, self._scheme, n, k, (self._kind.scale_rows, BLOCK_K))

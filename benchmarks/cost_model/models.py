@@ -42,7 +42,8 @@ class Sm90Model(Model):
 
     def _layer(self, problem: Problem, constants: Any) -> sm90_heuristics.Layer:
         k_blocks, sms = ceil_div(problem.k, BLOCK_K), self.description["sms"]
-        return sm90_heuristics.Layer(problem.n, k_blocks, sms, operands=self.operands, constants=constants)
+        card = sm90_cost.Card(*self.description.get("card", sm90_cost.H100))
+        return sm90_heuristics.Layer(problem.n, k_blocks, sms, operands=self.operands, constants=constants, card=card)
 
     def estimate(self, config: Any, problem: Problem, constants: Any) -> float:
         return sm90_heuristics.estimate(config, problem.m, self._layer(problem, constants))

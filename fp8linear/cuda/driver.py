@@ -65,6 +65,12 @@ def check_versions(nvrtc: tuple[int, int] | None, driver: tuple[int, int]) -> No
         )
 
 
+def attribute(index: int, name: str) -> int:
+    """CU_DEVICE_ATTRIBUTE_`name` of a device."""
+    which = getattr(_api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return _call("cuDeviceGetAttribute", which, _call("cuDeviceGet", index))
+
+
 @cache
 def _primary_context(index: int) -> Any:
     torch.cuda.init()
@@ -90,8 +96,7 @@ class Kernel:
         with _on_device(index):
             self._module = _call("cuModuleLoadData", cubin)
             function = _call("cuModuleGetFunction", self._module, source.name.encode())
-            limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-            most = _call("cuDeviceGetAttribute", limit, _call("cuDeviceGet", index))
+            most = attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
             attributes = api.CUfunction_attribute
             most -= _call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
             _call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)

@@ -24,6 +24,7 @@ from fp8linear.quant.experts import Grid
 from fp8linear.quant.schemes import FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, ceil_div, round_up
 
 from ..support import chips
+from ..support.chips import describe_card
 from ..support.experts import BY_ROW, BY_TENSOR, assert_layer, random_experts, random_routing
 from ..support.oracle import uneven
 from ..support.sass import disassemble, needs_compiler
@@ -168,7 +169,7 @@ def machines_of(sources):
 @needs_compiler
 @pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=lambda scheme: scheme.name)
 def test_hoppers_grouped_gemms_neither_spill_nor_add_into_memory(monkeypatch, sample, scheme):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("H100", (), {"multi_processor_count": 132}))
+    describe_card(monkeypatch, (9, 0), 132)
     layer = Sm90Experts(qwen3(scheme), ExpertsSignature(BF16, 8, 128, activation=SILU), 0)
     sources = [each for each in layer.sources() if not scheme.rotated or ("ROTATED", "1") in each.defines]
     for source, machine in machines_of(sample(sources) if scheme.rotated else sources).items():

@@ -1,7 +1,5 @@
 """CUDA 12.6 is the only CUDA 12 that current PyTorch is built with, so its NVRTC must compile each kind of kernel."""
 
-from types import SimpleNamespace
-
 import torch
 
 from fp8linear.kernels.mma.configs import Chip
@@ -17,6 +15,7 @@ from fp8linear.quant.activation import Activation
 from fp8linear.quant.experts import Grid
 from fp8linear.quant.schemes import FP8_BLOCK, INT8_BLOCK
 
+from ..support.chips import describe_card
 from ..support.oracle import FP8
 from ..support.sass import disassemble_with, needs_compiler, needs_nvrtc
 
@@ -26,7 +25,7 @@ BF16 = torch.bfloat16
 @needs_compiler
 @needs_nvrtc("12.6")
 def test_nvrtc_12_6_compiles_for_every_chip_before_blackwell(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=132))
+    describe_card(monkeypatch, (9, 0), 132)
     dense = Layout("", FP8_BLOCK, 4096, 4096, (128, 128)), Signature(BF16, BF16)
     grids = 128, Grid(1536, 2048, (128, 128), 2), Grid(2048, 768, (128, 128))
     experts, signature = ExpertsLayout("", FP8_BLOCK, *grids), ExpertsSignature(BF16, 8, 128, activation=Activation())

@@ -4,12 +4,13 @@ The tables restate docs/paths.md. They must not ask the selector, or a fallback 
 """
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.cuda import compiler
+from fp8linear.cuda import compiler, rates
 from fp8linear.ops import packed
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import SCHEMES
@@ -55,6 +56,12 @@ def expected_path(scheme, capability, nvrtc=(13, 0), preferred=None):
 def this_gpu():
     """Its compute capability and NVRTC's version. A missing NVRTC excuses nothing, so it counts as a recent one."""
     return torch.cuda.get_device_capability(None), compiler.version() or (13, 0)
+
+
+def describe_card(monkeypatch, capability, sms):
+    """Lets layers plan for such a card, and list their kernels, without one."""
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=sms))
+    monkeypatch.setattr(rates, "of", lambda _: rates.Rates.usual(capability))
 
 
 def runs_on_twins(path):

@@ -7,6 +7,7 @@ constants come from, and how to refit them.
 from math import gcd
 from typing import NamedTuple
 
+from ...cuda.rates import Rates, coarse_ratio
 from ...quant.schemes import BLOCK_K, ceil_div
 from ..shortlist import smooth_max
 from .configs import Config, Decode, Operands, Prefill
@@ -69,6 +70,25 @@ class Constants(NamedTuple):
 
 SHIPPED = Constants()
 
+_H100_GBPS, _H100_CLOCKS = 3352, 4  # the latter for the work of one mma.sync, at the rate of wgmma
+
+
+class Card(NamedTuple):
+    """A card's times over those of the H100 80GB HBM3, which the constants describe."""
+
+    tensor: float = 1  # for each SM
+    dram: float = 1
+
+    @classmethod
+    def of(cls, rates: Rates) -> "Card":
+        """`mma.sync` cannot keep an H100's tensor cores busy, but on a card that is held back it shows their rate."""
+        throttled = rates.int8_clocks > Rates.usual((9, 0)).int8_clocks
+        dram = coarse_ratio(_H100_GBPS, rates.dram_gbps or _H100_GBPS)
+        return cls(rates.int8_clocks / _H100_CLOCKS if throttled else 1, dram)
+
+
+H100 = Card()
+
 _UNIT_AREA = 64 * 128
 _FREE_SCALE_RUNS = 3
 # The sharpness of each `smooth_max`. These are part of the model's shape, and are not fitted.
@@ -76,26 +96,42 @@ _DRAM_OR_SMS, _MMA_OR_TOKENS, _LATENCY_OR_ISSUE, _PREFILL_LIMITS = 4, 4, 3, 8
 
 
 def microseconds(
-    config: Config, m: int, n: int, k_blocks: int, sms: int, operands: Operands, constants: Constants = SHIPPED
+    config: Config,
+    m: int,
+    n: int,
+    k_blocks: int,
+    sms: int,
+    operands: Operands,
+    constants: Constants = SHIPPED,
+    card: Card = H100,
 ) -> float:
     if config.cluster > 2:
         sms = sms * 10 // 11  # a cluster lies within one GPC, and large ones leave about one SM in 11 unused
-    one_read = constants.dram_megabyte * n * k_blocks * BLOCK_K / 1e6
+    one_read = card.dram * constants.dram_megabyte * n * k_blocks * BLOCK_K / 1e6
     if isinstance(config, Decode):
-        return _decode(config, m, n, k_blocks, sms, operands, one_read, constants)
-    return _prefill(config, m, n, k_blocks, sms, operands, one_read, constants)
+        return _decode(config, m, n, k_blocks, sms, operands, one_read, constants, card)
+    return _prefill(config, m, n, k_blocks, sms, operands, one_read, constants, card)
 
 
 def _decode(
-    config: Decode, m: int, n: int, k_blocks: int, sms: int, operands: Operands, one_read: float, c: Constants
+    config: Decode,
+    m: int,
+    n: int,
+    k_blocks: int,
+    sms: int,
+    operands: Operands,
+    one_read: float,
+    c: Constants,
+    card: Card,
 ) -> float:
     blocks = config.clusters(m, n) * config.cluster
     waves, blocks_per_sm = ceil_div(blocks, sms * config.blocks_per_sm), ceil_div(blocks, sms)
     tokens = config.block_m * (c.decode_rotation_factor if operands.rotated and not operands.quantized else 1)
 
     token_latency = c.decode_token_latency * tokens / config.token_warps
-    latency = smooth_max(_MMA_OR_TOKENS, c.decode_mma_latency, token_latency) * waves
-    issue = (c.decode_mma_issue * config.wgmmas + c.decode_token_issue * tokens) * blocks_per_sm
+    slower_mma = (card.tensor - 1) * c.prefill_mma * config.block_m * config.tile[1] / _UNIT_AREA
+    latency = smooth_max(_MMA_OR_TOKENS, c.decode_mma_latency + slower_mma, token_latency) * waves
+    issue = max(c.decode_mma_issue * config.wgmmas + c.decode_token_issue * tokens, slower_mma) * blocks_per_sm
     loop = ceil_div(k_blocks, config.splits) * smooth_max(_LATENCY_OR_ISSUE, latency, issue)
 
     start = c.decode_launch + c.decode_wave * (waves - 1) + c.decode_block_start * blocks / sms
@@ -107,7 +143,15 @@ def _decode(
 
 
 def _prefill(
-    config: Prefill, m: int, n: int, k_blocks: int, sms: int, operands: Operands, one_read: float, c: Constants
+    config: Prefill,
+    m: int,
+    n: int,
+    k_blocks: int,
+    sms: int,
+    operands: Operands,
+    one_read: float,
+    c: Constants,
+    card: Card,
 ) -> float:
     block_m, block_n = config.tile
     area, wgmma_n = block_m * block_n / _UNIT_AREA, block_n // config.passes
@@ -118,9 +162,10 @@ def _prefill(
 
     promotion = 1 + c.prefill_promotion_extra * (operands.int8 + operands.row_scales)
     latency = c.prefill_pass_latency * config.passes + c.prefill_mma_latency * block_n / 128 * promotion
+    latency += (card.tensor - 1) * c.prefill_mma * block_n / 128
     scale_runs = max(0, wgmma_n // gcd(wgmma_n, BLOCK_K) - _FREE_SCALE_RUNS)  # two more multiplications each
     scaling = c.prefill_row_scales_extra if operands.row_scales else c.prefill_scale_run_extra * scale_runs
-    tensor_cores = c.prefill_mma * area * (1 + c.prefill_int8_extra * operands.int8 + scaling)
+    tensor_cores = c.prefill_mma * area * (card.tensor + c.prefill_int8_extra * operands.int8 + scaling)
     contention = c.prefill_idle_load_factor + (1 - c.prefill_idle_load_factor) * busy
     loads = (c.prefill_token_load * min(block_m, m) + c.prefill_weight_load * block_n) / 128 * contention
     l2 = c.prefill_l2_read * block_n / 128 * weight_reads / tiles_m * busy  # reads of the same tokens merge

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...quant.schemes import BLOCK_K, ceil_div
 from ..moe.load import Load
 from .configs import Decode, Prefill
+from .cost import H100, Card
 
 
 class Resident(Decode):
@@ -49,6 +50,7 @@ class Layer(NamedTuple):
     inner: int
     sms: int
     batch_invariant: bool
+    card: Card = H100
 
 
 PLAIN = Prefill(2, 256)
@@ -62,7 +64,7 @@ _SORTED: tuple[tuple[float, Chain], ...] = (
     (512, Prequantized(Prefill(2, 256, 2), Prefill(2, 128, 2))),
     (float("inf"), Prequantized(Prefill(2, 256, 2), Prefill(2, 256, 2))),
 )
-_SORTING_BYTES = 6e6  # what DRAM delivers in the time that the two launches for sorting add
+_SORTING_BYTES = 6e6  # what an H100's DRAM delivers in the time that the two launches for sorting add
 _MOST_UNSORTED_TOKENS = 4
 _MOST_ROWS_TO_GATHER = 3072
 
@@ -86,7 +88,7 @@ def chains_for(layer: Layer) -> tuple[Chain, ...]:
 def chain_for(m: int, layer: Layer) -> Chain:
     load = Load(m, layer.top_k, layer.known_ids, layer.experts)
     read_twice = (load.mean * layer.experts - load.touched) * (layer.up_rows + layer.inner) * layer.hidden
-    if m <= _MOST_UNSORTED_TOKENS and read_twice < _SORTING_BYTES and not layer.batch_invariant:
+    if m <= _MOST_UNSORTED_TOKENS and read_twice * layer.card.dram < _SORTING_BYTES and not layer.batch_invariant:
         return _unsorted(m, layer)
     return next(chain for most, chain in _sorted(layer) if load.busy <= most)
 
@@ -96,8 +98,15 @@ def most_unsorted_tokens(layer: Layer) -> int:
 
 
 def _sorted(layer: Layer) -> list[tuple[float, Chain]]:
-    """The chains round at different places, so batch invariance keeps to one kind."""
-    return [(most, chain) for most, chain in _SORTED if isinstance(chain, Prequantized) or not layer.batch_invariant]
+    """The chains round at different places, so batch invariance keeps to one kind.
+
+    The prefill kernel pads an expert to 64 tokens. An H100 hides that behind DRAM, and slower tensor cores do not, so
+    there the decode kernel serves until its tile is full.
+    """
+    chains = [(most, chain) for most, chain in _SORTED if isinstance(chain, Prequantized) or not layer.batch_invariant]
+    if layer.card.tensor == 1:
+        return chains
+    return [(max(most, chain.up.tile[0]), chain) for most, chain in chains]
 
 
 def _unsorted(m: int, layer: Layer) -> Unsorted:

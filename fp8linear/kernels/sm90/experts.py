@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...cuda import driver
+from ...cuda import driver, rates
 from ...cuda.compiler import Source
 from ...quant.schemes import BLOCK_K, ceil_div, round_up
 from ..arguments import DecodeArguments, PrefillArguments, Problem, Routing, Sorting, Tokens
@@ -17,6 +17,7 @@ from ..moe.steps import Input, Scratch, Sizes
 from ..quantizer import C_TYPES, activation_defines
 from . import expert_heuristics as heuristics
 from .configs import Config, Decode, Prefill
+from .cost import Card
 from .expert_heuristics import Chain, Prequantized, Unsorted
 from .gemm import BAND_TOKENS, PREFETCH_BYTES, TARGET, source_of
 
@@ -34,7 +35,9 @@ class Sm90Experts(GroupedLayer[Prefill]):
         up, down = self._arrangements
         self._forced, sms = chain, torch.cuda.get_device_properties(index).multi_processor_count
         routing = layout.experts, signature.known_ids, signature.top_k
-        self._layer = heuristics.Layer(*routing, up.n, down.n, down.k, sms, layout.batch_invariant)
+        self._layer = heuristics.Layer(
+            *routing, up.n, down.n, down.k, sms, layout.batch_invariant, Card.of(rates.of(index))
+        )
         self._epilogue_quantizes = not (layout.scheme.rotated or down.offset)  # it can do neither
         self._gathers = heuristics.gathers(self._layer, up.scale_rows)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...cuda import driver
+from ...cuda import driver, rates
 from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
@@ -14,6 +14,7 @@ from ..problem import Layout, Norm, Signature
 from ..quantizer import C_TYPES, Quantizer, is_aligned, readable
 from . import heuristics, weight_scales
 from .configs import Config, Decode, Operands
+from .cost import Card
 
 TARGET = "sm_90a"
 
@@ -74,7 +75,8 @@ class Sm90Gemm(PlannedGemm[_Plan]):
             TARGET, source, code, layout.k, layout.offset, index, rotated, fused=signature.fused
         )
         sms, operands = torch.cuda.get_device_properties(index).multi_processor_count, operands_of(layout, signature)
-        self._layer = heuristics.Layer(layout.n, self._k_blocks, sms, layout.batch_invariant, operands)
+        card = Card.of(rates.of(index))
+        self._layer = heuristics.Layer(layout.n, self._k_blocks, sms, layout.batch_invariant, operands, card=card)
 
     def sources(self) -> list[Source]:
         configs = [self._forced] if self._forced else heuristics.configs_for(self._layer)

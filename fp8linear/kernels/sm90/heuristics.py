@@ -21,6 +21,7 @@ class Layer(NamedTuple):
     batch_invariant: bool = False
     operands: Operands = Operands()
     constants: cost.Constants = cost.SHIPPED
+    card: cost.Card = cost.H100
 
 
 def estimate(config: Config, m: int, layer: Layer) -> float:
@@ -31,7 +32,7 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
     suits = m <= _MOST_DECODE_TOKENS if isinstance(config, Decode) else config.multicast == 1 or m > config.tile[0]
     if not suits or config.splits > (1 if layer.batch_invariant else layer.k_blocks):
         return inf
-    return cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants)
+    return cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
 
 
 @cache

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.cuda import compiler, driver
+from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.ops import packed, packed_experts
 from fp8linear.paths import self_check
@@ -55,6 +55,7 @@ class Simulator:
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
         monkeypatch.setattr(torch, "_scaled_mm", twins.scaled_mm)
         monkeypatch.setattr(compiler, "version", lambda: (13, 0))
+        monkeypatch.setattr(rates, "of", lambda _: rates.Rates.usual(capability))
         monkeypatch.setattr(self_check, "_verdicts", {})
         monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
         for name in ("load", "Launch", "tensor_map"):
