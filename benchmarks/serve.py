@@ -1,102 +1,236 @@
-"""Tokens a second of a Qwen3-8B-shaped model with random weights, in vLLM.
+"""Speed in vLLM, stock against ours, on models of real shapes with random weights. It needs no network.
 
-    python benchmarks/serve.py fp8linear
-    python benchmarks/serve.py stock-fp8
-    python benchmarks/serve.py fp8linear --options '{"fuse_inputs": ["qkv_proj", "gate_up_proj"]}'
+    python -m benchmarks.serve
+    python -m benchmarks.serve hybrid:block
+    python -m benchmarks.serve dense:block:stock 'dense:block:ours:{"include": ["lm_head"]}'
 
-Decoding writes 128 tokens after 8-token prompts. Prefill reads 8 prompts of 2,048 tokens. Each figure is from the
-fastest of three runs. The result is one line of JSON, among the lines that vLLM logs.
+An engine is MODEL:CHECKPOINT[:SERVER[:OPTIONS]]. Without a server it means both. The options are the plugin's.
+
+    MODEL       dense (Qwen3-8B), hybrid (Qwen3.5-9B, which vLLM does not compile) or moe (Qwen3-30B-A3B)
+    CHECKPOINT  block (FP8 in 128×128), channel (FP8 with a scale a row) or bf16
+    SERVER      stock or ours
+
+As many engines as fit on the card start side by side. They are then timed one at a time, while the others idle.
+Each figure is from the fastest of three runs; serve_loads.py has the requests. An engine's figures are printed as one
+line of JSON as soon as they are known, and a table follows at the end.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
+import signal
+import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-MODEL = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "model_type": "qwen3",
-    "dtype": "bfloat16",
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "hidden_act": "silu",
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-}
-FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-DECODE_BATCHES = (1, 16, 64)
+from .serve_loads import BATCHES, CLIENTS, mixed_load, tokens_a_second
+from .serve_models import CHECKPOINTS, MODELS, WorkerExtension, config_of
+
+DEFAULT = ("dense:block", "dense:channel", "hybrid:block", "moe:block")
+SERVERS = ("stock", "ours")
 REPEATS = 3
+MEASURING_SECONDS = 180
+OVERHEAD_GIB = 4  # the 16-bit embedding and head, activations, CUDA graphs and the context
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+
+Figures = dict[str, float]
 
 
-def start_engine(arguments: argparse.Namespace, folder: Path) -> Any:
+class Engine(NamedTuple):
+    model: str
+    checkpoint: str
+    server: str
+    options: str = ""
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, self))
+
+    @property
+    def gib(self) -> float:
+        model, is_16_bits = MODELS[self.model], self.checkpoint == "bf16" and self.server == "stock"
+        return model.weights * 1e9 * (1 + is_16_bits) / 2**30 + model.cache_gib + OVERHEAD_GIB
+
+
+def parse_engines(text: str) -> list[Engine]:
+    model, checkpoint, server, options = [*text.split(":", 3), "", "", ""][:4]
+    if model not in MODELS or checkpoint not in CHECKPOINTS or server not in ("", *SERVERS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not MODEL:CHECKPOINT[:SERVER[:OPTIONS]]; see --help")
+    if options and (server != "ours" or not isinstance(json.loads(options), dict)):
+        raise argparse.ArgumentTypeError(f"{text!r}: options are a JSON object, and apply to the server ours only")
+    return [Engine(model, checkpoint, each, options) for each in ([server] if server else SERVERS)]
+
+
+def in_groups(engines: Sequence[Engine], card_gib: float) -> list[list[Engine]]:
+    """Each goes into the first group that has room for it."""
+    groups: list[list[Engine]] = []
+    for engine in engines:
+        group = next((group for group in groups if sum(each.gib for each in (*group, engine)) <= card_gib), None)
+        if group is None:
+            groups.append([engine])
+        else:
+            group.append(engine)
+    return groups
+
+
+def settings_of(engine: Engine, attention_backend: str) -> dict[str, Any]:
+    largest = max(batch.requests for batch in BATCHES.values())
+    sizes = {CLIENTS, 2 * largest, *(batch.requests for batch in BATCHES.values() if batch.new_tokens > 1)}
+    ours = {"quantization": "fp8linear", "hf_overrides": {"fp8linear": json.loads(engine.options or "{}")}}
+    return {
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "max_model_len": 2200,
+        "max_num_seqs": largest,
+        "max_num_batched_tokens": 8192,
+        "enable_prefix_caching": False,
+        "attention_backend": attention_backend,
+        "gdn_prefill_backend": "triton",  # FlashInfer's compiles with nvcc, for minutes
+        # With a fixed cache vLLM does not profile memory, which fails while other engines are starting.
+        "kv_cache_memory_bytes": MODELS[engine.model].cache_gib << 30,
+        "gpu_memory_utilization": 0.02,
+        "compilation_config": {"cudagraph_capture_sizes": sorted(sizes)},
+        "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+        **(ours if engine.server == "ours" else {}),
+    }
+
+
+def serve(engine: Engine, arguments: argparse.Namespace, log: Path, parent: Connection) -> None:
+    """One engine's process. It reports when it is warm, waits for its turn, and reports its figures."""
+    os.setsid()
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    started = time.perf_counter()
     from vllm import LLM
 
-    config = MODEL | {"num_hidden_layers": arguments.layers}
-    if arguments.linear != "bf16":
-        config["quantization_config"] = FP8
-    (folder / "config.json").write_text(json.dumps(config))
-    plugin = {"quantization": "fp8linear", "hf_overrides": {"fp8linear": arguments.options}}
-    return LLM(
-        str(folder),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        attention_backend=arguments.attention_backend,
-        gpu_memory_utilization=arguments.gpu_memory_utilization,
-        enable_prefix_caching=False,
-        max_model_len=2200,
-        max_num_seqs=max(DECODE_BATCHES),
-        max_num_batched_tokens=8192,
-        compilation_config={"cudagraph_capture_sizes": list(DECODE_BATCHES)},
-        **(plugin if arguments.linear == "fp8linear" else {}),
-    )
+    folder = log.with_suffix("")
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config_of(engine.model, engine.checkpoint)))
+    llm = LLM(str(folder), **settings_of(engine, arguments.attention_backend))
+    figures = {"start_s": time.perf_counter() - started, "weights_gib": llm.collective_rpc("prepare_weights")[0]}
+    is_mixed = f"{engine.model}:{engine.checkpoint}" in arguments.mixed
+    for batch in BATCHES.values():  # stock vLLM compiles some kernels at their first use
+        tokens_a_second(llm, batch._replace(new_tokens=min(batch.new_tokens, 3)))
+    if is_mixed:
+        mixed_load(llm.llm_engine)
+    parent.send({})
+    parent.recv()
+
+    figures |= {name: max(tokens_a_second(llm, batch) for _ in range(REPEATS)) for name, batch in BATCHES.items()}
+    if is_mixed:
+        figures |= max((mixed_load(llm.llm_engine) for _ in range(REPEATS)), key=lambda run: run["mixed"])
+    parent.send(figures)
+    parent.recv()  # shutting down would disturb the next engine
 
 
-def best_seconds(engine: Any, requests: int, prompt_tokens: int, new_tokens: int) -> float:
-    from vllm import SamplingParams
+class Child:
+    """The parent's end of `serve`. A failure is reported, and the other engines go on."""
 
-    prompts = [
-        {"prompt_token_ids": [token % 1000 for token in range(7 * request, 7 * request + prompt_tokens)]}
-        for request in range(requests)
-    ]
-    greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-    best = float("inf")
-    for _ in range(REPEATS):
-        started = time.perf_counter()
-        engine.generate(prompts, greedy, use_tqdm=False)
-        best = min(best, time.perf_counter() - started)
-    return best
+    def __init__(self, engine: Engine, arguments: argparse.Namespace, log: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.engine, self.log = engine, log
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(engine, arguments, log, theirs))
+        self.process.start()
+        theirs.close()
+
+    def report(self, deadline: float) -> Figures | None:
+        while not self.pipe.poll(0.2) and self.process.is_alive() and time.monotonic() < deadline:
+            pass
+        with suppress(EOFError, ConnectionError):
+            if self.pipe.poll():
+                return self.pipe.recv()
+        what = "ran out of time" if time.monotonic() >= deadline else "failed"
+        self.stop()
+        lines = self.log.read_text(errors="replace").splitlines() if self.log.exists() else []
+        print(f"{self.engine} {what}. {self.log} ends with:", *lines[-12:], sep="\n", file=sys.stderr, flush=True)
+        return None
+
+    def stop(self) -> None:
+        """End the process and vLLM's, which are the group that it leads."""
+        with suppress(ProcessLookupError):
+            os.killpg(cast(int, self.process.pid), signal.SIGKILL)
+        self.process.kill()  # if it leads none yet
+        self.process.join()
 
 
-def main() -> None:
+def measure(
+    group: Sequence[Engine], logs: dict[Engine, Path], arguments: argparse.Namespace
+) -> Iterator[tuple[Engine, Figures]]:
+    with ExitStack() as stack:
+        children = []
+        for engine in group:
+            children.append(Child(engine, arguments, logs[engine]))
+            stack.callback(children[-1].stop)
+        deadline = time.monotonic() + arguments.start_seconds
+        for child in [child for child in children if child.report(deadline) is not None]:
+            child.pipe.send(None)
+            if figures := child.report(time.monotonic() + MEASURING_SECONDS):
+                yield child.engine, figures
+
+
+def table(results: dict[Engine, Figures]) -> str:
+    """In Markdown. Beside each figure of ours is its speed over stock's on that checkpoint: above 1, ours is faster."""
+    names = list(dict.fromkeys(name for figures in results.values() for name in figures))
+    rows = [["engine", *names], ["---"] * (len(names) + 1)]
+    for engine, figures in results.items():
+        stock = results.get(Engine(engine.model, engine.checkpoint, "stock"), {}) if engine.server == "ours" else {}
+        rows.append([str(engine), *(_cell(name, figures.get(name), stock.get(name)) for name in names)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cell(name: str, value: float | None, stock: float | None) -> str:
+    if value is None:
+        return ""
+    text = f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+    if stock is None or name in ("start_s", "weights_gib"):
+        return text
+    return f"{text} ({stock / value if name.endswith('_ms') else value / stock:.2f}×)"
+
+
+def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("linear", choices=["fp8linear", "stock-fp8", "bf16"], help="what runs the linear layers")
-    parser.add_argument("--options", type=json.loads, default={}, help="the plugin's options, as JSON")
-    parser.add_argument("--layers", type=int, default=36)
+    parser.add_argument("engines", nargs="*", type=parse_engines, help=f"default: {' '.join(DEFAULT)}")
+    parser.add_argument(
+        "--mixed",
+        nargs="*",
+        default=DEFAULT[:1],
+        metavar="MODEL:CHECKPOINT",
+        help="these also get the mixed load (default: dense:block)",
+    )
+    parser.add_argument("--card-gib", type=float, default=78, help="the memory to fill (default: an H100's)")
+    parser.add_argument("--start-seconds", type=float, default=600, help="give up on an engine that takes longer")
     parser.add_argument("--attention-backend", default="TRITON_ATTN")
-    parser.add_argument("--gpu-memory-utilization", type=float, default=0.5)
-    arguments = parser.parse_args()
-    if arguments.options and arguments.linear != "fp8linear":
-        parser.error("--options applies to fp8linear only")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
+    parser.add_argument("--logs", type=Path, help="a folder for the engines' logs (default: a temporary one)")
+    arguments = parser.parse_args(words)
+    engines = list(dict.fromkeys(each for given in arguments.engines or map(parse_engines, DEFAULT) for each in given))
+    if unknown := set(arguments.mixed) - {f"{model}:{checkpoint}" for model in MODELS for checkpoint in CHECKPOINTS}:
+        parser.error(f"--mixed takes MODEL:CHECKPOINT, not {', '.join(sorted(unknown))}")
+    folder = arguments.logs or Path(tempfile.mkdtemp(prefix="serve-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    logs = {engine: folder / f"{index}-{'-'.join(engine[:3])}.log" for index, engine in enumerate(engines)}
+    os.environ.update(ENVIRONMENT)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the engines are stopped
 
-    result = {"linear": arguments.linear, "options": arguments.options, "layers": arguments.layers}
-    with tempfile.TemporaryDirectory() as folder:
-        started = time.perf_counter()
-        engine = start_engine(arguments, Path(folder))
-        result["start_seconds"] = round(time.perf_counter() - started)
-        for batch in DECODE_BATCHES:
-            result[f"decode_{batch}"] = round(batch * 128 / best_seconds(engine, batch, 8, 128))
-        result["prefill"] = round(8 * 2048 / best_seconds(engine, 8, 2048, 1))
-    print(json.dumps(result), flush=True)
+    results = {}
+    for group in in_groups(engines, arguments.card_gib):
+        for engine, figures in measure(group, logs, arguments):
+            results[engine] = figures
+            print(json.dumps({"engine": str(engine)} | {k: round(v, 2) for k, v in figures.items()}), flush=True)
+    print(table(results))
+    return int(len(results) < len(engines))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

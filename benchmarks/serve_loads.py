@@ -1,0 +1,80 @@
+"""The requests that `serve.py` sends to an engine, and what it measures of the answers."""
+
+import random
+from itertools import islice, pairwise
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy
+
+
+class Batch(NamedTuple):
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+BATCHES = {
+    "decode_1": Batch(1, 8, 96),
+    "decode_16": Batch(16, 8, 96),
+    "decode_64": Batch(64, 8, 96),
+    "decode_256": Batch(256, 8, 64),
+    "prefill": Batch(8, 2048, 1),
+}
+CLIENTS, MIXED_REQUESTS, LONG_EVERY = 32, 160, 8
+LONG_PROMPT, SHORT_PROMPT, NEW_TOKENS = 2048, 192, (16, 96)
+
+
+def tokens_a_second(llm: Any, batch: Batch) -> float:
+    """Of requests sent together. New tokens count, or the prompts' if there is only one."""
+    prompts = [_prompt(request, batch.prompt_tokens) for request in range(batch.requests)]
+    started = perf_counter()
+    llm.generate(prompts, _greedy(batch.new_tokens), use_tqdm=False)
+    counted = batch.new_tokens if batch.new_tokens > 1 else batch.prompt_tokens
+    return batch.requests * counted / (perf_counter() - started)
+
+
+def mixed_load(engine: Any) -> dict[str, float]:
+    """Each client sends its next request when its last is answered, so that prompts arrive while others decode.
+
+    The clients' first requests come all at once. They count for throughput, but not for the latencies.
+    """
+    lengths = random.Random(0)
+    waiting = iter(range(MIXED_REQUESTS))
+    times: dict[str, list[float]] = {}  # when each request was sent, and when each of its tokens came
+
+    def send(count: int) -> None:
+        for request in islice(waiting, count):
+            prompt = _prompt(request, SHORT_PROMPT if request % LONG_EVERY else LONG_PROMPT)
+            sampling = _greedy(lengths.randint(*NEW_TOKENS), streamed=True)
+            times[str(request)] = [perf_counter()]
+            engine.add_request(str(request), prompt, sampling)
+
+    started = perf_counter()
+    send(CLIENTS)
+    while engine.has_unfinished_requests():
+        outputs, now = engine.step(), perf_counter()
+        for output in outputs:
+            times[output.request_id] += [now] * len(output.outputs[0].token_ids)
+        send(sum(output.finished for output in outputs))
+    result = {"mixed": sum(len(each) - 1 for each in times.values()) / (perf_counter() - started)}
+
+    later = list(times.values())[CLIENTS:]
+    latencies = {
+        "first_token": [first - sent for sent, first, *_ in later],
+        "between_tokens": [after - before for each in later for before, after in pairwise(each[1:])],
+    }
+    for name, seconds in latencies.items():
+        result |= {f"{name}_p{share}_ms": 1e3 * float(numpy.percentile(seconds, share)) for share in (50, 99)}
+    return result
+
+
+def _prompt(request: int, length: int) -> dict[str, list[int]]:
+    return {"prompt_token_ids": [(997 * request + 31 * position) % 150000 for position in range(length)]}
+
+
+def _greedy(new_tokens: int, streamed: bool = False) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    kind = RequestOutputKind.DELTA if streamed else RequestOutputKind.FINAL_ONLY
+    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, output_kind=kind)
