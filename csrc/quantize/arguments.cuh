@@ -22,7 +22,7 @@ struct Span {
 struct Quantization {
   Tokens<INPUT> tokens;
   u8* codes;      // [rows][K blocks * 128], zero where the grid overhangs the input
-  float* scales;  // [K blocks][scale_stride]
+  float* scales;  // [K blocks][scale_stride], or one for each token
   Span weights, weight_scales;
   int k_blocks, scale_stride;
 
@@ -45,10 +45,14 @@ struct Quantization {
     return MX ? fragment.quantize_runs(made) : fragment.template quantize<Code>(made);
   }
 
-  INLINE void store(const uint2 (&made)[2], float scale, int row, int k_block) const {
+  INLINE void store_codes(const uint2 (&made)[2], int row, int k_block) const {
     u8* to = codes + (i64(row) * k_blocks + k_block) * BLOCK_K;
 #pragma unroll
     for (int half = 0; half < 2; ++half) *reinterpret_cast<uint2*>(to + TokenFragment<u8>::column(half)) = made[half];
+  }
+
+  INLINE void store(const uint2 (&made)[2], float scale, int row, int k_block) const {
+    store_codes(made, row, k_block);
     if (lane_index() % FRAGMENT_LANES == 0) scales[i64(k_block) * scale_stride + row] = scale;
   }
 

@@ -62,7 +62,7 @@ struct TokenFragment {
   // each eight columns of the matrix are followed by eight that belong to another.
   template <bool VECTORS, int EIGHTS = 1>
   INLINE void load(const Tokens<T>& tokens, int row, int k_block) {
-    if constexpr (ROTATED) width = tokens.columns - k_block * BLOCK_K;
+    if constexpr (ROTATED) width = min(BLOCK_K, tokens.columns - k_block * BLOCK_K);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -97,16 +97,24 @@ struct TokenFragment {
     }
   }
 
+  // Gives this lane's values as they are quantized, and returns their largest magnitude.
+  INLINE float measure(float (&values)[16]) const {
+    float maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) values[i] = (*this)[i];
+    if constexpr (ROTATED) {  // the whole warp takes one branch, and its last lane has its shortest K block
+      __shfl_sync(~0u, width, 31) == BLOCK_K ? rotate<true>(values) : rotate<false>(values);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));
+    return max_or_nan(maxima[0], maxima[1]);
+  }
+
   // Gives this lane's codes and returns the K block's scale, which is NaN if the K block holds a NaN or an infinity.
   template <class Code>
   INLINE float quantize(uint2 (&codes)[2]) const {
-    float values[16], maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
-#pragma unroll
-    for (int i = 0; i < 16; ++i) values[i] = (*this)[i];
-    if constexpr (ROTATED) width >= BLOCK_K ? rotate<true>(values) : rotate<false>(values);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));
-    const float scale = scale_for<Code>(max_across_lanes<FRAGMENT_LANES>(max_or_nan(maxima[0], maxima[1])));
+    float values[16];
+    const float scale = scale_for<Code>(max_across_lanes<FRAGMENT_LANES>(measure(values)));
     const float r = reciprocal(scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) codes[half] = narrow_eight<Code>(values + 8 * half, r);

@@ -128,11 +128,15 @@ class TokenArguments(Structure):
     _fields_ = [("work", Quantization), ("up", c_void_p), ("activation", ActivationParameters)]
 
 
-class NormArguments(Structure):
-    """csrc/quantize/normed.cu."""
+class RowArguments(Structure):
+    """csrc/quantize/rows.cu."""
 
     __slots__ = ()
-    _fields_ = [("work", Quantization), *_fields(c_void_p, "residual gains sum"), ("epsilon", c_float)]
+    _fields_ = [
+        ("work", Quantization),
+        *_fields(c_void_p, "second gains sum normed"),
+        *_fields(c_float, "epsilon gain_offset"),
+    ]
 
 
 class MxResult(Structure):

@@ -11,7 +11,7 @@ from ..quant.schemes import BLOCK_K, ceil_div
 from .arguments import Problem, Tokens
 from .packing import split_width
 from .problem import Gemm, Layout, Signature
-from .quantizer import C_TYPES, is_aligned
+from .quantizer import C_TYPES, TokenScales, is_aligned
 
 Plan = TypeVar("Plan")
 
@@ -85,9 +85,6 @@ class PlannedGemm(Gemm, Generic[Plan]):
         start = codes + self._whole * self._n * BLOCK_K
         return driver.tensor_map(self._index, start, 1, self._n, self._tail, self._tail, box_rows, BLOCK_K)
 
-
-TokenScales = tuple[int, int, int]
-"""An address, the stride between tokens and the stride between K blocks."""
 
 NO_SCALES: TokenScales = (0, 0, 0)
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..quant.quantized import Quantized
-from ..quant.schemes import BLOCK_K, FP8_BLOCK, SCHEMES, Block, Scheme
+from ..quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, SCHEMES, WHOLE, Block, Scheme, token_block
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,21 @@ class Layout:
     offset: int = 0
     batch_invariant: bool = False  # sum in an order that does not depend on the number of tokens
     margins: tuple[int, int] = (0, 0)  # of a rotated shard; the operators fill them, and paths never see them
+    run: int = 1  # with scales for every row and K block: how many rows at a time are known to have the same
 
     @cached_property
     def inputs(self) -> int:
         """The width of the layer's input."""
         return self.k - sum(self.margins)
+
+    def token_block(self, m: int) -> Block:
+        """The values that share a scale when `m` tokens are quantized for this weight."""
+        return token_block(self.block, m, self.k, self.batch_invariant)
+
+    @property
+    def takes_token_scales(self) -> bool:
+        """Whether enough tokens get one scale each."""
+        return self.token_block(WHOLE) == CHANNEL
 
     @property
     def blockwise(self) -> "Layout":
@@ -38,14 +48,15 @@ class Layout:
     def key(self) -> str:
         """The form that operators take, which therefore enters compiled graphs and their cache keys."""
         numbers = (self.n, self.k, *self.block, self.offset, int(self.batch_invariant), *self.margins)
-        return ":".join((self.path, self.scheme.name, *map(str, numbers)))
+        run = (self.run,) if self.run > 1 else ()
+        return ":".join((self.path, self.scheme.name, *map(str, numbers + run)))
 
 
 @cache
 def parse_layout(key: str) -> Layout:
     path, scheme, *numbers = key.split(":")
-    n, k, height, width, offset, batch_invariant, before, after = map(int, numbers)
-    return Layout(path, SCHEMES[scheme], n, k, (height, width), offset, bool(batch_invariant), (before, after))
+    n, k, height, width, offset, batch_invariant, before, after, *run = map(int, numbers)
+    return Layout(path, SCHEMES[scheme], n, k, (height, width), offset, bool(batch_invariant), (before, after), *run)
 
 
 Fused = Literal["gate", "norm", None]
@@ -59,6 +70,8 @@ class Norm(NamedTuple):
     sum: torch.Tensor
     gains: torch.Tensor
     epsilon: float
+    gain_offset: float = 0.0  # added to each gain: 1 for norms that store their gains less one, as Gemma's do
+    normed: torch.Tensor | None = None  # also receives the norm, for its other readers
 
 
 class Signature(NamedTuple):
@@ -70,6 +83,7 @@ class Signature(NamedTuple):
     accumulate: bool = False
     scale_rows: int = 1  # tokens that share a scale, if they arrive as codes
     fused: Fused = None
+    per_token: bool = False  # codes arrive with one scale a token, for a layout that `takes_token_scales`
 
 
 class Gemm(ABC):
@@ -85,7 +99,10 @@ class Gemm(ABC):
     def linear_quantized(
         self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        """Write or add the product of the quantized tokens `x`, 1×128 or 128×128, to the contiguous `out`, M×N."""
+        """Write or add the product of the quantized tokens `x` to the contiguous `out`, M×N.
+
+        Their blocks are 1×128 or 128×128, or whole rows if the signature is `per_token`.
+        """
 
     def linear_fused(
         self,
@@ -98,6 +115,15 @@ class Gemm(ABC):
     ) -> None:
         """`linear` after the signature's fused step, where the path `fuses`. Inputs are contiguous and aligned."""
         raise NotImplementedError
+
+    def swiglu(
+        self, x: torch.Tensor, norm: Norm | None, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor | Quantized | None:
+        """As `linear` or `linear_fused` of an M×K `x`, but return SwiGLU of the product's halves, plain or in 1×128.
+
+        None means that nothing was done, because a separate step is the only way or the faster one.
+        """
+        return None
 
     def prepare(self) -> None:  # noqa: B027
         """Compile whatever any number of tokens would need."""

@@ -1,4 +1,4 @@
-"""Launches csrc/quantize/tokens.cu and csrc/quantize/normed.cu, and readies tokens for any kernel that reads them."""
+"""Launches csrc/quantize/tokens.cu and csrc/quantize/rows.cu, and readies tokens for any kernel that reads them."""
 
 import torch
 
@@ -6,9 +6,9 @@ from ..cuda import driver
 from ..cuda.compiler import Source
 from ..quant.activation import Activation
 from ..quant.quantized import Quantized
-from ..quant.schemes import BLOCK_K, ceil_div, round_up
-from .arguments import Quantization, TokenArguments, Tokens
-from .problem import Fused
+from ..quant.schemes import BLOCK_K, CHANNEL, ceil_div, round_up
+from .arguments import Quantization, RowArguments, Span, TokenArguments, Tokens
+from .problem import Fused, Norm
 
 C_TYPES = {
     torch.bfloat16: "bf16",
@@ -23,6 +23,11 @@ _WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
 
 WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
 """The kernel that norms holds a whole token in the registers of one thread block."""
+
+_WIDEST_SINGLE_FRAGMENTS = 8192  # wider tokens take two fragments a thread, so that an SM still holds several blocks
+
+TokenScales = tuple[int, int, int]
+"""An address, the stride between tokens and the stride between K blocks."""
 
 
 def is_aligned(k: int, offset: int) -> bool:
@@ -67,8 +72,11 @@ class Quantizer:
         dependent: bool = True,
         mx: bool = False,
         fused: Fused = None,
+        per_token: bool = False,
     ) -> None:
-        """With `mx`, each scale that a launch writes is a word of four exponents."""
+        """With `mx`, each scale that a launch writes is a word of four exponents. `per_token` writes one a token."""
+        self._per_token, self._by_rows = per_token, per_token or fused == "norm"
+        self._fragments = 2 if fused != "norm" and k > _WIDEST_SINGLE_FRAGMENTS else 1
         self._rotated, self._dependent, self._fused = rotated, dependent, fused
         self._code, self._k, self._offset, self._index = code, k, offset, index
         self._k_blocks = ceil_div(offset + k, BLOCK_K)
@@ -82,12 +90,14 @@ class Quantizer:
             "WARPS": _WARPS,
             **(activation_defines(Activation("silu"), True) if fused == "gate" else {}),
         }
-        self.source = Source.of("quantize_normed" if fused == "norm" else "quantize_tokens", target, defines)
+        if self._by_rows:
+            defines |= {"NORMED": fused == "norm", "PER_TOKEN": per_token, "FRAGMENTS": self._fragments}
+        self.source = Source.of("quantize_rows" if self._by_rows else "quantize_tokens", target, defines)
 
     def launch_for(self, m: int) -> driver.Launch:
         (kernel,) = driver.load([self.source], self._index)
-        if self._fused == "norm":
-            threads = round_up(_FRAGMENT_LANES * self._k_blocks, 32)
+        if self._by_rows:
+            threads = round_up(_FRAGMENT_LANES * ceil_div(self._k_blocks, self._fragments), 32)
             return driver.Launch(kernel, (m, 1), threads, dependent=self._dependent)
         return fragment_launch(kernel, m, self._k_blocks, self._dependent)
 
@@ -105,17 +115,45 @@ class Quantizer:
             scale_stride=round_up(m, 4),
         )
 
-    def results(self, work: Quantization, m: int) -> tuple[Tokens, tuple[int, int, int]]:
+    def results(self, work: Quantization, m: int) -> tuple[Tokens, TokenScales]:
         """What a launch with these arguments writes, as a GEMM is told about it."""
         width = self._k_blocks * BLOCK_K
-        return Tokens(values=work.codes, stride=width, rows=m, columns=width), (work.scales, 1, work.scale_stride)
+        tokens = Tokens(values=work.codes, stride=width, rows=m, columns=width)
+        return tokens, (work.scales, 1, 0 if self._per_token else work.scale_stride)
+
+    def run(
+        self,
+        launch: driver.Launch,
+        x: torch.Tensor,
+        stride: int,
+        scratch: torch.Tensor,
+        m: int,
+        norm: Norm | None = None,
+        prefetch: tuple[Span, Span] | None = None,
+    ) -> tuple[Tokens, TokenScales]:
+        """Quantize `m` tokens into `scratch_bytes(m)` of `scratch`. `prefetch` is of weights and of their scales."""
+        work = self.arguments(x.data_ptr(), stride, m, scratch.data_ptr())
+        if prefetch:
+            work.weights, work.weight_scales = prefetch
+        self._launch(launch, work, x, norm)
+        return self.results(work, m)
+
+    def _launch(self, launch: driver.Launch, work: Quantization, x: torch.Tensor, norm: Norm | None) -> None:
+        if norm:
+            normed = None if norm.normed is None else norm.normed.data_ptr()
+            tensors = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr(), normed
+            launch(RowArguments(work, *tensors, norm.epsilon, norm.gain_offset))
+        else:
+            up = x.data_ptr() + self._k * x.element_size()  # read only with a gate
+            launch(RowArguments(work, up) if self._by_rows else TokenArguments(work, up))
 
     def __call__(self, x: torch.Tensor) -> Quantized:
         m, k, offset = len(x), self._k, self._offset
         x, stride = readable(x, k, is_aligned(k, offset))
         codes = x.new_empty((m, self._k_blocks * BLOCK_K), dtype=self._code)
-        scales = x.new_empty((self._k_blocks, m), dtype=torch.float32)
+        scales = x.new_empty((1 if self._per_token else self._k_blocks, m), dtype=torch.float32)
         work = self.arguments(x.data_ptr(), stride, m, codes.data_ptr())
         work.scales, work.scale_stride = scales.data_ptr(), m
-        self.launch_for(m)(TokenArguments(work))
-        return Quantized(codes[:, offset : offset + k], scales.T, (1, BLOCK_K), offset, self._rotated)
+        self._launch(self.launch_for(m), work, x, None)
+        block = CHANNEL if self._per_token else (1, BLOCK_K)
+        return Quantized(codes[:, offset : offset + k], scales.T, block, offset, self._rotated)

@@ -6,28 +6,45 @@ from ..errors import Error
 from ..paths import PATHS, select_path, select_quantizer
 from ..quant import reference
 from ..quant.quantized import Quantized, check_block
-from ..quant.schemes import BLOCK_K, MXFP8, Block, Scheme, check_float, get_scheme
+from ..quant.schemes import (
+    BLOCK_K,
+    CHANNEL,
+    MXFP8,
+    WHOLE,
+    WIDEST_TOKEN,
+    Block,
+    Scheme,
+    block_argument,
+    check_float,
+    get_block,
+    get_scheme,
+    token_block,
+)
 from .linear import check_input_scheme, takes_mx_input, takes_plain_input
 from .packed import pack
 
 
-def quantize(x: torch.Tensor, scheme: str | Scheme, *, block: Block | None = None, offset: int = 0) -> Quantized:
+def quantize(x: torch.Tensor, scheme: str | Scheme, *, block: Block | str | None = None, offset: int = 0) -> Quantized:
     """Quantize a matrix, by default in the scheme's weight blocks; activations take `block=(1, 128)`.
 
-    `offset` says how far into its block the first column lies. A NaN or an infinity spoils its own block only.
+    `block="channel"` gives each row one scale. `offset` says how far into its block the first column lies. A NaN or an
+    infinity spoils its own block only.
     """
     scheme = get_scheme(scheme)
     check_matrix(x)
-    block = scheme.block if block is None else tuple(block) if isinstance(block, list) else block
+    block = scheme.block if block is None else get_block(block)
+    offset = 0 if block == CHANNEL else offset
     check_block(block, offset)
     if block not in scheme.blocks and block[::-1] not in scheme.blocks:
-        raise Error(f"{scheme.name} has no block {block}; choose one of {scheme.blocks} or a transpose")
+        known = ", ".join(map(block_argument, scheme.blocks))
+        raise Error(f"{scheme.name} has no block {block_argument(block)}; choose one of {known} or a transpose")
     if scheme.rotated and offset:
         raise Error(f"{scheme.name} rotates whole blocks; quantize the whole matrix, then cut it with .columns()")
-    if scheme.rotated and block != scheme.block:
-        return quantize(x.T, scheme).T
-    if block == (1, BLOCK_K) and x.is_cuda and x.numel():
-        return PATHS[select_quantizer(scheme, x.device).name].quantize_activations(x, scheme, offset)
+    if block[0] == WHOLE or (scheme.rotated and block[0] > 1):
+        return quantize(x.T, scheme, block=(block[1], block[0])).T
+    by_kernel = block == (1, BLOCK_K) or (block == CHANNEL and x.shape[1] <= WIDEST_TOKEN)
+    if by_kernel and x.is_cuda and x.numel():
+        return PATHS[select_quantizer(scheme, x.device).name].quantize_activations(x, scheme, offset, block)
     return reference.quantize(x, scheme, block, offset)
 
 
@@ -76,7 +93,8 @@ def matmul(
         if any(b.margins):
             a = torch.nn.functional.pad(a, b.margins)
         if 0 in b.shape or not takes_plain_input(name, b.scheme):
-            a = quantize(a, b.scheme.activations, block=(1, BLOCK_K), offset=b.offset)
+            block = token_block(b.block, len(a), a.shape[1], batch_invariant)
+            a = quantize(a, b.scheme.activations, block=block, offset=b.offset)
     if out is None:
         if accumulate:
             raise Error("accumulate=True has nothing to add to; pass an FP32 `out`")
@@ -107,12 +125,12 @@ def check_dense(x: torch.Tensor, what: str) -> None:
 
 
 def _check_pair(a: Quantized, b: Quantized) -> None:
-    if a.shape[1] != b.shape[1] or a.offset != b.offset:
+    if a.shape[1] != b.shape[1] or (a.offset != b.offset and a.block != CHANNEL):
         raise Error(
             f"a is {tuple(a.shape)} at offset {a.offset} and b is {tuple(b.shape)} at offset {b.offset}; "
             "a @ b.T needs the same K and offset"
         )
-    if a.block[1] != BLOCK_K and a.block != MXFP8.block:
+    if a.block[1] != BLOCK_K and a.block not in (MXFP8.block, CHANNEL):
         raise Error(
             f"a has blocks of {a.block}; quantize it along its rows, or along its columns before transposing it"
         )

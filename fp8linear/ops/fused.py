@@ -1,22 +1,28 @@
-"""Operators that run a layer together with the step before it, which then costs no pass over memory of its own.
+"""Operators that run a layer together with the steps around it, which then cost no pass over memory of their own.
 
     torch.ops.fp8linear.gate_linear(x, codes, scales, bias, layout)
-    torch.ops.fp8linear.norm_linear(x, residual, gains, epsilon, codes, scales, bias, layout)
+    torch.ops.fp8linear.norm_linear(x, residual, gains, epsilon, codes, scales, bias, layout, gain_offset=0.0)
+    torch.ops.fp8linear.mlp(x, *gate_up, *down)
+    torch.ops.fp8linear.norm_mlp(x, residual, gains, epsilon, *gate_up, *down, gain_offset=0.0)
 
-The first takes 2K columns, and multiplies `silu(x[..., :K]) * x[..., K:]`. The second multiplies the RMS norm of
-`x + residual`, and also returns that sum. Both steps are done in FP32. Neither operator has a gradient.
+`gate_linear` takes 2K columns, and multiplies `silu(x[..., :K]) * x[..., K:]`. `norm_linear` multiplies the RMS norm
+of `x + residual`, whose gains are `gains + gain_offset`, and also returns that sum. `mlp` is `linear` and then
+`gate_linear`, each with its codes, scales, bias and layout, and `norm_mlp` starts with `norm_linear`. The steps are
+done in FP32. No operator here has a gradient.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..kernels.problem import Fused, Norm, parse_layout
+from ..kernels.problem import Fused, Gemm, Norm, parse_layout
 from ..kernels.quantizer import WIDEST_NORM
 from ..paths import PATHS
 from . import packed
 from .library import WEIGHT, define
-from .linear import check_operands, empty_product
+from .linear import check_operands, empty_product, run_linear
 
 
 def can_fuse(step: Fused, key: str, dtype: torch.dtype) -> bool:
@@ -26,11 +32,16 @@ def can_fuse(step: Fused, key: str, dtype: torch.dtype) -> bool:
     return dtype in (torch.bfloat16, torch.float16) and fits and PATHS[layout.path].fuses(layout)
 
 
+def can_fuse_mlp(up_key: str, down_key: str, dtype: torch.dtype) -> bool:
+    """Whether `mlp` takes these layouts. `norm_mlp` also needs the first to fuse a norm."""
+    return parse_layout(up_key).n == 2 * parse_layout(down_key).k and can_fuse("gate", down_key, dtype)
+
+
 def _gate_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
     return _run(x, None, codes, scales, bias, key)
 
 
-def _norm_linear(
+def run_norm_linear(
     x: Tensor,
     residual: Tensor,
     gains: Tensor,
@@ -39,29 +50,54 @@ def _norm_linear(
     scales: Tensor,
     bias: Tensor | None,
     key: str,
+    gain_offset: float = 0.0,
+    normed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """The body of `norm_linear`. It also writes the norm to `normed`, a new contiguous tensor like `x`, if given."""
+    norm = _norm(x, residual, gains, epsilon, gain_offset)._replace(normed=normed)
+    return _run(x, norm, codes, scales, bias, key), norm.sum
+
+
+def _mlp(x: Tensor, *weights: Any) -> Tensor:
+    return _run_mlp(x, None, weights[:4], weights[4:])
+
+
+def _norm_mlp(x: Tensor, residual: Tensor, gains: Tensor, epsilon: float, *others: Any) -> tuple[Tensor, Tensor]:
+    norm = _norm(x, residual, gains, epsilon, *others[8:])
+    return _run_mlp(x, norm, others[:4], others[4:8]), norm.sum
+
+
+def _norm(x: Tensor, residual: Tensor, gains: Tensor, epsilon: float, gain_offset: float = 0.0) -> Norm:
     for name, tensor, shape in (("residual", residual, x.shape), ("gains", gains, x.shape[-1:])):
         if (tensor.shape, tensor.dtype, tensor.device) != (shape, x.dtype, x.device):
             raise Error(
                 f"`{name}` is {tuple(tensor.shape)} {tensor.dtype} on {tensor.device}; "
                 f"pass {tuple(shape)} {x.dtype} on {x.device}"
             )
-    norm = Norm(_dense(residual), x.new_empty(x.shape), _dense(gains), epsilon)
-    return _run(x, norm, codes, scales, bias, key), norm.sum
+    return Norm(_dense(residual), x.new_empty(x.shape), _dense(gains), epsilon, gain_offset)
+
+
+def _bound(x: Tensor, step: Fused, codes: Tensor, bias: Tensor | None, key: str) -> Gemm:
+    layout, dtype = parse_layout(key), x.dtype
+    if step and not can_fuse(step, key, dtype):
+        raise Error(f"no kernel fuses a {step} of {dtype} into the layout {key}; compute it first, then call `linear`")
+    check_operands(x, codes, bias, layout, 2 * layout.k if step == "gate" else layout.inputs)
+    return packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False, fused=step)
 
 
 def _run(x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
-    layout, dtype = parse_layout(key), x.dtype
-    step: Fused = "norm" if norm else "gate"
-    if not can_fuse(step, key, dtype):
-        raise Error(f"no kernel fuses a {step} of {dtype} into the layout {key}; compute it first, then call `linear`")
-    check_operands(x, codes, bias, layout, layout.k if norm else 2 * layout.k)
-    gemm = packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False, fused=step)
+    gemm = _bound(x, "norm" if norm else "gate", codes, bias, key)
     gemm.prepare()  # in an engine the first call is the warm-up, so no request waits for the compiler
-    out = empty_product(x, key, dtype)
+    out = empty_product(x, key, x.dtype)
     if out.numel():
         gemm.linear_fused(_dense(x), norm, codes, scales, bias, out)
     return out
+
+
+def _run_mlp(x: Tensor, norm: Norm | None, up: tuple[Any, ...], down: tuple[Any, ...]) -> Tensor:
+    if not can_fuse_mlp(up[-1], down[-1], x.dtype):
+        raise Error(f"no kernel joins the layouts {up[-1]} and {down[-1]} by SwiGLU; call `linear` for each")
+    return _run(_run(x, norm, *up) if norm else run_linear(x, *up), None, *down)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -70,13 +106,22 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+_NORM = "Tensor x, Tensor residual, Tensor gains, float epsilon"
+_MLP = f"Tensor up_codes, Tensor up_scales, Tensor? up_bias, str up_layout, {WEIGHT}"
+
 define(
     f"gate_linear(Tensor x, {WEIGHT}) -> Tensor",
     _gate_linear,
     lambda x, *weight: empty_product(x, weight[-1], x.dtype),
 )
 define(
-    f"norm_linear(Tensor x, Tensor residual, Tensor gains, float epsilon, {WEIGHT}) -> (Tensor, Tensor)",
-    _norm_linear,
-    lambda x, *others: (empty_product(x, others[-1], x.dtype), x.new_empty(x.shape)),
+    f"norm_linear({_NORM}, {WEIGHT}, float gain_offset=0.0) -> (Tensor, Tensor)",
+    run_norm_linear,
+    lambda x, *others: (empty_product(x, others[6], x.dtype), x.new_empty(x.shape)),
+)
+define(f"mlp(Tensor x, {_MLP}) -> Tensor", _mlp, lambda x, *weights: empty_product(x, weights[-1], x.dtype))
+define(
+    f"norm_mlp({_NORM}, {_MLP}, float gain_offset=0.0) -> (Tensor, Tensor)",
+    _norm_mlp,
+    lambda x, *others: (empty_product(x, others[10], x.dtype), x.new_empty(x.shape)),
 )

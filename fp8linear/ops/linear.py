@@ -7,7 +7,8 @@ so one traced graph serves every batch.
     torch.ops.fp8linear.linear_quantized(x_codes, x_scales, codes, scales, bias, layout, out_dtype)
     torch.ops.fp8linear.linear_quantized_into(x_codes, x_scales, codes, scales, bias, layout, out, accumulate)
 
-`x_scales` has a row for each token, or for each 128; against MXFP8 weights it may also be MXFP8's bytes.
+`x_scales` has a row for each token, or for each 128, and a column for each K block. It may also be M×1, with one scale
+for each token, and against MXFP8 weights it may be MXFP8's bytes.
 Where a layer would not quantize its input in 1×128, the last operator also takes plain values with `x_scales=None`.
 """
 
@@ -20,7 +21,7 @@ from ..errors import Error
 from ..kernels.problem import Layout, parse_layout
 from ..paths import PATHS
 from ..quant.quantized import Quantized
-from ..quant.schemes import BLOCK_K, MXFP8, SCHEMES, Scheme, check_float
+from ..quant.schemes import BLOCK_K, CHANNEL, MXFP8, SCHEMES, Scheme, check_float
 from . import packed
 from .library import LIBRARY, WEIGHT, define
 
@@ -64,6 +65,18 @@ def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, ke
     return out
 
 
+def _as_tokens(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
+    """Quantized tokens, in blocks that the kernels for this weight take. The scales' shape and type tell their own."""
+    rotated = layout.scheme.rotated and codes.dtype == torch.int8
+    if scales.dtype == MXFP8.scale_dtype:
+        return Quantized(codes, scales, MXFP8.block, layout.offset, rotated)
+    if scales.shape == (len(codes), 1):
+        tokens = Quantized(codes, scales, CHANNEL, 0, rotated)
+        return tokens if layout.takes_token_scales else tokens.per_k_block(layout.offset)
+    height = 1 if scales.shape[:1] == codes.shape[:1] else BLOCK_K
+    return Quantized(codes, scales, (height, BLOCK_K), layout.offset, rotated)
+
+
 def _linear_quantized_into(
     x_codes: Tensor,
     x_scales: Tensor | None,
@@ -82,10 +95,7 @@ def _linear_quantized_into(
         if not takes_plain_input(layout.path, layout.scheme) or x_codes.dim() != 2:
             raise Error(f"the input has no scales; on the path {layout.path!r}, pass a quantized matrix")
     else:
-        rotated = layout.scheme.rotated and x_codes.dtype == torch.int8
-        height = 1 if x_scales.shape[:1] == x_codes.shape[:1] else BLOCK_K
-        block = MXFP8.block if x_scales.dtype == MXFP8.scale_dtype else (height, BLOCK_K)
-        x = Quantized(x_codes, x_scales, block, layout.offset, rotated)
+        x = _as_tokens(x_codes, x_scales, layout)
         check_input_scheme(x.scheme, layout.scheme)
         if x.scheme == MXFP8 and not takes_mx_input(layout.path):
             raise Error(f"the path {layout.path!r} cannot multiply an mxfp8 input exactly; use the path 'weight-only'")
@@ -96,9 +106,9 @@ def _linear_quantized_into(
         raise Error(f"out is {tuple(out.shape)} on {out.device}; pass a tensor of shape {shape} on {x.device}")
     if accumulate and out.dtype != torch.float32:
         raise Error(f"out has dtype {out.dtype}; accumulating needs a torch.float32 out")
-    scale_rows = x.block[0] if isinstance(x, Quantized) else 1
+    scale_rows, per_token = (x.block[0], x.block == CHANNEL) if isinstance(x, Quantized) else (1, False)
     bias_dtype = None if bias is None else bias.dtype
-    gemm = packed.bind(key, x.device, x_codes.dtype, out.dtype, bias_dtype, accumulate, scale_rows)
+    gemm = packed.bind(key, x.device, x_codes.dtype, out.dtype, bias_dtype, accumulate, scale_rows, None, per_token)
     if out.numel():
         dense = out.contiguous()
         if isinstance(x, Quantized):

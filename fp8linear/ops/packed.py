@@ -12,7 +12,7 @@ from ..cuda.device import capability_of
 from ..errors import Error, SlowPathWarning
 from ..kernels.problem import Fused, Gemm, Layout, Signature, parse_layout
 from ..paths import PATHS, Path, select_path
-from ..quant.quantized import Quantized
+from ..quant.quantized import Quantized, true_run
 from ..quant.schemes import SCHEMES, Block, Scheme, check_float
 
 
@@ -37,13 +37,15 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
     if 0 in weight.shape:
         raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
     chosen = choose_path(scheme, weight.codes, path)
+    if not chosen.takes_channel:
+        weight = weight.per_k_block()
     if not exact:
         weight = chosen.adapt(weight)
     elif chosen.folds(scheme):
         raise Error(f"the path {chosen.name!r} cannot multiply {scheme.name} exactly; use the path 'weight-only'")
-    n, k = weight.codes.shape
-    layout = Layout(chosen.name, weight.scheme, n, k, weight.block, weight.offset, batch_invariant, weight.margins)
-    return Packed(*chosen.pack(replace(weight, margins=(0, 0))), layout)
+    (n, k), run = weight.codes.shape, true_run(weight)
+    layout = Layout(chosen.name, weight.scheme, n, k, weight.block, weight.offset, batch_invariant, weight.margins, run)
+    return Packed(*chosen.pack(replace(weight, margins=(0, 0), run=run)), layout)
 
 
 def choose_path(scheme: Scheme, codes: Tensor, path: str, experts: bool | Block = False) -> Path:
@@ -58,7 +60,7 @@ def choose_path(scheme: Scheme, codes: Tensor, path: str, experts: bool | Block 
 def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
     """The weight as a checkpoint holds it."""
     weight = PATHS[layout.path].unpack(layout, codes, scales)
-    return replace(weight, rotated=layout.scheme.rotated, margins=layout.margins)
+    return replace(weight, rotated=layout.scheme.rotated, margins=layout.margins, run=layout.run)
 
 
 def prepare(
@@ -68,10 +70,17 @@ def prepare(
     bias_dtype: torch.dtype | None = None,
     *,
     quantized_input: bool = False,
+    per_token: bool = False,
 ) -> None:
-    """Compile now all that `linear` (or `linear_quantized`) needs to return `dtype` for any number of tokens."""
+    """Compile now all that `linear` (or `linear_quantized`) needs to return `dtype` for any number of tokens.
+
+    `per_token` says that a quantized input will have one scale a token.
+    """
+    per_token = per_token and quantized_input and layout.takes_token_scales
     source = SCHEMES[layout.scheme.activations].code_dtype if quantized_input else dtype
-    bind(layout.key, device, source, dtype, bias_dtype, False).prepare()
+    # `bind` tells its calls apart by how their arguments are written, so these repeat the operators' own.
+    others = (1, None, per_token) if quantized_input else ()
+    bind(layout.key, device, source, dtype, bias_dtype, False, *others).prepare()
 
 
 @cache
@@ -84,6 +93,7 @@ def bind(
     accumulate: bool,
     scale_rows: int = 1,
     fused: Fused = None,
+    per_token: bool = False,
 ) -> Gemm:
     """The GEMM for a packed weight's key and the fields of a `Signature`."""
     layout = parse_layout(key)
@@ -92,4 +102,5 @@ def bind(
         check_float(bias, "the bias")
     if layout.path != "reference" and capability_of(device) is None:
         raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
-    return PATHS[layout.path].bind(layout, Signature(source, output, bias, accumulate, scale_rows, fused), device)
+    signature = Signature(source, output, bias, accumulate, scale_rows, fused, per_token)
+    return PATHS[layout.path].bind(layout, signature, device)

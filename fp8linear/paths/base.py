@@ -11,7 +11,7 @@ from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import folding, reference
 from ..quant.experts import ExpertWeights
 from ..quant.quantized import Quantized
-from ..quant.schemes import SCHEMES, Scheme
+from ..quant.schemes import SCHEMES, Block, Scheme
 from .experts import ExpertsBackend
 
 
@@ -27,6 +27,7 @@ class Path(ABC):
 
     name: str
     untried = False  # its kernels have never run on their own chips, so its self-check is isolated and timed
+    takes_channel = False
 
     @abstractmethod
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
@@ -85,6 +86,6 @@ class Path(ABC):
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         """What packs and runs a layer of experts on this path."""
 
-    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
+    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int, block: Block) -> Quantized:
         """The same bytes as the reference's, by a kernel if the path has one."""
-        return reference.quantize_activations(x, scheme, offset)
+        return reference.quantize_activations(x, scheme, offset, block)

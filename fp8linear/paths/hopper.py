@@ -13,7 +13,7 @@ from ..kernels.sm90 import weight_scales
 from ..kernels.sm90.gemm import TARGET, Sm90Gemm
 from ..quant import folding
 from ..quant.quantized import Quantized
-from ..quant.schemes import FP8_BLOCK, MXFP8, Scheme
+from ..quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
 from .base import Path, compiler_refusal
 from .experts import ExpertsBackend, WgmmaBackend
 
@@ -61,7 +61,8 @@ class HopperPath(Path):
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         return Sm90Gemm(layout, signature, device.index)
 
-    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
+    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int, block: Block) -> Quantized:
         if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address
-            return super().quantize_activations(x, scheme, offset)
-        return Quantizer(TARGET, x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index, scheme.rotated)(x)
+            return super().quantize_activations(x, scheme, offset, block)
+        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index, scheme.rotated
+        return Quantizer(TARGET, *tokens, per_token=block == CHANNEL)(x)

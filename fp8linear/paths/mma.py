@@ -14,7 +14,7 @@ from ..kernels.problem import Gemm, Layout, Signature
 from ..kernels.quantizer import Quantizer
 from ..quant import folding
 from ..quant.quantized import Quantized
-from ..quant.schemes import INT8_BLOCK, MXFP8, Scheme
+from ..quant.schemes import CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme
 from .base import Path, compiler_refusal
 from .experts import ExpertsBackend, MmaBackend
 
@@ -63,10 +63,10 @@ class MmaPath(Path):
         widened = mixed or not self.multiplies(layout.scheme)
         return MmaGemm(layout, signature, widened, self.chip(device.index), device.index)
 
-    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int) -> Quantized:
+    def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int, block: Block) -> Quantized:
         converts = scheme.code_dtype == torch.int8 or (capability_of(x.device) or (0, 0)) >= FIRST_WITH_FP8
         if not converts or type(x) is not torch.Tensor or torch.compiler.is_compiling():
-            return super().quantize_activations(x, scheme, offset)
+            return super().quantize_activations(x, scheme, offset, block)
         index = x.device.index
         tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, index, scheme.rotated
-        return Quantizer(Chip.of(index).target, *tokens, dependent=False)(x)
+        return Quantizer(Chip.of(index).target, *tokens, dependent=False, per_token=block == CHANNEL)(x)

@@ -16,6 +16,7 @@ from .experts import ExpertsBackend, ReferenceBackend
 
 class ReferencePath(Path):
     name = "reference"
+    takes_channel = True
 
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
         return None
@@ -42,8 +43,8 @@ class _ReferenceGemm(Gemm):
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        layout = self.layout
-        tokens = reference.quantize_activations(x.reshape(-1, layout.k), layout.scheme, layout.offset)
+        layout, x = self.layout, x.reshape(-1, self.layout.k)
+        tokens = reference.quantize_activations(x, layout.scheme, layout.offset, layout.token_block(len(x)))
         self.linear_quantized(tokens, codes, scales, bias, out.view(-1, layout.n))
 
     def linear_quantized(

@@ -9,15 +9,12 @@ from torch import Tensor
 
 from ..errors import Error
 from .quantized import Quantized, check_finite, stored_scales
-from .schemes import BLOCK_K, MXFP8, Block, Scheme, ceil_div
-
-WHOLE = 1 << 30
-"""As a block's height or width: all that there is. `(1, WHOLE)` is a scale a row, `(WHOLE, WHOLE)` one a tensor."""
+from .schemes import BLOCK_K, CHANNEL, MXFP8, WHOLE, Block, Scheme, ceil_div
 
 
 def expert_blocks(scheme: Scheme) -> tuple[Block, ...]:
     """The blocks that the scales of experts can have."""
-    return scheme.blocks if scheme == MXFP8 else (*scheme.blocks, (1, WHOLE), (WHOLE, WHOLE))
+    return scheme.blocks if scheme == MXFP8 else (*scheme.blocks, (WHOLE, WHOLE))
 
 
 class Grid(NamedTuple):
@@ -119,7 +116,7 @@ class Stack:
         """One expert's matrix. Scales that a `Quantized` cannot express are repeated into blocks of 1×128."""
         grid = self.grid
         aligned = not grid.row_offset and (grid.parts == 1 or grid.n // grid.parts % grid.block[0] == 0)
-        if grid.block not in self.scheme.blocks or not aligned:
+        if grid.block not in self.scheme.blocks or grid.block == CHANNEL or not aligned:
             return self.flat(index, index + 1)
         codes, scales = self.codes[index], self.scales[index]
         return Quantized(codes, scales, grid.block, grid.offset, self.scheme.rotated, grid.margins)

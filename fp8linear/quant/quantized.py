@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import gcd
 
 import torch
 
 from ..errors import Error
 from .rotation import rotate
-from .schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
+from .schemes import BLOCK_K, CHANNEL, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, WHOLE, Block, Scheme, ceil_div
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
@@ -20,8 +21,11 @@ class Quantized:
     lacks, which is how a shard that starts inside a block keeps its codes and scales.
 
     If `rotated`, the codes stand for the matrix after `rotation.rotate` along its blocks. Every value then depends on
-    its whole block, so a shard keeps whole blocks, and `margins` counts the columns before and after it that belong to
-    other shards.
+    its whole K block, so a shard keeps whole K blocks, and `margins` counts the columns before and after it that belong
+    to other shards.
+
+    A cut through blocks of 128×128 leaves scales for every row. `run` then says how many rows at a time still have
+    the same ones. It is a hint for the kernels, and `ops.pack` checks it.
     """
 
     codes: torch.Tensor
@@ -30,6 +34,7 @@ class Quantized:
     offset: int = 0
     rotated: bool = False
     margins: tuple[int, int] = (0, 0)
+    run: int = 1
 
     def __post_init__(self) -> None:
         if self.codes.dtype not in (torch.float8_e4m3fn, torch.int8):
@@ -41,10 +46,11 @@ class Quantized:
         if self.scales.device != self.codes.device:
             raise Error(f"the codes are on {self.codes.device} and the scales on {self.scales.device}; move one")
         check_block(self.block, self.offset)
-        if self.rotated and (self.codes.dtype != torch.int8 or sorted(self.block) != [1, BLOCK_K] or self.offset):
+        by_row = tuple(sorted(self.block)) in INT8_ROTATED.blocks
+        if self.rotated and (self.codes.dtype != torch.int8 or not by_row or self.offset):
             raise Error(
-                f"rotated codes are INT8 in whole blocks of 1×{BLOCK_K}, not {self.codes.dtype} in blocks of "
-                f"{self.block} at offset {self.offset}; quantize the whole matrix, then cut it with .columns()"
+                f"rotated codes are INT8 in whole blocks of 1×{BLOCK_K} or whole rows, not {self.codes.dtype} in blocks"
+                f" of {self.block} at offset {self.offset}; quantize the whole matrix, then cut it with .columns()"
             )
         if any(self.margins) and not (
             self.rotated and self.block[0] == 1 and min(self.margins) >= 0 and self.shape[1] >= 0
@@ -63,11 +69,17 @@ class Quantized:
         scales = stored_scales(scheme, codes, scales)
         if codes.dim() != 2:
             raise Error(f"the weight has shape {tuple(codes.shape)}; pass an N×K matrix")
-        grids = {block: scale_grid(codes.shape, block, offset) for block in scheme.blocks}
+        n = len(codes)
+        grids = {block: scale_grid(codes.shape, block, offset) for block in scheme.blocks if block != CHANNEL}
         for block, grid in grids.items():
             if tuple(scales.shape) == grid:
                 return cls(codes.detach(), scales.detach(), block, offset, scheme.rotated)
         wanted = " or ".join(f"{grid} for {block[0]}×{block[1]} blocks" for block, grid in grids.items())
+        if CHANNEL in scheme.blocks:
+            if scales.shape in ((n, 1), (n,)) or scales.numel() == 1:
+                by_row = scales.detach().reshape(-1, 1).expand(n, 1).contiguous()
+                return cls(codes.detach(), by_row, CHANNEL, 0, scheme.rotated)
+            wanted += f", or {(n, 1)} for a scale a row"
         raise Error(f"the scales have shape {tuple(scales.shape)}; a {tuple(codes.shape)} weight needs {wanted}")
 
     @property
@@ -89,7 +101,7 @@ class Quantized:
         """The transpose, as a view."""
         if self.offset or any(self.margins):
             raise Error("a matrix that starts inside a block has no transpose; transpose it before cutting it")
-        return replace(self, codes=self.codes.T, scales=self.scales.T, block=(self.block[1], self.block[0]))
+        return replace(self, codes=self.codes.T, scales=self.scales.T, block=(self.block[1], self.block[0]), run=1)
 
     def to(self, device: torch.device | str) -> "Quantized":
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
@@ -116,8 +128,15 @@ class Quantized:
         """The same values with scales of its own for every row."""
         if self.block[0] == 1:
             return self
-        scales = self.scales.repeat_interleave(self.block[0], dim=0)[: self.shape[0]]
+        scales = self.scales.repeat_interleave(_extent(self.block, self.codes.shape)[0], dim=0)[: self.shape[0]]
         return replace(self, scales=scales, block=(1, self.block[1]))
+
+    def per_k_block(self, offset: int = 0) -> "Quantized":
+        """The same values, with a row's one scale repeated for each K block, of which the first lacks `offset`."""
+        if self.block != CHANNEL:
+            return self
+        scales = self.scales.repeat(1, ceil_div(offset + self.codes.shape[1], BLOCK_K))
+        return replace(self, scales=scales, block=(1, BLOCK_K), offset=offset)
 
     def rows(self, start: int, stop: int) -> "Quantized":
         """Rows `start` to `stop`. A cut inside a block gives each row its own scales."""
@@ -126,7 +145,8 @@ class Quantized:
         whole = self.per_row() if start % self.block[0] else self
         height = whole.block[0]
         scales = whole.scales[start // height : ceil_div(stop, height)]
-        return replace(whole, codes=whole.codes[start:stop], scales=scales)
+        run = gcd(start, _run(self)) if height == 1 else 1
+        return replace(whole, codes=whole.codes[start:stop], scales=scales, run=run)
 
     def columns(self, start: int, stop: int) -> "Quantized":
         """Columns `start` to `stop`. A cut inside a block becomes the offset, or for a rotated matrix a margin."""
@@ -135,7 +155,10 @@ class Quantized:
             first, last = start // BLOCK_K, ceil_div(stop, BLOCK_K)
             codes = self.codes[:, first * BLOCK_K : last * BLOCK_K]
             margins = (start - first * BLOCK_K, first * BLOCK_K + codes.shape[1] - stop)
-            return replace(self, codes=codes, scales=self.scales[:, first:last], margins=margins)
+            scales = self.scales if self.block == CHANNEL else self.scales[:, first:last]
+            return replace(self, codes=codes, scales=scales, margins=margins)
+        if self.block[1] == WHOLE:
+            return replace(self, codes=self.codes[:, start:stop])
         first, offset = divmod(self.offset + start, self.block[1])
         scales = self.scales[:, first : ceil_div(self.offset + stop, self.block[1])]
         return replace(self, codes=self.codes[:, start:stop], scales=scales, offset=offset)
@@ -143,21 +166,37 @@ class Quantized:
 
 def concatenate(parts: Sequence[Quantized]) -> Quantized:
     """Stack the parts of a fused layer. Each keeps its own scales, even if it ends inside a block."""
-    first = parts[0]
+    if any(part.block != CHANNEL for part in parts):
+        offset = max(part.offset for part in parts)
+        parts = [part.per_k_block(offset) for part in parts]
+    first, run = parts[0], gcd(*map(_run, parts), *(part.shape[0] for part in parts[:-1]))
     if len({(part.scheme, part.shape[1], part.block[1], part.offset, part.margins) for part in parts}) > 1:
         raise Error("the parts of a fused layer differ in scheme, width or offset; quantize them alike")
     if any(part.block != first.block for part in parts) or any(part.shape[0] % first.block[0] for part in parts[:-1]):
         parts = [part.per_row() for part in parts]
     codes = torch.cat([part.codes.view(torch.uint8) for part in parts]).view(first.codes.dtype)
-    return replace(parts[0], codes=codes, scales=torch.cat([part.scales for part in parts]))
+    scales = torch.cat([part.scales for part in parts])
+    return replace(parts[0], codes=codes, scales=scales, run=run if parts[0].block[0] == 1 else 1)
+
+
+def _run(matrix: Quantized) -> int:
+    return BLOCK_K if matrix.block == (BLOCK_K, BLOCK_K) else matrix.run
+
+
+def true_run(matrix: Quantized) -> int:
+    """`matrix.run` if the scales bear it out, and otherwise 1."""
+    run, scales = matrix.run, matrix.scales
+    if run == 1 or matrix.block != (1, BLOCK_K):
+        return 1
+    return run if scales.is_meta or torch.equal(scales[::run].repeat_interleave(run, 0)[: len(scales)], scales) else 1
 
 
 def coarsen(weight: Quantized) -> Quantized:
     """The inverse of `per_row`, or the same matrix if its rows do not share their scales."""
     block = weight.scheme.block
-    if weight.block == block or weight.block[0] != 1:
+    if weight.block == block or weight.block != (1, block[1]):
         return weight
-    coarse = replace(weight, scales=weight.scales[:: block[0]].contiguous(), block=block)
+    coarse = replace(weight, scales=weight.scales[:: block[0]].contiguous(), block=block, run=1)
     return coarse if torch.equal(coarse.per_row().scales, weight.scales) else weight
 
 
@@ -187,13 +226,21 @@ def check_finite(codes: torch.Tensor, scales: torch.Tensor) -> None:
 def check_block(block: Block, offset: int) -> None:
     if not (isinstance(block, tuple) and len(block) == 2 and all(isinstance(n, int) and n > 0 for n in block)):
         raise Error(f"the block is {block!r}; pass a tuple of two positive integers, such as (1, 128)")
+    if offset and block[1] == WHOLE:
+        raise Error(f"the offset is {offset}, but a scale serves a whole row; pass no offset")
     if not 0 <= offset < block[1]:
         raise Error(f"the offset is {offset}; pass the first column's place in its block, 0 to {block[1] - 1}")
 
 
 def scale_grid(shape: Sequence[int], block: Block, offset: int = 0) -> tuple[int, int]:
     """The shape of the scales of a matrix."""
-    return ceil_div(shape[0], block[0]), ceil_div(offset + shape[1], block[1])
+    down, across = ceil_div(shape[0], block[0]), ceil_div(offset + shape[1], block[1])
+    return 1 if block[0] == WHOLE else down, 1 if block[1] == WHOLE else across
+
+
+def _extent(block: Block, shape: Sequence[int]) -> Block:
+    """The rows and columns of a block in a matrix of this shape."""
+    return shape[0] if block[0] == WHOLE else block[0], shape[1] if block[1] == WHOLE else block[1]
 
 
 def code_values(codes: torch.Tensor) -> torch.Tensor:
@@ -218,6 +265,7 @@ def scale_values(scales: torch.Tensor) -> torch.Tensor:
 def to_blocks(matrix: torch.Tensor, block: Block, offset: int = 0) -> torch.Tensor:
     """Zero-fill to whole blocks and index by [block row, row, block column, column]."""
     down, across = scale_grid(matrix.shape, block, offset)
+    block = _extent(block, matrix.shape)
     padding = (offset, across * block[1] - offset - matrix.shape[1], 0, down * block[0] - matrix.shape[0])
     if any(padding):
         matrix = torch.nn.functional.pad(matrix, padding)

@@ -6,7 +6,7 @@ import torch
 
 from .quantized import Quantized, from_blocks, scale_grid, scale_values, to_blocks
 from .rotation import rotate
-from .schemes import BLOCK_K, SCHEMES, Block, Scheme, round_up
+from .schemes import BLOCK_K, CHANNEL, SCHEMES, Block, Scheme, round_up
 
 Rounding = Literal["up", "down"]
 
@@ -20,7 +20,7 @@ def quantize(x: torch.Tensor, scheme: Scheme, block: Block, offset: int = 0, rou
     """Scale each block so that its largest magnitude fits the largest code, then round to nearest-even."""
     x = x.detach()
     codes = torch.empty(x.shape, dtype=scheme.code_dtype, device=x.device)
-    scales = torch.empty(scale_grid(x.shape, block, offset), dtype=scheme.scale_dtype, device=x.device)
+    scales = torch.ones(scale_grid(x.shape, block, offset), dtype=scheme.scale_dtype, device=x.device)
     step = round_up(max(1, _ELEMENTS_AT_ONCE // max(1, x.shape[1])), block[0])
     for start in range(0, x.shape[0] if x.numel() else 0, step):
         rows = x[start : start + step]
@@ -53,17 +53,19 @@ def encode(blocks: torch.Tensor, scales: torch.Tensor, scheme: Scheme) -> torch.
     return scaled.to(scheme.code_dtype)
 
 
-def quantize_activations(x: torch.Tensor, scheme: Scheme, offset: int = 0) -> Quantized:
+def quantize_activations(x: torch.Tensor, scheme: Scheme, offset: int = 0, block: Block = (1, BLOCK_K)) -> Quantized:
     """A matrix of tokens as a layer of `scheme` multiplies it."""
-    return quantize(x, SCHEMES[scheme.activations], (1, BLOCK_K), offset)
+    return quantize(x, SCHEMES[scheme.activations], block, offset)
 
 
-def as_multiplied(x: torch.Tensor, weight: Quantized, tokens: Scheme | None, dtype: torch.dtype) -> torch.Tensor:
+def as_multiplied(
+    x: torch.Tensor, weight: Quantized, tokens: Scheme | None, dtype: torch.dtype, per_token: bool = False
+) -> torch.Tensor:
     """The values that meet `weight.scaled_codes()` on a path that quantizes a matrix of tokens to `tokens`, or not."""
     x = torch.nn.functional.pad(x, weight.margins)
     if tokens is None:
         return rotate(x.to(dtype)) if weight.rotated else x.to(dtype)
-    return quantize(x, tokens, (1, tokens.block[1]), weight.offset).scaled_codes(dtype)
+    return quantize(x, tokens, CHANNEL if per_token else (1, tokens.block[1]), weight.offset).scaled_codes(dtype)
 
 
 def matmul(

@@ -11,6 +11,17 @@ Block = tuple[int, int]
 BLOCK_K = 128
 """Elements along K that share one activation scale; partial sums are promoted to FP32 this often."""
 
+WHOLE = 1 << 30
+"""As a block's height or width: all that there is."""
+
+CHANNEL: Block = (1, WHOLE)
+"""One scale for each row: for each output channel of a weight, or for each token of an input."""
+
+WIDEST_TOKEN = 32768
+"""The most values of a token that may share one scale. The kernel that finds that scale holds them in registers."""
+
+_MOST_TOKENS_BY_BLOCK = 32
+
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 """What layers take and return."""
 
@@ -22,7 +33,7 @@ class Scheme:
     scale_dtype: torch.dtype  # FP32 values, or E8M0 exponents held as uint8
     blocks: tuple[Block, ...]  # the weight blocks that a layer accepts, the default first
     scale_name: str  # the scales' key beside "weight" in a state dict
-    activations: str  # the scheme whose 1×128 form quantizes the layer's input
+    activations: str  # the scheme that quantizes the layer's input
     rotated: bool = False  # weights and inputs pass through `rotation.rotate` before they are quantized
 
     @property
@@ -34,13 +45,14 @@ class Scheme:
         return 127.0 if self.code_dtype == torch.int8 else 448.0
 
 
-_BLOCKWISE = ((BLOCK_K, BLOCK_K), (1, BLOCK_K))
+_BY_ROW = ((1, BLOCK_K), CHANNEL)
+_BLOCKWISE = ((BLOCK_K, BLOCK_K), *_BY_ROW)
 FP8_BLOCK = Scheme("fp8-block", torch.float8_e4m3fn, torch.float32, _BLOCKWISE, "weight_scale_inv", "fp8-block")
 INT8_BLOCK = Scheme("int8-block", torch.int8, torch.float32, _BLOCKWISE, "weight_scale_inv", "int8-block")
 MXFP8 = Scheme("mxfp8", torch.float8_e4m3fn, torch.uint8, ((1, 32),), "weight_scale", "fp8-block")
 # Its scales have a name of their own, so that nothing loads them as plain INT8's.
 INT8_ROTATED = Scheme(
-    "int8-rotated", torch.int8, torch.float32, ((1, BLOCK_K),), "weight_scale_rotated", "int8-rotated", rotated=True
+    "int8-rotated", torch.int8, torch.float32, _BY_ROW, "weight_scale_rotated", "int8-rotated", rotated=True
 )
 SCHEMES = {scheme.name: scheme for scheme in (FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8)}
 
@@ -51,6 +63,33 @@ def get_scheme(scheme: str | Scheme) -> Scheme:
     if not isinstance(scheme, str) or scheme not in SCHEMES:
         raise Error(f"unknown scheme {scheme!r}; choose one of {', '.join(SCHEMES)}")
     return SCHEMES[scheme]
+
+
+def get_block(block: Block | str) -> Block:
+    """A block from any of the ways to write one: a pair of sizes, or "channel"."""
+    if isinstance(block, str) and block == "channel":
+        return CHANNEL
+    sizes = tuple(block) if isinstance(block, (tuple, list)) else ()
+    if len(sizes) != 2 or not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise Error(
+            f"the block is {block!r:.60}; pass a tuple of two positive integers, such as (1, 128), or 'channel'"
+        )
+    return sizes[0], sizes[1]
+
+
+def block_argument(block: Block) -> str:
+    """A block as a user would write it."""
+    return repr("channel" if block == CHANNEL else block)
+
+
+def token_block(weight_block: Block, m: int, k: int, batch_invariant: bool = False) -> Block:
+    """How a layer quantizes `m` tokens of width `k`.
+
+    With one scale for each token and one for each weight row, a GEMM's main loop has nothing to scale. That only pays
+    when arithmetic sets the time. Few tokens are quantized inside the GEMM instead, one K block at a time.
+    """
+    many = m > _MOST_TOKENS_BY_BLOCK and not batch_invariant
+    return CHANNEL if weight_block == CHANNEL and many and k <= WIDEST_TOKEN else (1, BLOCK_K)
 
 
 def check_float(dtype: torch.dtype, what: str) -> None:

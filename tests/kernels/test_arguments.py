@@ -35,7 +35,7 @@ KERNELS = {
     arguments.Problem: MmaGemm(*DENSE, False, CHIP, 0).sources()[0],
     arguments.Sm100Arguments: Sm100Gemm(*DENSE, CHIP, 0).source_of_width(64),
     arguments.TokenArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0).source,
-    arguments.NormArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0, fused="norm").source,
+    arguments.RowArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0, fused="norm").source,
     arguments.RouteArguments: ROUTE,
     arguments.ScatterArguments: SCATTER,
     arguments.CombineArguments: COMBINE,

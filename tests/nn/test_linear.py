@@ -136,7 +136,7 @@ def test_bad_stored_tensors_are_named():
     codes, scales = torch.ones(130, 128).to(torch.float8_e4m3fn), torch.ones(2, 1)
     for arguments, cause in [
         ((codes.float(), scales), "needs torch.float8_e4m3fn"),
-        ((codes, torch.ones(1, 1)), r"needs \(2, 1\) for 128×128"),
+        ((codes, torch.ones(3, 1)), r"needs \(2, 1\) for 128×128"),
         ((codes, scales * float("inf")), "scale is NaN or infinite"),
         ((torch.full((130, 128), 0xFF, dtype=torch.uint8).view(codes.dtype), scales), "code is NaN"),
         ((codes, scales, torch.ones(3)), "pass 130 values"),

@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fp8linear as fl
+from fp8linear import ops
 from fp8linear.quant import reference
-from fp8linear.quant.quantized import code_values
-from fp8linear.quant.schemes import SCHEMES
+from fp8linear.quant.quantized import code_values, true_run
+from fp8linear.quant.schemes import CHANNEL, SCHEMES
 
 from ..support.oracle import FP8, assert_same, uneven
 
@@ -20,7 +21,7 @@ def test_error_is_at_most_half_a_step(form, rows, columns, offset):
     scheme, block = form
     x = uneven(rows, columns, "cpu", torch.float32)
     q = fl.quantize(x, scheme, block=block, offset=offset)
-    unit = fl.Quantized(torch.ones_like(x).to(q.codes.dtype), q.scales, block, offset).dequantize()
+    unit = fl.Quantized(torch.ones_like(x).to(q.codes.dtype), q.scales, block, q.offset).dequantize()
     half_step = unit / 2 if scheme == "int8-block" else torch.maximum(x.abs() / 16, unit / 1024)
     assert ((q.dequantize() - x).abs() <= half_step * 1.001).all()
     assert q.codes.float().abs().max() >= (224 if scheme == "mxfp8" else SCHEMES[scheme].largest_code)
@@ -48,6 +49,35 @@ def test_joined_parts_keep_their_values(heights):
     assert torch.equal(fl.concatenate(parts).dequantize(), torch.cat([part.dequantize() for part in parts]))
 
 
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 20)), min_size=1, max_size=3))
+def test_cuts_at_multiples_of_16_rows_leave_runs_that_share_scales(cuts):
+    whole = fl.quantize(uneven(640, 130, "cpu"), "fp8-block")
+    joined = fl.concatenate([whole.rows(16 * start, 16 * (start + count)) for start, count in cuts])
+    assert joined.block == (128, 128) or true_run(joined) == joined.run >= 16
+
+
+def test_a_run_that_the_scales_belie_is_dropped():
+    shard = fl.quantize(uneven(400, 130, "cpu"), "fp8-block").rows(64, 400)
+    assert ops.pack(shard).layout.run == 64
+    shard.scales[70, 1] *= 2
+    assert ops.pack(shard).layout.run == 1
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8-rotated"])
+def test_scales_by_row_join_scales_by_block(scheme):
+    parts = [fl.quantize(uneven(40, 300, "cpu"), scheme, block=block) for block in ("channel", None, "channel")]
+    assert torch.equal(fl.concatenate(parts).dequantize(), torch.cat([part.dequantize() for part in parts]))
+    assert fl.concatenate(parts[::2]).block == CHANNEL
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (200,), (200, 1)])
+def test_stored_scales_by_row_or_by_tensor(shape):
+    codes, scales = uneven(200, 300, "cpu").to(FP8), torch.rand(shape)
+    weight = fl.Quantized.from_checkpoint(SCHEMES["fp8-block"], codes, scales)
+    assert weight.block == CHANNEL
+    assert torch.equal(weight.dequantize(), codes.float() * scales.reshape(-1, 1))
+
+
 def test_every_code_widens_exactly():
     codes = torch.arange(256, dtype=torch.uint8).view(FP8)
     torch.testing.assert_close(code_values(codes), codes.float(), rtol=0, atol=0, equal_nan=True)
@@ -66,16 +96,18 @@ def test_mx_exponents_round_up(maximum, byte):
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["fp8-block", "int8-block", "int8-rotated"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_kernel_gives_the_reference_bytes(scheme, dtype):
-    for rows, columns, offset in [(1, 1, 0), (37, 576, 0), (5, 301, 0), (9, 200, 64), (9, 200, 3), (3001, 4304, 0)]:
-        if SCHEMES[scheme].rotated:
+@pytest.mark.parametrize("block", [(1, 128), CHANNEL], ids=["1x128", "channel"])
+def test_the_kernel_gives_the_reference_bytes(scheme, dtype, block):
+    small = [(1, 1, 0), (37, 576, 0), (5, 301, 0), (9, 200, 64), (9, 200, 3)]
+    for rows, columns, offset in [*small, (4, 8328, 0), (4, 32768, 0), (1001, 4304, 0)]:
+        if SCHEMES[scheme].rotated or block == CHANNEL:
             columns, offset = columns + offset, 0
         x = uneven(rows, columns, "cuda", dtype)
         x[0, :128] = 0
         x[1:2] *= torch.finfo(dtype).smallest_normal
         x[2:3] *= torch.finfo(dtype).max / 1000
-        expected = reference.quantize(x.cpu(), SCHEMES[scheme], (1, 128), offset)
-        assert_same(fl.quantize(x, scheme, block=(1, 128), offset=offset), expected)
+        expected = reference.quantize(x.cpu(), SCHEMES[scheme], block, offset)
+        assert_same(fl.quantize(x, scheme, block=block, offset=offset), expected)
 
 
 @pytest.mark.parametrize(

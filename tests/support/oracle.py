@@ -5,6 +5,7 @@ import torch
 import fp8linear as fl
 from fp8linear.paths import PATHS
 from fp8linear.quant import reference
+from fp8linear.quant.schemes import CHANNEL, token_block
 
 FP8 = torch.float8_e4m3fn
 
@@ -30,21 +31,24 @@ def held(weight):
     return PATHS[fl.select_path(weight.scheme, device=weight.device).name].adapt(weight)
 
 
-def assert_product(result, x, weight, bias=None, start=None, path="auto"):
+def assert_product(result, x, weight, bias=None, start=None, path="auto", batch_invariant=False):
     """Every element is the FP64 product of the operands as `path` takes them, but for accumulation and one rounding."""
     path = fl.select_path(weight.scheme, device=result.device, path=path).name
     if isinstance(x, fl.Quantized):
-        a = x.scaled_codes(torch.float64)
+        a, per_token = x.scaled_codes(torch.float64), x.block == weight.block == CHANNEL
     else:
-        tokens = PATHS[path].token_scheme(weight.scheme)
-        a = reference.as_multiplied(x.reshape(-1, x.shape[-1]), weight, tokens, torch.float64)
+        x, tokens = x.reshape(-1, x.shape[-1]), PATHS[path].token_scheme(weight.scheme)
+        per_token = token_block(weight.block, len(x), weight.codes.shape[1], batch_invariant) == CHANNEL
+        per_token &= PATHS[path].takes_channel
+        a = reference.as_multiplied(x, weight, tokens, torch.float64, per_token)
     b = weight.scaled_codes(torch.float64)
     exact = a @ b.T + sum(term.double() for term in (bias, start) if term is not None)
     magnitude = a.abs() @ b.abs().T
-    # FP8 tensor cores keep about 14 bits within a K block; all else sums in FP32 or exactly.
-    accumulation = (
-        2.0**-10 if path not in ("ampere", "weight-only", "reference") and weight.codes.dtype == FP8 else 2.0**-19
-    )
+    # FP8 tensor cores keep about 14 bits of a running sum, which is one K block's, or the whole row's if nothing scales
+    # the K blocks. All else sums in FP32 or exactly.
+    accumulation = 2.0**-19
+    if path not in ("ampere", "weight-only", "reference") and weight.codes.dtype == FP8:
+        accumulation = 2.0**-9 if per_token else 2.0**-10
     info = torch.finfo(result.dtype)
     bound = accumulation * magnitude + 0.51 * info.eps * (exact.abs() + info.smallest_normal)
     wrong = ~((result.reshape(exact.shape).double() - exact).abs() <= bound)

@@ -8,7 +8,7 @@ from ...cuda import driver, rates
 from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
-from ..arguments import DecodeArguments, NormArguments, PrefillArguments, Problem, Span, TokenArguments, Tokens
+from ..arguments import DecodeArguments, PrefillArguments, Problem, Span, Tokens
 from ..launch import NO_MAP, NO_SCALES, PlannedGemm, TokenScales, epilogue_defines, fill_problem
 from ..problem import Layout, Norm, Signature
 from ..quantizer import C_TYPES, Quantizer, is_aligned, readable
@@ -122,16 +122,12 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         assert plan.quantize
         m, quantizer = out.numel() // self._n, self._quantizer
         scratch = codes.new_empty(quantizer.scratch_bytes(m))
-        work = quantizer.arguments(x.data_ptr(), stride, m, scratch.data_ptr())
+        prefetch = None
         if plan.prefetched:
-            work.weights = Span(start=codes.data_ptr(), bytes=plan.prefetched * self._n * BLOCK_K)
-            work.weight_scales = Span(start=scales.data_ptr(), bytes=plan.prefetched * self._scale_stride * 4)
-        if norm:
-            residual, gains, total = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr()
-            plan.quantize(NormArguments(work=work, residual=residual, gains=gains, sum=total, epsilon=norm.epsilon))
-        else:
-            plan.quantize(TokenArguments(work, x.data_ptr() + self._k * x.element_size()))  # the second half, if gated
-        self._multiply(plan, *quantizer.results(work, m), codes, scales, bias, out)
+            weights = Span(start=codes.data_ptr(), bytes=plan.prefetched * self._n * BLOCK_K)
+            prefetch = weights, Span(start=scales.data_ptr(), bytes=plan.prefetched * self._scale_stride * 4)
+        tokens = quantizer.run(plan.quantize, x, stride, scratch, m, norm, prefetch)
+        self._multiply(plan, *tokens, codes, scales, bias, out)
 
     def linear_quantized(
         self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor

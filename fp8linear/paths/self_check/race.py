@@ -93,7 +93,7 @@ class Race(Check):
         weights = _random_weights(self.scheme, self.scheme.block, shape, generator)
         theirs = self.rival.build(weights)
         if held != self.scheme:
-            weights = _random_weights(held, held.blocks[-1], shape, generator)
+            weights = _random_weights(held, (1, held.block[1]), shape, generator)
         layer, up, down = bound_experts(self.path, weights, shape.top_k)
         del weights
 

@@ -1,0 +1,115 @@
+// Quantizes tokens where that takes a whole token at once: for an RMS norm, or to give the token a single scale.
+//
+// A block takes one token, and holds it in registers: eight lanes for every FRAGMENTS K blocks. Nothing that is
+// quantized has been rounded to 16 bits on the way. Rows have no offset.
+//
+// Macros: INPUT, CODE, ALIGNED, ROTATED, FRAGMENTS; PER_TOKEN, for one scale in place of one for each K block; NORMED,
+// to add the tokens to a residual stream and quantize the norm of the sum, which needs aligned rows of 16 bits; those
+// of common/activation.cuh, without parameters; MX, which is false.
+#include "common/activation.cuh"
+#include "quantize/arguments.cuh"
+
+struct Arguments {
+  Quantization work;
+  const INPUT* second;  // the residual, or the values that a gate multiplies; laid out like the tokens
+  const INPUT* gains;
+  INPUT *sum, *normed;  // laid out like the tokens; the second may be null
+  float epsilon, gain_offset;
+};
+
+static_assert(!NORMED || FRAGMENTS == 1);
+
+// Combines one value of each thread, in a fixed order. `combine` must give the same for zero as for no value.
+template <class Combine>
+INLINE float across_block(float value, float (&partials)[32], Combine combine) {
+  auto across_warp = [&](float own) {
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) own = combine(own, __shfl_xor_sync(~0u, own, step));
+    return own;
+  };
+  value = across_warp(value);
+  if (lane_index() == 0) partials[threadIdx.x / 32] = value;
+  __syncthreads();
+  return across_warp(lane_index() < blockDim.x / 32 ? partials[lane_index()] : 0.0f);
+}
+
+template <class T>
+INLINE void store_fragment(T* to, const Tokens<T>& tokens, const TokenFragment<f32>& values, int row, int k_block) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    auto pair = [&](int i) { return narrow_pair<T>(values[8 * half + i], values[8 * half + i + 1]); };
+    const int first = k_block * BLOCK_K + values.column(half);
+    if (first >= tokens.columns) continue;
+    *reinterpret_cast<uint4*>(to + row * tokens.stride + first) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+template <class T>
+INLINE TokenFragment<f32> add_and_norm(const Arguments& arguments, const TokenFragment<T>& token,
+                                       const TokenFragment<T>& residual, int row, int k_block) {
+  __shared__ alignas(4) float squares[32];
+  const Tokens<T>& tokens = arguments.work.tokens;
+  TokenFragment<T> gains;
+  gains.template load<true>(tokens.at(arguments.gains), 0, k_block);
+  const TokenFragment<f32> sum = token.replaced([&](int i) { return token[i] + residual[i]; });
+  store_fragment<T>(arguments.sum, tokens, sum, row, k_block);
+
+  float own = 0.0f;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) own = fmaf(sum[i], sum[i], own);
+  const float total = across_block(own, squares, [](float a, float b) { return a + b; });
+  const float factor = rsqrtf(__fdividef(total, tokens.columns) + arguments.epsilon);
+  const auto normed = sum.replaced([&](int i) { return sum[i] * factor * (gains[i] + arguments.gain_offset); });
+  if (arguments.normed) store_fragment<T>(arguments.normed, tokens, normed, row, k_block);
+  return normed;
+}
+
+// What is quantized, after the step that comes before.
+template <class T>
+INLINE TokenFragment<f32> stepped(const Arguments& arguments, const TokenFragment<T>& token,
+                                  const TokenFragment<T>& second, int row, int k_block) {
+  if constexpr (NORMED && sizeof(T) == 2) {
+    return add_and_norm(arguments, token, second, row, k_block);
+  } else {
+    return token.replaced([&](int i) { return Activation{}(token[i], GATED ? second[i] : 0.0f); });
+  }
+}
+
+extern "C" __global__ __launch_bounds__(1024) void quantize_rows(const __grid_constant__ Arguments arguments) {
+  const Quantization& work = arguments.work;
+  const Tokens<INPUT>& tokens = work.tokens;
+  const int row = blockIdx.x;
+  auto k_block = [](int f) { return int((f * blockDim.x + threadIdx.x) / FRAGMENT_LANES); };
+  if (NORMED && row == 0 && threadIdx.x * 16 < tokens.columns) prefetch_line(arguments.gains + threadIdx.x * 16);
+  work.begin();
+
+  TokenFragment<INPUT> token[FRAGMENTS], second[FRAGMENTS];
+#pragma unroll
+  for (int f = 0; f < FRAGMENTS; ++f) {
+    token[f].load<ALIGNED>(tokens, row, k_block(f));
+    if constexpr (NORMED || GATED) second[f].load<ALIGNED>(tokens.at(arguments.second), row, k_block(f));
+  }
+
+  float values[FRAGMENTS][16], maximum = 0.0f;
+#pragma unroll
+  for (int f = 0; f < FRAGMENTS; ++f) {
+    const TokenFragment<f32> fragment = stepped(arguments, token[f], second[f], row, k_block(f));
+    if constexpr (PER_TOKEN) {
+      maximum = max_or_nan(maximum, fragment.measure(values[f]));
+    } else {
+      work.finish(fragment, row, k_block(f));
+    }
+  }
+
+  if constexpr (PER_TOKEN) {
+    __shared__ alignas(4) float maxima[32];
+    maximum = across_block(maximum, maxima, [](float a, float b) { return max_or_nan(a, b); });
+    const float scale = scale_for<CODE>(maximum), r = reciprocal(scale);
+    if (threadIdx.x == 0) work.scales[row] = scale;
+#pragma unroll
+    for (int f = 0; f < FRAGMENTS; ++f) {
+      const uint2 made[2] = {narrow_eight<CODE>(values[f], r), narrow_eight<CODE>(values[f] + 8, r)};
+      if (k_block(f) < work.k_blocks) work.store_codes(made, row, k_block(f));
+    }
+  }
+}
