@@ -41,6 +41,7 @@ def weight_only(linear: nn.Linear) -> nn.Module:
 VARIANTS = {
     "fp8-block": quantized("fp8-block"),
     "fp8-block on ampere": quantized("fp8-block", change=reencoding.as_int8),
+    "fp8-block on ampere, rotated": quantized("fp8-block", change=reencoding.as_rotated),
     "int8-rotated": quantized("int8-rotated"),
     "fp8-block on weight-only": weight_only,
     "int8-block": quantized("int8-block"),
@@ -60,7 +61,7 @@ def main() -> None:
 
     original = fl.load_model(arguments.model, device=arguments.device, dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(arguments.model)(read_text(arguments.text), verbose=False).input_ids
-    print(f"{arguments.model}, {len(tokens) - 1} predictions\n{'':26}{'KL':>9}{'ratio':>8}{'top-1':>8}")
+    print(f"{arguments.model}, {len(tokens) - 1} predictions\n{'':30}{'KL':>9}{'ratio':>8}{'top-1':>8}")
     yardstick = None
     for name in dict.fromkeys(["fp8-block", *(arguments.only or VARIANTS)]):
         model = copy.deepcopy(original)
@@ -69,7 +70,7 @@ def main() -> None:
                 model.set_submodule(layer, VARIANTS[name](model.get_submodule(layer)))
         (result,) = compare_models(original, [model], causal_windows([original], tokens))
         yardstick = yardstick or result.loss
-        print(f"{name:26}{result.kl:9.5f}{result.loss / yardstick:8.3f}{result.top1_agreement:8.1%}", flush=True)
+        print(f"{name:30}{result.kl:9.5f}{result.loss / yardstick:8.3f}{result.top1_agreement:8.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,9 @@ from ..cuda.device import capability_of
 from ..errors import Error, SlowPathWarning
 from ..kernels.problem import Fused, Gemm, Layout, Signature, parse_layout
 from ..paths import PATHS, Path, select_path
+from ..quant import reencoding
 from ..quant.quantized import Quantized, true_run
-from ..quant.schemes import SCHEMES, Block, Scheme, check_float
+from ..quant.schemes import CHANNEL, INT8_ROTATED, SCHEMES, Block, Scheme, check_float
 
 
 class Packed(NamedTuple):
@@ -24,10 +25,13 @@ class Packed(NamedTuple):
     layout: Layout
 
 
-def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False, exact: bool = False) -> Packed:
+def pack(
+    weight: Quantized, *, path: str = "auto", batch_invariant: bool = False, exact: bool = False, rotate: bool = False
+) -> Packed:
     """Choose the path for the weight's device, and arrange the weight for it.
 
-    Unless `exact`, a path may re-encode the weight for its tensor cores: the layout tells what it then is.
+    Unless `exact`, a path may re-encode the weight for its tensor cores: the layout tells what it then is. With
+    `rotate`, such a path makes `int8-rotated` with a scale a row, which is faster and closer than `int8-block`.
     """
     scheme = weight.scheme
     if weight.block not in scheme.blocks:
@@ -37,6 +41,8 @@ def pack(weight: Quantized, *, path: str = "auto", batch_invariant: bool = False
     if 0 in weight.shape:
         raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
     chosen = choose_path(scheme, weight.codes, path)
+    if rotate and not exact and rotates(chosen, scheme, weight.codes, path):
+        weight = reencoding.as_rotated(weight)
     if not chosen.takes_channel:
         weight = weight.per_k_block()
     if not exact:
@@ -55,6 +61,12 @@ def choose_path(scheme: Scheme, codes: Tensor, path: str, experts: bool | Block 
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
     return PATHS[selection.name]
+
+
+def rotates(chosen: Path, scheme: Scheme, codes: Tensor, path: str, experts: bool = False) -> bool:
+    """Whether `chosen` re-encodes `scheme`, and would also be chosen for rotated INT8, which has its own self-check."""
+    reencodes = chosen.held_scheme(scheme) != scheme
+    return reencodes and choose_path(INT8_ROTATED, codes, path, experts and CHANNEL) is chosen
 
 
 def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:

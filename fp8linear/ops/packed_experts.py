@@ -11,10 +11,11 @@ from ..errors import Error
 from ..kernels.moe.problem import ExpertsLayer, ExpertsLayout, ExpertsSignature, Projection, Which, parse_experts_layout
 from ..paths import PATHS
 from ..paths.experts import ExpertsBackend
+from ..quant import reencoding
 from ..quant.activation import Activation, parse_activation
 from ..quant.experts import ExpertWeights, Stack
 from ..quant.schemes import check_float
-from .packed import choose_path
+from .packed import choose_path, rotates
 
 
 class PackedExperts(NamedTuple):
@@ -32,9 +33,13 @@ def pack_experts(
     *,
     path: str = "auto",
     batch_invariant: bool = False,
+    rotate: bool = False,
 ) -> PackedExperts:
     """Choose the path for the weights' device, and arrange them for it. It may re-encode them, as `pack` may."""
     chosen = choose_path(weights.up.scheme, weights.up.codes, path, experts=weights.up.grid.block)
+    if rotate and rotates(chosen, weights.up.scheme, weights.up.codes, path, experts=True):
+        up, down = (stack.with_flat(reencoding.as_rotated(stack.flat())) for stack in (weights.up, weights.down))
+        weights = ExpertWeights(up, down, weights.interleaved)
     weights, layout = chosen.adapt_experts(weights, batch_invariant)
     backend = backend_of(layout.key)
     return PackedExperts(

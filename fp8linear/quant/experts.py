@@ -133,7 +133,8 @@ class Stack:
     def with_flat(self, flat: Quantized) -> "Stack":
         """The same experts, from a re-encoding of `flat()`."""
         codes, scales = (tensor.unflatten(0, (len(self), -1)) for tensor in (flat.codes, flat.scales))
-        return Stack(codes, scales, flat.scheme, self.grid._replace(block=flat.block, parts=1, row_offset=0))
+        grid = self.grid._replace(block=flat.block, parts=1, row_offset=0, offset=flat.offset)
+        return Stack(codes, scales, flat.scheme, grid)
 
     def check_finite(self) -> None:
         """Raise unless every code and scale is a number."""

@@ -11,7 +11,7 @@ import torch
 
 from . import reference
 from .quantized import Quantized, scale_grid
-from .schemes import BLOCK_K, INT8_BLOCK, MXFP8, round_up
+from .schemes import BLOCK_K, CHANNEL, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, round_up
 
 _BLOCK = (1, BLOCK_K)  # 128×128 blocks would lose the small weights that FP8's exponent keeps
 _ELEMENTS_AT_ONCE = 2**22
@@ -28,6 +28,7 @@ class Tally:
 
     layers: int = 0
     schemes: set[str] = field(default_factory=set)
+    targets: set[str] = field(default_factory=set)
     squared_error: float = 0.0
     squared_weights: float = 0.0
     folded_layers: int = 0
@@ -48,8 +49,9 @@ class Tally:
         error = math.sqrt(self.squared_error / (self.squared_weights or 1))
         facts = []
         if self.layers:
+            schemes, targets = (" and ".join(sorted(names)) for names in (self.schemes, self.targets))
             facts.append(
-                f"re-encoded {_layers(self.layers, ' and '.join(sorted(self.schemes)))} as {INT8_BLOCK.name} "
+                f"re-encoded {_layers(self.layers, schemes)} as {targets} "
                 f"for INT8 tensor cores, which adds an error of {error:.2%} to the weights"
             )
         if self.changed_weights:
@@ -84,21 +86,34 @@ def strips(weight: Quantized) -> Iterator[torch.Tensor]:
 
 def as_int8(weight: Quantized) -> Quantized:
     """The nearest `int8-block` weight."""
+    return _reencode(weight, INT8_BLOCK, _BLOCK, weight.offset)
+
+
+def as_rotated(weight: Quantized) -> Quantized:
+    """The nearest `int8-rotated` weight with a scale a row.
+
+    A shard is rotated as a matrix of its own, from its first column, so the result has no offset and no margins.
+    """
+    return _reencode(weight, INT8_ROTATED, CHANNEL, 0)
+
+
+def _reencode(weight: Quantized, scheme: Scheme, block: Block, offset: int) -> Quantized:
     codes = weight.codes.new_empty(weight.shape, dtype=torch.int8)
-    scales = weight.scales.new_empty(scale_grid(weight.shape, _BLOCK, weight.offset), dtype=torch.float32)
+    scales = weight.scales.new_empty(scale_grid(weight.shape, block, offset), dtype=torch.float32)
     norms, start = [], 0
     for values in strips(weight):
-        strip, stop = reference.quantize(values, INT8_BLOCK, _BLOCK, weight.offset), start + len(values)
+        strip, stop = reference.quantize(values, scheme, block, offset), start + len(values)
         codes[start:stop], scales[start:stop], start = strip.codes, strip.scales, stop
         norms.append(torch.stack([(strip.dequantize() - values).norm(), values.norm()]))
-    _count(weight.scheme.name, *torch.stack(norms).double().square().sum(0).tolist())
-    return Quantized(codes, scales, _BLOCK, weight.offset)
+    _count(weight.scheme.name, scheme.name, *torch.stack(norms).double().square().sum(0).tolist())
+    return Quantized(codes, scales, block, offset, scheme.rotated)
 
 
-def _count(scheme: str, squared_error: float, squared_weights: float) -> None:
+def _count(scheme: str, target: str, squared_error: float, squared_weights: float) -> None:
     tally = _collector.get() or Tally()
     tally.layers += 1
     tally.schemes.add(scheme)
+    tally.targets.add(target)
     tally.squared_error += squared_error
     tally.squared_weights += squared_weights
     _log_if_alone(tally, scheme)
