@@ -3,7 +3,7 @@
 import copy
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -15,12 +15,12 @@ from ..errors import Error
 from ..nn.linear import QuantLinear, layer_class
 from ..ops.functional import quantize
 from ..paths import select_path
-from ..quant.schemes import Block, get_scheme
-from . import timing
-from .shapes import Shape
+from ..quant.schemes import CHANNEL, Block, get_scheme
+from . import precompile, timing
+from .shapes import FLASHINFER_TOKENS, ExpertsShape, Shape
 
-FLASHINFER_TOKENS = 32
-"""On Hopper, stock vLLM runs FlashInfer's GEMM below this many tokens, and DeepGEMM's from there on."""
+BY_ROW = {"fp8-block": "cutlass_channel", "int8-block": "cutlass_channel_int8"}
+"""What stock vLLM runs for each scheme with a scale for each row. The other rivals are blockwise FP8."""
 
 Builder = Callable[[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
 """Makes a layer with its own copy of a BF16 weight."""
@@ -41,9 +41,10 @@ class Compared:
     refusals: dict[str, str]
 
     def speedup(self, over: str) -> float | None:
-        """The time of another contender or of the "best" rival, over ours."""
-        if over == "best":
-            rivals = [other.microseconds for name, other in self.others.items() if name != "bf16"]
+        """The time of another contender, of the "best" rival or of the best "blockwise" one, over ours."""
+        if over in ("best", "blockwise"):
+            left_out = ("bf16", *(BY_ROW.values() if over == "blockwise" else ()))
+            rivals = [other.microseconds for name, other in self.others.items() if name not in left_out]
             return min(rivals) / self.microseconds if rivals else None
         return self.others[over].microseconds / self.microseconds if over in self.others else None
 
@@ -102,6 +103,7 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
     ) -> None:
         super().__init__()
         self._scheme, self._path, self._device = get_scheme(scheme), path, device
+        self._block = block or self._scheme.block
         timing.check_gpu()
         chosen = select_path(scheme, device=device, path=path, experts=self.for_experts).name
         versions = timing.versions()
@@ -111,9 +113,12 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
 
             self._others |= self._rivals()
             versions["vllm"] = installed.VERSION
-        name, block = torch.cuda.get_device_name(), block or self._scheme.block
-        others = list(self._others)[1:]
-        self.report: Report[AnyCase] = Report(name, versions, scheme, block, chosen, others, *timing.ceilings())
+        name, others = torch.cuda.get_device_name(), list(self._others)[1:]
+        self.report: Report[AnyCase] = Report(name, versions, scheme, self._block, chosen, others, *timing.ceilings())
+
+    def _precompile(self, shapes: Sequence[Shape] | Sequence[ExpertsShape], tokens: Sequence[int]) -> None:
+        if self._device != "cpu" and any(name in self._others for name in precompile.RIVALS):
+            precompile.in_parallel(shapes, tokens)
 
     @abstractmethod
     def _baseline(self) -> Any:
@@ -131,9 +136,11 @@ class Benchmark(BaseBenchmark[Case]):
     def _rivals(self) -> dict[str, Builder]:
         from ..integrations.vllm import rivals
 
-        return self.enter_context(rivals.builders())
+        by_row = self._block == CHANNEL
+        return self.enter_context(rivals.builders(not (by_row and self._scheme.name in BY_ROW), by_row))
 
-    def run(self, shapes: Iterable[Shape], tokens: Sequence[int]) -> Iterator[Case]:
+    def run(self, shapes: Sequence[Shape], tokens: Sequence[int]) -> Iterator[Case]:
+        self._precompile(shapes, tokens)
         for n, k, layer in shapes:
             try:
                 yield from self._run_shape(n, k, layer, tokens)

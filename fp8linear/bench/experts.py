@@ -2,7 +2,7 @@
 
 import copy
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
@@ -66,7 +66,8 @@ class ExpertsBenchmark(BaseBenchmark[ExpertsCase]):
 
         return self.enter_context(expert_rivals.builders(self._device))
 
-    def run(self, shapes: Iterable[ExpertsShape], tokens: Sequence[int]) -> Iterator[ExpertsCase]:
+    def run(self, shapes: Sequence[ExpertsShape], tokens: Sequence[int]) -> Iterator[ExpertsCase]:
+        self._precompile(shapes, tokens)
         for shape in shapes:
             try:
                 cases = self._run_shape(shape, tokens)

@@ -33,6 +33,8 @@ SHAPES = (
     Shape(7168, 256, "DeepSeek-V3 TP8 shared_experts.down_proj"),
 )
 TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
+FLASHINFER_TOKENS = 32
+"""On Hopper, stock vLLM runs FlashInfer's GEMM below this many tokens, and DeepGEMM's from there on."""
 
 
 class ExpertsShape(NamedTuple):

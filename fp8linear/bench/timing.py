@@ -11,7 +11,8 @@ from ..version import __version__
 
 Layer = Callable[[torch.Tensor], object]
 
-_SAMPLES = 9
+_FEWEST_SAMPLES, _MOST_SAMPLES = 3, 9
+_ENOUGH_MS = 6  # of timed work; long replays vary little, and would take most of a run
 # An H100 lowers its clock by up to a fifth after some tens of milliseconds at full load. Without rests, a contender's
 # time would depend on what ran before it.
 _REST_OVER_WORK = 3
@@ -43,8 +44,8 @@ def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:
     with torch.cuda.graph(graph):
         for layer in layers:
             layer(x)
-    samples = []
-    for _ in range(_SAMPLES):
+    samples: list[float] = []
+    while len(samples) < (_MOST_SAMPLES if sum(samples) < _ENOUGH_MS else _FEWEST_SAMPLES):
         before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()  # the timed replay is queued behind this one, so its launch costs nothing
         before.record()

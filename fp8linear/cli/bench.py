@@ -9,7 +9,7 @@ from ..bench.experts import ExpertsBenchmark
 from ..bench.plot import check_can_plot, save_plot
 from ..bench.shapes import EXPERTS_SHAPES, EXPERTS_TOKENS, SHAPES, TOKENS, ExpertsShape, Shape
 from ..errors import Error
-from ..quant.schemes import SCHEMES
+from ..quant.schemes import CHANNEL, SCHEMES
 from .bench_quantization import bench_quantization
 from .bench_table import print_results
 from .output import Json
@@ -23,9 +23,11 @@ def bench(
     model: Annotated[str | None, typer.Option(help="Take the shapes of this model: a folder or Hub id.")] = None,
     tokens: Annotated[str | None, typer.Option(help="The values of M, such as 1,16,256.")] = None,
     scheme: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")] = "fp8-block",
-    block: Annotated[str | None, typer.Option(help="The weights that share a scale, such as 1x128.")] = None,
+    block: Annotated[
+        str | None, typer.Option(help="The weights that share a scale, such as 1x128, or channel for a row.")
+    ] = None,
     path: Annotated[str, typer.Option(help="Force a path.")] = "auto",
-    rivals: Annotated[bool, typer.Option(help="Time vLLM's FP8 kernels too, if it is installed.")] = True,
+    rivals: Annotated[bool, typer.Option(help="Time vLLM's 8-bit kernels too, if it is installed.")] = True,
     plot: Annotated[Path | None, typer.Option(help="Draw the results against the roofline in this file.")] = None,
     quantization: Annotated[
         bool, typer.Option("--quantization", help="Time MXFP8 quantization beside a plain cast, in place of layers.")
@@ -41,7 +43,7 @@ def bench(
     if tokens is not None and not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", tokens):
         raise Error(f"--tokens is {tokens!r}; give positive numbers with commas between, such as 1,16,256")
     counts = list(map(int, tokens.split(",")) if tokens else EXPERTS_TOKENS if experts else TOKENS)
-    scale_block = _pair(block, "--block") if block else None
+    scale_block = CHANNEL if block == "channel" else _pair(block, "--block", ", or channel") if block else None
     if experts:
         if model or plot:
             flag = "--model" if model else "--plot"
@@ -73,10 +75,10 @@ def _refuse_layer_options(context: typer.Context) -> None:
             raise Error(f"{flag} is for timing layers; drop it, or drop --quantization")
 
 
-def _pair(text: str, option: str) -> tuple[int, int]:
+def _pair(text: str, option: str, otherwise: str = "") -> tuple[int, int]:
     found = re.fullmatch(r"([1-9]\d*)[xX×]([1-9]\d*)", text)
     if not found:
-        raise Error(f"{option} is {text!r}; give two positive numbers with an x between, such as 128x128")
+        raise Error(f"{option} is {text!r}; give two positive numbers with an x between, such as 128x128{otherwise}")
     return int(found[1]), int(found[2])
 
 

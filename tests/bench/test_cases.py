@@ -14,13 +14,15 @@ import torch
 import transformers
 
 import fp8linear as fl
-from fp8linear.bench import cases, timing
+from fp8linear.bench import cases, precompile, timing
 from fp8linear.bench.shapes import SHAPES, Shape
 from fp8linear.cli import main
+from fp8linear.quant.schemes import CHANNEL
 
 COMMAND = import_module("fp8linear.cli.bench")
 ROOT = Path(__file__).parents[2]
 TIMES = {"_deepgemm": 30.0, "_flashinfer": 20.0, "_cutlass": 15.0, "_cublaslt": 40.0, "_triton": 50.0}
+TIMES |= {"_cutlass_channel": 12.0, "_cutlass_channel_int8": 11.0}
 
 
 @pytest.fixture
@@ -30,7 +32,8 @@ def flashinfer(monkeypatch):
     from fp8linear.integrations.vllm import rivals
 
     def gemm(input, weight, input_scale=None, weight_scale=None, out=None, out_dtype=None):  # FlashInfer's signature
-        return (input.float() @ fl.Quantized(weight, weight_scale, (128, 128)).dequantize().T).to(out_dtype)
+        block = CHANNEL if weight_scale.shape == (len(weight), 1) else (128, 128)
+        return (input.float() @ fl.Quantized(weight, weight_scale, block).dequantize().T).to(out_dtype)
 
     for name in TIMES.keys() - {"_flashinfer"}:
         stand_in = lambda codes, scales, x: gemm(x, codes, None, scales, None, x.dtype)  # noqa: E731
@@ -75,6 +78,53 @@ def test_flashinfer_runs_where_stock_vllm_runs_it(bench):
     assert row.endswith("5.00×  Tiny qkv_proj")
     assert stock.endswith("stock vLLM on Hopper: 2.00× at M=31, 3.00× at M=32")
     assert best.endswith("best rival: 1.50× at M=31, 1.50× at M=32")
+
+
+@pytest.mark.usefixtures("flashinfer")
+@pytest.mark.parametrize(
+    ("scheme", "mean", "blockwise"),
+    [
+        ("fp8-block", "cutlass_channel, as in stock vLLM: 1.20× at M=31", False),
+        ("int8-block", "cutlass_channel_int8, as in stock vLLM: 1.10× at M=31", False),
+        ("int8-rotated", "the best blockwise-FP8 rival: 1.50× at M=31", True),
+    ],
+)
+def test_a_scale_for_each_row_meets_the_kernels_that_it_replaces(bench, scheme, mean, blockwise):
+    flags = "--scheme", scheme, "--block", "channel"
+    out = bench(*flags).out
+    assert out.startswith(f"{scheme} with a scale for each row")
+    assert mean in out
+    others = json.loads(bench(*flags, "--json").out)["cases"][0]["others"]
+    assert ("deepgemm" in others) == blockwise
+    assert others["cutlass_channel_int8"]["error"] < 0.01 < others["cutlass_channel"]["error"] < 0.04
+
+
+def test_children_compile_every_shape_once_and_may_fail(flashinfer, monkeypatch, tmp_path):
+    started, calls = [], []
+
+    def run(command, **options):
+        started.append(json.loads(command[-1]))
+        if [[128, 256], 1] in started[-1]:
+            raise subprocess.CalledProcessError(1, command)
+
+    def gemm(input, weight, **others):
+        calls.append((*weight.shape, len(input)))
+
+    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(precompile.os, "sched_getaffinity", lambda _: range(3))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**36, 2**36))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(flashinfer, "flashinfer_fp8_blockscale_gemm", gemm)
+    shapes = [Shape(64, 128), Shape(96, 128), Shape(128, 256)]  # FlashInfer refuses the second
+    precompile.in_parallel(shapes, [1, 32])
+    for jobs in started:
+        precompile.compile_for(jobs, device="cpu")
+    assert (len(started), sorted(calls)) == (3, [(64, 128, 1), (128, 256, 1)])
+
+    started.clear()
+    precompile.in_parallel(shapes, [1, 32])
+    assert sorted(started) == [[[[128, 256], 1]], [[[128, 256], 32]]]
 
 
 def test_without_flashinfer_no_figure_for_few_tokens_is_called_stock(bench, flashinfer, monkeypatch):

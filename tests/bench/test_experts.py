@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fp8linear.bench import experts, timing
+from fp8linear.bench import experts, precompile, timing
 from fp8linear.cli import main
 
 COMMAND = import_module("fp8linear.cli.bench")
@@ -74,6 +74,20 @@ def test_rivals_are_printed_beside_ours_or_say_why_not(bench, monkeypatch):
     )
     assert " ".join(stock).endswith("stock vLLM on Hopper: 2.50× at M=3")
     assert "deepgemm refused 1 of 1 cases" in err
+
+
+def test_a_child_calls_each_rival_for_its_numbers_of_tokens(monkeypatch):
+    pytest.importorskip("vllm")
+    from fp8linear.integrations.vllm import expert_rivals
+
+    calls = []
+
+    def build(config, backend, *weights):
+        return lambda *tokens: calls.append((backend, *experts._bf16(*weights)(*tokens).shape))
+
+    monkeypatch.setattr(expert_rivals, "_build", build)
+    precompile.compile_for([([4, 2, 32, 16], 1), ([4, 2, 32, 16], 5)], device="cpu")
+    assert calls == [(backend, m, 32) for backend in ("triton", "deep_gemm") for m in (1, 5)]
 
 
 @pytest.mark.gpu

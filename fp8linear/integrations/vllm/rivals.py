@@ -1,4 +1,4 @@
-"""The blockwise-FP8 kernels that stock vLLM can use, each as a whole layer, for `fp8linear bench`."""
+"""The 8-bit kernels that stock vLLM can use, each as a whole layer, for `fp8linear bench`."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...errors import Error
 from ...ops.functional import quantize
-from ...quant.schemes import BLOCK_K
+from ...quant.schemes import BLOCK_K, CHANNEL, Block
 
 with redirect_stdout(sys.stderr):  # vLLM logs to what it finds as standard output, where results go
     import vllm
@@ -58,13 +58,25 @@ def _triton(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
     return fp8_utils.w8a8_triton_block_scaled_mm(x_codes, codes, x_scales, scales, [BLOCK_K, BLOCK_K], x.dtype)
 
 
-def _build(multiply: Callable[[Tensor, Tensor, Tensor], Tensor], weight: Tensor) -> Callable[[Tensor], Tensor]:
-    stored = quantize(weight, "fp8-block")
+def _cutlass_channel(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
+    x_codes, x_scales = _custom_ops.scaled_fp8_quant(x, use_per_token_if_dynamic=True)
+    return _custom_ops.cutlass_scaled_mm(x_codes, codes.T, x_scales, scales, x.dtype)
+
+
+def _cutlass_channel_int8(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
+    x_codes, x_scales, _ = _custom_ops.scaled_int8_quant(x)
+    return _custom_ops.cutlass_scaled_mm(x_codes, codes.T, x_scales, scales, x.dtype)
+
+
+def _build(
+    multiply: Callable[[Tensor, Tensor, Tensor], Tensor], scheme: str, block: Block | None, weight: Tensor
+) -> Callable[[Tensor], Tensor]:
+    stored = quantize(weight, scheme, block=block)
     return partial(multiply, stored.codes, stored.scales)
 
 
 @contextmanager
-def builders() -> Iterator[dict[str, Any]]:
+def builders(blockwise: bool = True, by_row: bool = False) -> Iterator[dict[str, Any]]:
     """For each rival, a function from a BF16 weight to a layer. All but FlashInfer use vLLM's quantizer."""
     kernels = {
         "deepgemm": _deepgemm,
@@ -73,5 +85,9 @@ def builders() -> Iterator[dict[str, Any]]:
         "cublaslt": _cublaslt,
         "triton": _triton,
     }
+    chosen = {name: partial(_build, multiply, "fp8-block", None) for name, multiply in kernels.items() if blockwise}
+    if by_row:
+        chosen["cutlass_channel"] = partial(_build, _cutlass_channel, "fp8-block", CHANNEL)
+        chosen["cutlass_channel_int8"] = partial(_build, _cutlass_channel_int8, "int8-block", CHANNEL)
     with set_current_vllm_config(VllmConfig()):
-        yield {name: partial(_build, multiply) for name, multiply in kernels.items()}
+        yield chosen
