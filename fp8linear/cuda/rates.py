@@ -95,7 +95,7 @@ def _with_reported_memory(rates: Rates, index: int) -> Rates:
     return rates.with_memory(2 * memory_khz * bits / 8e6, sms, khz / 1e6)
 
 
-class _Arguments(ctypes.Structure):
+class ProbeArguments(ctypes.Structure):
     _fields_ = [("clocks", ctypes.c_void_p), ("zero", ctypes.c_uint32)]
 
 
@@ -109,6 +109,6 @@ def count_clocks(index: int) -> list[float]:
     (kernel,) = driver.load([probe_source(target)], index)
     bursts = torch.zeros(3, dtype=torch.int32, device=torch.device("cuda", index))
     shared = driver.attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    driver.Launch(kernel, (1, 1), _THREADS, shared, dependent=False)(_Arguments(bursts.data_ptr(), 0))
+    driver.Launch(kernel, (1, 1), _THREADS, shared, dependent=False)(ProbeArguments(bursts.data_ptr(), 0))
     int8, bf16, fp8 = bursts.tolist()
     return [clocks / _MMAS for clocks in (int8, bf16, fp8 or int8)]

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fp8linear.cuda import rates
 from fp8linear.kernels import arguments, mx_quantizer
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.gemm import MmaGemm
@@ -40,6 +41,7 @@ KERNELS = {
     arguments.ScatterArguments: SCATTER,
     arguments.CombineArguments: COMBINE,
     arguments.MxArguments: mx_quantizer.source_for("sm_90a", BF16, *6 * [True]),
+    rates.ProbeArguments: rates.probe_source("sm_90"),
 }
 KINDS = {ctypes.c_void_p: "pointer", ctypes.c_int32: "signed", ctypes.c_int64: "signed", ctypes.c_float: "floating"}
 PRELUDE = """
@@ -92,7 +94,7 @@ def test_every_field_matches(struct):
 
 def test_every_struct_and_every_kernel_is_checked():
     defined = {kind for kind in vars(arguments).values() if hasattr(kind, "_fields_")}
-    assert defined == set().union(*map(structs_in, KERNELS))
+    assert defined | {rates.ProbeArguments} == set().union(*map(structs_in, KERNELS))
     files = {file.relative_to(ROOT / "csrc").as_posix() for file in ROOT.glob("csrc/*/*.cu")}
     assert {source.file for source in KERNELS.values()} == files
 

@@ -93,6 +93,7 @@ inline u64 __cvta_generic_to_shared(const void* pointer) { return sim::address_o
 inline void* __cvta_shared_to_generic(u64 address) { return sim::shared(address, 1, 1); }
 inline void __syncwarp() { sim::exchange(nullptr, 0); }
 inline void __syncthreads() { sim::sync_block(0, 0); }
+int __syncthreads_or(int);  // for the probe of rates, which is never simulated
 inline void __nanosleep(u32) { sim::sleep(); }
 inline void __trap() { sim::fault("the kernel trapped"); }
 #define clock() 0
