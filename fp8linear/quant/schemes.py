@@ -44,6 +44,11 @@ class Scheme:
     def largest_code(self) -> float:
         return 127.0 if self.code_dtype == torch.int8 else 448.0
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickle means the scheme of its name, which may have gained blocks since."""
+        known = SCHEMES.get(str(state["name"]))
+        vars(self).update(vars(known) if known else state)
+
 
 _BY_ROW = ((1, BLOCK_K), CHANNEL)
 _BLOCKWISE = ((BLOCK_K, BLOCK_K), *_BY_ROW)
