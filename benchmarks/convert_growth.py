@@ -23,11 +23,13 @@ from fp8linear.checkpoint.dialects import parse_dialect
 from fp8linear.checkpoint.inspection import inspect_checkpoint
 from fp8linear.checkpoint.plan import make_plan
 from fp8linear.checkpoint.reader import open_checkpoint
+from fp8linear.checkpoint.selection import Target
 from fp8linear.checkpoint.shards import ShardWriter, Spec
 from fp8linear.policy import Policy
 from fp8linear.quant.schemes import MXFP8
 
 BOUND = 12
+TARGET = Target(MXFP8, MXFP8.block)
 PARTS = ("gate_proj", "up_proj", "down_proj")
 EXPERTS = 64
 
@@ -77,7 +79,7 @@ def jobs(folder: Path, tensors: int) -> dict[str, Callable[[], object]]:
 
     return {
         "inspect": lambda: inspect_checkpoint(folder),
-        "plan, every name in --ignore": lambda: make_plan(checkpoint, MXFP8, Policy(ignored), False, 2 * 10**9),
+        "plan, every name in --ignore": lambda: make_plan(checkpoint, TARGET, Policy(ignored), False, 2 * 10**9),
         **{f"match, {name}": lambda config=config: match(config) for name, config in dialects(ignored).items()},
     }
 

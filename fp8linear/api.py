@@ -33,7 +33,7 @@ def quantize_model(
     ignore: Names = (),
     include: Names = (),
     path: str = "auto",
-    block: Block | None = None,
+    block: Block | str | None = None,
     batch_invariant: bool = False,
 ) -> Model:
     """Replace the model's `nn.Linear`, `Conv1D` and fused experts in place, one at a time, and return the model.
@@ -41,6 +41,8 @@ def quantize_model(
     Output heads, routers and vision or audio towers are left alone unless `include` names them. Adapters, tied weights,
     layers that are already quantized and whatever `ignore` names are always left. Every layer is checked before the
     first is replaced, so bad input changes nothing. A layer's forward and backward hooks pass to its replacement.
+
+    `block="channel"` gives each weight row one scale. An included head always gets that, in `int8-rotated`.
     """
     settings, policy = Settings(get_scheme(scheme), path, block, batch_invariant), Policy(ignore, include)
     check_model(model)
@@ -65,7 +67,7 @@ def load_model(
     scheme: str | None = None,
     ignore: Names = (),
     include: Names = (),
-    block: Block | None = None,
+    block: Block | str | None = None,
     batch_invariant: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,

@@ -6,32 +6,33 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..policy import sensitive_role
-from ..quant.schemes import FP8_BLOCK, INT8_BLOCK, MXFP8, Scheme
+from ..quant.schemes import CHANNEL, FP8_BLOCK, INT8_BLOCK, MXFP8
 from . import engines, families, roles
 from .dialects import MIXED_METHOD
 from .layouts import Layout
 from .plan import Plan, Step
 from .reader import Checkpoint
+from .selection import Target
 
 
 class Advice:
-    """`scheme` is None for a plan that dequantizes."""
+    """`target` is None for a plan that dequantizes."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, scheme: Scheme | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, target: Target | None) -> None:
         self.warnings: list[str] = []
-        self._checkpoint, self._plan, self._scheme = checkpoint, plan, scheme
+        self._checkpoint, self._plan, self._target = checkpoint, plan, target
         self._quantized = [step for step in plan.steps if step.scheme]
         self._servable = engines.has_architecture(checkpoint)
         unknown = (step for step in plan.steps if step.left_because == roles.UNKNOWN_EXPERTS)
         self._warn(unknown, f"{roles.UNKNOWN_EXPERTS}; NOT quantized.")
         if checkpoint.layout.has_engines:
-            if scheme is not None:
-                self._warn_of_stock_engines(scheme)
+            if target is not None:
+                self._warn_of_stock_engines(target)
             self._warn_of_vllm()
 
     def serve_command(self, dest: Path) -> str | None:
         """The command that serves the result with vLLM, if one will work."""
-        flags = " --quantization fp8linear" * (self._scheme is not None)
+        flags = " --quantization fp8linear" * (self._target is not None)
         flags += " --trust-remote-code" * ("auto_map" in self._checkpoint.config)
         return f"vllm serve {shlex.quote(str(dest))}{flags}" if self._servable else None
 
@@ -44,7 +45,7 @@ class Advice:
         if layout is Layout.TRANSFORMERS:
             return [f"model = fp8linear.load_model({folder})"]
         if layout is Layout.DIFFUSERS and isinstance(name, str) and name.isidentifier():
-            if self._scheme is None:
+            if self._target is None:
                 return [f"model = diffusers.{name}.from_pretrained({folder})"]
             build = f"diffusers.{name}.from_config(diffusers.{name}.load_config({folder}))"
             return [
@@ -53,19 +54,20 @@ class Advice:
             ]
         return [f"fp8linear.load_weights(model, {folder})  # into the module that these weights came from"]
 
-    def _warn_of_stock_engines(self, scheme: Scheme) -> None:
+    def _warn_of_stock_engines(self, target: Target) -> None:
         """What fp8linear reads and others do not."""
+        scheme, block = target
         if scheme.rotated or self._plan.config["quantization_config"]["quant_method"] == MIXED_METHOD:
             what = "int8-rotated" if scheme.rotated else "the int8-rotated output head"
             self.warnings.append(f"No stock engine reads {what}; use fp8linear.load_model or fp8linear's vLLM plugin.")
             return
-        if scheme == FP8_BLOCK and families.is_family(self._checkpoint.config, "mistral3"):
+        if scheme == FP8_BLOCK and block != CHANNEL and families.is_family(self._checkpoint.config, "mistral3"):
             self.warnings.append("Stock vLLM cannot load block scales into this family; it needs fp8linear's plugin.")
-        if scheme == INT8_BLOCK:
+        if scheme == INT8_BLOCK and block != CHANNEL:
             self.warnings.append("Of the stock engines only SGLang reads INT8 blocks.")
         self._warn(
             (step for step in self._quantized if step.is_ragged),
-            f"not a whole number of {scheme.block[0]}×{scheme.block[1]} blocks. fp8linear reads such layers, but "
+            f"not a whole number of {block[0]}×{block[1]} blocks. fp8linear reads such layers, but "
             + (
                 "stock vLLM and stock transformers cannot load them."
                 if scheme == MXFP8
@@ -95,8 +97,8 @@ class Advice:
         )
         self._rule_out(
             (step for step in self._experts if step.mixes_gate_and_up),
-            "some blocks hold both gate rows and up rows, which vLLM cannot load; use --scheme mxfp8 or int8-rotated, "
-            "or --aligned-only, which leaves them unquantized.",
+            "some blocks hold both gate rows and up rows, which vLLM cannot load; use --block channel, "
+            "--scheme mxfp8 or int8-rotated, or --aligned-only, which leaves them unquantized.",
         )
         self._rule_out(
             (step for step in self._quantized if families.is_conv1d(step.source.name, checkpoint.config)),
@@ -104,12 +106,12 @@ class Advice:
         )
         if families.is_family(checkpoint.config, "dory"):
             self._rule_out(
-                (step for step in self._quantized if step.scheme and step.scheme.block[0] > 1),
-                "vLLM loads this family only with a scale for each row; use --scheme mxfp8 for vLLM.",
+                (step for step in self._quantized if step.block[0] > 1),
+                "vLLM loads this family only with a scale for each row; use --block channel or --scheme mxfp8.",
             )
         misread = defaultdict(list)
         for step in self._quantized:
-            if step.scheme and (reason := engines.why_misread(checkpoint, step.source, step.scheme)):
+            if step.scheme and (reason := engines.why_misread(checkpoint, step.source, step.scheme, step.block)):
                 misread[reason].append(step)
         for reason, steps in misread.items():
             self._rule_out(steps, f"{reason}, so do NOT serve this with vLLM; or leave them out of --include.")

@@ -11,7 +11,8 @@ import torch
 
 from ..errors import Error
 from ..policy import Policy
-from ..quant.schemes import SCHEMES
+from ..quant.blocks import weight_block
+from ..quant.schemes import CHANNEL, SCHEMES, Block
 from . import files
 from .advice import Advice
 from .devices import choose_device
@@ -19,9 +20,11 @@ from .layouts import index_name
 from .plan import Plan, make_plan, output_specs
 from .reader import Checkpoint, open_checkpoint
 from .roles import layer_name
+from .selection import Target
 from .shards import total_size
 from .side_files import SideFiles, find_side_files
 from .staging import staged
+from .tied_head import with_tied_head
 from .transcode import Transcoder
 from .writing import Writing, choose_workers
 
@@ -57,6 +60,7 @@ class Conversion:
     removed_files: list[str] = field(default_factory=list)  # the earlier model's in `dest`
     renamed_files: dict[str, str] = field(default_factory=dict)  # the user's that were in the way, with their new names
     already_done: bool = False  # an earlier run wrote this very result, so `errors` is empty
+    block: Block | None = None  # None if the model was dequantized
 
 
 def convert(
@@ -64,6 +68,7 @@ def convert(
     dest: files.Source,
     scheme: str = "fp8-block",
     *,
+    block: Block | str | None = None,
     ignore: str | Iterable[str] | None = (),
     include: str | Iterable[str] | None = (),
     aligned_only: bool = False,
@@ -78,15 +83,13 @@ def convert(
 ) -> Conversion:
     """Write the model `source`, a folder, a file or a Hub id, to the folder `dest` in `scheme`; `"bf16"` dequantizes.
 
-    `workers` is the number of threads, by default one a core. `progress` is called with the bytes of the source that
-    are done and their total.
+    `block="channel"` gives each weight row one scale. `workers` is the number of threads, by default one a core.
+    `progress` is called with the bytes of the source that are done and their total.
     """
-    if scheme not in (*SCHEMES, DEQUANTIZE):
-        raise Error(f"unknown scheme {scheme!r}; choose one of {', '.join((*SCHEMES, DEQUANTIZE))}")
-    target, place, policy = SCHEMES.get(scheme), choose_device(device), Policy(ignore, include)
+    target, place, policy = _target(scheme, block), choose_device(device), Policy(ignore, include)
     workers = choose_workers(workers, place)
     checkpoint = open_checkpoint(source, revision=revision, subfolder=subfolder)
-    plan = make_plan(checkpoint, target, policy, aligned_only, shard_bytes)
+    plan = make_plan(with_tied_head(checkpoint, policy), target, policy, aligned_only, shard_bytes)
     writing = Writing(plan, Transcoder(search, place, workers), progress)
     side = _side_files(checkpoint, dest)
     job = hashlib.sha256(repr((writing.fingerprints, plan.config, side.copied)).encode()).hexdigest()
@@ -128,7 +131,22 @@ def convert(
         removed_files=staging.changes.removed,
         renamed_files=staging.changes.renamed,
         already_done=staging.done,
+        block=target.block if target else None,
     )
+
+
+def _target(name: str, block: Block | str | None) -> Target | None:
+    if name not in (*SCHEMES, DEQUANTIZE):
+        raise Error(f"unknown scheme {name!r}; choose one of {', '.join((*SCHEMES, DEQUANTIZE))}")
+    if name == DEQUANTIZE:
+        if block is not None:
+            raise Error(f"--block has no meaning with --scheme {DEQUANTIZE}, which quantizes nothing; leave it out")
+        return None
+    scheme = SCHEMES[name]
+    chosen = weight_block(scheme, block)
+    if chosen not in (scheme.block, CHANNEL):
+        raise Error(f"engines do not read {name} in blocks of {chosen}; leave --block out, or pass --block channel")
+    return Target(scheme, chosen)
 
 
 def _side_files(checkpoint: Checkpoint, dest: files.Source) -> SideFiles:

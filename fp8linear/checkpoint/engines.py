@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.resources import files
 
-from ..quant.schemes import MXFP8, Scheme
+from ..quant.schemes import CHANNEL, MXFP8, Block, Scheme
 from . import families, roles
 from .layouts import Layout
 from .reader import Checkpoint
@@ -29,28 +29,28 @@ def has_architecture(checkpoint: Checkpoint) -> bool:
     return known and checkpoint.layout is Layout.TRANSFORMERS
 
 
-def why_misread(checkpoint: Checkpoint, tensor: StoredTensor, scheme: Scheme) -> str | None:
-    """Why vLLM would load wrong values from this weight if we stored it in `scheme`, or None if it would not."""
+def why_misread(checkpoint: Checkpoint, tensor: StoredTensor, scheme: Scheme, block: Block) -> str | None:
+    """Why vLLM would load wrong values from this weight if we stored it so, or None if it would not."""
     config, mistral = checkpoint.config, checkpoint.layout is Layout.MISTRAL
     parent, _, leaf = roles.layer_name(tensor.name).rpartition(".")
     if len(tensor.shape) == 3 and families.is_family(config, "gpt_oss", "zaya"):
         return "vLLM does not load the scales of this family's experts"
     if (
-        scheme == MXFP8
+        (scheme == MXFP8 or block == CHANNEL)
         and families.is_family(config, "qwen3_vl_moe")
         and roles.is_fused_experts(tensor.name, tensor.shape)
         and roles.experts_are_transposed(tensor.name, checkpoint.tensors, config)
     ):
-        return "vLLM transposes this family's experts, and not their MXFP8 scales"
+        return f"vLLM transposes this family's experts, and not their {'MXFP8' if scheme == MXFP8 else 'row'} scales"
     if leaf in _DELTA_INPUTS and f"{parent}.f_a_proj.weight" in checkpoint.tensors:
         narrow, stored = checkpoint.tensors.get(f"{parent}.b_proj.weight"), checkpoint.weights.get(tensor.name)
-        is_as_published = stored is not None and stored.encoding.stored_block == scheme.block
-        if narrow and len(narrow.shape) == 2 and narrow.shape[0] % scheme.block[0] and not is_as_published:
+        is_as_published = stored is not None and stored.encoding.stored_block == block
+        if narrow and len(narrow.shape) == 2 and narrow.shape[0] % block[0] and not is_as_published:
             return "stock vLLM fuses it with b_proj, whose few rows would shift the blocks that follow"
     if leaf in _QKV and (mistral or families.is_family(config, "llama4", "llama4_text")):
-        # These loaders reorder the rows within each head. Only Llama 4's reorders scales too, and only MXFP8's.
-        within_blocks = scheme.block[0] % (families.head_size(config) or 1) == 0 and scheme.block[0] > 1
-        if not within_blocks and (mistral or scheme != MXFP8):
+        # These loaders reorder the rows within each head. Only Llama 4's reorders scales too, if a `weight_scale`.
+        within_blocks = block[0] % (families.head_size(config) or 1) == 0 and block[0] > 1
+        if not within_blocks and (mistral or scheme.rotated or block[0] > 1):
             return "vLLM reorders the rows of this family's Q and K, and not their scales"
     if leaf == "qkv_proj" and families.qkv_chunks(config) and tensor.name not in checkpoint.weights:
         return "vLLM expects this family's 8-bit QKV in another order of rows"

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from .. import policy
-from ..quant.schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, MXFP8, Block, Scheme
+from ..quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, INT8_BLOCK, MXFP8, Block, Scheme
 from . import families, roles
-from .dialects import MIXED_METHOD, MIXED_VERSION, ROTATED_METHOD, ROTATED_VERSION
+from .dialects import MIXED_METHOD, ROTATED_METHOD, version_for
 from .shards import Spec
 
 COMPRESSED_TENSORS = "compressed-tensors"
@@ -46,7 +46,7 @@ class Format:
         several = len(self._groups) > 1
         if any(scheme.rotated for scheme, _ in self._groups):
             return MIXED_METHOD if several else ROTATED_METHOD
-        if several or self._scheme == MXFP8 or self._hybrid_granite:
+        if several or self._scheme == MXFP8 or self._block == CHANNEL or self._hybrid_granite:
             return COMPRESSED_TENSORS
         return "blockwise_int8" if self._scheme == INT8_BLOCK else "fp8"
 
@@ -61,15 +61,17 @@ class Format:
         ignore = unquantized_layers(specs)
         if self._gemma_3n:  # vLLM moves these layers, and not their entries in the list
             ignore = sorted({*ignore, *(_GEMMA_3N_MOVED.sub(r"self_decoder.\g<0>", name) for name in ignore)})
+        version = version_for(block for _, block in self._groups)
         if self.method == ROTATED_METHOD:
-            return {"quant_method": self.method, "version": ROTATED_VERSION, "ignored_layers": ignore}
+            return {"quant_method": self.method, "version": version, "ignored_layers": ignore}
         if self.method == MIXED_METHOD:
             groups = [
-                {"scheme": scheme.name, "block": list(block)} | ({"layers": names} if names else {})
+                {"scheme": scheme.name, "block": "channel" if block == CHANNEL else list(block)}
+                | ({"layers": names} if names else {})
                 for (scheme, block), names in self._targets().items()
             ]
             ignore = _with_first_experts(ignore)
-            return {"quant_method": self.method, "version": MIXED_VERSION, "groups": groups, "ignored_layers": ignore}
+            return {"quant_method": self.method, "version": version, "groups": groups, "ignored_layers": ignore}
         if self.method == COMPRESSED_TENSORS:
             return self._compressed_tensors(ignore)
         return {
@@ -109,14 +111,16 @@ class Format:
 def _config_group(scheme: Scheme, block: Block, targets: list[str]) -> dict[str, Any]:
     kind = "int" if scheme.code_dtype == torch.int8 else "float"
     common: dict[str, Any] = {"num_bits": 8, "type": kind, "symmetric": True}
-    by_row = common | {"strategy": "group", "group_size": block[1] if scheme == MXFP8 else BLOCK_K}
-    by_row |= {"scale_dtype": "torch.uint8"} if scheme == MXFP8 else {}
-    weights = by_row if block[0] == 1 else common | {"strategy": "block", "block_structure": list(block)}
+    inputs = common | {"strategy": "group", "group_size": block[1] if scheme == MXFP8 else BLOCK_K}
+    inputs |= {"scale_dtype": "torch.uint8"} if scheme == MXFP8 else {}
+    weights = inputs if block[0] == 1 else common | {"strategy": "block", "block_structure": list(block)}
+    if block == CHANNEL:  # llm-compressor's FP8_DYNAMIC and W8A8
+        weights, inputs = common | {"strategy": "channel"}, common | {"strategy": "token"}
     return {
         "targets": targets,
         "format": f"{'mxfp8' if scheme == MXFP8 else kind}-quantized",
         "weights": weights | {"dynamic": False},
-        "input_activations": by_row | {"dynamic": True},
+        "input_activations": inputs | {"dynamic": True},
     }
 
 

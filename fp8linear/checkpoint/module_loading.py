@@ -244,7 +244,7 @@ class _Filling:
 
 def _read(stored: StoredWeight) -> list[Quantized]:
     experts = range(stored.codes.shape[0]) if len(stored.codes.shape) == 3 else [None]
-    return [coarsen(stored.read(expert)) for expert in experts]
+    return [coarsen(stored.read_for_layer(expert)) for expert in experts]
 
 
 def _read_pair(scheme: Scheme, codes: StoredTensor, scales: StoredTensor) -> list[Quantized]:

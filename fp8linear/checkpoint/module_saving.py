@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from ..errors import Error, about
 from ..nn.state import Held, plain_state, quantized_weights, transient_buffers
+from ..quant.blocks import as_channel
 from ..quant.quantized import Quantized
+from ..quant.schemes import CHANNEL
 from . import files
 from .formats import Format, without_quantization
 from .module_loading import LAYER_DTYPES, usual_dtype
@@ -72,16 +74,12 @@ def add_weights(
     plain: Mapping[str, Tensor], weights: dict[str, Matrices], config: Mapping[str, Any]
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """All tensors of a checkpoint, and their `quantization_config`. `weights` is emptied, to free it early."""
-    # Most dialects name one block for a scheme, so if any matrix has scales for each row, all in its scheme get them.
-    parts = (part for weight in weights.values() for part in weight.parts)
-    by_row = {part.scheme for part in parts if part.block != part.scheme.block}
-    stored = {}
     for name, weight in weights.items():
-        scheme, *others = {part.scheme for part in weight.parts}
-        if others:
+        if len({part.scheme for part in weight.parts}) > 1:
             raise Error(f"{name}: its experts have different schemes, and one tensor holds them; quantize them alike")
-        weight.parts[:] = (part.per_row() if scheme in by_row else part for part in weight.parts)
-        stored[name] = scheme, weight.parts[0].block
+    for scheme in {weight.parts[0].scheme for weight in weights.values()}:
+        _share_blocks([weight.parts for weight in weights.values() if weight.parts[0].scheme == scheme])
+    stored = {name: (weight.parts[0].scheme, weight.parts[0].block) for name, weight in weights.items()}
     state, form = dict(plain), Format(stored, config)
     for name, (scheme, _) in stored.items():
         matrices, stacked, transposed = weights.pop(name)
@@ -90,6 +88,22 @@ def add_weights(
         scales = torch.stack([matrix.scales for matrix in matrices])
         state[name], state[form.scales_of(name)] = (codes, scales) if stacked else (codes[0], scales[0])
     return state, form.config({name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()})
+
+
+def _share_blocks(weights: list[list[Quantized]]) -> None:
+    """Give one scheme's weights as few different blocks as can be, in place, since most dialects name only one.
+
+    If any has scales for each 1×128, all blockwise weights get them. Weights with a scale a row keep that.
+    """
+    blockwise = [parts for parts in weights if any(part.block != CHANNEL for part in parts)]
+    matrices = [part for parts in blockwise for part in parts]
+    # Up to K = 128 a row is one block, so a weight that came without a config cannot tell which of the two it is.
+    if len(blockwise) < len(weights) and all(part.scales.shape == (len(part.codes), 1) for part in matrices):
+        for parts in blockwise:
+            parts[:] = map(as_channel, parts)
+    elif any(part.block != part.scheme.block for part in matrices):
+        for parts in blockwise:
+            parts[:] = (part.per_row().per_k_block() for part in parts)
 
 
 def _separate(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -11,11 +11,11 @@ import torch
 from ..errors import Error
 from ..policy import Policy
 from ..quant.quantized import scale_grid
-from ..quant.schemes import FP8_BLOCK, Scheme
+from ..quant.schemes import CHANNEL, FP8_BLOCK, Block, Scheme
 from . import families, formats, roles
 from .layouts import Layout
 from .reader import CONVERT_BASE, Checkpoint
-from .selection import ADAPTER, Choice, Selection
+from .selection import ADAPTER, Choice, Selection, Target
 from .shards import Spec, StoredTensor, total_size
 from .weights import StoredWeight
 
@@ -32,20 +32,21 @@ class Step:
     left_because: str | None = None
     source_transposed: bool = False  # K×N
     output_transposed: bool = False
+    block: Block = CHANNEL  # with `scheme`
 
     @property
     def is_ragged(self) -> bool:
         """Whether the output has blocks that are cut short, or that hold both gate rows and up rows."""
-        if self.scheme is None:
+        if self.scheme is None or self.block == CHANNEL:
             return False
         n, k = self._matrix_shape
-        return bool(self.mixes_gate_and_up or n % self.scheme.block[0] or k % self.scheme.block[1])
+        return bool(self.mixes_gate_and_up or n % self.block[0] or k % self.block[1])
 
     @property
     def mixes_gate_and_up(self) -> bool:
         """Whether these are fused experts whose gate ends inside a block."""
         fused = len(self.source.shape) == 3 and roles.holds_gate_and_up(self.source.name)
-        return bool(self.scheme and fused and self._matrix_shape[0] // 2 % self.scheme.block[0])
+        return bool(self.scheme and fused and self._matrix_shape[0] // 2 % self.block[0])
 
     @property
     def _matrix_shape(self) -> tuple[int, ...]:
@@ -73,13 +74,13 @@ def output_specs(steps: Iterable[Step]) -> dict[str, Spec]:
 
 
 def make_plan(
-    checkpoint: Checkpoint, scheme: Scheme | None, policy: Policy, aligned_only: bool, shard_bytes: int
+    checkpoint: Checkpoint, target: Target | None, policy: Policy, aligned_only: bool, shard_bytes: int
 ) -> Plan:
-    """`scheme` None dequantizes."""
+    """`target` None dequantizes."""
     selection = Selection(checkpoint, policy)
     selection.check_patterns()
     planner = _Planner(checkpoint)
-    if scheme is None:
+    if target is None:
         if checkpoint.dialect is None:
             raise Error(
                 f"{checkpoint.folder}: the model is not quantized, so there is nothing to undo; use it as it is"
@@ -88,14 +89,14 @@ def make_plan(
             raise Error("--include has no meaning with --scheme bf16, which quantizes nothing; leave it out")
         return planner.plan(dict.fromkeys(tensor.name for tensor in selection.tensors), None, shard_bytes)
 
-    choices = selection.choose(scheme)
+    choices = selection.choose(target)
     if aligned_only:
         steps = (planner.step(checkpoint.tensors[name], choice) for name, choice in choices.items())
         groups = {roles.fusion_group(step.source.name) for step in steps if step.is_ragged}
         for name, choice in choices.items():
-            if isinstance(choice, Scheme) and roles.fusion_group(name) in groups:
+            if isinstance(choice, Target) and roles.fusion_group(name) in groups:
                 choices[name] = _RAGGED
-    weights = {name: (choice, choice.block) for name, choice in choices.items() if isinstance(choice, Scheme)}
+    weights = {name: choice for name, choice in choices.items() if isinstance(choice, Target)}
     if not weights:
         cure = "drop --aligned-only or --ignore" if aligned_only or policy.ignore else "name some with --include"
         cure = CONVERT_BASE if ADAPTER in choices.values() and not (aligned_only or policy.ignore) else cure
@@ -129,7 +130,7 @@ class _Planner:
 
     def step(self, tensor: StoredTensor, choice: Choice | None, form: formats.Format | None = None) -> Step:
         name, stored, config = tensor.name, self._checkpoint.weights.get(tensor.name), self._checkpoint.config
-        scheme, reason = (choice, None) if isinstance(choice, Scheme) else (None, choice)
+        scheme, block, reason = (*choice, None) if isinstance(choice, Target) else (None, CHANNEL, choice)
         if stored is None and scheme is None:
             return Step(tensor, {name: tensor.spec}, left_because=reason)
         if families.is_conv1d(name, config):
@@ -141,9 +142,9 @@ class _Planner:
         shape = tensor.shape if source_transposed == output_transposed else tensor.shape[::-1]
         outputs = {name: Spec(torch.bfloat16 if scheme is None else scheme.code_dtype, shape)}
         if scheme is not None and form is not None:
-            grid = scale_grid(shape[-2:], scheme.block[::-1] if output_transposed else scheme.block)
+            grid = scale_grid(shape[-2:], block[::-1] if output_transposed else block)
             outputs[form.scales_of(name)] = Spec(scheme.scale_dtype, (*shape[:-2], *grid))
-        return Step(tensor, outputs, stored, scheme, reason, source_transposed, output_transposed)
+        return Step(tensor, outputs, stored, scheme, reason, source_transposed, output_transposed, block)
 
     def _is_lost_cache_scale(self, tensor: StoredTensor, is_fp8: bool) -> bool:
         """Of the dialects that we write only `fp8` has KV-cache scales, one a layer. vLLM fails on any others."""
@@ -172,7 +173,7 @@ class _Planner:
 def _keeps_bits(weight: StoredWeight, choice: Choice | None) -> bool:
     """Whether engines read this weight in the `fp8` dialect only as it is stored, and not in our usual blocks."""
     if weight.chunks > 1:
-        return choice == FP8_BLOCK and weight.scales.name.endswith("weight_scale_inv")
+        return choice == (FP8_BLOCK, FP8_BLOCK.block) and weight.scales.name.endswith("weight_scale_inv")
     return roles.table_of(weight.codes.name) is not None and weight.encoding.granularity == "tensor"
 
 

@@ -15,19 +15,20 @@ import torch
 
 from ..quant.quantized import Quantized, from_blocks, to_blocks
 from ..quant.reference import SMALLEST_MAXIMUM, encode
-from ..quant.schemes import FP8_BLOCK
+from ..quant.schemes import FP8_BLOCK, Block
 
 _CANDIDATES = 256
 _SIGNIFICAND_BITS = 10  # all that BF16 and FP16 weights have
 _BINS = 2**_SIGNIFICAND_BITS
+_BLOCK_ROWS_AT_ONCE = 1024  # a block's sums take 8 KB, which is more than a short row's weights
 _ROUNDS_TO_LARGEST = 464.0  # half a step above the largest code
 
 
-def quantize_searched(weight: torch.Tensor) -> Quantized:
+def quantize_searched(weight: torch.Tensor, block: Block = FP8_BLOCK.block) -> Quantized:
     """A finite matrix as `fp8-block`. Temporaries take about 16 bytes a weight, so pass a large one in strips."""
-    blocks = to_blocks(weight.float(), FP8_BLOCK.block)
-    scales = _best_scales(blocks)
-    return Quantized(from_blocks(encode(blocks, scales, FP8_BLOCK), weight.shape), scales, FP8_BLOCK.block)
+    blocks = to_blocks(weight.float(), block)
+    scales = torch.cat([_best_scales(some) for some in blocks.split(_BLOCK_ROWS_AT_ONCE)])
+    return Quantized(from_blocks(encode(blocks, scales, FP8_BLOCK), weight.shape), scales, block)
 
 
 def _best_scales(blocks: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """Which tensors of a checkpoint a conversion quantizes: the policy, applied to what names and shapes tell."""
 
+from typing import NamedTuple
+
 from ..errors import Error
 from ..policy import HEAD, TOWER, Policy
-from ..quant.schemes import FLOAT_DTYPES, INT8_ROTATED, Scheme
+from ..quant.schemes import CHANNEL, FLOAT_DTYPES, Block, Scheme
 from . import engines, roles
 from .reader import Checkpoint
 from .shards import StoredTensor
@@ -11,8 +13,14 @@ UNKNOWN = "not a known projection (--include quantizes it)"
 ADAPTER = "adapter"
 IGNORED = "matched by --ignore"
 
-Choice = Scheme | str
-"""A tensor's scheme, or why it is left unquantized."""
+
+class Target(NamedTuple):
+    scheme: Scheme
+    block: Block
+
+
+Choice = Target | str
+"""How a tensor is quantized, or why it is left unquantized."""
 
 
 class Selection:
@@ -22,13 +30,13 @@ class Selection:
         self._not_linear = {tensor.name: roles.why_not_linear(tensor.name, tensor.shape) for tensor in self.tensors}
         self._policy = policy.for_layers(roles.layer_name(t.name) for t in self.tensors if self._could_be_layer(t))
 
-    def choose(self, scheme: Scheme) -> dict[str, Choice]:
+    def choose(self, target: Target) -> dict[str, Choice]:
         """The choice for each tensor, by its name."""
-        choices = {tensor.name: self._choose(tensor, scheme) for tensor in self.tensors}
+        choices = {tensor.name: self._choose(tensor, target) for tensor in self.tensors}
         # Every engine holds a layer's experts in one tensor, so one ignored expert takes the others with it.
         blocks = {roles.expert_block(name) for name, choice in choices.items() if choice == IGNORED} - {None}
         for name, choice in choices.items() if blocks else ():
-            if isinstance(choice, Scheme) and roles.expert_block(name) in blocks:
+            if isinstance(choice, Target) and roles.expert_block(name) in blocks:
                 choices[name] = IGNORED
         return choices
 
@@ -51,7 +59,7 @@ class Selection:
                 raise Error(f"--ignore {pattern!r} matches no tensor; {cure}")
         for pattern in self._policy.include.unused(name for weight in linear for name in _names(weight)):
             if self._policy.role(pattern) == HEAD:
-                cure = "a head that is tied to the embedding has no tensor of its own, so leave the option out"
+                cure = "a head that is tied to the embedding can be included only as a language model's lm_head"
             raise Error(f"--include {pattern!r} matches no linear layer; {cure}")
 
     def _could_be_layer(self, tensor: StoredTensor) -> bool:
@@ -60,7 +68,7 @@ class Selection:
             return False
         return not self._checkpoint.layout.has_engines or roles.is_projection(tensor.name, tensor.shape)
 
-    def _choose(self, tensor: StoredTensor, scheme: Scheme) -> Choice:
+    def _choose(self, tensor: StoredTensor, target: Target) -> Choice:
         checkpoint, policy, names = self._checkpoint, self._policy, _names(tensor.name)
         stored, not_linear = checkpoint.weights.get(tensor.name), self._not_linear[tensor.name]
         included = not_linear is None and policy.include.picks(*names)
@@ -74,11 +82,13 @@ class Selection:
             return "unquantized in the source"
         if reason or policy.ignore.picks(*names):
             return reason or IGNORED
+        is_head = policy.role(*names) == HEAD
+        if is_head and stored is not None and stored.encoding.scheme.rotated:  # included when the source was made
+            return Target(stored.encoding.scheme, stored.encoding.block)
         if included:
-            return policy.scheme_for(scheme, *names) or IGNORED
-        if stored is not None and stored.encoding.scheme == INT8_ROTATED and policy.role(names[0]) == HEAD:
-            return INT8_ROTATED  # it was included when the source was made
-        return engines.why_misread(checkpoint, tensor, scheme) or scheme
+            scheme = policy.scheme_for(target.scheme, *names)
+            return Target(scheme, CHANNEL if is_head else target.block) if scheme else IGNORED
+        return engines.why_misread(checkpoint, tensor, *target) or target
 
 
 def _names(tensor: str) -> tuple[str, str]:

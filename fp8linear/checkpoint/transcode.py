@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ import torch
 from ..errors import about
 from ..ops.functional import check_finite_weight
 from ..quant import reference
-from ..quant.quantized import Quantized, concatenate
-from ..quant.schemes import BLOCK_K, FLOAT_DTYPES, FP8_BLOCK, Scheme, round_up
+from ..quant.blocks import as_channel
+from ..quant.quantized import Quantized, concatenate, scale_grid
+from ..quant.schemes import BLOCK_K, CHANNEL, FLOAT_DTYPES, FP8_BLOCK, Scheme, round_up
 from .plan import Step
 from .search import quantize_searched
 from .shards import ShardWriter
@@ -68,11 +69,13 @@ class Transcoder:
     def _convert(self, step: Step, writer: ShardWriter, expert: int, start: int, count: int) -> Outcome:
         """Convert `count` rows of a stored matrix. A matrix that must be transposed or decoded comes whole."""
         tensor, (n, k) = step.source, step.source.shape[-2:]
-        matrix: _Matrix
+        matrix: _Matrix  # N×K
         if step.stored is not None:
-            matrix = step.stored.read(expert if len(tensor.shape) == 3 else None)
+            matrix = step.stored.read(expert if len(tensor.shape) == 3 else None, step.source_transposed)
+            matrix = as_channel(matrix) if step.scheme and step.block == CHANNEL else matrix
         else:
             matrix = tensor.read_flat((expert * n + start) * k, count * k).view(count, k)
+            matrix = matrix.T if step.source_transposed else matrix
         size = count * k * tensor.dtype.itemsize
 
         def write(name: str, row: int, values: torch.Tensor) -> None:
@@ -80,7 +83,8 @@ class Transcoder:
             writer.write(name, (expert * rows + row) * columns, values)
 
         if step.scheme is None:
-            for row, strip in self._strips(matrix.T if step.source_transposed != step.output_transposed else matrix):
+            assert isinstance(matrix, Quantized)
+            for row, strip in self._strips(matrix.per_k_block().T if step.output_transposed else matrix):
                 assert isinstance(strip, Quantized)
                 write(tensor.name, row, strip.dequantize(torch.bfloat16))
             return Outcome(size)
@@ -88,19 +92,19 @@ class Transcoder:
         codes_name, scales_name = step.outputs
         error = norm = 0.0
         held = []
-        for row, strip in self._strips(matrix.T if step.source_transposed else matrix):
+        for row, strip in self._strips(matrix):
             values = strip.dequantize() if isinstance(strip, Quantized) else strip.float().contiguous()
             norm = math.hypot(norm, _norm(values))
             if not math.isfinite(norm):
                 with about(codes_name):
                     check_finite_weight(values)
-            weight = self._encode(step.scheme, strip, values)
+            weight = self._encode(step, step.scheme, strip, values)
             error = math.hypot(error, _norm(weight.dequantize().sub_(values)))
             if step.output_transposed:
                 held.append(weight.to("cpu"))
             else:
                 write(codes_name, start + row, weight.codes)
-                write(scales_name, (start + row) // step.scheme.block[0], weight.scales)
+                write(scales_name, (start + row) // step.block[0], weight.scales)
         if held:
             whole = concatenate(held).T
             held.clear()
@@ -108,12 +112,20 @@ class Transcoder:
             write(scales_name, 0, whole.scales)
         return Outcome(size, error, norm)
 
-    def _encode(self, scheme: Scheme, strip: _Matrix, values: torch.Tensor) -> Quantized:
-        if isinstance(strip, Quantized) and strip.scheme == scheme and strip.block == scheme.block:
-            return strip  # only the dialect changes
+    def _encode(self, step: Step, scheme: Scheme, strip: _Matrix, values: torch.Tensor) -> Quantized:
+        """Codes stay as they are wherever each new block lies within one that shares a stored scale."""
+        block = step.block
+        if isinstance(strip, Quantized) and strip.scheme == scheme and step.stored is not None:
+            if strip.block == block:
+                return strip
+            if step.stored.encoding.granularity == "tensor":
+                scales = strip.scales[:: block[0]].expand(scale_grid(strip.shape, block))
+                return replace(strip, scales=scales.contiguous(), block=block)
+            if block == (1, BLOCK_K):
+                return strip.per_k_block()
         if scheme == FP8_BLOCK and self.search:
-            return quantize_searched(values)
-        return reference.quantize(values, scheme, scheme.block)
+            return quantize_searched(values, block)
+        return reference.quantize(values, scheme, block)
 
     def _strip_height(self, width: int) -> int:
         return round_up(max(1, strip_elements(self.device, self.workers) // width), BLOCK_K)

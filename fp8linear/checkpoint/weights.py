@@ -10,7 +10,7 @@ import torch
 from ..errors import Error, about
 from ..policy import Patterns, patterns
 from ..quant.quantized import Quantized, concatenate
-from ..quant.schemes import FP8_BLOCK
+from ..quant.schemes import CHANNEL, FP8_BLOCK
 from . import families, roles
 from .dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, UnreadableError
 from .shards import StoredTensor
@@ -36,19 +36,26 @@ class StoredWeight:
     transposed: bool = False  # a stack of K×N matrices, as far as the shape of the scales tells
     chunks: int = 1  # equal runs of rows, each of which starts a grid of scales of its own
 
-    def read(self, expert: int | None = None) -> Quantized:
-        """The matrix, or one expert's, in the orientation in which it is stored."""
+    def read(self, expert: int | None = None, transpose: bool = False) -> Quantized:
+        """The matrix, or one expert's, in the orientation in which it is stored, unless `transpose`."""
         codes = self.codes.read(expert)
         scales = self.scales.read(expert if self._scales_are_stacked else None)
         with about(self.codes.name):
-            if self.transposed:
-                weight = self.encoding.decode(codes.T, scales.T).T
+            if self.encoding.granularity == "tensor":  # its scale goes to the rows of the result
+                weight, transpose = self.encoding.decode(codes.T if transpose else codes, scales), False
+            elif self.transposed:
+                weight, transpose = self.encoding.decode(codes.T, scales.T), not transpose
             elif self.chunks > 1:
                 weight = concatenate([*map(self.encoding.decode, codes.chunk(self.chunks), scales.chunk(self.chunks))])
             else:
                 weight = self.encoding.decode(codes, scales)
             weight.check_finite()
-        return weight
+        return weight.T if transpose else weight
+
+    def read_for_layer(self, expert: int | None = None, transpose: bool = False) -> Quantized:
+        """As `read`. A checkpoint that was made for 16-bit inputs gets K blocks, so that its inputs get them too."""
+        weight = self.read(expert, transpose)
+        return weight.per_k_block() if self.encoding.weight_only and weight.block == CHANNEL else weight
 
     def check(self) -> None:
         shape, scale_shape = self.codes.shape, self.scales.shape

@@ -13,8 +13,20 @@ from ..checkpoint.reader import open_checkpoint
 from ..errors import Error
 from ..nn.state import is_quantized
 from ..policy import Policy
-from ..quant.schemes import SCHEMES, get_scheme
-from .output import Device, Json, Revision, Subfolder, print_rows, progress_bar, size
+from ..quant.blocks import block_name, weight_block
+from ..quant.schemes import SCHEMES, Block, get_scheme
+from .output import (
+    BlockText,
+    Device,
+    Json,
+    Revision,
+    Subfolder,
+    parse_block,
+    print_rows,
+    progress_bar,
+    scheme_label,
+    size,
+)
 
 if TYPE_CHECKING:
     from ..integrations.transformers.comparison import Window
@@ -34,6 +46,7 @@ def compare(
     scheme: Annotated[
         list[str] | None, typer.Option(help=f"A scheme to try; may be repeated. By default {', '.join(SCHEMES)}.")
     ] = None,
+    block: BlockText = None,
     layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by the error that each adds.")] = False,
     ignore: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Layers to leave unquantized.")] = None,
     include: Annotated[
@@ -53,11 +66,14 @@ def compare(
     from ..integrations.transformers.text import load_tokenizer, quiet
 
     quiet()
-    if quantized is not None and (scheme or ignore or include):
-        raise Error("--scheme, --ignore and --include quantize in memory; leave out either them or the second model")
+    if quantized is not None and (scheme or block or ignore or include):
+        options = "--block, --scheme, --ignore and --include"
+        raise Error(f"{options} quantize in memory; leave out either them or the second model")
     if quantized is None and (quantized_revision or quantized_subfolder):
         raise Error("--quantized-revision and --quantized-subfolder need a second model; name one, or leave them out")
-    schemes = list(dict.fromkeys(get_scheme(name).name for name in scheme or SCHEMES))
+    wanted = parse_block(block)
+    possible = [name for name, each in SCHEMES.items() if wanted in each.blocks]
+    schemes = {name: weight_block(get_scheme(name), wanted) for name in scheme or possible or SCHEMES}
     policy, content = Policy(ignore, include), read_text(text)
     folders = [locate(original, extras=False, revision=revision, subfolder=subfolder)]
     if quantized is not None:
@@ -73,7 +89,7 @@ def compare(
     else:
         report = {
             "original_bytes": stored_size(models[0], dtype),
-            "schemes": [trial.scheme(s, layers) for s in schemes],
+            "schemes": [trial.scheme(name, own, layers) for name, own in schemes.items()],
         }
     if json:
         print(json_format.dumps(report, indent=2))
@@ -87,19 +103,19 @@ class _Trial:
     def __init__(self, original: Any, windows: Sequence["Window"], policy: Policy, dtype: Any) -> None:
         self.original, self.windows, self.policy, self.dtype = original, windows, policy, dtype
 
-    def scheme(self, scheme: str, layers: bool, more_ignored: Sequence[str] = ()) -> Report:
+    def scheme(self, scheme: str, block: Block, layers: bool, more_ignored: Sequence[str] = ()) -> Report:
         """Only one quantized model exists at a time, beside the original."""
         from ..integrations.transformers.comparison import stored_size, twin
 
         ignore = [*self.policy.ignore, *more_ignored]
-        model = quantize_model(twin(self.original), scheme, ignore=ignore, include=self.policy.include)
-        label = f"{scheme} with --ignore" if more_ignored else scheme
-        report: Report = {"scheme": scheme, "bytes": stored_size(model, self.dtype)} | self.measure(model, label)
+        model = quantize_model(twin(self.original), scheme, block=block, ignore=ignore, include=self.policy.include)
+        report: Report = {"scheme": scheme, "block": block_name(block), "bytes": stored_size(model, self.dtype)}
+        report |= self.measure(model, _label(report) + " with --ignore" * bool(more_ignored))
         if layers:
             report |= self.rank(model)
             del model
             if report["ignore"]:
-                report["with_ignore"] = self.scheme(scheme, False, report["ignore"])
+                report["with_ignore"] = self.scheme(scheme, block, False, report["ignore"])
         return report
 
     def measure(self, model: Any, label: str) -> Report:
@@ -117,6 +133,10 @@ class _Trial:
         names = [layer.name for layer in ranked]
         ignore = [pattern_for(layer.name, self.original, names) for layer in worth_ignoring(ranked)]
         return {"layers": [asdict(layer) for layer in ranked], "ignore": ignore}
+
+
+def _label(entry: Report) -> str:
+    return scheme_label(entry["scheme"], parse_block(entry["block"]))
 
 
 def _print_pair(report: Report, text: Path | None) -> None:
@@ -144,13 +164,13 @@ def _print_schemes(report: Report, text: Path | None) -> None:
         for row, note in ((entry, ""), (entry.get("with_ignore"), ", --ignore as below")):
             if row is not None:
                 figures = [format(row[key], _MEASURES[key][1]) for key in keys]
-                table.append([row["scheme"] + note, *figures, size(row["bytes"]), row["path"]])
+                table.append([_label(row) + note, *figures, size(row["bytes"]), row["path"]])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print()
     for name, *figures, path in table:
         print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), path, sep="  ")
     for entry in report["schemes"]:
-        _print_layers(entry, f"{entry['scheme']}: layers")
+        _print_layers(entry, f"{_label(entry)}: layers")
 
 
 def _print_layers(report: Report, title: str) -> None:

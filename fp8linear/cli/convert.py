@@ -10,7 +10,19 @@ from ..checkpoint.convert import convert as convert_checkpoint
 from ..checkpoint.roles import layer_name
 from ..checkpoint.selection import UNKNOWN
 from ..quant.schemes import SCHEMES
-from .output import Device, Revision, Subfolder, listed, print_rows, progress_bar, size, warn
+from .output import (
+    BlockText,
+    Device,
+    Revision,
+    Subfolder,
+    listed,
+    parse_block,
+    print_rows,
+    progress_bar,
+    scheme_label,
+    size,
+    warn,
+)
 
 _OUTLIER = 1.25
 
@@ -19,6 +31,7 @@ def convert(
     source: Annotated[str, typer.Argument(help="A model's folder, safetensors file or Hub id, in 32, 16 or 8 bits.")],
     dest: Annotated[str, typer.Argument(help="The folder to write.")],
     scheme: Annotated[str, typer.Option(help=f"{', '.join(SCHEMES)}, or {DEQUANTIZE} to dequantize.")] = "fp8-block",
+    block: BlockText = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Leave these layers unquantized. Can be repeated.")
     ] = None,
@@ -42,6 +55,7 @@ def convert(
             source,
             dest,
             scheme,
+            block=parse_block(block),
             ignore=ignore,
             include=include,
             aligned_only=aligned_only,
@@ -60,13 +74,14 @@ def convert(
 
 def _summary(result: Conversion) -> list[tuple[str, str]]:
     share = result.converted_bytes / result.source_bytes
+    scheme = scheme_label(result.scheme, result.block)
     left = (
         f"{size(g.bytes)}, {g.reason}: {_kinds(g.names) if g.reason == UNKNOWN else some(g.names)}" for g in result.left
     )
     return [
-        ("Done", f"{result.dest} already holds this conversion to {result.scheme}")
+        ("Done", f"{result.dest} already holds this conversion to {scheme}")
         if result.already_done
-        else ("Wrote", f"{result.dest} as {result.scheme}, on {result.device}"),
+        else ("Wrote", f"{result.dest} as {scheme}, on {result.device}"),
         *([("Resumed", f"{result.resumed_shards} finished shards")] if result.resumed_shards else []),
         ("Size", f"{size(result.source_bytes)} before, {size(result.dest_bytes)} after"),
         ("Converted", f"{result.converted_tensors} tensors, {share:.1%} of the source's bytes"),

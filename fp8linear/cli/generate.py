@@ -7,7 +7,7 @@ from ..api import load_model
 from ..checkpoint.files import locate
 from ..nn.state import quantized_weights
 from ..quant.schemes import SCHEMES
-from .output import Device, Revision, Subfolder, warn
+from .output import BlockText, Device, Revision, Subfolder, parse_block, warn
 
 
 def generate(
@@ -18,6 +18,7 @@ def generate(
     scheme: Annotated[
         str | None, typer.Option(help=f"Quantize a 16-bit model as it loads: {', '.join(SCHEMES)}.")
     ] = None,
+    block: BlockText = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 64,
     device: Device = "auto",
     revision: Revision = None,
@@ -28,7 +29,7 @@ def generate(
 
     text.quiet()
     folder = locate(model, extras=False, revision=revision, subfolder=subfolder)
-    loaded = load_model(folder, device=device, scheme=scheme)
+    loaded = load_model(folder, device=device, scheme=scheme, block=parse_block(block))
     reply = text.generate_text(loaded, text.load_tokenizer(folder), prompt, max_new_tokens)
     if schemes := {held.layers[0].scheme.name for held in quantized_weights(loaded).values()}:
         print(

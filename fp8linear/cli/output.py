@@ -1,6 +1,7 @@
 """How commands print. Results go to standard output; progress and warnings go to standard error."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,10 +13,33 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import Progress
 
+from ..errors import Error
+from ..quant.blocks import block_name
+from ..quant.schemes import CHANNEL, SCHEMES, Block
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a model on the Hub.")]
 Subfolder = Annotated[str | None, typer.Option(help="The folder that holds the model, inside the folder or Hub id.")]
+BlockText = Annotated[
+    str | None, typer.Option(help="channel gives each weight row one scale. The default is the scheme's own block.")
+]
+
+
+def parse_block(text: str | None) -> Block | None:
+    """The value of a --block option."""
+    if text is None:
+        return None
+    if text == "channel":
+        return CHANNEL
+    if not (found := re.fullmatch(r"([1-9]\d{0,5})[xX×]([1-9]\d{0,5})", text)):
+        raise Error(f"--block is {text!r}; give channel, or two positive numbers with an x between, such as 128x128")
+    return int(found[1]), int(found[2])
+
+
+def scheme_label(scheme: str, block: Block | None) -> str:
+    """A scheme's name, with its block unless that is the scheme's own."""
+    return scheme if block is None or block == SCHEMES[scheme].block else f"{scheme} ({block_name(block)})"
 
 
 def printable(text: str) -> str:

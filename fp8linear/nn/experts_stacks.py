@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..ops.functional import quantize_weight
-from ..quant.experts import WHOLE, Grid, Stack
+from ..quant.experts import Grid, Stack
 from ..quant.quantized import Quantized
-from ..quant.schemes import Block, Scheme, ceil_div
+from ..quant.schemes import CHANNEL, WHOLE, Block, Scheme, ceil_div
 
 _ELEMENTS_AT_ONCE = 2**26  # bounds the copies that padding and transposing make
 
@@ -27,7 +27,7 @@ def quantize_stack(weights: Tensor, parts: int, scheme: Scheme, block: Block | N
         rows = quantize_weight((pad(values, (0, 0, 0, filler)) if filler else values).flatten(0, 1), scheme, block)
         place.view(-1, height, k).copy_(rows.codes.unflatten(0, (len(values), -1))[:, :height])
         scales.append(rows.scales)
-    return Stack.from_checkpoint(scheme, codes, torch.cat(scales).unflatten(0, (count, -1)), parts=parts)
+    return Stack.from_checkpoint(scheme, codes, torch.cat(scales).unflatten(0, (count, -1)), parts=parts, block=block)
 
 
 def stack_of(matrices: Stack | Iterable[Quantized], parts: int) -> Stack:
@@ -36,7 +36,7 @@ def stack_of(matrices: Stack | Iterable[Quantized], parts: int) -> Stack:
         return matrices
     stack = Stack.of(list(matrices))
     grid, block = stack.grid, stack.scheme.block
-    if parts > 1 and grid.n % parts == 0 and grid.n // parts % block[0]:
+    if grid.block != CHANNEL and parts > 1 and grid.n % parts == 0 and grid.n // parts % block[0]:
         return regrid(stack, grid._replace(block=block, parts=parts))
     return stack
 
@@ -44,8 +44,9 @@ def stack_of(matrices: Stack | Iterable[Quantized], parts: int) -> Stack:
 def matrices_of(stack: Stack) -> list[Quantized]:
     """Each expert's, as `Stack.expert` gives it. They share the stack's memory."""
     first = stack.expert(0)
-    same = first.scales.shape == stack.grid.shape
-    scales = stack.scales if same else stack.flat().scales.unflatten(0, (len(stack), -1))
+    scales = stack.scales
+    if first.scales.shape != stack.grid.shape:
+        scales = stack.scales_by_row()
     return [replace(first, codes=codes, scales=own) for codes, own in zip(stack.codes, scales, strict=True)]
 
 

@@ -14,8 +14,19 @@ from ..errors import Error, SlowPathWarning, about
 from ..kernels.problem import Layout
 from ..ops.functional import check_dense, quantize_weight
 from ..paths import PATHS
+from ..quant.blocks import as_channel, block_name, weight_block, without_repeats
 from ..quant.quantized import Quantized
-from ..quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, check_float
+from ..quant.schemes import (
+    CHANNEL,
+    FLOAT_DTYPES,
+    FP8_BLOCK,
+    INT8_BLOCK,
+    INT8_ROTATED,
+    MXFP8,
+    Block,
+    Scheme,
+    check_float,
+)
 from .hooks import check_hooks
 from .weight_view import WeightView
 
@@ -79,7 +90,7 @@ class QuantLinear(nn.Linear):
         linear: nn.Module,
         *,
         path: str = "auto",
-        block: Block | None = None,
+        block: Block | str | None = None,
         batch_invariant: bool = False,
         name: str = "",
     ) -> Self:
@@ -91,7 +102,7 @@ class QuantLinear(nn.Linear):
             if weight is None:
                 raise Error(f"a {type(linear).__name__} is not a plain linear layer; pass an nn.Linear or a Conv1D")
             check_hooks(linear, ["weight"])
-            quantized = quantize_weight(weight, cls._own_scheme(), block)
+            quantized = quantize_weight(weight, cls._own_scheme(), weight_block(cls._own_scheme(), block))
         bias: Any = linear.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), requires_grad=bias.requires_grad)
@@ -111,7 +122,10 @@ class QuantLinear(nn.Linear):
         batch_invariant: bool = False,
         name: str = "",
     ) -> Self:
-        """Use a checkpoint's N×K codes and their scales exactly. The scales' shape tells the block."""
+        """Use a checkpoint's N×K codes and their scales exactly. The scales' shape tells the block.
+
+        N×1 scales, or one for the tensor, give a layer with a scale a row.
+        """
         with about(name or cls.__name__):
             weight = Quantized.from_checkpoint(cls._own_scheme(), codes, scales, offset)
         return cls(weight, bias, path=path, dtype=dtype, batch_invariant=batch_invariant, name=name)
@@ -163,10 +177,9 @@ class QuantLinear(nn.Linear):
         raise Error(f"{self._label}: a quantized weight cannot be reset; reset the unquantized model")
 
     def extra_repr(self) -> str:
-        block = "×".join(map(str, self.layout.block))
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"block={block}, path={self.path}"
+            f"block={block_name(self.layout.block)}, path={self.path}"
         )
 
     def _dispatch(self, x: Tensor) -> Tensor:
@@ -253,6 +266,10 @@ class QuantLinear(nn.Linear):
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, *other_faults)
 
     def _load_weight(self, scheme: Scheme, codes: Tensor, scales: Tensor, assign: bool) -> None:
+        """The layer keeps its block, and so its tensors, wherever scales for every row can hold the new values."""
+        block = self.layout.block if scheme == self.scheme else None
+        if block == CHANNEL and isinstance(scales, Tensor) and scales.dim() == 2 and len(scales) == self.out_features:
+            scales = without_repeats(scales)  # up to version 0.2 they were repeated, from an offset that is now lost
         weight = Quantized.from_checkpoint(scheme, codes, scales, self.layout.offset)
         if weight.shape[1] == self.layout.k:
             weight = replace(weight, margins=self.layout.margins)
@@ -260,11 +277,13 @@ class QuantLinear(nn.Linear):
         if weight.shape != shape or weight.margins != self.layout.margins:
             raise Error(f"the stored weight is {tuple(weight.shape)} and this layer {shape}; load the matching model")
         weight.check_finite()
+        if block == CHANNEL:
+            weight = as_channel(weight)
+        elif self.layout.block[0] == 1:
+            weight = replace(weight.per_row().per_k_block(self.layout.offset), run=self.layout.run)
         if assign:
             self._hold(self._pack(weight))
             return
-        if self.layout.block[0] == 1:
-            weight = weight.per_row()
         packed = self._pack(weight.to(self.packed_codes.device))
         if packed.layout == self.layout:  # in place, so that captured CUDA graphs see the new weight
             self.packed_codes.copy_(packed.codes)
@@ -286,19 +305,19 @@ class QuantLinear(nn.Linear):
 
 
 class BlockFP8Linear(QuantLinear):
-    """E4M3 weights with an FP32 scale for each 128×128 or 1×128 block."""
+    """E4M3 weights with an FP32 scale for each 128×128 or 1×128 block, or for each row."""
 
     scheme = FP8_BLOCK
 
 
 class BlockInt8Linear(QuantLinear):
-    """INT8 weights with an FP32 scale for each 128×128 or 1×128 block."""
+    """INT8 weights with an FP32 scale for each 128×128 or 1×128 block, or for each row."""
 
     scheme = INT8_BLOCK
 
 
 class RotatedInt8Linear(QuantLinear):
-    """INT8 weights with an FP32 scale for each 1×128 block, after a Hadamard rotation that the input gets too."""
+    """INT8 weights with an FP32 scale for each 1×128 block or row, after a Hadamard rotation that inputs get too."""
 
     scheme = INT8_ROTATED
 

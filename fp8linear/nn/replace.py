@@ -11,9 +11,10 @@ from ..errors import Error, about
 from ..ops.functional import check_finite_weight
 from ..paths import select_path
 from ..policy import HEAD, Policy
+from ..quant.blocks import weight_block
 from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
-from ..quant.schemes import Block, Scheme, check_float
+from ..quant.schemes import CHANNEL, Block, Scheme, check_float
 from .experts import QuantExperts
 from .experts_race import stays_unquantized
 from .experts_source import expert_weights, parts_of
@@ -38,22 +39,16 @@ class Settings:
 
     scheme: Scheme
     path: str = "auto"
-    block: Block | None = None
+    block: Block | str | None = None
     batch_invariant: bool = False
 
     def check(self) -> None:
         """Raise now whatever these settings would raise at the first layer, the device's limits aside."""
         check_run_options(self.path, self.batch_invariant)
-        if self.block is not None and _as_block(self.block) not in self.scheme.blocks:
-            scheme = self.scheme
-            raise Error(f"{scheme.name} has no block {self.block!r:.60} for weights; choose one of {scheme.blocks}")
+        weight_block(self.scheme, self.block)
 
-    def block_for(self, choice: Choice) -> Block | None:
-        return None if choice.is_head else self.block
-
-
-def _as_block(block: Block | list[int]) -> object:
-    return tuple(block) if isinstance(block, list) else block
+    def block_for(self, choice: Choice) -> Block:
+        return CHANNEL if choice.is_head else weight_block(self.scheme, self.block)
 
 
 def check_model(model: nn.Module) -> None:
@@ -183,5 +178,10 @@ def _differences(layer: Held, settings: Settings) -> Iterator[str]:
         yield f"for the path {layer.path!r}"
     if settings.batch_invariant and not layer.batch_invariant:
         yield "without batch_invariant"
-    if settings.block is not None and layer.reencoded_from is None and _as_block(settings.block) != layer.layout.block:
-        yield f"in blocks of {layer.layout.block}"
+    block = layer.layout.block
+    if (
+        settings.block is not None
+        and not layer.reencoded_from
+        and weight_block(settings.scheme, settings.block) != block
+    ):
+        yield "with a scale a row" if block == CHANNEL else f"in blocks of {block}"

@@ -13,7 +13,7 @@ from .schemes import BLOCK_K, CHANNEL, MXFP8, WHOLE, Block, Scheme, ceil_div
 
 
 def expert_blocks(scheme: Scheme) -> tuple[Block, ...]:
-    """The blocks that the scales of experts can have."""
+    """The blocks that the scales of experts can have. `(WHOLE, WHOLE)` is one scale for a tensor."""
     return scheme.blocks if scheme == MXFP8 else (*scheme.blocks, (WHOLE, WHOLE))
 
 
@@ -64,11 +64,13 @@ class Stack:
         row_offset: int = 0,
         offset: int = 0,
         margins: tuple[int, int] = (0, 0),
+        block: Block | None = None,
     ) -> "Stack":
         """Wrap stored weights exactly. The scales' shape tells whether they are by block, by row or by tensor.
 
         The rows are read as `parts` parts if the scales allow that, and otherwise as one. The offsets are the places
-        of a shard's first row and column in the whole matrix, or in its part.
+        of a shard's first row and column in the whole matrix, or in its part. `block` goes first where several
+        blocks fit the shape, as they do if K ≤ 128.
         """
         scales = stored_scales(scheme, codes, scales)
         if codes.dim() != 3 or 0 in codes.shape:
@@ -77,8 +79,8 @@ class Stack:
             raise Error(f"the codes are on {codes.device} and the scales on {scales.device}; move one")
         count, n, k = codes.shape
         grids = [
-            Grid(n, k, block, 1 if block[0] == 1 else some, *_within(block, row_offset, offset), margins)
-            for block in expert_blocks(scheme)
+            Grid(n, k, each, 1 if each[0] == 1 else some, *_within(each, row_offset, offset), margins)
+            for each in sorted(expert_blocks(scheme), key=lambda each: each != block)
             for some in (parts, 1)
             if n % some == 0
         ]
@@ -95,7 +97,7 @@ class Stack:
     def of(cls, matrices: Sequence[Quantized]) -> "Stack":
         """From one matrix for each expert."""
         if len({matrix.block for matrix in matrices}) > 1:
-            matrices = [matrix.per_row() for matrix in matrices]
+            matrices = [matrix.per_row().per_k_block() for matrix in matrices]
         kinds = {
             (m.scheme, Grid(len(m.codes), m.codes.shape[1], m.block, offset=m.offset, margins=m.margins))
             for m in matrices
@@ -113,18 +115,26 @@ class Stack:
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
     def expert(self, index: int) -> Quantized:
-        """One expert's matrix. Scales that a `Quantized` cannot express are repeated into blocks of 1×128."""
+        """One expert's matrix. Scales that a `Quantized` cannot express are repeated for each row."""
         grid = self.grid
+        if grid.block[1] == WHOLE:
+            scales = self.scales_by_row(index, index + 1)[0]
+            return Quantized(self.codes[index], scales, CHANNEL, 0, self.scheme.rotated, grid.margins)
         aligned = not grid.row_offset and (grid.parts == 1 or grid.n // grid.parts % grid.block[0] == 0)
-        if grid.block not in self.scheme.blocks or grid.block == CHANNEL or not aligned:
+        if grid.block not in self.scheme.blocks or not aligned:
             return self.flat(index, index + 1)
         codes, scales = self.codes[index], self.scales[index]
         return Quantized(codes, scales, grid.block, grid.offset, self.scheme.rotated, grid.margins)
 
+    def scales_by_row(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """These experts' scales, with a row for each row of the codes."""
+        scales = self.scales[start:stop]
+        return scales if self.grid.block[0] == 1 else scales[:, self.grid.scale_rows().to(scales.device)]
+
     def flat(self, start: int = 0, stop: int | None = None) -> Quantized:
-        """These experts' matrices as one, each under the one before, with scales for every row."""
+        """These experts' matrices as one, each under the one before, with scales for every row and K block."""
         grid = self.grid
-        scales = self.scales[start:stop, grid.scale_rows().to(self.scales.device)].flatten(0, 1)
+        scales = self.scales_by_row(start, stop).flatten(0, 1)
         if grid.block[1] == WHOLE:
             scales = scales.expand(-1, ceil_div(grid.k, BLOCK_K))
         codes, block = self.codes[start:stop].flatten(0, 1), (1, min(grid.block[1], BLOCK_K))

@@ -123,6 +123,8 @@ def test_a_model_in_each_dialect_loads_saves_and_converts(tmp_path, dialect):
     errors = convert(source, tmp_path / "ours", scheme.name, device="cpu").errors
     lossless = DIALECTS[dialect][2] in (scheme.block, (WHOLE, WHOLE))
     assert all(error == 0 if lossless else 0 < error < 0.04 for error in errors.values())
+    if DIALECTS[dialect][2][1] == WHOLE:
+        assert not any(convert(source, tmp_path / "rows", scheme.name, block="channel", device="cpu").errors.values())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.uint8, torch.float8_e8m0fnu])

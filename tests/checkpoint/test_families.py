@@ -11,11 +11,13 @@ from .models import FAMILIES, build, distance, layers, outputs, read_config, rea
 
 pytestmark = pytest.mark.filterwarnings("error::fp8linear.UnquantizedWarning")
 
-CASES = [(family, "fp8-block") for family in FAMILIES] + [
-    (family, scheme)
+CASES = [(family, "fp8-block", None) for family in FAMILIES] + [
+    (family, scheme, None)
     for family in ("llama-ragged", "qwen3-moe", "gpt-oss", "gpt2")
     for scheme in ("int8-block", "int8-rotated", "mxfp8")
 ]
+CASES += [(family, "int8-rotated", "channel") for family in ("llama-ragged", "qwen2-moe-ragged", "gpt-oss")]
+CASES += [("llama4", "fp8-block", "channel"), ("gpt2", "int8-block", "channel")]
 
 
 def load(folder, **options):
@@ -33,18 +35,18 @@ def close(actual, expected):
     return 0 < errors.quantile(0.75) < 0.12
 
 
-@pytest.mark.parametrize(("family", "scheme"), CASES)
-def test_every_way_to_quantize_gives_the_same_model(original, tmp_path, family, scheme):
+@pytest.mark.parametrize(("family", "scheme", "block"), CASES)
+def test_every_way_to_quantize_gives_the_same_model(original, tmp_path, family, scheme, block):
     source = original(family)
     plain = load(source)
     expected = outputs(plain)
-    in_memory = fl.quantize_model(plain, scheme)
+    in_memory = fl.quantize_model(plain, scheme, block=block)
     assert close(outputs(in_memory), expected)
 
     include = "experts" if family == "gpt-oss" else None  # they are left by default, for vLLM's sake
-    convert(source, tmp_path / "converted", scheme, include=include, search=False, device="cpu")
+    convert(source, tmp_path / "converted", scheme, block=block, include=include, search=False, device="cpu")
     converted = load(tmp_path / "converted")
-    on_load = type(plain).from_pretrained(source, quantization_config=Fp8LinearConfig(scheme))
+    on_load = type(plain).from_pretrained(source, quantization_config=Fp8LinearConfig(scheme, block=block))
     for model in (converted, on_load):
         assert same_bits(model.state_dict(), in_memory.state_dict())
         assert torch.equal(outputs(model), outputs(in_memory))

@@ -41,7 +41,8 @@ def test_converting_to_another_scheme_undoes_the_rotation(original, rotated, tmp
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2.*upgrade fp8linear"),
+        ({"version": 3}, "version 3.*upgrade fp8linear"),
+        ({"version": 2}, r"scales have shape \(128, 2\).*needs \(128, 1\)"),
         ({"version": None}, "version"),
         ({"quant_method": "blockwise_int8", "weight_block_size": [1, 128]}, "says int8-block.*weight_scale_rotated"),
     ],

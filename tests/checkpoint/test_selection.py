@@ -10,6 +10,7 @@ from fp8linear.checkpoint.engines import vllm_architectures
 from fp8linear.checkpoint.reader import open_checkpoint
 from fp8linear.checkpoint.selection import UNKNOWN
 
+from ..support.oracle import assert_same
 from .models import layers, outputs, read_config, read_tensors, same_bits, write_checkpoint
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -198,9 +199,9 @@ def test_an_included_head_is_rotated_int8_in_the_mixed_dialect(original, tmp_pat
     convert(original("llama"), tmp_path / "out", include="lm_head", search=False, device="cpu")
     assert read_config(tmp_path / "out")["quantization_config"] == {
         "quant_method": "fp8linear_mixed",
-        "version": 1,
+        "version": 2,
         "groups": [
-            {"scheme": "int8-rotated", "block": [1, 128], "layers": ["lm_head"]},
+            {"scheme": "int8-rotated", "block": "channel", "layers": ["lm_head"]},
             {"scheme": "fp8-block", "block": [128, 128]},
         ],
         "ignored_layers": ["model.embed_tokens"],
@@ -213,12 +214,26 @@ def test_an_included_head_is_rotated_int8_in_the_mixed_dialect(original, tmp_pat
     assert same_bits(read_tensors(tmp_path / "again"), read_tensors(tmp_path / "out"))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_a_tied_head_is_quantized_from_the_embedding_which_stays(original, tmp_path, family):
+    convert(original(family), tmp_path / "out", include="lm_head", search=False, device="cpu")
+    model = fl.load_model(original(family), device="cpu")
+    table = model.get_input_embeddings().weight.clone()
+    fl.save_model(fl.quantize_model(model, include="lm_head"), tmp_path / "saved")
+    assert same_bits(read_tensors(tmp_path / "saved"), read_tensors(tmp_path / "out"))
+    on_load = fl.load_model(original(family), device="cpu", scheme="fp8-block", include="lm_head")
+    for each in (model, on_load, *(fl.load_model(tmp_path / name, device="cpu") for name in ("out", "saved"))):
+        assert_same(each.lm_head.quantized(), fl.quantize(table, "int8-rotated", block="channel"))
+        assert torch.equal(each.get_input_embeddings().weight, table)
+        assert torch.equal(outputs(each), outputs(model))
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"include": "eh_prj"}, "'eh_prj' matches no linear layer; use whole parts"),
         ({"include": "embed_tokens"}, "matches no linear layer"),
-        ({"include": "lm_head"}, "tied to the embedding"),
+        ({"include": "lm_head", "config": LLAMA | {"tie_word_embeddings": False}}, "tied to the embedding"),
         ({"ignore": [0]}, "ignore: the pattern 0 is not a string"),
     ],
 )

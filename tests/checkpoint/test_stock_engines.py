@@ -13,13 +13,19 @@ from .models import build, distance, layers, outputs, read_config, read_tensors
 
 
 @pytest.mark.parametrize(
-    ("family", "scheme"), [*product(["llama", "qwen3", "llava"], ["fp8-block", "mxfp8"]), ("qwen3-moe", "fp8-block")]
+    ("family", "scheme", "block"),
+    [
+        *product(["llama", "qwen3", "llava"], ["fp8-block", "mxfp8"], [None]),
+        *product(["llama-ragged"], ["fp8-block", "int8-block"], ["channel"]),
+        ("qwen3-moe", "fp8-block", None),
+    ],
 )
-def test_stock_transformers_loads_the_same_weights(original, tmp_path, family, scheme):
-    pytest.importorskip("compressed_tensors" if scheme == "mxfp8" else "accelerate")
-    if torch.cuda.is_available() and scheme == "fp8-block":
+def test_stock_transformers_loads_the_same_weights(original, tmp_path, family, scheme, block):
+    is_native = scheme == "fp8-block" and block is None
+    pytest.importorskip("accelerate" if is_native else "compressed_tensors")
+    if torch.cuda.is_available() and is_native:
         pytest.skip("with a GPU, stock transformers downloads its FP8 kernels")
-    convert(original(family), tmp_path / "ours", scheme, device="cpu")
+    convert(original(family), tmp_path / "ours", scheme, block=block, device="cpu")
     convert(tmp_path / "ours", tmp_path / "plain", "bf16", device="cpu")
     model_class = getattr(transformers, read_config(tmp_path / "ours")["architectures"][0])
     stock, report = model_class.from_pretrained(tmp_path / "ours", output_loading_info=True)
@@ -29,7 +35,8 @@ def test_stock_transformers_loads_the_same_weights(original, tmp_path, family, s
     expected = model_class.from_pretrained(tmp_path / "plain")
     outputs(stock)  # compressed-tensors decompresses in the first call
     for name, parameter in expected.named_parameters():
-        assert torch.equal(stock.get_parameter(name), parameter), name
+        rounding = 2.0**-7 if block else 0  # compressed-tensors rounds the scales to BF16 first
+        torch.testing.assert_close(stock.get_parameter(name), parameter, rtol=rounding, atol=0, msg=name)
 
 
 @pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "MXFP8", "W8A8"])
@@ -85,3 +92,15 @@ def test_stock_vllm_parses_our_configs(original, tmp_path):
     for name, left in ((tower, True), ("language_model.model.layers.0.self_attn.qkv_proj", False)):
         assert is_layer_skipped(name, block.ignored_layers, fused) == left
         assert should_ignore_layer(name, mx.ignore, fused) == left
+
+
+@pytest.mark.parametrize(("scheme", "test"), [("fp8-block", "_is_fp8_w8a8"), ("int8-block", "_is_dynamic_token_w8a8")])
+def test_stock_vllm_takes_a_scale_a_row_for_its_own_w8a8(original, tmp_path, scheme, test):
+    pytest.importorskip("vllm")
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+
+    assert not convert(original("llama-ragged"), tmp_path / "out", scheme, block="channel", device="cpu").warnings
+    config = CompressedTensorsConfig.from_config(read_config(tmp_path / "out")["quantization_config"])
+    weights, inputs = (config.target_scheme_map["Linear"][key] for key in ("weights", "input_activations"))
+    assert getattr(config, test)(weights, inputs)
+    assert (weights.strategy, inputs.strategy, inputs.dynamic) == ("channel", "token", True)

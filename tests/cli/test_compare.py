@@ -101,3 +101,33 @@ def test_options_that_contradict_each_other_are_named(compare, run, model, tmp_p
         status, out, err = compare(*arguments)
         assert (status, out) == (1, "")
         assert message in err
+
+
+def test_block_channel_reaches_compare_convert_and_generate(compare, run, model, tmp_path):
+    rows = report(compare(model, "--block", "channel", "--json"))["schemes"]
+    assert [row["scheme"] for row in rows] == ["fp8-block", "int8-block", "int8-rotated"]
+    options = ("--scheme", "int8-rotated", "--block", "channel")
+    assert "as int8-rotated (channel)" in run("convert", model, tmp_path / "out", *options).out
+    stored = report(compare(model, tmp_path / "out", "--json"))
+    assert {key: rows[2][key] for key in stored} == stored
+    assert rows[2]["bytes"] == sum(tensor.nbytes for tensor in read_tensors(tmp_path / "out").values())
+    prompt = ("--prompt", "w5 w6", "--max-new-tokens", 4, "--device", "cpu")
+    reply = run("generate", model, *prompt, *options)
+    assert (reply.status, reply.out) == (0, run("generate", tmp_path / "out", *prompt).out)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--block", "row"), "give channel"),
+        (("--block", ""), "give channel"),
+        (("--block", "1x128"), "engines do not read"),
+        (("--block", "channel", "--scheme", "mxfp8"), "mxfp8 has no block 'channel'"),
+        (("--block", "channel", "--scheme", "bf16"), "no meaning"),
+    ],
+)
+def test_a_block_that_cannot_be_written_is_refused(run, model, tmp_path, options, message):
+    outcome = run("convert", model, tmp_path / "out", *options)
+    assert outcome.status
+    assert message in outcome.err
+    assert not (tmp_path / "out").exists()

@@ -16,14 +16,12 @@ from ...errors import Error, about
 from . import compressed_tensors, modelopt, native, ours, quark, torchao
 from .dialect import FIX_CONFIG, Dialect, Group, special_experts
 from .encoding import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Encoding, UnreadableError
-from .ours import MIXED_METHOD, MIXED_VERSION, ROTATED_METHOD, ROTATED_VERSION
+from .ours import MIXED_METHOD, ROTATED_METHOD, version_for
 
 __all__ = [
     "ACTIVATION_SCALE_NAMES",
     "MIXED_METHOD",
-    "MIXED_VERSION",
     "ROTATED_METHOD",
-    "ROTATED_VERSION",
     "SCALE_NAMES",
     "Dialect",
     "Encoding",
@@ -31,6 +29,7 @@ __all__ = [
     "UnreadableError",
     "find_dialect",
     "parse_dialect",
+    "version_for",
 ]
 
 _PARSERS: dict[str, Callable[[str, Mapping[str, Any]], Dialect]] = {

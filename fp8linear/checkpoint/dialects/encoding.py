@@ -7,7 +7,7 @@ import torch
 
 from ...errors import Error
 from ...quant.quantized import Quantized, scale_grid, scale_values
-from ...quant.schemes import BLOCK_K, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
+from ...quant.schemes import BLOCK_K, CHANNEL, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", INT8_ROTATED.scale_name)
 """What a weight's scales may be called, in any dialect. All of them multiply."""
@@ -39,10 +39,9 @@ class Encoding:
     @property
     def block(self) -> Block:
         """The block of the `Quantized` that `decode` returns."""
-        if self.scheme == MXFP8:
-            return MXFP8.block
-        by_row = self.granularity == "channel" or (self.stored_block is not None and self.stored_block[0] == 1)
-        return (1, BLOCK_K) if by_row else (BLOCK_K, BLOCK_K)
+        if self.stored_block is None:
+            return CHANNEL
+        return self.stored_block[0], min(self.stored_block[1], BLOCK_K)
 
     def scale_shapes(self, n: int, k: int) -> tuple[tuple[int, ...], ...]:
         """The shapes that the stored scales of an N×K weight may have, the usual one first."""
@@ -75,7 +74,7 @@ class Encoding:
             )
 
     def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
-        """A whole stored weight, exactly. Scales that cover more than our block are repeated."""
+        """A whole stored weight, exactly. A tensor's scale goes to each row, and a wide group's to each K block."""
         self.check(codes.dtype, tuple(codes.shape), scales.dtype, tuple(scales.shape))
         if self.scheme == MXFP8:
             return Quantized(codes, scales.view(torch.uint8), self.block)
@@ -96,6 +95,8 @@ class Encoding:
 
 def blockwise(scheme: Scheme, block: Block, scale_name: str, weight_only: bool = False) -> Encoding:
     """The encoding with one scale for each `block`, if our layers can run it exactly."""
+    if block == CHANNEL and block in scheme.blocks:
+        return Encoding(scheme, "channel", None, scale_name, weight_only)
     wide_rows = scheme != MXFP8 and block[0] == 1 and block[1] % BLOCK_K == 0
     if block not in scheme.blocks and not wide_rows:
         raise UnreadableError(f"{scheme.name} in blocks of {block[0]}×{block[1]}")

@@ -1,22 +1,24 @@
 """The two dialects that docs/formats.md defines. No other engine has a method of these names."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from ...errors import Error
 from ...policy import Patterns, patterns
-from ...quant.schemes import INT8_ROTATED, get_scheme
+from ...quant.schemes import CHANNEL, INT8_ROTATED, Block, get_block, get_scheme
 from ..configs import Size, validate
 from .dialect import FIX_CONFIG, Dialect, Group
 from .encoding import blockwise
 
-ROTATED_METHOD, ROTATED_VERSION = "fp8linear_int8_rotated", 1
-"""A model in `int8-rotated`. The version fixes the rotation and the blocks."""
+ROTATED_METHOD = "fp8linear_int8_rotated"
+"""A model in `int8-rotated`: in blocks of 1×128 in version 1, and with a scale a row in version 2."""
 
-MIXED_METHOD, MIXED_VERSION = "fp8linear_mixed", 1
-"""A model with `int8-rotated` layers beside layers in other schemes."""
+MIXED_METHOD = "fp8linear_mixed"
+"""A model with `int8-rotated` layers beside layers in other schemes or blocks. Version 2 adds a scale a row."""
+
+_BY_BLOCK, _BY_ROW = 1, 2
 
 
 class _Versioned(BaseModel):
@@ -26,7 +28,7 @@ class _Versioned(BaseModel):
 
 class _MixedGroup(BaseModel):
     scheme: str
-    block: tuple[Size, Size]
+    block: tuple[Size, Size] | Literal["channel"]
     layers: list[str] | None = Field(None, min_length=1)
 
 
@@ -34,22 +36,32 @@ class _Mixed(BaseModel):
     groups: list[_MixedGroup] = Field(min_length=1)
 
 
+def version_for(blocks: Iterable[Block]) -> int:
+    """The oldest version of either dialect that holds these blocks, so that older releases read all that they can."""
+    return _BY_ROW if CHANNEL in blocks else _BY_BLOCK
+
+
 def parse_rotated(method: str, data: Mapping[str, Any]) -> Dialect:
-    ignore = Patterns(_ignored(method, data, ROTATED_VERSION))
-    return Dialect(method, (Group(blockwise(INT8_ROTATED, INT8_ROTATED.block, INT8_ROTATED.scale_name)),), ignore)
+    config = _versioned(method, data)
+    block = CHANNEL if config.version == _BY_ROW else INT8_ROTATED.block
+    encoding = blockwise(INT8_ROTATED, block, INT8_ROTATED.scale_name)
+    return Dialect(method, (Group(encoding),), Patterns(config.ignored_layers))
 
 
 def parse_mixed(method: str, data: Mapping[str, Any]) -> Dialect:
-    ignore = Patterns(_ignored(method, data, MIXED_VERSION), patterns.exact)
+    ignore = Patterns(_versioned(method, data).ignored_layers, patterns.exact)
     groups = []
     for group in validate(_Mixed, data, FIX_CONFIG).groups:
-        scheme = get_scheme(group.scheme)
-        groups.append(Group(blockwise(scheme, group.block, scheme.scale_name), Patterns(group.layers, patterns.exact)))
+        scheme, block = get_scheme(group.scheme), get_block(group.block)
+        if block == CHANNEL and CHANNEL not in scheme.blocks:
+            raise Error(f"{scheme.name} has no scale a row; {FIX_CONFIG}")
+        encoding = blockwise(scheme, block, scheme.scale_name)
+        groups.append(Group(encoding, Patterns(group.layers, patterns.exact)))
     return Dialect(method, tuple(groups), ignore)
 
 
-def _ignored(method: str, data: Mapping[str, Any], known_version: int) -> list[str] | None:
+def _versioned(method: str, data: Mapping[str, Any]) -> _Versioned:
     config = validate(_Versioned, data, FIX_CONFIG)
-    if config.version != known_version:
-        raise Error(f"{method} has version {config.version}, and this release reads {known_version}; upgrade fp8linear")
-    return config.ignored_layers
+    if config.version not in (_BY_BLOCK, _BY_ROW):
+        raise Error(f"{method} has version {config.version}, and this release reads 1 and 2; upgrade fp8linear")
+    return config

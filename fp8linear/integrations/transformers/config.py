@@ -22,7 +22,7 @@ class Fp8LinearConfig(QuantizationConfigMixin):
 
     # Defaults for what older pickles lack.
     include: Iterable[str] = ()
-    block: Block | None = None
+    block: Block | str | None = None
     batch_invariant = False
     names_scheme = False
 
@@ -33,7 +33,7 @@ class Fp8LinearConfig(QuantizationConfigMixin):
         ignore: str | Iterable[str] | None = (),
         include: str | Iterable[str] | None = (),
         path: str = "auto",
-        block: Block | None = None,
+        block: Block | str | None = None,
         batch_invariant: bool = False,
     ) -> None:
         policy = Policy(ignore, include)

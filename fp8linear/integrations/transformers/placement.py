@@ -10,9 +10,8 @@ from transformers.core_model_loading import Transpose, WeightConverter, dot_natu
 
 from ...checkpoint import roles
 from ...checkpoint.files import first_line
-from ...checkpoint.reader import Checkpoint, StoredWeight
+from ...checkpoint.reader import Checkpoint
 from ...errors import Error, about
-from ...quant.quantized import Quantized
 from .rows import Fetch, Recipe, RowNumbers, Run
 
 _ONE_EXPERT = re.compile(r"(?P<block>.+)\.(?P<expert>\d+)\.(?P<part>gate_proj|up_proj|gate_up_proj|down_proj)\.weight")
@@ -44,7 +43,7 @@ def place_weights(model: Any, checkpoint: Checkpoint, conversions: list[Any]) ->
         fused = roles.is_fused_experts(key, stored.codes.shape)
         transposed = fused and roles.experts_are_transposed(key, specs, checkpoint.config)
         experts = range(stored.codes.shape[0]) if len(stored.codes.shape) == 3 else [None]
-        fetches: list[Fetch] = [partial(_read, stored, expert, transposed) for expert in experts]
+        fetches: list[Fetch] = [partial(stored.read_for_layer, expert, transposed) for expert in experts]
         rows = stored.codes.shape[-1 if transposed else -2]
         whole = [[Run(fetch, 0, rows)] for fetch in fetches]
 
@@ -77,8 +76,3 @@ def place_weights(model: Any, checkpoint: Checkpoint, conversions: list[Any]) ->
             for name, value in converted.items():
                 placed[name] = numbers.recipes(value[0] if isinstance(value, list) else value)
     return placed | {name: list(experts.values()) for name, experts in loose_experts.items()}
-
-
-def _read(stored: StoredWeight, expert: int | None, transposed: bool) -> Quantized:
-    weight = stored.read(expert)
-    return weight.T if transposed else weight

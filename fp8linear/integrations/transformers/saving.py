@@ -12,6 +12,7 @@ from ...checkpoint.advice import some
 from ...checkpoint.families import is_conv1d
 from ...errors import Error
 from ...nn.state import is_quantized, quantized_weights
+from ...quant.schemes import WHOLE
 from .registration import OWN_DIALECTS
 
 _MISREAD = "transformers' own quantizers fail on such weights or misread them"
@@ -24,7 +25,7 @@ def warn_of_stock_readers(model: Any) -> None:
     for name, held in quantized_weights(model).items() if method not in OWN_DIALECTS else ():
         layer = held.layers[0]
         sizes = zip(layer.weight.shape, layer.scheme.block, strict=True)
-        is_ragged = any(size > block and size % block for size, block in sizes)
+        is_ragged = layer.layout.block[1] != WHOLE and any(size > block and size % block for size, block in sizes)
         if is_ragged or is_conv1d(name, config) or (held.stacked and method == "compressed-tensors"):
             names.append(name)
     if names:

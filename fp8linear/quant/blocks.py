@@ -1,0 +1,36 @@
+"""A weight's block: choosing one, naming it, and changing it without changing a value."""
+
+from dataclasses import replace
+
+import torch
+
+from ..errors import Error
+from .quantized import Quantized
+from .schemes import CHANNEL, Block, Scheme, block_argument, get_block
+
+
+def weight_block(scheme: Scheme, block: Block | str | None) -> Block:
+    """The block that a user's `block` argument asks for in a layer of `scheme`."""
+    chosen = scheme.block if block is None else get_block(block)
+    if chosen not in scheme.blocks:
+        known = ", ".join(map(block_argument, scheme.blocks))
+        raise Error(f"{scheme.name} has no block {block_argument(chosen)} for weights; choose one of {known}")
+    return chosen
+
+
+def block_name(block: Block) -> str:
+    return "channel" if block == CHANNEL else f"{block[0]}×{block[1]}"
+
+
+def without_repeats(scales: torch.Tensor) -> torch.Tensor:
+    """The first column of a grid of scales if the others only repeat it, and otherwise the grid itself."""
+    if scales.is_meta or not torch.equal(scales, scales[:, :1].expand_as(scales)):
+        return scales
+    return scales[:, :1].contiguous()
+
+
+def as_channel(weight: Quantized) -> Quantized:
+    """The same values with a scale a row, or `weight` itself if its scales differ along a row."""
+    if weight.block == CHANNEL or CHANNEL not in weight.scheme.blocks or without_repeats(weight.scales).shape[1] > 1:
+        return weight
+    return replace(weight, scales=weight.per_row().scales[:, :1].contiguous(), block=CHANNEL, offset=0, run=1)
