@@ -108,7 +108,7 @@ def _gpu_path(request, monkeypatch):
         if chosen := request.config.getoption("--path"):
             chips.prefer_path(monkeypatch, chosen)
         chips.demand_expected_paths(chosen)
-        chips.forbid_experts_to_fall_back(monkeypatch)
+        chips.forbid_falling_back(monkeypatch)
 
 
 @pytest.fixture

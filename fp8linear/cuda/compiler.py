@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .cache import cache_folder, read_entry, write_entry
 INSTALL_HINT = "install a CUDA build of PyTorch and `pip install cuda-bindings` of the same CUDA version"
 
 _log = logging.getLogger("fp8linear")
+_building: dict["Source", threading.Lock] = {}
 
 compiled: list["Source"] = []
 """What this process has compiled, as opposed to found in the cache."""
@@ -69,10 +71,11 @@ def build(source: Source) -> bytes:
         raise Error(f"the CUDA compiler NVRTC was not found; {INSTALL_HINT}")
     key = hashlib.sha256(repr((files_digest(), source.name, source.options, version())).encode()).hexdigest()
     entry = cache_folder() / f"{source.name}-{key[:32]}.bin"
-    cubin = read_entry(entry)
-    if cubin is None:
-        cubin = _compile(source)
-        write_entry(entry, cubin)
+    with _building.setdefault(source, threading.Lock()):  # threads that need one kernel wait for the first of them
+        cubin = read_entry(entry)
+        if cubin is None:
+            cubin = _compile(source)
+            write_entry(entry, cubin)
     return cubin
 
 

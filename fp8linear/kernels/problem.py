@@ -125,5 +125,9 @@ class Gemm(ABC):
         """
         return None
 
+    def variants(self, m: int) -> "dict[str, Gemm]":
+        """For the self-check: by its name, this GEMM forced to each config that some layer could run `m` tokens in."""
+        return {"": self}
+
     def prepare(self) -> None:  # noqa: B027
         """Compile whatever any number of tokens would need."""

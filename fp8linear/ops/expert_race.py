@@ -11,9 +11,6 @@ from ..quant.schemes import Scheme, get_scheme
 
 __all__ = ["ExpertsShape", "Rival", "race_experts"]
 
-TIMED = {(9, 0)}
-"""The compute capabilities that the kernels were tuned on."""
-
 
 def race_experts(
     scheme: str | Scheme, shape: ExpertsShape, device: torch.device | str, rival: Rival = BF16, *, path: str = "auto"
@@ -23,7 +20,7 @@ def race_experts(
     None if there is nothing to decide: on a timed GPU, on a forced path, with no kernels, or if races are switched off.
     """
     scheme, capability = get_scheme(scheme), capability_of(device)
-    if capability is None or tuple(capability) in TIMED or self_check.mode() != "full":
+    if capability is None or tuple(capability) in self_check.TIMED or self_check.mode() != "full":
         return None
     chosen = select_path(scheme, device=device, path=path, experts=True)
     if chosen.forced or chosen.name == "reference":

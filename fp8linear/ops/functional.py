@@ -80,7 +80,7 @@ def matmul(
     """
     if not isinstance(b, Quantized):
         raise Error(f"b is a {type(b).__name__}; pass fp8linear.quantize(b, scheme)")
-    selection = select_path(b.scheme, device=b.device, path=path)
+    selection = select_path(b.scheme, device=b.device, path=path, block=b.block if b.block in b.scheme.blocks else None)
     name, is_mx_pair = selection.name, isinstance(a, Quantized) and a.scheme == b.scheme == MXFP8
     if (PATHS[name].folds(b.scheme) or (is_mx_pair and not takes_mx_input(name))) and not selection.forced:
         path = name = "weight-only"

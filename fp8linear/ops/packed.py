@@ -14,7 +14,7 @@ from ..kernels.problem import Fused, Gemm, Layout, Signature, parse_layout
 from ..paths import PATHS, Path, select_path
 from ..quant import reencoding
 from ..quant.quantized import Quantized, true_run
-from ..quant.schemes import CHANNEL, INT8_ROTATED, SCHEMES, Block, Scheme, check_float
+from ..quant.schemes import BLOCK_K, CHANNEL, INT8_ROTATED, SCHEMES, Block, Scheme, check_float
 
 
 class Packed(NamedTuple):
@@ -40,9 +40,10 @@ def pack(
         )
     if 0 in weight.shape:
         raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
-    chosen = choose_path(scheme, weight.codes, path)
-    if rotate and not exact and rotates(chosen, scheme, weight.codes, path):
+    if rotate and not exact and rotates(choose_path(scheme, weight.codes, path), scheme, weight.codes, path):
         weight = reencoding.as_rotated(weight)
+    block = (weight.run, BLOCK_K) if true_run(weight) > 1 else weight.block
+    chosen = choose_path(weight.scheme, weight.codes, path, block=block)
     if not chosen.takes_channel:
         weight = weight.per_k_block()
     if not exact:
@@ -54,9 +55,12 @@ def pack(
     return Packed(*chosen.pack(replace(weight, margins=(0, 0), run=run)), layout)
 
 
-def choose_path(scheme: Scheme, codes: Tensor, path: str, experts: bool | Block = False) -> Path:
+def choose_path(
+    scheme: Scheme, codes: Tensor, path: str, experts: bool | Block = False, block: Block | None = None
+) -> Path:
     """The path for the device of `codes`, with a warning if a GPU is left without kernels."""
-    selection = select_path(scheme, device=codes.device, path="reference" if codes.is_meta else path, experts=experts)
+    path = "reference" if codes.is_meta else path
+    selection = select_path(scheme, device=codes.device, path=path, experts=experts, block=block)
     if codes.is_cuda and selection.name == "reference" and not (selection.forced or selection.checks):
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
@@ -66,7 +70,7 @@ def choose_path(scheme: Scheme, codes: Tensor, path: str, experts: bool | Block 
 def rotates(chosen: Path, scheme: Scheme, codes: Tensor, path: str, experts: bool = False) -> bool:
     """Whether `chosen` re-encodes `scheme`, and would also be chosen for rotated INT8, which has its own self-check."""
     reencodes = chosen.held_scheme(scheme) != scheme
-    return reencodes and choose_path(INT8_ROTATED, codes, path, experts and CHANNEL) is chosen
+    return reencodes and choose_path(INT8_ROTATED, codes, path, experts and CHANNEL, CHANNEL) is chosen
 
 
 def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:

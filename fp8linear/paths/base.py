@@ -11,7 +11,7 @@ from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import folding, reference
 from ..quant.experts import ExpertWeights
 from ..quant.quantized import Quantized
-from ..quant.schemes import SCHEMES, Block, Scheme
+from ..quant.schemes import BLOCK_K, SCHEMES, Block, Scheme
 from .experts import ExpertsBackend
 
 
@@ -44,6 +44,11 @@ class Path(ABC):
     def held_scheme(self, scheme: Scheme) -> Scheme:
         """The scheme of what `adapt` returns."""
         return scheme
+
+    def held(self, scheme: Scheme, block: Block) -> tuple[Scheme, Block]:
+        """The scheme and the block of what the kernels get for such a weight."""
+        held = self.held_scheme(scheme)
+        return held, block if held == scheme and (self.takes_channel or block[1] <= BLOCK_K) else (1, BLOCK_K)
 
     def folds(self, scheme: Scheme) -> bool:
         """Whether this path can hold a weight of `scheme` only as `adapt` returns it."""

@@ -10,7 +10,7 @@ from ..cuda import compiler
 from ..cuda.device import capability_of, resolve
 from ..cuda.targets import Version
 from ..errors import Error, SlowPathWarning
-from ..quant.schemes import Block, Scheme, get_scheme
+from ..quant.schemes import Block, Scheme, block_argument, get_block, get_scheme
 from . import self_check
 from .ada import AdaPath
 from .ampere import AmperePath
@@ -46,6 +46,7 @@ def select_path(
     device: torch.device | str | None = None,
     path: str = "auto",
     experts: bool | Block = False,
+    block: Block | str | None = None,
 ) -> Selection:
     """The path that a layer of `scheme` takes, and why.
 
@@ -53,9 +54,11 @@ def select_path(
     from `device` (by default the current GPU, if there is one) and the installed compiler, and `FP8LINEAR_PATH`
     stands in for `path="auto"`. Given neither, the path has also passed its self-check on that device.
 
+    With `block`, it has passed that of every kernel for weights whose scales have this block, as a layer's path has.
     For routed experts it has passed that of the grouped kernels too. `experts` is True, or the block of their scales.
     """
     scheme = get_scheme(scheme)
+    block = None if block is None else _checked_block(scheme, get_block(block))
     if path == "auto" and (capability is None or nvrtc is None):
         path = os.environ.get("FP8LINEAR_PATH") or "auto"
     if path != "auto" and path not in PATHS:
@@ -68,8 +71,8 @@ def select_path(
         if path != "auto":
             raise _cannot_force(path, _NO_GPU)
         return Selection("reference", None, _NO_GPU)
-    block = scheme.block if experts is True else experts or None
-    choice = _Choice(scheme, capability, nvrtc or compiler.version(), resolve(device) if is_real else None, block)
+    of_experts, checked_on = scheme.block if experts is True else experts or None, resolve(device) if is_real else None
+    choice = _Choice(scheme, capability, nvrtc or compiler.version(), checked_on, of_experts, block)
     return choice.best() if path == "auto" else choice.forced(PATHS[path])
 
 
@@ -81,6 +84,14 @@ def select_quantizer(scheme: Scheme, device: torch.device) -> Selection:
     return select_path(scheme, device=device)
 
 
+def _checked_block(scheme: Scheme, block: Block) -> Block:
+    """A shard that cuts through blocks leaves shorter ones."""
+    if block in scheme.blocks or (block[1] == scheme.block[1] and scheme.block[0] % block[0] == 0):
+        return block
+    known = ", ".join(map(block_argument, scheme.blocks))
+    raise Error(f"{scheme.name} has no block {block_argument(block)}; choose one of {known}")
+
+
 @dataclass
 class _Choice:
     scheme: Scheme
@@ -88,6 +99,7 @@ class _Choice:
     nvrtc: Version | None
     device: torch.device | None  # to check paths on
     experts: Block | None = None  # the block of their scales, if the path is for experts
+    block: Block | None = None  # that of a dense layer's, if the path is for one
 
     def best(self) -> Selection:
         found, obstacles, checks = self._search(list(PATHS.values()))
@@ -97,6 +109,12 @@ class _Choice:
         if not all(verdict.passed for verdict in checks):
             what = f"a layer of {self.scheme.name} experts" if self.experts else self.scheme.name
             message = f"{what} falls back to the path {chosen.name!r} ({reason}); see `fp8linear doctor`"
+            warnings.warn(message, SlowPathWarning, stacklevel=1)
+        if checks and checks[-1].slower_than_bf16:
+            message = (
+                f"with many tokens, {self.scheme.name} on the path {chosen.name!r} is slower than BF16 on this GPU "
+                f"({checks[-1].detail}); `fp8linear doctor --full` times other sizes and schemes"
+            )
             warnings.warn(message, SlowPathWarning, stacklevel=1)
         return Selection(chosen.name, self._target(chosen), reason, checks=tuple(checks))
 
@@ -134,12 +152,16 @@ class _Choice:
         verdict = self_check.verdict_on(path, self.scheme, self.device, lambda: self._next_after(path))
         if self.experts and verdict and verdict.passed:  # the dense problems test the shared main loops more sharply
             return self_check.verdict_on_experts(path, self.scheme, self.experts, self.device)
+        if self.block and verdict and verdict.passed:
+            return self_check.verdict_on_configs(
+                path, *path.held(self.scheme, self.block), self.device, self.capability
+            )
         return verdict
 
     def _next_after(self, path: Path) -> Path | None:
         """The path that would serve if this one gave way."""
         paths = list(PATHS.values())
-        return replace(self, experts=None)._search(paths[paths.index(path) + 1 :])[0]
+        return replace(self, experts=None, block=None)._search(paths[paths.index(path) + 1 :])[0]
 
 
 def _cannot_force(path: str, obstacle: str, remedy: str = "") -> Error:

@@ -6,7 +6,7 @@ import torch
 from fp8linear.ops import expert_race, packed_experts
 from fp8linear.paths import PATHS, diagnosis, selection, self_check
 from fp8linear.paths.self_check import experts_trial, store, trial
-from fp8linear.paths.self_check.trial import Shape
+from fp8linear.paths.self_check.problems import Shape
 
 SMALL = (Shape(3, 136, 1192), Shape(70, 136, 680))
 SMALL_EXPERTS = experts_trial.ExpertsShape(4, 2, 264, 136)
@@ -18,6 +18,9 @@ def offer(monkeypatch, tmp_path):
     monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(self_check, "_verdicts", {})
     monkeypatch.setattr(trial, "SHAPES", SMALL)
+    monkeypatch.setattr(trial, "CONFIG_SHAPES", SMALL)
+    monkeypatch.setattr(trial, "_ROUNDS", 2)
+    monkeypatch.setattr(trial, "_CALLS", 1)
     monkeypatch.setattr(experts_trial, "SHAPE", SMALL_EXPERTS)
     monkeypatch.setattr(experts_trial, "TOKENS", (1, 9))
     monkeypatch.setattr(trial, "RACE", Shape(16, 64, 256))
@@ -28,6 +31,7 @@ def offer(monkeypatch, tmp_path):
                 monkeypatch.setattr(module, "capability_of", lambda _: (10, 0))
                 monkeypatch.setattr(module, "resolve", lambda _: torch.device("cpu"))
             monkeypatch.setattr(store, "identify", str)
+            monkeypatch.setattr(trial.ConfigsTrial, "_race", lambda self, shape, solved: self.verdict("passed", solved))
         for path in paths:
             monkeypatch.setitem(PATHS, path.name, path)
         monkeypatch.setattr(packed_experts, "backend_of", cache(packed_experts.backend_of.__wrapped__))

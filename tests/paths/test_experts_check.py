@@ -123,7 +123,7 @@ def test_the_doctor_checks_experts_on_request(offer):
 @pytest.mark.filterwarnings("ignore::fp8linear.SlowPathWarning")
 def test_a_gpu_test_fails_if_its_experts_fall_back(offer, monkeypatch):
     offer(FlawedExperts("first", last_token_lost))
-    chips.forbid_experts_to_fall_back(monkeypatch)
+    chips.forbid_falling_back(monkeypatch)
     with pytest.raises(pytest.fail.Exception, match="experts fell back to the path reference"):
         pack_experts(random_experts(2, 16, 8, "cpu"))
 

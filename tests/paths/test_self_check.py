@@ -16,6 +16,7 @@ from fp8linear.paths import PATHS, self_check
 from fp8linear.paths.diagnosis import diagnose
 from fp8linear.paths.reference import ReferencePath
 from fp8linear.paths.self_check import child, store, trial
+from fp8linear.paths.self_check.problems import exact_tokens, exact_weight
 from fp8linear.paths.self_check.trial import Trial
 from fp8linear.quant.schemes import FP8_BLOCK, SCHEMES
 
@@ -113,7 +114,7 @@ def test_the_check_can_be_relaxed(offer, monkeypatch):
     offer(Flawed("slow", "slow", untried=True), Flawed("wrong", "wrong"))
     monkeypatch.setattr(child, "run", Trial.run)
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "untimed")
-    assert fl.select_path("fp8-block").checks[0].detail == "4 problems"
+    assert fl.select_path("fp8-block").checks[0].detail == "2 problems"
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
     assert fl.select_path("fp8-block", path="wrong").checks == ()
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "no")
@@ -202,7 +203,7 @@ def test_a_layer_whose_kernel_is_wrong_lands_on_the_next_path(offer, monkeypatch
     files = twins.FILES | {"mma/mainloop.cuh": twins.FILES["mma/mainloop.cuh"].replace(b"127, 127", b"128, 127")}
     Simulator(monkeypatch, (12, 1), files=files)
     monkeypatch.setattr(child, "run", lambda trial: dataclasses.replace(trial, rival=None).run())
-    monkeypatch.delenv("FP8LINEAR_SELF_CHECK")
+    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "untimed")
     with pytest.warns(fl.SlowPathWarning, match="blackwell-rtx: it gave a wrong result"):
         layer = ones_layer([[0.25]], 128, 128, "cpu")
     assert layer.path == "ada"
@@ -225,7 +226,8 @@ def test_every_path_passes(monkeypatch, device, name, scheme):
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8"])
 def test_the_problems_are_exact_on_tensor_cores_that_keep_14_bits(scheme):
     """Which the simulator does not imitate."""
-    x, weight, _ = trial.exact_problem(SCHEMES[scheme], SCHEMES[scheme].block, trial.SHAPES[2])
+    m, n, k = trial.SHAPES[2]
+    x, weight = exact_tokens(SCHEMES[scheme], m, k), exact_weight(SCHEMES[scheme], SCHEMES[scheme].block, n, k)
     tokens = fl.quantize(x, "fp8-block", block=(1, 128))
     assert torch.equal(tokens.dequantize(), x.float())
     a, b = tokens.codes.double(), PATHS["hopper"].adapt(weight).codes.double()

@@ -77,13 +77,14 @@ def demand_expected_paths(preferred=None):
             pytest.fail(f"{scheme} must take the path {wanted}, but takes {chosen.name}: {chosen.reason}", False)
 
 
-def forbid_experts_to_fall_back(monkeypatch):
-    """Their self-check runs only when some are packed, so that is when a test fails if they gave way."""
+def forbid_falling_back(monkeypatch):
+    """The checks of experts and of a block's configs run only when such weights are packed, so a test fails then."""
 
-    def select_path(scheme, *, experts=False, **options):
-        chosen = fl.select_path(scheme, experts=experts, **options)
-        if any(verdict.experts and not verdict.passed for verdict in chosen.checks):
-            pytest.fail(f"{scheme.name} experts fell back to the path {chosen.name}: {chosen.reason}", False)
+    def select_path(scheme, **options):
+        chosen = fl.select_path(scheme, **options)
+        for verdict in chosen.checks:
+            if verdict.scope and not verdict.passed:
+                pytest.fail(f"{scheme.name}{verdict.scope} fell back to the path {chosen.name}: {chosen.reason}", False)
         return chosen
 
     monkeypatch.setattr(packed, "select_path", select_path)

@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
+from ...cuda.targets import Version
 from ...errors import Error
 from ...quant.experts import expert_blocks
 from ...quant.schemes import BLOCK_K, Block, Scheme
@@ -13,18 +14,24 @@ from ..base import Path
 from . import child, experts_trial, store, trial
 from .experts_trial import ExpertsTrial
 from .race import Race
-from .trial import Check, Trial
+from .trial import Check, ConfigsTrial, Trial
 from .verdict import Verdict
 
 __all__ = [
+    "TIMED",
     "Verdict",
     "forget",
     "mode",
     "verdict_of_race",
     "verdict_on",
+    "verdict_on_configs",
     "verdict_on_experts",
+    "verdicts_on_configs_so_far",
     "verdicts_on_experts_so_far",
 ]
+
+TIMED = {(9, 0)}
+"""The compute capabilities that the kernels were tuned on. On any other, they race BF16."""
 
 _MODES = ("full", "untimed", "off")
 
@@ -51,6 +58,13 @@ def verdict_on(path: Path, scheme: Scheme, device: torch.device, rival: Callable
     return _verdicts[key]
 
 
+def verdict_on_configs(
+    path: Path, scheme: Scheme, block: Block, device: torch.device, capability: Version
+) -> Verdict | None:
+    """Of every dense kernel for weights that are held in `scheme` and `block`. None if checks are switched off."""
+    return None if mode() == "off" else _remembered(_configs_trial(path, scheme, block, device, capability), _run)
+
+
 def verdict_on_experts(path: Path, scheme: Scheme, block: Block, device: torch.device) -> Verdict | None:
     """Of the grouped kernels for weights with scales in `block`. None if checks are switched off."""
     return None if mode() == "off" else _remembered(_experts_trial(path, scheme, block, device), _run)
@@ -61,10 +75,12 @@ def verdict_of_race(race: Race) -> Verdict | None:
     return store.recall(race) if _is_capturing(race.device) else _remembered(race, lambda check: check.run())
 
 
+def verdicts_on_configs_so_far(path: Path, scheme: Scheme, device: torch.device, capability: Version) -> list[Verdict]:
+    return _so_far(_configs_trial(path, *path.held(scheme, block), device, capability) for block in scheme.blocks)
+
+
 def verdicts_on_experts_so_far(path: Path, scheme: Scheme, device: torch.device) -> list[Verdict]:
-    """Runs nothing."""
-    trials = dict.fromkeys(_experts_trial(path, scheme, each, device) for each in expert_blocks(scheme))
-    return list(filter(None, (_verdicts.get((each.subject, device)) or store.recall(each) for each in trials)))
+    return _so_far(_experts_trial(path, scheme, block, device) for block in expert_blocks(scheme))
 
 
 def forget() -> None:
@@ -76,6 +92,17 @@ def forget() -> None:
         raise Error(
             f"the stored verdicts cannot be deleted ({error}); set FP8LINEAR_CACHE_DIR to a new folder"
         ) from error
+
+
+def _so_far(trials: Iterable[Check]) -> list[Verdict]:
+    """Runs nothing."""
+    found = (_verdicts.get((each.subject, each.device)) or store.recall(each) for each in dict.fromkeys(trials))
+    return list(filter(None, found))
+
+
+def _configs_trial(path: Path, scheme: Scheme, block: Block, device: torch.device, capability: Version) -> ConfigsTrial:
+    races = mode() == "full" and tuple(capability) not in TIMED
+    return ConfigsTrial(path, scheme, device, block, trial.CONFIG_SHAPES, trial.RACE if races else None)
 
 
 def _experts_trial(path: Path, scheme: Scheme, block: Block, device: torch.device) -> ExpertsTrial:

@@ -7,16 +7,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from dataclasses import astuple
 
 import torch
 
+from ...cuda import compiler
 from .trial import Check
 from .verdict import Outcome, Verdict
 
 START_SECONDS = 180.0  # to import PyTorch and open the GPU
-TRIAL_SECONDS = 120.0  # to compile and run
+TRIAL_SECONDS = 120.0  # to end, or to compile one more kernel
 
 _STARTED, _VERDICT = "fp8linear started", "fp8linear verdict "  # libraries print too
 
@@ -77,11 +79,25 @@ def main() -> None:
     try:
         trial.enter_device()
         torch.zeros(1, device=trial.device).item()
-        print(f"\n{_STARTED}", flush=True)
+        _say(_STARTED)
+        threading.Thread(target=_report_progress, daemon=True).start()
         outcome = "faulted"
         verdict = trial.run()
     except Exception as error:
         words = str(error).strip().partition("\n")[0]
         lacks_memory = isinstance(error, MemoryError) or "out of memory" in words.lower().replace("_", " ")
         verdict = trial.verdict("unfinished" if lacks_memory else outcome, f"{type(error).__name__}: {words}")
-    print(f"\n{_VERDICT}{json.dumps(astuple(verdict))}", flush=True)
+    _say(_VERDICT + json.dumps(astuple(verdict)))
+
+
+def _say(line: str) -> None:
+    os.write(1, f"\n{line}\n".encode())  # in one piece, whatever other threads print
+
+
+def _report_progress() -> None:
+    """Restarts the parent's timer after each kernel, so that a slow CPU does not pass for a GPU that hangs."""
+    seen = 0
+    while True:
+        time.sleep(1)
+        if seen < (seen := len(compiler.compiled)):
+            _say(_STARTED)

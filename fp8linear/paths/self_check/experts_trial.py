@@ -1,6 +1,5 @@
 """The layer of experts that a path must get right before it serves any."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,10 +9,11 @@ from torch import Tensor
 from ...kernels.moe.problem import Choices, ExpertsLayer, ExpertsSignature, Projection
 from ...quant import reference
 from ...quant.activation import Activation
-from ...quant.experts import WHOLE, ExpertWeights, Grid, Stack
+from ...quant.experts import ExpertWeights, Grid, Stack
 from ...quant.schemes import MXFP8, Block
 from ..base import Path
-from .trial import Check, Chooser, Shape, exact_problem, first_mistake, is_exact
+from .problems import Chooser, bounds, exact_tokens, exact_weight, first_mistake
+from .trial import Check, block_name
 from .verdict import Verdict
 
 
@@ -51,10 +51,9 @@ class ExpertsTrial(Check):
         return "experts", self.path.name, self.scheme.name, self.block
 
     def run(self) -> Verdict:
-        """A thread leaves behind the caller's stream, autocast, default device and tracers."""
-        with ThreadPoolExecutor(1, initializer=self.enter_device) as pool:
+        with self.threads() as pool:
             mistake = pool.submit(self._solve).result()
-        blocks = "×".join("all" if size == WHOLE else str(size) for size in self.block)
+        blocks = block_name(self.block)
         if mistake:
             return self.verdict("wrong", f"{mistake}; blocks of {blocks}")
         return self.verdict("passed", f"{len(self.tokens)} numbers of tokens; blocks of {blocks}")
@@ -62,13 +61,14 @@ class ExpertsTrial(Check):
     def _solve(self) -> str | None:
         x, choices, weights = self._problem()
         first, magnitudes, whole = self._answers(x, choices, weights)
+        low, high = bounds(first, None if magnitudes is None else 2**-16 * magnitudes)
         layer, up, down = bound_experts(self.path, weights.to(self.device), self.shape.top_k)
         assert choices.weights is not None
         x, ids, shares = (each.to(self.device) for each in (x, choices.ids, choices.weights))
         for m in self.tokens:
             slots = m * self.shape.top_k
             result = layer.project("up", x[:m], Choices(ids[:m], None, None), up).cpu().double()
-            right = is_exact(result, first[:slots], None if magnitudes is None else magnitudes[:slots])
+            right = (low[:slots] <= result) & (result <= high[:slots])
             if not right.all():
                 return first_mistake(right, result, first, f"the first projection of {m} tokens")
             out = torch.full_like(x[:m], float("nan"))
@@ -84,7 +84,7 @@ class ExpertsTrial(Check):
     def _problem(self) -> tuple[Tensor, Choices, ExpertWeights]:
         """The routing is uneven, repeats experts, leaves one empty, and has slots with no expert."""
         (count, top_k, hidden, inner, _), m, scheme, choose = self.shape, max(self.tokens), self.scheme, Chooser()
-        x, rows, _ = exact_problem(scheme, scheme.block, Shape(m, count * 2 * inner, hidden))
+        x, rows = exact_tokens(scheme, m, hidden), exact_weight(scheme, scheme.block, count * 2 * inner, hidden)
 
         def stack(codes: Tensor, parts: int) -> Stack:
             """The scales are small enough that the gate's values fall on the curved part of SiLU."""

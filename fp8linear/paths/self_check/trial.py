@@ -1,37 +1,32 @@
-"""The problems that a path must solve exactly, and the race that an untried path must not lose."""
+"""The trials that a path's dense kernels must pass, and the races that they run."""
 
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from math import inf
+from typing import ClassVar
 
 import torch
+from torch import Tensor
 
-from ...kernels.problem import Layout, Signature
-from ...quant import reference
-from ...quant.quantized import Quantized, scale_grid
-from ...quant.schemes import BLOCK_K, FP8_BLOCK, MXFP8, Block, Scheme, ceil_div
+from ...kernels.problem import Gemm
+from ...quant.schemes import WHOLE, Block, Scheme
 from ..base import Path
+from .problems import ExactLayer, Problem, Shape, Use
 from .verdict import Outcome, Verdict
 
-
-class Shape(NamedTuple):
-    m: int
-    n: int
-    k: int
-
-
-# Every edge is ragged. The long K goes several times round any ring of stages, and the last shape has more tiles than
-# a chip has SMs.
-SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2312, 296))
+# The edges are ragged. The long K goes several times round any ring of stages, and the last shape has more tiles than
+# a chip has SMs. Its N is a multiple of 16, which cuBLASLt writes directly.
+SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2320, 296))
+CONFIG_SHAPES = (*(Shape(m, 328, 8232) for m in (3, 13, 29, 61, 150, 530)), Shape(2100, 2320, 296))
 RACE = Shape(4096, 4096, 4096)
 
 NOISE = 1.1  # a path loses only by more than this factor
 _ROUNDS, _CALLS = 5, 10
-_BF16 = torch.bfloat16
+_MOST_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -59,9 +54,15 @@ class Check(ABC):
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
+    def threads(self) -> ThreadPoolExecutor:
+        """They compile side by side, and leave behind the caller's stream, autocast, default device and tracers."""
+        return ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))), initializer=self.enter_device)
+
 
 @dataclass(frozen=True)
 class Trial(Check):
+    """A few problems in the scheme's default block, on the configs that they happen to choose."""
+
     rival: Path | None
     shapes: tuple[Shape, ...]
     race: Shape
@@ -71,104 +72,122 @@ class Trial(Check):
         return self.path.name, self.scheme.name, self.rival and self.rival.name
 
     def run(self) -> Verdict:
-        """Threads compile side by side, and leave behind the caller's stream, autocast, default device and tracers."""
-        problems = [(shape, block) for block in self.scheme.blocks[:2] if block[1] <= BLOCK_K for shape in self.shapes]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=self.enter_device) as pool:
-            mistakes = list(filter(None, pool.map(lambda problem: self._solve(*problem), problems)))
-        if mistakes:
-            return self.verdict("wrong", mistakes[0])
-        solved = f"{len(problems)} problems"
-        if self.rival is None:
-            return self.verdict("passed", solved)
-        own, other = self._microseconds(self.path, self.rival)
-        times = f"{own:.0f} µs for {self.race.m} tokens, against {other:.0f} on {self.rival.name}"
+        with self.threads() as pool:
+            if mistake := next(filter(None, pool.map(self._solve, self.shapes)), None):
+                return self.verdict("wrong", mistake)
+            if self.rival is None:
+                return self.verdict("passed", f"{len(self.shapes)} problems")
+            return pool.submit(self._race, self.rival).result()
+
+    def _problem(self, path: Path, shape: Shape, use: Use) -> Problem:
+        return ExactLayer(path, self.scheme, self.scheme.block, shape.n, shape.k, self.device).problem(shape.m, use)
+
+    def _solve(self, shape: Shape) -> str | None:
+        problem = self._problem(self.path, shape, "bias")
+        return problem.mistake_of(problem.bind())
+
+    def _race(self, rival: Path) -> Verdict:
+        problem = self._problem(self.path, self.race, "plain")
+        own, other, mistake = _race(problem, _call_of(self._problem(rival, self.race, "plain")))
+        if mistake:
+            return self.verdict("wrong", mistake)
+        times = f"{own:.0f} µs for {self.race.m} tokens, against {other:.0f} on {rival.name}"
         if own > NOISE * other:
             return self.verdict("slower", times)
-        return self.verdict("passed", f"{solved}; {times}")
-
-    def _solve(self, shape: Shape, block: Block) -> str | None:
-        """What is wrong with the path's answer, if anything."""
-        x, weight, bias = exact_problem(self.scheme, block, shape)
-        result = self._bind(self.path, x, weight, bias)().cpu().double()
-        a = reference.as_multiplied(x, weight, self.path.token_scheme(self.scheme), torch.float64)
-        b = weight.scaled_codes(torch.float64)
-        exact = a @ b.T + bias
-        right = is_exact(result, exact, a.abs() @ b.abs().T if self.scheme.rotated else None)
-        problem = f"M={shape.m}, N={shape.n}, K={shape.k} and blocks of {block[0]}×{block[1]}"
-        return None if right.all() else first_mistake(right, result, exact, problem)
-
-    def _bind(self, path: Path, x: torch.Tensor, weight: Quantized, bias: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """A call of the layer, on the device."""
-        x, bias, weight = x.to(self.device), bias.to(self.device), path.adapt(weight).to(self.device)
-        n, k = weight.shape
-        gemm = path.bind(
-            Layout(path.name, weight.scheme, n, k, weight.block), Signature(_BF16, _BF16, _BF16), self.device
-        )
-        codes, scales = path.pack(weight)
-        out = x.new_full((len(x), n), float("nan"))
-
-        def call() -> torch.Tensor:
-            gemm.linear(x, codes, scales, bias, out)
-            return out
-
-        return call
-
-    def _microseconds(self, *paths: Path) -> list[float]:
-        """Each path's best round. They take turns, so that a busy moment costs neither the race."""
-        problem = exact_problem(self.scheme, self.scheme.block, self.race)
-        calls = [self._bind(path, *problem) for path in paths]
-        rounds = [[_time(call) for call in calls] for _ in range(_ROUNDS)]
-        return [min(times) for times in zip(*rounds, strict=True)]
+        return self.verdict("passed", f"{len(self.shapes)} problems; {times}")
 
 
-def _time(call: Callable[[], torch.Tensor]) -> float:
+@dataclass(frozen=True)
+class ConfigsTrial(Check):
+    """Every config that a layer with scales in `block` could choose, whatever its shape, plain and fused.
+
+    The problems are in BF16 and have no bias, as most models' layers. So those layers find their kernels compiled.
+    """
+
+    block: Block
+    shapes: tuple[Shape, ...]
+    race: Shape | None  # against BF16
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        return "configs", self.path.name, self.scheme.name, self.block, self.race
+
+    def verdict(self, outcome: Outcome, detail: str) -> Verdict:
+        return Verdict(self.path.name, outcome, detail, block=block_name(self.block))
+
+    def run(self) -> Verdict:
+        with self.threads() as pool:
+            runs = self.runs(pool)
+            mistakes = pool.map(lambda run: run[0].mistake_of(*run[1:]), runs)
+            if mistake := next(filter(None, mistakes), None):
+                return self.verdict("wrong", mistake)
+            solved = f"{len(runs)} problems"
+            if configs := {config for _, _, config in runs if config}:
+                solved += f" in {len(configs)} configs"
+            del runs
+            return pool.submit(self._race, self.race, solved).result() if self.race else self.verdict("passed", solved)
+
+    def runs(self, pool: ThreadPoolExecutor) -> list[tuple[Problem, Gemm, str]]:
+        """Each problem with each GEMM that must solve it, and the name of that GEMM's config."""
+        sizes = list(dict.fromkeys(shape[1:] for shape in self.shapes))
+        layers = dict(zip(sizes, pool.map(lambda size: self._layer(*size), sizes), strict=True))
+
+        def runs_of(shape: Shape) -> list[tuple[Problem, Gemm, str]]:
+            layer = layers[shape[1:]]
+            codes = layer.problem(shape.m, "codes")
+            uses: list[Use] = ["plain", "norm", "gate"] if self.path.fuses(layer.layout) else ["plain"]
+            problems = [layer.problem(shape.m, use) for use in uses]
+            runs = [(each, gemm, name) for each in problems for name, gemm in each.bind().variants(shape.m).items()]
+            return [*runs, (codes, codes.bind(), "")]
+
+        return [run for runs in pool.map(runs_of, self.shapes) for run in runs]
+
+    def _layer(self, n: int, k: int) -> ExactLayer:
+        return ExactLayer(self.path, self.scheme, self.block, n, k, self.device)
+
+    def _race(self, shape: Shape, solved: str) -> Verdict:
+        problem = self._layer(shape.n, shape.k).problem(shape.m, "plain")
+        x, out = problem.x, problem.blank()
+        assert isinstance(x, Tensor)
+        weight = x[torch.arange(shape.n, device=x.device) % shape.m]
+        own, bf16, mistake = _race(problem, lambda: torch.mm(x, weight.T, out=out))
+        if mistake:
+            return self.verdict("wrong", mistake)
+        verdict = self.verdict("passed", f"{solved}; {own:.0f} µs for {shape.m} tokens, against {bf16:.0f} in BF16")
+        return replace(verdict, slower_than_bf16=own > NOISE * bf16)
+
+
+def block_name(block: Block) -> str:
+    return "×".join("all" if size == WHOLE else str(size) for size in block)
+
+
+def _call_of(problem: Problem) -> Callable[[], Tensor]:
+    gemm, x, out = problem.bind(), problem.x, problem.blank()
+    assert isinstance(x, Tensor)
+
+    def call() -> Tensor:
+        gemm.linear(x, *problem.layer.packed, None, out)
+        return out
+
+    return call
+
+
+def _race(problem: Problem, rival: Callable[[], Tensor]) -> tuple[float, float, str | None]:
+    """Each side's best round in microseconds, and any mistake in the result that a round of ours left.
+
+    They take turns, so that a busy moment costs neither the race.
+    """
+    ours, own, other, mistake = _call_of(problem), inf, inf, None
+    for _ in range(_ROUNDS):
+        microseconds, out = _time(ours)
+        mistake = mistake or problem.mistake_in(out, "the timed run")
+        own, other = min(own, microseconds), min(other, _time(rival)[0])
+    return own, other, mistake
+
+
+def _time(call: Callable[[], Tensor]) -> tuple[float, Tensor]:
     start = time.perf_counter()
     for _ in range(_CALLS):
         out = call()
     out[0, 0].item()  # waits for the device
-    return 1e6 * (time.perf_counter() - start) / _CALLS
-
-
-def is_exact(result: torch.Tensor, exact: torch.Tensor, magnitudes: torch.Tensor | None) -> torch.Tensor:
-    """For each value. A rotation is irrational, so there the sum of the terms' `magnitudes` sets a bound instead."""
-    if magnitudes is None:
-        return result == exact.to(_BF16)
-    return (result - exact).abs() <= 2**-7 * exact.abs() + 2**-16 * magnitudes
-
-
-def first_mistake(right: torch.Tensor, result: torch.Tensor, exact: torch.Tensor, problem: str) -> str:
-    row, column = (~right).nonzero()[0].tolist()
-    return (
-        f"{int((~right).sum())} of {right.numel()} values for {problem}; "
-        f"[{row}, {column}] is {result[row, column]:g}, not {exact[row, column]:g}"
-    )
-
-
-class Chooser:
-    """Makes tensors on the CPU from given values, the same in every run."""
-
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-
-    def __call__(self, values: Sequence[float], *size: int) -> torch.Tensor:
-        places = torch.randint(len(values), size, generator=self._generator, device="cpu")
-        return torch.tensor(values, dtype=torch.float32, device="cpu")[places]
-
-
-def exact_problem(scheme: Scheme, block: Block, shape: Shape) -> tuple[torch.Tensor, Quantized, torch.Tensor]:
-    """Tokens, a weight and a bias of small integers times short scales, so that no sum rounds in any order.
-
-    FP8 tensor cores keep about 14 bits. So the largest code, which each K block of a token needs in order to quantize
-    without loss, meets a weight of zero.
-    """
-    (m, n, k), choose = shape, Chooser()
-    k_blocks = ceil_div(k, BLOCK_K)
-    anchors = [min(k - 1, k_block * BLOCK_K + 37 * k_block % BLOCK_K) for k_block in range(k_blocks)]
-    x, codes = choose([-3, -2, -1, 1, 2, 3], m, k), choose([-2, -1, 1, 2], n, k)
-    x[:, anchors], codes[:, anchors] = scheme.largest_code, 0
-    x *= choose([0.75, 1, 1.5] if scheme == FP8_BLOCK else [0.5, 1, 2], m, k_blocks).repeat_interleave(BLOCK_K, 1)[
-        :, :k
-    ]
-    scales = choose([125, 126, 127] if scheme == MXFP8 else [0.25, 0.75, 1, 1.25, 1.75], *scale_grid((n, k), block))
-    weight = Quantized(codes.to(scheme.code_dtype), scales.to(scheme.scale_dtype), block, rotated=scheme.rotated)
-    return x.to(_BF16), weight, choose([-7, -2, 3, 5], n).to(_BF16)
+    return 1e6 * (time.perf_counter() - start) / _CALLS, out

@@ -24,6 +24,8 @@ class Verdict:
     outcome: Outcome
     detail: str
     experts: bool = False  # it is about the grouped kernels
+    block: str = ""  # it is about every config for weights whose scales have this block
+    slower_than_bf16: bool = False  # with many tokens; the path serves all the same, since it still saves memory
 
     @property
     def passed(self) -> bool:
@@ -31,7 +33,7 @@ class Verdict:
 
     @property
     def scope(self) -> str:
-        return " for experts" if self.experts else ""
+        return " for experts" if self.experts else f" for blocks of {self.block}" if self.block else ""
 
     @property
     def complaint(self) -> str:
@@ -40,4 +42,6 @@ class Verdict:
     @property
     def remedy(self) -> str:
         remedy = _REMEDIES.get(self.outcome, "check again with `fp8linear doctor --recheck`")
-        return remedy.replace("doctor", "doctor --experts") if self.experts else remedy
+        return remedy.replace(
+            "doctor", "doctor --experts" if self.experts else "doctor --full" if self.block else "doctor"
+        )

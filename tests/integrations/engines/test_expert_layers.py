@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.ops import expert_race
 from fp8linear.paths import self_check
 
 pytest.importorskip("vllm")
@@ -82,7 +81,7 @@ def test_experts_take_a_byte_a_weight(on_load):
 
 
 def test_a_race_against_vllms_method_finishes(monkeypatch):
-    monkeypatch.setattr(expert_race, "TIMED", set())
+    monkeypatch.setattr(self_check, "TIMED", set())
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")  # which compiles with nvcc
     OneExperts(device="cuda")
     (verdict,) = (verdict for key, verdict in self_check._verdicts.items() if "Fp8MoEMethod" in repr(key))
