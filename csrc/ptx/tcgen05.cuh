@@ -33,7 +33,18 @@ INLINE void tcgen05_mma(u32 d, u64 a, u64 b, u32 instruction, bool add) {
       : "memory");
 }
 
-// The same, with each row of a and of b times an E8M0 scale from tensor memory.
+// The same for INT8, with exact sums. Only sm_100a, sm_101a and sm_110a have it.
+INLINE void tcgen05_integer_mma(u32 d, u64 a, u64 b, u32 instruction, bool add) {
+  if (!elect_one()) return;
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %4, 0;\n"
+      "tcgen05.mma.cta_group::1.kind::i8 [%0], %1, %2, %3, add; }"
+      :
+      : "r"(d), "l"(a), "l"(b), "r"(instruction), "r"(int(add))
+      : "memory");
+}
+
+// For FP8, with each row of a and of b times an E8M0 scale from tensor memory.
 INLINE void tcgen05_mma(u32 d, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool add) {
   if (!elect_one()) return;
   asm volatile(

@@ -6,11 +6,14 @@
 constexpr int TENSOR_LANES = 128, TENSOR_COLUMNS = 512;
 constexpr u32 tensor_place(u32 lane, u32 column) { return lane << 16 | column; }
 
-// A matrix in shared memory whose rows come in eights. Adding bytes / 16 moves its start.
+// A matrix in shared memory whose rows come in eights.
 constexpr u64 describe_matrix(u32 address, u64 row_bytes, u64 swizzle) {
   constexpr u64 CHUNK_STEP = 1, VERSION = 1;
   return (address & 0x3ffff) >> 4 | CHUNK_STEP << 16 | 8 * row_bytes / 16 << 32 | VERSION << 46 | swizzle << 61;
 }
+
+// The matrix that starts this many chunks of 16 bytes later. No carry leaves the low word.
+constexpr u64 moved(u64 matrix, u32 chunks) { return matrix >> 32 << 32 | u32(matrix) + chunks; }
 
 // Swizzled rows of 128 codes, aligned to 1024 bytes.
 constexpr u64 describe_codes(u32 address) { return describe_matrix(address, BLOCK_K, 2); }
@@ -27,6 +30,11 @@ constexpr u32 describe_shape(u32 columns) { return columns / 8 << 17 | TENSOR_LA
 constexpr u32 describe_mma(u32 columns) {
   constexpr u32 FP32_SUMS = 1 << 4;
   return describe_shape(columns) | FP32_SUMS;
+}
+
+constexpr u32 describe_integer_mma(u32 columns) {
+  constexpr u32 INT32_SUMS = 2 << 4, SIGNED_A = 1 << 7, SIGNED_B = 1 << 10;
+  return describe_shape(columns) | INT32_SUMS | SIGNED_A | SIGNED_B;
 }
 
 // Both operands take their scales from this `byte` of each row's word.

@@ -96,10 +96,10 @@ class PrefillArguments(Structure):
 
 
 class Sm100Arguments(Structure):
-    """csrc/sm100/gemm.cu."""
+    """csrc/sm100/tile.cuh."""
 
     __slots__ = ()
-    _fields_ = _maps_and_problem("tokens tail")
+    _fields_ = _maps_and_problem("tokens tail out")
 
 
 class Span(Structure):

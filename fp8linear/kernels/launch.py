@@ -7,11 +7,11 @@ import torch
 
 from ..cuda import driver
 from ..cuda.compiler import Source
-from ..quant.schemes import BLOCK_K, ceil_div
+from ..quant.schemes import BLOCK_K, ceil_div, round_up
 from .arguments import Problem, Tokens
-from .packing import split_width
+from .packing import CHUNK, split_width
 from .problem import Gemm, Layout, Signature
-from .quantizer import C_TYPES, TokenScales, is_aligned
+from .quantizer import C_TYPES, TokenScales, is_aligned, readable
 
 Plan = TypeVar("Plan")
 
@@ -77,6 +77,17 @@ class PlannedGemm(Gemm, Generic[Plan]):
             band_bits=band_bits,
             prefetch_k_blocks=prefetch_k_blocks,
         )
+
+    def _copyable(self, x: torch.Tensor, m: int) -> tuple[torch.Tensor, Tokens]:
+        """`x`, or a zero-filled copy if it does not lie in whole aligned chunks; and its description."""
+        k, offset, chunk = self._k, self._offset, CHUNK // x.element_size()
+        x, stride = readable(x, k, False)
+        if (k | offset | stride) % chunk == 0 and stride >= k and x.data_ptr() % CHUNK == 0:
+            return x, Tokens(values=x.data_ptr(), stride=stride, rows=m, columns=k, offset=offset)
+        width = round_up(offset + k, chunk)
+        padded = x.new_zeros((m, width))
+        padded[:, offset : offset + k] = x.reshape(m, k)
+        return padded, Tokens(values=padded.data_ptr(), stride=width, rows=m, columns=width)
 
     def _tail_map(self, codes: int, box_rows: int) -> driver.TensorMap:
         """Describes the last, short K block of the packed codes at this address, if there is one."""

@@ -6,7 +6,6 @@ from typing import TypeVar
 Config = TypeVar("Config")
 
 _SAMPLES = (8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192)
-_WORTH_A_KERNEL = 1.02  # a config is left out if those already chosen are within this factor of it
 
 
 def smooth_max(sharpness: int, *times: float) -> float:
@@ -15,13 +14,16 @@ def smooth_max(sharpness: int, *times: float) -> float:
 
 
 def shortlist(
-    configs: Sequence[Config], time: Callable[[Config, int], float], also: Sequence[int] = ()
+    configs: Sequence[Config], time: Callable[[Config, int], float], also: Sequence[int] = (), within: float = 1.02
 ) -> tuple[Config, ...]:
-    """`time` gives a config's cost for a number of tokens. `also` adds numbers to those that are tried."""
+    """`time` gives a config's cost for a number of tokens. `also` adds numbers to those that are tried.
+
+    A config is left out if one that is already chosen is `within` this factor of it.
+    """
     chosen: list[Config] = []
     for m in (*_SAMPLES, *also):
         times = {config: time(config, m) for config in configs}
         best = min(configs, key=times.__getitem__)
-        if all(times[config] > _WORTH_A_KERNEL * times[best] for config in chosen):
+        if all(times[config] > within * times[best] for config in chosen):
             chosen.append(best)
     return tuple(chosen)

@@ -3,10 +3,14 @@
 import torch
 
 from ..cuda.targets import Version, native_target
+from ..kernels.moe.problem import ExpertsLayer, ExpertsLayout, ExpertsSignature
 from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.sm100.experts import Sm100Experts
 from ..kernels.sm100.gemm import Sm100Gemm
+from ..kernels.sm100.kernel import has_instruction
 from ..quant.schemes import MXFP8, Scheme
 from .base import compiler_refusal
+from .experts import ExpertsBackend, MmaBackend
 from .mma import MmaPath
 
 
@@ -36,12 +40,27 @@ class NativePath(MmaPath):
 
 
 class BlackwellPath(NativePath):
-    """B200, B300 and Thor: `tcgen05` for FP8, and `mma.sync` for few tokens and for INT8."""
+    """B200, B300 and Thor: `tcgen05`, and `mma.sync` for what that lacks."""
 
     name = "blackwell"
     majors = (10, 11)
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
-        if layout.scheme.code_dtype == torch.int8 or (layout.scheme == MXFP8 and signature.input.itemsize == 1):
+        chip = self.chip(device.index)
+        mixed = layout.scheme == MXFP8 and signature.input.itemsize == 1  # the tokens' scales are FP32
+        if mixed or not has_instruction(layout.scheme, chip.target):
             return super().bind(layout, signature, device)
-        return Sm100Gemm(layout, signature, self.chip(device.index), device.index)
+        return Sm100Gemm(layout, signature, chip, device.index)
+
+    def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
+        return _Backend(layout, False, layout.scheme, self.chip)
+
+
+class _Backend(MmaBackend):
+    """Both kernels read the same packing."""
+
+    def bind(self, signature: ExpertsSignature, device: torch.device) -> ExpertsLayer:
+        chip = self._chip(device.index)
+        if not has_instruction(self.layout.scheme, chip.target):
+            return super().bind(signature, device)
+        return Sm100Experts(self.layout, signature, chip, device.index)

@@ -20,7 +20,8 @@ CHANNEL: Block = (1, WHOLE)
 WIDEST_TOKEN = 32768
 """The most values of a token that may share one scale. The kernel that finds that scale holds them in registers."""
 
-_MOST_TOKENS_BY_BLOCK = 32
+MOST_TOKENS_BY_BLOCK = 32
+"""Up to this many tokens are quantized in blocks of 1×128, whatever the weight."""
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 """What layers take and return."""
@@ -93,7 +94,7 @@ def token_block(weight_block: Block, m: int, k: int, batch_invariant: bool = Fal
     With one scale for each token and one for each weight row, a GEMM's main loop has nothing to scale. That only pays
     when arithmetic sets the time. Few tokens are quantized inside the GEMM instead, one K block at a time.
     """
-    many = m > _MOST_TOKENS_BY_BLOCK and not batch_invariant
+    many = m > MOST_TOKENS_BY_BLOCK and not batch_invariant
     return CHANNEL if weight_block == CHANNEL and many and k <= WIDEST_TOKEN else (1, BLOCK_K)
 
 

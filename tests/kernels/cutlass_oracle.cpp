@@ -32,17 +32,27 @@ template <int N>
 void check_instructions() {
   const uint32_t plain(UMMA::make_instr_desc<Code, Code, float, 128, N, K_MAJOR, K_MAJOR>());
   EXPECT(ours::describe_mma(N), plain);
-  EXPECT((twin::Instruction{plain, false}.valid()), true);
-  EXPECT((twin::Instruction{plain, false}.columns()), N);
-  EXPECT((twin::Instruction{plain, true}.valid()), false);
+  EXPECT((twin::Instruction{plain, twin::PLAIN}.valid()), true);
+  EXPECT((twin::Instruction{plain, twin::PLAIN}.columns()), N);
+  EXPECT((twin::Instruction{plain, twin::SCALED}.valid()), false);
   const uint32_t other_type(UMMA::make_instr_desc<float_e5m2_t, Code, float, 128, N, K_MAJOR, K_MAJOR>());
-  EXPECT((twin::Instruction{other_type, false}.valid()), false);
+  EXPECT((twin::Instruction{other_type, twin::PLAIN}.valid()), false);
+  const uint32_t integer(UMMA::make_instr_desc<int8_t, int8_t, int32_t, 128, N, K_MAJOR, K_MAJOR>());
+  const uint32_t no_signs(UMMA::make_instr_desc<uint8_t, int8_t, int32_t, 128, N, K_MAJOR, K_MAJOR>());
+  EXPECT(ours::describe_integer_mma(N), integer);
+  EXPECT((twin::Instruction{integer, twin::INTEGER}.valid()), true);
+  EXPECT((twin::Instruction{integer, twin::PLAIN}.valid()), false);
+  EXPECT((twin::Instruction{plain, twin::INTEGER}.valid()), false);
+  EXPECT((twin::Instruction{no_signs, twin::INTEGER}.valid()), false);
+  // These assert that the instructions have such a shape.
+  static_assert(sizeof(SM100_MMA_S8_SS<int8_t, int8_t, int32_t, 128, N, K_MAJOR, K_MAJOR>));
+  static_assert(sizeof(SM100_MMA_MXF8F6F4_SS<Code, Code, float, Exponent, 128, N, K_MAJOR, K_MAJOR>));
   for (uint32_t byte = 0; byte < 4; ++byte) {
     auto scaled = UMMA::make_instr_desc_block_scaled<Code, Code, float, Exponent, 128, N, K_MAJOR, K_MAJOR>();
     scaled.a_sf_id_ = scaled.b_sf_id_ = byte;
     EXPECT(ours::describe_scaled_mma(N, byte), uint32_t(scaled));
     scaled.b_sf_id_ = 3 - byte;
-    const twin::Instruction read{scaled, true};
+    const twin::Instruction read{scaled, twin::SCALED};
     EXPECT(read.valid(), true);
     EXPECT(read.a_scale_byte(), byte);
     EXPECT(read.b_scale_byte(), 3 - byte);
@@ -58,7 +68,7 @@ void check_codes() {
   descriptor.start_address_ = 0x38400 >> 4;
   EXPECT(ours::describe_codes(0x38400), descriptor);
   for (int step = 0; step < 4; ++step) {
-    const twin::Matrix matrix{ours::describe_codes(0) + 2 * step};
+    const twin::Matrix matrix{ours::moved(ours::describe_codes(0), 2 * step)};
     EXPECT(matrix.valid(), true);
     for (int i = 0; i < 256 * 32; ++i) {
       const int row = i / 32, column = 32 * step + i % 32;
@@ -100,7 +110,7 @@ void check_exponents() {
   EXPECT(size(targets) / (4 * 512), N / 128);
   for (int part = 0; part < N / 128; ++part) {
     const twin::Matrix from{sources(0, part, 0, 0)};
-    EXPECT(ours::describe_exponents(512 * part), from.word);
+    EXPECT(ours::moved(ours::describe_exponents(0), 32 * part), from.word);
     EXPECT(4 * part, raw_pointer_cast(targets.data() + targets.layout()(0, part, 0, 0)));
     for (int i = 0; i < 512; ++i) EXPECT(from.address(i / 16, i % 16), 512 * part + i);
   }
@@ -134,7 +144,7 @@ void check_fragments() {
 }
 
 int main() {
-  check_instructions<64>(), check_instructions<128>(), check_instructions<192>(), check_instructions<256>();
+  for_each(make_seq<16>{}, [](auto i) { check_instructions<16 * (i + 1)>(); });
   check_codes(), check_exponents<128>(), check_exponents<256>(), check_sums(), check_fragments();
   const auto scales = cutlass::detail::Sm1xxBlockScaledConfig<32>::tile_atom_to_shape_SFA(make_shape(300, 1, 640, 1));
   std::printf("\n");

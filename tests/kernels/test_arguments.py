@@ -34,7 +34,7 @@ KERNELS = {
     arguments.DecodeArguments: source_of(Decode(8, 1, 1), *DENSE),
     arguments.PrefillArguments: source_of(Prefill(1, 64), *DENSE),
     arguments.Problem: MmaGemm(*DENSE, False, CHIP, 0).sources()[0],
-    arguments.Sm100Arguments: Sm100Gemm(*DENSE, CHIP, 0).source_of_width(64),
+    arguments.Sm100Arguments: Sm100Gemm(*DENSE, CHIP, 0).sources()[0],
     arguments.TokenArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0).source,
     arguments.RowArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0, fused="norm").source,
     arguments.RouteArguments: ROUTE,

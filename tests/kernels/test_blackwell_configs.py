@@ -1,4 +1,4 @@
-"""Each config of the Blackwell kernels, whatever the heuristics would pick."""
+"""Each config of `blackwell-rtx`, whatever the heuristics would pick. test_sm100_configs.py has `tcgen05`'s."""
 
 import pytest
 import torch
@@ -8,13 +8,10 @@ from fp8linear import ops
 from fp8linear.kernels.mma.configs import configs_of
 from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Signature
-from fp8linear.kernels.sm100.gemm import WIDTHS, Sm100Gemm
 from fp8linear.paths import PATHS
 
-from ..support import twins
 from ..support.chips import on_each_machine, use_path
 from ..support.oracle import FP8, Guarded, assert_product, uneven
-from ..support.simulator import Simulator, needs_simulator
 
 WEIGHTS = [("fp8-block", (128, 128)), ("fp8-block", (1, 128)), ("mxfp8", (1, 32))]
 
@@ -26,24 +23,6 @@ def check_gemm(bind, device, scheme, block, m, n, k, dtype=torch.bfloat16):
     bind(layout, Signature(dtype, dtype, dtype), codes.device.index).linear(x, codes, scales, bias, guarded.out)
     assert_product(guarded.out, x, weight, bias)
     guarded.assert_intact()
-
-
-def of_width(width):
-    """On two SMs, so that each block takes several tiles."""
-
-    def bind(layout, signature, index):
-        return Sm100Gemm(layout, signature, PATHS["blackwell"].chip(index)._replace(sms=2), index, width)
-
-    return bind
-
-
-@on_each_machine
-@pytest.mark.parametrize(("scheme", "block"), WEIGHTS)
-@pytest.mark.parametrize("width", WIDTHS)
-def test_every_width_on_ragged_edges(monkeypatch, device, scheme, block, width):
-    use_path(monkeypatch, device, "blackwell")
-    n, dtype = (584, torch.float16) if width % 128 else (589, torch.float32)
-    check_gemm(of_width(width), device, scheme, block, 150, n, 1101, dtype)
 
 
 @on_each_machine
@@ -71,24 +50,3 @@ def test_fp32_scales_are_never_rounded(monkeypatch, device, name, m):
     layer = fl.BlockFP8Linear.from_quantized(codes, torch.tensor([[0.75]], device=device))
     assert layer.path == name
     assert (layer(torch.ones(m, 128, device=device, dtype=torch.bfloat16)) == 43008).all()
-
-
-@needs_simulator
-@pytest.mark.parametrize(
-    ("weights", "right", "wrong"),
-    [
-        (WEIGHTS[0], "shared.empty[pipe.stage].wait(pipe.phase ^ 1);", ""),
-        (WEIGHTS[0], "if (first) shared.drained[buffer.stage].wait(buffer.phase ^ 1);", ""),
-        (WEIGHTS[0], "shared.summed[buffer.stage].wait(buffer.phase);", ""),
-        (WEIGHTS[0], "wait_for_tensor_load(sums);", ""),
-        (WEIGHTS[0], "if (warp == MMA_WARP) free_tensor_memory(tensor_memory, TENSOR_COLUMNS);", ""),
-        (WEIGHTS[2], "cp_async_arrive(full);", "full.arrive();"),
-        (WEIGHTS[2], "describe_scaled_mma(BLOCK_N, step)", "describe_scaled_mma(BLOCK_N, 0)"),
-    ],
-)
-def test_the_twins_notice_a_broken_kernel(monkeypatch, weights, right, wrong):
-    text = twins.FILES["sm100/gemm.cu"].decode()
-    assert text.count(right) == 1
-    Simulator(monkeypatch, (10, 0), files=twins.FILES | {"sm100/gemm.cu": text.replace(right, wrong).encode()})
-    with pytest.raises((AssertionError, fl.Error), match=r"elements are wrong|sm100_gemm: "):
-        check_gemm(of_width(256), "cpu", *weights, 150, 264, 1280)

@@ -42,7 +42,7 @@ def test_the_swizzled_order_of_scales(report):
     assert torch.equal(mx_quantizer.swizzle(scales)[places], scales.flatten())
 
 
-@pytest.mark.parametrize(("header", "count"), [("tcgen05.cuh", 9), ("mma_scaled.cuh", 1)])
+@pytest.mark.parametrize(("header", "count"), [("tcgen05.cuh", 10), ("mma_scaled.cuh", 1)])
 def test_instructions_are_spelt_as_cutlass_spells_them(header, count):
     """ptxas accepts many variants that would do something else. CUTLASS has no fences."""
     ours = re.findall(r"\b(?:tcgen05\.(?!cuh|fence)|mma\.sync)[\w.:]+", (ROOT / "csrc/ptx" / header).read_text())

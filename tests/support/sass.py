@@ -25,6 +25,13 @@ def needs_nvrtc(version):
 
 
 @dataclass
+class Instruction:
+    address: int
+    text: str
+    stall: int  # the clocks until its warp may issue the next one, from the control bits
+
+
+@dataclass
 class Machine:
     code: str
     registers: int
@@ -32,6 +39,19 @@ class Machine:
 
     def count(self, opcode):
         return len(re.findall(rf"\s{opcode}\b", self.code))
+
+    def loops_with(self, opcode):
+        """For each use of `opcode`, the innermost loop around it. Waiting on a barrier happens outside these lines."""
+        lines = [
+            Instruction(int(address, 16), text, int(control, 16) >> 41 & 15)
+            for address, text, control in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);.*\n\s+/\* 0x(\w{16})", self.code)
+        ]
+        end = max(line.address for line in lines if "EXIT" in line.text)  # the retries of waits jump back from beyond
+        jumps = [(line, re.search(r"BRA.*0x(\w+)", line.text)) for line in lines if line.address < end]
+        loops = [range(int(jump[1], 16), line.address + 1) for line, jump in jumps if jump]
+        uses = [line.address for line in lines if re.search(rf"\b{opcode}\b", line.text)]
+        innermost = {min((loop for loop in loops if use in loop), key=len) for use in uses}
+        return [[line for line in lines if line.address in loop] for loop in innermost]
 
 
 def disassemble(source):

@@ -32,19 +32,24 @@ struct Matrix {
   }
 };
 
-// A descriptor of a MMA. Only dense E4M3 operands and 128 rows are valid here.
+enum Kind { PLAIN, SCALED, INTEGER };
+
+// A descriptor of a MMA. Only dense operands of E4M3 or signed INT8, and 128 rows, are valid here.
 struct Instruction {
   u32 word;
-  bool scaled;
+  Kind kind;
 
   constexpr u32 columns() const { return 8 * field(word, 17, 6); }
   constexpr u32 a_scale_byte() const { return field(word, 29, 2); }
   constexpr u32 b_scale_byte() const { return field(word, 4, 2); }
 
   constexpr bool valid() const {
-    const bool formats = scaled ? field(word, 23, 1) == 1 && field(word, 31, 1) == 0
-                                : field(word, 4, 2) == 1 && field(word, 23, 1) == 0 && field(word, 29, 3) == 0;
-    return formats && field(word, 0, 4) == 0 && field(word, 6, 11) == 0 && 16 * field(word, 24, 5) == 128 &&
+    const u32 sums = kind == INTEGER ? 2 : 1, codes = kind == INTEGER;
+    const bool formats = kind == SCALED
+                             ? field(word, 23, 1) == 1 && field(word, 31, 1) == 0
+                             : field(word, 4, 2) == sums && field(word, 23, 1) == 0 && field(word, 29, 3) == 0;
+    const bool operands = field(word, 7, 3) == codes && field(word, 10, 3) == codes && field(word, 13, 4) == 0;
+    return formats && operands && field(word, 0, 4) == 0 && field(word, 6, 1) == 0 && 16 * field(word, 24, 5) == 128 &&
            columns() % 16 == 0 && columns() > 0 && columns() <= 256;
   }
 };
