@@ -15,6 +15,7 @@ from ..errors import Error
 from ..nn.linear import QuantLinear, layer_class
 from ..ops.functional import quantize
 from ..paths import select_path
+from ..quant.blocks import weight_block
 from ..quant.schemes import CHANNEL, Block, get_scheme
 from . import precompile, timing
 from .shapes import FLASHINFER_TOKENS, ExpertsShape, Shape
@@ -103,9 +104,11 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
     ) -> None:
         super().__init__()
         self._scheme, self._path, self._device = get_scheme(scheme), path, device
-        self._block = block or self._scheme.block
+        self._block = weight_block(self._scheme, block)
         timing.check_gpu()
-        chosen = select_path(scheme, device=device, path=path, experts=self.for_experts).name
+        experts: bool | Block
+        experts, dense = (self._block, None) if self.for_experts else (False, self._block)
+        chosen = select_path(scheme, device=device, path=path, experts=experts, block=dense).name
         versions = timing.versions()
         self._others: dict[str, Any] = {"bf16": self._baseline()}
         if rivals and find_spec("vllm"):

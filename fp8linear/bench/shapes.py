@@ -53,3 +53,8 @@ EXPERTS_SHAPES = (
     ExpertsShape(8, 2, 4096, 14336 // 2, "Mixtral-8x7B TP2"),
 )
 EXPERTS_TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
+
+# For `fp8linear doctor --full`. Their copies fit a card of 8 GB.
+SURVEY_SHAPES = tuple(_decoder("Qwen3-4B", hidden=2560, heads=32, kv_heads=8, intermediate=9728))
+SURVEY_TOKENS = (1, 16, 256, 4096)
+SURVEY_EXPERTS = (ExpertsShape(32, 4, 2048, 768),)

@@ -25,6 +25,7 @@ class Device:
     paths: dict[str, Selection]
     faults: list[str]  # why a scheme has no path at all, as when FP8LINEAR_PATH names one that cannot run here
     experts: dict[str, list[self_check.Verdict]] = field(default_factory=dict)  # by scheme, of the checks run so far
+    configs: dict[str, list[self_check.Verdict]] = field(default_factory=dict)  # likewise
 
 
 @dataclass
@@ -38,8 +39,14 @@ def diagnose(recheck: bool = False, experts: bool = False) -> Diagnosis:
     """Runs the self-checks that have no verdict yet, or with `recheck` all. Those for experts need `experts`."""
     if recheck:
         self_check.forget()
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    devices = [_device(str(gpu), describe(gpu), experts) for gpu in gpus]
+    return Diagnosis(versions(), str(cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU", experts)])
+
+
+def versions() -> dict[str, str | None]:
     nvrtc = compiler.version()
-    versions = {
+    return {
         "fp8linear": __version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": str(torch.__version__),
@@ -48,9 +55,6 @@ def diagnose(recheck: bool = False, experts: bool = False) -> Diagnosis:
         "NVRTC": nvrtc and "{}.{}".format(*nvrtc),
         **{package: _installed(package) for package in _PACKAGES},
     }
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    devices = [_device(str(gpu), describe(gpu), experts) for gpu in gpus]
-    return Diagnosis(versions, str(cache_folder()), devices or [_device("cpu", "PyTorch sees no CUDA GPU", experts)])
 
 
 def _installed(package: str) -> str | None:
@@ -70,7 +74,10 @@ def _device(name: str, description: str, experts: bool) -> Device:
                     select_path(scheme, device=name, experts=True)
         except Error as error:
             device.faults.append(f"{scheme}: {error}")
-        if capability_of(name):
-            found = (self_check.verdicts_on_experts_so_far(p, SCHEMES[scheme], resolve(name)) for p in PATHS.values())
-            device.experts[scheme] = [verdict for verdicts in found for verdict in verdicts]
+        if capability := capability_of(name):
+            device.experts[scheme], device.configs[scheme] = [], []
+            for path in PATHS.values():
+                subject = path, SCHEMES[scheme], resolve(name)
+                device.experts[scheme] += self_check.verdicts_on_experts_so_far(*subject)
+                device.configs[scheme] += self_check.verdicts_on_configs_so_far(*subject, capability)
     return device

@@ -6,7 +6,7 @@ import torch
 
 from ..errors import Error
 from .quantized import Quantized
-from .schemes import CHANNEL, Block, Scheme, block_argument, get_block
+from .schemes import CHANNEL, WHOLE, Block, Scheme, block_argument, get_block
 
 
 def weight_block(scheme: Scheme, block: Block | str | None) -> Block:
@@ -19,7 +19,7 @@ def weight_block(scheme: Scheme, block: Block | str | None) -> Block:
 
 
 def block_name(block: Block) -> str:
-    return "channel" if block == CHANNEL else f"{block[0]}×{block[1]}"
+    return {CHANNEL: "channel", (WHOLE, WHOLE): "tensor"}.get(block, f"{block[0]}×{block[1]}")
 
 
 def without_repeats(scales: torch.Tensor) -> torch.Tensor:

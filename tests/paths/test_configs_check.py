@@ -14,6 +14,7 @@ from fp8linear.paths.reference import ReferencePath, _ReferenceGemm
 from fp8linear.paths.self_check import problems, trial
 from fp8linear.paths.self_check.problems import ExactLayer, Shape
 from fp8linear.paths.self_check.trial import ConfigsTrial, Trial
+from fp8linear.quant.blocks import block_name
 from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, SCHEMES
 
 from ..support import chips, twins
@@ -71,7 +72,7 @@ def weight(block=None):
         (lambda gemm, m: gemm.config == "wide", None, "128×128 .*M=3, N=136, K=1192 in wide"),
         (lambda gemm, m: gemm.config == "wide" and gemm.signature.fused == "norm", None, "after a norm"),
         (lambda gemm, m: gemm.signature.fused == "gate", None, "after a gate"),
-        (lambda gemm, m: gemm.signature.per_token, "channel", "1×all .*M=70 as codes"),
+        (lambda gemm, m: gemm.signature.per_token, "channel", "channel .*M=70 as codes"),
         (lambda gemm, m: gemm.layout.token_block(m) == CHANNEL, "channel", "M=70, N"),
     ],
 )
@@ -93,7 +94,7 @@ def test_each_kind_of_scales_is_checked_once_and_fails_alone(offer, monkeypatch)
     for block in (None, "channel", None):
         assert ops.pack(weight(block)).layout.path == "first"
         self_check._verdicts.clear()  # as in another process
-    with pytest.warns(fl.SlowPathWarning, match="blocks of 32×128"):
+    with pytest.warns(fl.SlowPathWarning, match="32×128 scales"):
         assert ops.pack(weight().rows(32, 256)).layout.path == "next"
     assert tried == [("first", (128, 128)), ("first", CHANNEL), ("first", (32, 128)), ("next", (32, 128))]
     with pytest.raises(fl.Error, match=r"mxfp8 has no block 'channel'; choose one of \(1, 32\)"):
@@ -178,7 +179,7 @@ def test_cublaslt_is_checked_on_both_its_routes(monkeypatch):
 @pytest.mark.parametrize(
     ("scheme", "block"),
     [
-        pytest.param(*kind, id=f"{kind[0].name}-{trial.block_name(kind[1])}", marks=pytest.mark.slow_to_simulate)
+        pytest.param(*kind, id=f"{kind[0].name}-{block_name(kind[1])}", marks=pytest.mark.slow_to_simulate)
         for kind in KINDS
     ],
 )

@@ -9,11 +9,12 @@ from torch import Tensor
 from ...kernels.moe.problem import Choices, ExpertsLayer, ExpertsSignature, Projection
 from ...quant import reference
 from ...quant.activation import Activation
+from ...quant.blocks import block_name
 from ...quant.experts import ExpertWeights, Grid, Stack
 from ...quant.schemes import MXFP8, Block
 from ..base import Path
 from .problems import Chooser, bounds, exact_tokens, exact_weight, first_mistake
-from .trial import Check, block_name
+from .trial import Check
 from .verdict import Verdict
 
 
@@ -55,8 +56,8 @@ class ExpertsTrial(Check):
             mistake = pool.submit(self._solve).result()
         blocks = block_name(self.block)
         if mistake:
-            return self.verdict("wrong", f"{mistake}; blocks of {blocks}")
-        return self.verdict("passed", f"{len(self.tokens)} numbers of tokens; blocks of {blocks}")
+            return self.verdict("wrong", f"{mistake}; {blocks} scales")
+        return self.verdict("passed", f"{len(self.tokens)} numbers of tokens; {blocks} scales")
 
     def _solve(self) -> str | None:
         x, choices, weights = self._problem()

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ...kernels.problem import Gemm
-from ...quant.schemes import WHOLE, Block, Scheme
+from ...quant.blocks import block_name
+from ...quant.schemes import Block, Scheme
 from ..base import Path
 from .problems import ExactLayer, Problem, Shape, Use
 from .verdict import Outcome, Verdict
@@ -155,10 +156,6 @@ class ConfigsTrial(Check):
             return self.verdict("wrong", mistake)
         verdict = self.verdict("passed", f"{solved}; {own:.0f} µs for {shape.m} tokens, against {bf16:.0f} in BF16")
         return replace(verdict, slower_than_bf16=own > NOISE * bf16)
-
-
-def block_name(block: Block) -> str:
-    return "×".join("all" if size == WHOLE else str(size) for size in block)
 
 
 def _call_of(problem: Problem) -> Callable[[], Tensor]:

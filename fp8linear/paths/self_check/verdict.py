@@ -32,8 +32,12 @@ class Verdict:
         return self.outcome == "passed"
 
     @property
+    def summary(self) -> str:
+        return f"{self.outcome}, but slower than BF16" if self.slower_than_bf16 else self.outcome
+
+    @property
     def scope(self) -> str:
-        return " for experts" if self.experts else f" for blocks of {self.block}" if self.block else ""
+        return " for experts" if self.experts else f" for {self.block} scales" if self.block else ""
 
     @property
     def complaint(self) -> str:
