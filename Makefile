@@ -44,4 +44,5 @@ $(BIN)/uv:
 		$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/nvrtc-$$version \
 			"nvidia-cuda-nvrtc-cu12==$$version.*" "cuda-bindings==12.8.*; python_version < '3.14'" || exit; \
 	done
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --upgrade --target .venv/nvrtc-newest "nvidia-cuda-nvrtc==13.*"
 	touch $@

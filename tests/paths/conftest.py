@@ -9,6 +9,7 @@ from fp8linear.paths.self_check import experts_trial, store, trial
 from fp8linear.paths.self_check.problems import Shape
 
 SMALL = (Shape(3, 136, 1192), Shape(70, 136, 680))
+SMALL_CONFIGS = (*SMALL, Shape(40, 256, 296))
 SMALL_EXPERTS = experts_trial.ExpertsShape(4, 2, 264, 136)
 
 
@@ -18,7 +19,7 @@ def offer(monkeypatch, tmp_path):
     monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(self_check, "_verdicts", {})
     monkeypatch.setattr(trial, "SHAPES", SMALL)
-    monkeypatch.setattr(trial, "CONFIG_SHAPES", SMALL)
+    monkeypatch.setattr(trial, "CONFIG_SHAPES", SMALL_CONFIGS)
     monkeypatch.setattr(trial, "_ROUNDS", 2)
     monkeypatch.setattr(trial, "_CALLS", 1)
     monkeypatch.setattr(experts_trial, "SHAPE", SMALL_EXPERTS)

@@ -19,7 +19,7 @@ from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, SCHEMES
 
 from ..support import chips, twins
 from ..support.simulator import CHIPS, Simulator, needs_simulator
-from .conftest import SMALL
+from .conftest import SMALL, SMALL_CONFIGS
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 RACE = ConfigsTrial._race
@@ -50,7 +50,7 @@ class FaultyGemm(_ReferenceGemm):
     def linear_quantized(self, x, codes, scales, bias, out):
         super().linear_quantized(x, codes, scales, bias, out)
         self.calls += 1
-        if self.path.flaw(self, len(out)):
+        if callable(self.path.flaw) and self.path.flaw(self, len(out)):
             out[-1, -1] += 16
 
     def linear_fused(self, x, norm, codes, scales, bias, out):
@@ -60,6 +60,15 @@ class FaultyGemm(_ReferenceGemm):
         else:
             x = fl.Activation()(*x.float().chunk(2, 1))
         self.linear(x, codes, scales, bias, out)
+
+    def swiglu(self, x, norm, codes, scales, bias):
+        if self.config != "wide":
+            return None
+        out = x.new_empty((len(x), self.layout.n))
+        self.linear_fused(x, norm, codes, scales, bias, out) if norm else self.linear(x, codes, scales, bias, out)
+        halves = out.float().chunk(2, 1)
+        values = fl.Activation()(*(reversed(halves) if self.path.flaw == "halves" else halves))
+        return fl.quantize(values, self.layout.scheme.activations, block=(1, 128))
 
 
 def weight(block=None):
@@ -72,6 +81,7 @@ def weight(block=None):
         (lambda gemm, m: gemm.config == "wide", None, "128×128 .*M=3, N=136, K=1192 in wide"),
         (lambda gemm, m: gemm.config == "wide" and gemm.signature.fused == "norm", None, "after a norm"),
         (lambda gemm, m: gemm.signature.fused == "gate", None, "after a gate"),
+        ("halves", None, "SwiGLU of M=40, N=256"),
         (lambda gemm, m: gemm.signature.per_token, "channel", "channel .*M=70 as codes"),
         (lambda gemm, m: gemm.layout.token_block(m) == CHANNEL, "channel", "M=70, N"),
     ],
@@ -170,7 +180,7 @@ def test_cublaslt_is_checked_on_both_its_routes(monkeypatch):
 
     Simulator(monkeypatch, CHIPS["cublaslt"])
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    shapes = {Shape(3, shape.n, 296) for shape in trial.CONFIG_SHAPES}
+    shapes = {Shape(3, shape.n, 296) for shape in trial.CONFIG_SHAPES if shape.n % 256}
     assert ConfigsTrial(PATHS["cublaslt"], MXFP8, CPU, MXFP8.block, tuple(shapes), None).run().passed
     assert routes == {BF16, torch.float32}
 
@@ -187,6 +197,6 @@ def test_sound_kernels_pass(device, scheme, block):
     path, place = PATHS[fl.select_path(scheme, device=device).name], torch.empty(0, device=device).device
     path = Faulty("fusing") if path.name == "reference" else path
     held = path.held(scheme, block)
-    shapes = trial.CONFIG_SHAPES if device == "cuda" else SMALL
+    shapes = trial.CONFIG_SHAPES if device == "cuda" else SMALL_CONFIGS
     verdict = ConfigsTrial(path, held[0], place, held[1], shapes, None).run()
     assert verdict.passed, verdict.detail

@@ -153,11 +153,12 @@ def test_sound_kernels_pass(device, scheme, block):
 
 
 @needs_simulator
-def test_the_numbers_of_tokens_reach_every_kernel_of_hoppers_chains(monkeypatch):
+@pytest.mark.parametrize(("name", "sms"), [("hopper", 132), ("ada", 58), ("blackwell", 148)])
+def test_the_numbers_of_tokens_reach_every_kernel_of_the_chains(monkeypatch, name, sms):
     launched, (count, top_k, hidden, inner, _) = set(), experts_trial.SHAPE
     monkeypatch.setattr(Simulator, "_launch", lambda _, kernel, *a, **k: lambda _: launched.add(kernel.source))
-    Simulator(monkeypatch, CHIPS["hopper"], sms=132)
-    layer, up, down = bound_experts(PATHS["hopper"], random_experts(count, hidden, inner, "cpu"), top_k)
+    Simulator(monkeypatch, CHIPS[name], sms=sms)
+    layer, up, down = bound_experts(PATHS[name], random_experts(count, hidden, inner, "cpu"), top_k)
     for m in experts_trial.TOKENS:
         x, choices = torch.empty(m, hidden, dtype=torch.bfloat16), (*random_routing(m, count, top_k, "cpu"), None)
         layer.run(x, experts_trial.Choices(*choices), up, down, x)

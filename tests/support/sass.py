@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import fp8linear
 from fp8linear.cuda import compiler
 
 needs_compiler = pytest.mark.skipif(
@@ -20,7 +21,7 @@ needs_compiler = pytest.mark.skipif(
 
 
 def needs_nvrtc(version):
-    missing = not Path(sys.prefix, f"nvrtc-{version}", "cuda").is_dir()
+    missing = not Path(sys.prefix, f"nvrtc-{version}", "nvidia").is_dir()
     return pytest.mark.skipif(missing, reason=f"needs NVRTC {version}, which `make test` fetches")
 
 
@@ -58,17 +59,24 @@ def disassemble(source):
     return read_cubin(compiler.build(source), source)
 
 
-def disassemble_with(version, sources):
-    """Each source's machine code, from another NVRTC than the installed one. That takes a process of its own."""
-    script = """
-import pickle, sys
+_BUILD = """
+import ctypes, pickle, sys, types
+ctypes.CDLL(sys.argv[1])  # cuda-bindings takes the NVRTC that is already loaded
+sys.modules["fp8linear"] = package = types.ModuleType("fp8linear")  # without PyTorch, which would load its own
+package.__path__ = sys.argv[2:]
 from fp8linear.cuda import compiler
 pickle.dump((compiler.version(), compiler.build_all(pickle.load(sys.stdin.buffer))), sys.stdout.buffer)
 """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(sys.prefix, f"nvrtc-{version}")), *sys.path])}
-    output = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(sources), env=environment)
-    found, cubins = pickle.loads(output)
-    assert "{}.{}".format(*found) == version
+
+
+def disassemble_with(version, sources):
+    """Each source's machine code, from another NVRTC than the installed one. That takes a process of its own."""
+    folder = Path(sys.prefix, f"nvrtc-{version}")
+    (library,), (builtins,) = folder.rglob("libnvrtc.so.*"), folder.rglob("libnvrtc-builtins.so.*")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+    command = [sys.executable, "-c", _BUILD, library, *fp8linear.__path__]
+    found, cubins = pickle.loads(subprocess.check_output(command, input=pickle.dumps(sources), env=environment))
+    assert builtins.name.endswith(".so.{}.{}".format(*found))
     return {source: read_cubin(cubin, source) for source, cubin in cubins.items()}
 
 

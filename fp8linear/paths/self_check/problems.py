@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...kernels.problem import Gemm, Layout, Norm, Signature
 from ...quant import reference
+from ...quant.activation import Activation
 from ...quant.quantized import Quantized, scale_grid
 from ...quant.rotation import rotate
 from ...quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme, ceil_div
@@ -19,6 +20,7 @@ Use = Literal["plain", "bias", "codes", "gate", "norm"]
 
 _BF16, _F64 = torch.bfloat16, torch.float64
 _DISTINCT_TOKENS = 61  # a larger batch repeats them in a random order, which keeps the answer cheap
+_FP8_STEP, _INT8_STEPS = 0.07, 0.02  # what quantizing a result may cost: of the value, and of its row's largest
 _EPSILON = 64.0  # large enough to show beside the tokens' mean square
 
 
@@ -94,7 +96,8 @@ class ExactLayer:
         self.layout = Layout(path.name, weight.scheme, n, k, weight.block, run=weight.run)
         self.packed = path.pack(weight)
 
-    def problem(self, m: int, use: Use) -> "Problem":
+    def problem(self, m: int, use: Use, swiglu: bool = False) -> "Problem":
+        """With `swiglu` it asks for SwiGLU of the result's halves, which may come back quantized."""
         layout, scheme, choose = self.layout, self._weight.scheme, Chooser(3)
         token_block, count = layout.token_block(m), min(m, _DISTINCT_TOKENS)
         order = (choose(range(count), m).long() if m > count else torch.arange(m, device="cpu")).to(self.device)
@@ -129,9 +132,13 @@ class ExactLayer:
         if scheme.rotated or norm:
             in_16_bits = norm is not None and quantized_as is None
             slack = (2**-8 if in_16_bits else 2**-16) * (a.abs() @ self._values.abs().T)
-        low, high = bounds(a @ self._values.T + (0 if bias is None else bias), slack)
+        exact = a @ self._values.T + (0 if bias is None else bias)
+        if swiglu:
+            exact = Activation()(*exact.chunk(2, 1))
+            slack = _FP8_STEP * exact.abs() + _INT8_STEPS * exact.abs().amax(1, keepdim=True)
+        low, high = bounds(exact, slack)
         bias = None if bias is None else bias.to(self.device)
-        return Problem(self, signature, x, norm, bias, spread(low), spread(high))
+        return Problem(self, signature, x, norm, bias, spread(low), spread(high), swiglu)
 
 
 @dataclass
@@ -145,6 +152,7 @@ class Problem:
     bias: Tensor | None
     low: Tensor
     high: Tensor
+    swiglu: bool
 
     def bind(self) -> Gemm:
         return self.layer.path.bind(self.layer.layout, self.signature, self.layer.device)
@@ -158,6 +166,10 @@ class Problem:
         weight = (*self.layer.packed, self.bias)
         if isinstance(self.x, Quantized):
             gemm.linear_quantized(self.x, *weight, out)
+        elif self.swiglu:
+            if (result := gemm.swiglu(self.x, norm, *weight)) is None:
+                return None
+            out = result.dequantize(_BF16) if isinstance(result, Quantized) else result
         elif self.signature.fused:
             gemm.linear_fused(self.x, norm, *weight, out)
         else:
@@ -171,6 +183,7 @@ class Problem:
         return None if right.all() else first_mistake(right, out, (self.low + self.high) / 2, self._name(config))
 
     def _name(self, config: str) -> str:
-        (m, n), fused = self.low.shape, self.signature.fused
+        m, fused = len(self.low), self.signature.fused
         given = f" after a {fused}" if fused else " as codes" if isinstance(self.x, Quantized) else ""
-        return f"M={m}{given}, N={n}, K={self.layer.layout.k}{f' in {config}' if config else ''}"
+        sizes = f"M={m}{given}, N={self.layer.layout.n}, K={self.layer.layout.k}"
+        return ("SwiGLU of " if self.swiglu else "") + sizes + (f" in {config}" if config else "")

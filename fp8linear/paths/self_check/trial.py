@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...kernels.problem import Gemm
 from ...quant.blocks import block_name
-from ...quant.schemes import Block, Scheme
+from ...quant.schemes import BLOCK_K, Block, Scheme
 from ..base import Path
 from .problems import ExactLayer, Problem, Shape, Use
 from .verdict import Outcome, Verdict
@@ -22,7 +22,12 @@ from .verdict import Outcome, Verdict
 # The edges are ragged. The long K goes several times round any ring of stages, and the last shape has more tiles than
 # a chip has SMs. Its N is a multiple of 16, which cuBLASLt writes directly.
 SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2320, 296))
-CONFIG_SHAPES = (*(Shape(m, 328, 8232) for m in (3, 13, 29, 61, 150, 530)), Shape(2100, 2320, 296))
+CONFIG_SHAPES = (
+    *(Shape(m, n, k) for n, k in ((328, 8232), (512, 1160)) for m in (3, 13, 29, 61, 150, 530)),
+    Shape(2100, 512, 1160),
+    SHAPES[-1],
+)
+"""Those whose N has two halves of whole blocks are for SwiGLU in the epilogue."""
 RACE = Shape(4096, 4096, 4096)
 
 NOISE = 1.1  # a path loses only by more than this factor
@@ -122,7 +127,7 @@ class ConfigsTrial(Check):
             mistakes = pool.map(lambda run: run[0].mistake_of(*run[1:]), runs)
             if mistake := next(filter(None, mistakes), None):
                 return self.verdict("wrong", mistake)
-            solved = f"{len(runs)} problems"
+            solved = f"{len({id(problem) for problem, _, _ in runs})} problems"
             if configs := {config for _, _, config in runs if config}:
                 solved += f" in {len(configs)} configs"
             del runs
@@ -134,11 +139,13 @@ class ConfigsTrial(Check):
         layers = dict(zip(sizes, pool.map(lambda size: self._layer(*size), sizes), strict=True))
 
         def runs_of(shape: Shape) -> list[tuple[Problem, Gemm, str]]:
-            layer = layers[shape[1:]]
-            codes = layer.problem(shape.m, "codes")
+            layer, m, gated = layers[shape[1:]], shape.m, shape.n % (2 * BLOCK_K) == 0
             uses: list[Use] = ["plain", "norm", "gate"] if self.path.fuses(layer.layout) else ["plain"]
-            problems = [layer.problem(shape.m, use) for use in uses]
-            runs = [(each, gemm, name) for each in problems for name, gemm in each.bind().variants(shape.m).items()]
+            problems = [layer.problem(m, use, gated) for use in (uses[:2] if gated else uses)]
+            runs = [(each, gemm, name) for each in problems for name, gemm in each.bind().variants(m).items()]
+            if gated:
+                return [run for run in runs if type(run[1]).swiglu is not Gemm.swiglu]
+            codes = layer.problem(m, "codes")
             return [*runs, (codes, codes.bind(), "")]
 
         return [run for runs in pool.map(runs_of, self.shapes) for run in runs]
