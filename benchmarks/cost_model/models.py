@@ -62,7 +62,8 @@ class MmaModel(Model):
         return mma_cost.clocks(*self._layer(problem), config, problem.m, constants)
 
     def choice(self, problem: Problem, constants: Any) -> Any:
-        return planner_for(*self._layer(problem), False, constants).plan(problem.m)
+        splits = any(config.splits > 1 for config in self.configs)
+        return planner_for(*self._layer(problem), False, constants, splits=splits).plan(problem.m)
 
 
 MODELS: dict[str, type[Model]] = {"sm90": Sm90Model, "mma": MmaModel}

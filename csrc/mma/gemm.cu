@@ -9,6 +9,9 @@
 //     weight rows      | warp 1 | warp 3 |       warp, on a tile so narrow that every SM has weights to stream.
 //                      +--------+--------+
 //
+// A layer with too few tiles for the SMs also has several blocks on each tile (split-K, see mma/split_k.cuh). Their
+// slices then share out the K blocks as if they belonged to one block.
+//
 // Every warp both loads and multiplies, and each slice has its own pipeline of STAGES. One iteration does this:
 //
 //   1. If the tokens come unquantized, quantize this K block's and start loading the next one's into registers.
@@ -23,19 +26,25 @@
 //   types     those of common/epilogue.cuh; CODE
 //   operands  WIDENED: the codes become 16-bit values in registers, and the tokens are used as they come
 //             SCALED_INPUT: the tokens come with scales, each for TOKEN_SCALE_ROWS of them
+//             FACTORS: the weights have a scale a row, and no other; PER_TOKEN: the tokens likewise
+//             INTEGER_LOOP: both, in INT8; see mma/integer_loop.cuh
 //             ROTATED, ALIGNED: see quantize/token_fragment.cuh
 //             MX: the scales are E8M0, one for each 32 columns, and so are the tokens' unless WIDENED
 //             BLOCK_SCALED: the chip has the FP8 instruction that applies such scales
 //   config    those in the picture; STAGES, EAGER, BLOCKS_PER_SM, SHARED_BYTES
+//   SwiGLU    those of common/activation.cuh. The first N / 2 rows are the gate's, and a multiple of 128.
 //   experts   SCHEDULE, which is SORTED for a grouped GEMM
 #include "mma/epilogue.cuh"
+#include "mma/integer_loop.cuh"
 #include "mma/loads.cuh"
 #include "mma/mainloop.cuh"
 
 constexpr int LEAD = EAGER ? STAGES : STAGES - 1;  // iterations from the start of a copy to its use
 // After multiplying, the warps are out of step and their copies do not queue, but two stages cannot wait that long.
 constexpr bool REFILL_FIRST = !EAGER && STAGES == 2;
+constexpr int REFILL_PARTS = STAGES == 2 ? 2 : 4;  // the integer loop's copies go between its first so many steps
 constexpr bool IN_STEP = SLICE_WARPS > 1 && SLICES > 1;
+constexpr bool EARLY_EPILOGUE = MMAS_N * MMAS_M <= 4;  // with registers to spare, its loads start before the main loop
 static_assert(LEAD >= 1);
 
 INLINE void sync_slice() {
@@ -46,38 +55,59 @@ INLINE void sync_slice() {
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void mma_gemm(const __grid_constant__ Problem problem) {
-  extern __shared__ __align__(128) u8 memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const Work work(own_tile(problem));
-  if (work.tile.first_token >= work.tile.end_token) return;
+// The loop is a template parameter so that each branch is compiled only for the loop that it suits.
+template <class Loop>
+INLINE void run(const Arguments& arguments, const Work& work, Shared& shared) {
+  const Problem& problem = arguments.problem;
   Stages& stages = shared.slices[work.slice];
-
   RawTokens raw;
-  if constexpr (FUSED) raw.load(problem, work, work.slice);
   Loader loader(problem, work, stages);
+  if constexpr (!GROUPED) wait_for_previous_kernel();
+
+  if constexpr (FUSED) raw.load(problem, work, work.first_k_block());
 #pragma unroll 1
   for (int stage = 0; stage < LEAD; ++stage) loader.start(stage), loader.commit();
+  Epilogue epilogue;
+  if constexpr (EARLY_EPILOGUE) epilogue.load(problem, work);
 
-  Mainloop mainloop(problem, work);
+  Loop loop(problem, work);
+  const int end = problem.k_blocks + LEAD * work.k_step;  // of the loader, which runs ahead
   int stage = 0;
+  auto previous = [&] { return (stage ? stage : STAGES) - 1; };
+  auto advance = [&] { loader.commit(), stage = stage + 1 == STAGES ? 0 : stage + 1; };
+  if constexpr (!same<Loop, Mainloop> && !EAGER) {  // as below, with no branch between the barrier and the MMAs
 #pragma unroll 1
-  while (loader.k_block - (IN_STEP ? work.slice : 0) < problem.k_blocks + LEAD * SLICES) {
+    for (; loader.k_block - work.slice + SLICES <= loader.interior_k_blocks; advance()) {
+      cp_async_wait<LEAD - 1>();
+      sync_slice();
+      loop.add_steps(stages, stage, [&](int step) { loader.start_part<REFILL_PARTS>(previous(), step); });
+    }
+  }
+#pragma unroll 1
+  for (; loader.k_block - (IN_STEP ? work.slice : 0) < end; advance()) {
     if constexpr (FUSED) {
       raw.quantize_into(problem, work, stages);
-      raw.load(problem, work, loader.k_block - (LEAD - 1) * SLICES);
+      raw.load(problem, work, loader.k_block - (LEAD - 1) * work.k_step);
     }
     cp_async_wait<LEAD - 1>();
     sync_slice();
 
-    const int free_stage = EAGER ? stage : (stage ? stage : STAGES) - 1;
-    if constexpr (REFILL_FIRST) loader.start(free_stage);
-    if (!IN_STEP || loader.k_block < problem.k_blocks + LEAD * SLICES)
-      mainloop.add_k_block(stages, stage, FUSED ? 0 : stage);
+    if constexpr (REFILL_FIRST) loader.start(previous());
+    if (!IN_STEP || loader.k_block < end) loop.add_k_block(stages, stage, FUSED ? 0 : stage);
     if constexpr (EAGER) sync_slice();
-    if constexpr (!REFILL_FIRST) loader.start(free_stage);
-    loader.commit();
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
+    if constexpr (!REFILL_FIRST) loader.start(EAGER ? stage : previous());
   }
-  epilogue(problem, work, shared, mainloop.totals);
+  release_next_kernel();
+  if constexpr (!EARLY_EPILOGUE) epilogue.load(problem, work);
+  epilogue.run(arguments, work, shared, loop.finish());
+}
+
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        BLOCKS_PER_SM) void mma_gemm(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(128) u8 memory[];
+  if constexpr (GROUPED) wait_for_previous_kernel();  // an earlier kernel lists the tiles
+  const Work work(arguments);
+  if (work.tile.first_token >= work.tile.end_token) return;
+  if constexpr (!GROUPED && __CUDA_ARCH__ >= 900) prefetch_weights(arguments, work);
+  run<Conditional<INTEGER_LOOP, IntegerLoop<>, Mainloop>>(arguments, work, *reinterpret_cast<Shared*>(memory));
 }

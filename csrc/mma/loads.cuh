@@ -3,7 +3,21 @@
 #pragma once
 #include "mma/tile.cuh"
 #include "ptx/cp_async.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/tma.cuh"
 #include "quantize/token_fragment.cuh"
+
+// Pulls the tile's first weights into L2, for a block that starts while the previous kernel is still running.
+INLINE void prefetch_weights(const Arguments& arguments, const Work& work) {
+  const Problem& problem = arguments.problem;
+  const Tile& tile = work.tile;
+  const int job = lane_index() * (THREADS / 32) + threadIdx.x / 32;  // a warp issues its lanes' prefetches one by one
+  const int k_block = work.split + job / HALVES * arguments.splits();
+  const int row = tile.first_row + matrix_row(problem, job % HALVES * COLUMNS);
+  if (k_block >= problem.prefetch_k_blocks || tile.first_token) return;
+  prefetch_line(tile.weight_scales_at(problem, k_block, FACTORS ? row : row / SCALE_ROWS));
+  bulk_prefetch(tile.weights_at(problem, k_block, row), min(COLUMNS, problem.n - row) * BLOCK_K);
+}
 
 // One thread's share of the copies, which walk through the slice's K blocks. Past the last it copies nothing.
 struct Loader {
@@ -28,8 +42,8 @@ struct Loader {
 
   INLINE Loader(const Problem& problem, const Work& work, Stages& stages)
       : problem(problem), work(work), stages(stages) {
-    k_block = work.slice;
-    rows = min(BLOCK_N, problem.n - work.tile.first_row),
+    k_block = work.first_k_block();
+    rows = GATED ? BLOCK_N : min(BLOCK_N, problem.n - work.tile.first_row);
     count = min(BLOCK_M, work.tile.end_token - work.tile.first_token);
     interior_k_blocks =
         rows == BLOCK_N && (FUSED || (count == BLOCK_M && !problem.tokens.offset)) ? problem.whole_k_blocks : 0;
@@ -37,8 +51,8 @@ struct Loader {
     tokens_to = kept(token_place(own_token(), own_byte()));
     weights = work.tile.weights_at(problem, k_block, work.tile.first_row) + work.thread * 16;
     tokens = problem.tokens.values + (work.tile.first_token + own_token()) * problem.tokens.stride + own_column();
-    weight_scales =
-        work.tile.weight_scales_at(problem, k_block, 0) + (work.tile.first_row + work.thread * SCALE_RUN) / SCALE_ROWS;
+    weight_scales = work.tile.weight_scales_at(problem, k_block, 0) +
+                    (work.tile.first_row + matrix_row(problem, work.thread * SCALE_RUN)) / SCALE_ROWS;
     token_scales =
         problem.token_scales + k_block * problem.token_scale_k_stride +
         (work.tile.first_token + work.thread * TOKEN_RUN) / TOKEN_SCALE_ROWS * problem.token_scale_row_stride;
@@ -52,13 +66,44 @@ struct Loader {
     }
   }
 
-  // Ends the K block's copies, and moves on to the slice's next K block.
+  // One of PARTS parts of `start`, for an interior K block without scales. It has no branch, so it can go between MMAs.
+  template <int PARTS>
+  INLINE void start_part(int stage, int part) const {
+    constexpr int OF_TOKENS = ceil_div(BLOCK_M, TOKEN_STEP), COPIES = OF_TOKENS + BLOCK_N / ROW_STEP;
+    static_assert(BLOCK_M % TOKEN_STEP == 0);
+#pragma unroll
+    for (int i = 0; i < COPIES; ++i) {
+      if (i * PARTS / COPIES != part) continue;
+      if (i < OF_TOKENS) {
+        copy_token(true, stage, i * TOKEN_STEP, tokens + i * TOKEN_STEP * problem.tokens.stride, false);
+      } else {
+        copy_row(true, stage, (i - OF_TOKENS) * ROW_STEP);
+      }
+    }
+  }
+
+  // Ends the K block's copies, and moves on to the slice's next K block. After the last DRAM is free for another
+  // kernel.
   INLINE void commit() {
     cp_async_commit();
-    k_block += SLICES;
-    weights += i64(problem.n) * (SLICES * BLOCK_K), tokens += SLICES * BLOCK_K;
-    weight_scales += SLICES * problem.weight_scale_stride;
-    token_scales += SLICES * problem.token_scale_k_stride;
+    k_block += work.k_step;
+    weights += i64(problem.n) * (work.k_step * BLOCK_K), tokens += work.k_step * BLOCK_K;
+    weight_scales += work.k_step * problem.weight_scale_stride;
+    token_scales += work.k_step * problem.token_scale_k_stride;
+    if (SLICES > 1 && k_block >= problem.k_blocks) release_next_kernel();
+  }
+
+  // Each copies this thread's chunk of the row, or the token, that lies this far past its own.
+  INLINE void copy_row(bool wanted, int stage, int row) const {
+    const u32 first = shared_address(stages.weights[stage]) + weights_to;
+    const u32 to = (first ^ weight_place(row, row % 8 * 16) % 128) + row * BLOCK_K;
+    cp_async_16(wanted, to,
+                weights + i64(matrix_row(problem, row - row % COLUMNS)) * BLOCK_K + row % COLUMNS * BLOCK_K);
+  }
+
+  INLINE void copy_token(bool wanted, int stage, int token, const INPUT* from, bool zeros) const {
+    const u32 first = shared_address(stages.tokens[stage]) + tokens_to;
+    cp_async_16(wanted, (first ^ token_place(token, 0) % 128) + token * TOKEN_BYTES, from, zeros);
   }
 
   // Only a tile or a K block at an EDGE pays for the checks.
@@ -68,31 +113,25 @@ struct Loader {
     if (EDGE && (GROUPED ? k_block >= problem.whole_k_blocks : k_block == problem.whole_k_blocks)) {
       copy_tail(stage);
     } else {
-      const u32 first = shared_address(stages.weights[stage]) + weights_to;
 #pragma unroll
-      for (int row = 0; row < BLOCK_N; row += ROW_STEP) {
-        const u32 to = (first ^ weight_place(row, row % 8 * 16) % 128) + row * BLOCK_K;
-        cp_async_16(int(own_row()) < row_count - row, to, weights + row * BLOCK_K);
-      }
+      for (int row = 0; row < BLOCK_N; row += ROW_STEP) copy_row(int(own_row()) < row_count - row, stage, row);
     }
 #pragma unroll
-    for (int first = 0; first < WEIGHT_SCALES; first += SLICE_THREADS) {
+    for (int first = 0; first < (FACTORS ? 0 : WEIGHT_SCALES); first += SLICE_THREADS) {
       cp_async_4(int(work.thread) < ceil_div(row_count, SCALE_RUN) - first,
                  shared_address(stages.weight_scales[stage] + first + work.thread),
-                 weight_scales + first * SCALE_RUN / SCALE_ROWS);
+                 weight_scales + matrix_row(problem, first * SCALE_RUN) / SCALE_ROWS);
     }
     if constexpr (FUSED) return;
 
-    const u32 first = shared_address(stages.tokens[stage]) + tokens_to;
     const bool outside = EDGE && u32(own_column()) >= u32(problem.tokens.columns);
     const INPUT* from = tokens;
 #pragma unroll
     for (int token = 0; token < BLOCK_M; token += TOKEN_STEP, from += TOKEN_STEP * problem.tokens.stride) {
-      const u32 to = (first ^ token_place(token, 0) % 128) + token * TOKEN_BYTES;
-      cp_async_16(int(own_token()) < token_count - token, to, from, outside);
+      copy_token(int(own_token()) < token_count - token, stage, token, from, outside);
     }
 #pragma unroll
-    for (int first = 0; first < (SCALED_INPUT ? TOKEN_SCALES : 0); first += SLICE_THREADS) {
+    for (int first = 0; first < (COPIES_TOKEN_SCALES ? TOKEN_SCALES : 0); first += SLICE_THREADS) {
       cp_async_4(int(work.thread) < ceil_div(token_count, TOKEN_RUN) - first,
                  shared_address(stages.token_scales[stage] + first + work.thread),
                  token_scales + first * TOKEN_RUN / TOKEN_SCALE_ROWS * problem.token_scale_row_stride);
@@ -105,7 +144,8 @@ struct Loader {
 #pragma unroll 1
     for (int row = own_row(); row < rows; row += ROW_STEP) {
       cp_async_16(true, shared_address(stages.weights[stage]) + weight_place(row, column),
-                  first + i64(work.tile.first_row + row) * problem.tail_bytes, from < 0 || from >= problem.tail_bytes);
+                  first + i64(work.tile.first_row + matrix_row(problem, row)) * problem.tail_bytes,
+                  from < 0 || from >= problem.tail_bytes);
     }
   }
 };

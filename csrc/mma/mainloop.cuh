@@ -1,10 +1,11 @@
 // The mma.sync kernel's main loop: one warp's work on one K block.
 //
 // The warp holds its weights for a span of K in registers, and takes the tokens past them in rounds of a few tiles.
-// Each result is summed over the span by the tensor cores, then scaled and added to its FP32 total.
+// Each result is summed over the span by the tensor cores, then scaled and added to its FP32 total. Scales that serve
+// all of K are left to the epilogue, but the addition stays: FP8 tensor cores keep only about 14 bits of a sum.
 //
-// Row g + 8h of the warp's tile r of weights is weight row g * RUN + 2r + h, so a lane ends with neighbouring columns
-// of the output and can store them as one vector.
+// Row g + 8h of the warp's tile r of weights is weight row g * RUN + lane_row(2r + h), so a lane ends with
+// neighbouring columns of the output and can store them as one vector.
 #pragma once
 #include "mma/tile.cuh"
 #include "ptx/ldmatrix.cuh"
@@ -23,7 +24,7 @@ static_assert(!BLOCK_SCALED || same<Operand, e4m3>);
 
 // With 128 totals, or 64 and short spans, ptxas starts so many rounds at once that it spills. It cannot move work out
 // of a loop, so every FENCE rounds one is the body of a loop that runs once. A round then loads the next one's tokens.
-constexpr int FENCE = MX && RUN * MMAS_M >= 32 ? ROUNDS : RUN * MMAS_M < 64 ? 0 : SCALE_RUN == 1 ? 1 : 2;
+constexpr int FENCE = MX && LANE_ROWS * MMAS_M >= 32 ? ROUNDS : LANE_ROWS * MMAS_M < 64 ? 0 : SCALE_RUN == 1 ? 1 : 2;
 
 // Aligned to 16 bytes, or to all of `to` if that is less.
 template <int COUNT, class T>
@@ -43,6 +44,12 @@ INLINE void multiply(Sum (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   }
 }
 
+// Where in a stage this lane's address for an ldmatrix of weights starts.
+INLINE u32 first_weight_place(const Work& work) {
+  const int lane = lane_index();
+  return kept(weight_place(work.warp_row + lane % 8 * RUN + lane / 8 % 2 * lane_row(1), lane / 16 * 16));
+}
+
 struct Mainloop {
   using Weights = u32[STEPS][MMAS_N][4];
   using TokenPair = u32[2][TERMS][2];  // two steps of one tile
@@ -55,7 +62,7 @@ struct Mainloop {
   INLINE Mainloop(const Problem& problem, const Work& work) : never_negative(problem.tail_bytes) {
     const int lane = lane_index();
     empty_sums(empty);
-    weights_at = kept(weight_place(work.warp_row + lane % 8 * RUN + lane / 8 % 2, lane / 16 * 16));
+    weights_at = first_weight_place(work);
     tokens_at = kept(WIDENED ? token_place(work.warp_token + lane / 4, lane % 4 * 4 * sizeof(Token))
                              : token_place(work.warp_token + lane % 8, lane / 8 * 16));
     weight_scales_at = kept((work.warp_row + lane / 4 * RUN) / SCALE_RUN * 4);
@@ -63,8 +70,15 @@ struct Mainloop {
   }
 
   INLINE void add_k_block(const Stages& stages, int stage, int token_stage) {
-    u32 stored[ceil_div(RUN, SCALE_RUN)];
-    read(stored, stages.weight_scales[stage], weight_scales_at);
+    constexpr int OF_HALF = ceil_div(RUN, SCALE_RUN);
+    u32 stored[HALVES * OF_HALF];
+#pragma unroll
+    for (int half = 0; half < (FACTORS ? 0 : HALVES); ++half) {
+      u32 words[OF_HALF];
+      read(words, stages.weight_scales[stage] + half * WEIGHT_SCALES / 2, weight_scales_at);
+#pragma unroll
+      for (int i = 0; i < OF_HALF; ++i) stored[half * OF_HALF + i] = words[i];
+    }
     if constexpr (MX_TOKENS) {
       add_runs(stored, stages.weights[stage], stages.tokens[token_stage], stages.token_scales[token_stage]);
       return;
@@ -75,15 +89,18 @@ struct Mainloop {
     for (int span = 0; span < BLOCK_K / SPAN; ++span) {
       Weights a;
       load_weights(a, stages.weights[stage], span * SPAN);
-      float scales[RUN];
+      float scales[LANE_ROWS];
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) {
-        scales[i] = MX ? widen_exponent(stored[i / SCALE_RUN], span) : __uint_as_float(stored[i / SCALE_RUN]);
+      for (int i = 0; i < LANE_ROWS; ++i) {
+        const u32& word = stored[i * OF_HALF / RUN];
+        scales[i] = FACTORS ? 1.0f : MX ? widen_exponent(word, span) : __uint_as_float(word);
         if constexpr (TOKEN_SCALE_ROWS > 1) scales[i] *= common[0];
       }
       add_span(a, scales, stages.tokens[token_stage], stages.token_scales[token_stage], span * SPAN);
     }
   }
+
+  INLINE const Totals& finish() const { return totals; }
 
   // With MXFP8 on both sides each step is one run, and has its own byte of each row's word of exponents.
   INLINE void add_runs(const u32* weight_words, const u8* weights, const u8* tokens, const float* token_scales) {
@@ -126,8 +143,8 @@ struct Mainloop {
     }
   }
 
-  INLINE void add_span(const Weights& a, const float (&weight_scales)[RUN], const u8* tokens, const float* token_scales,
-                       int first_column) {
+  INLINE void add_span(const Weights& a, const float (&weight_scales)[LANE_ROWS], const u8* tokens,
+                       const float* token_scales, int first_column) {
     TokenPair b[STEPS / 2][BATCH];
     float scales[BATCH][2];
     auto load = [&](int round, int pair) {
@@ -175,10 +192,10 @@ struct Mainloop {
     }
   }
 
-  INLINE void promote(int tile, const Accumulator (&sums)[MMAS_N][4], const float (&weight_scales)[RUN],
+  INLINE void promote(int tile, const Accumulator (&sums)[MMAS_N][4], const float (&weight_scales)[LANE_ROWS],
                       const float (&token_scales)[2]) {
 #pragma unroll
-    for (int i = 0; i < 2 * RUN; ++i) {
+    for (int i = 0; i < 2 * LANE_ROWS; ++i) {
       const int row = i / 2, e = i % 2;
       const float sum = sum_value(sums[i / 4][i % 4]);
       float& total = totals[2 * tile + e][row];
@@ -199,7 +216,7 @@ struct Mainloop {
 #pragma unroll
       for (int r = 0; r < MMAS_N; ++r) {
         u32 codes[4];
-        ldmatrix_x4(codes, ((shared_address(stage) + weights_at) ^ (first_column + k)) + 2 * r * BLOCK_K);
+        ldmatrix_x4(codes, ((shared_address(stage) + weights_at) ^ (first_column + k)) + lane_row(2 * r) * BLOCK_K);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           if constexpr (WIDENED) {

@@ -3,7 +3,7 @@
 A test compiles the offset, size and kind of every field here against the C++ struct. A field not given is zero.
 """
 
-from ctypes import Structure, c_char, c_float, c_int32, c_int64, c_void_p, sizeof
+from ctypes import Structure, c_char, c_float, c_int32, c_int64, c_uint64, c_void_p, sizeof
 from typing import Any
 
 from ..cuda.driver import TensorMap
@@ -62,7 +62,7 @@ class Experts(Structure):
 
 
 class Problem(Structure):
-    """csrc/common/problem.cuh. It is all that the `mma.sync` kernel takes."""
+    """csrc/common/problem.cuh."""
 
     __slots__ = ()
     _fields_ = [
@@ -74,6 +74,20 @@ class Problem(Structure):
         *_fields(c_int32, "token_scale_bits band_bits prefetch_k_blocks"),
         ("experts", Experts),
     ]
+
+
+class SplitK(Structure):
+    """csrc/mma/split_k.cuh."""
+
+    __slots__ = ()
+    _fields_ = [("workspace", c_void_p), ("tag", c_uint64), ("splits", c_int32)]
+
+
+class MmaArguments(Structure):
+    """csrc/mma/tile.cuh."""
+
+    __slots__ = ()
+    _fields_ = [("problem", Problem), ("split_k", SplitK)]
 
 
 def _maps_and_problem(maps: str) -> _Fields:

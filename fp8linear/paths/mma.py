@@ -11,7 +11,7 @@ from ..kernels.mma.configs import Chip
 from ..kernels.mma.gemm import MmaGemm
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
-from ..kernels.quantizer import Quantizer
+from ..kernels.quantizer import Quantizer, is_aligned
 from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme
@@ -20,9 +20,12 @@ from .experts import ExpertsBackend, MmaBackend
 
 FIRST_WITH_FP8: Version = (8, 9)
 
+_OVERHANG = 256  # the widest tile, which reads the scales of its rows without checking for the last
+
 
 class MmaPath(Path):
     earliest: Version = (8, 0)
+    takes_channel = True
 
     def multiplies(self, scheme: Scheme) -> bool:
         """Whether the tensor cores take this scheme's codes as they are. If not, they are widened to 16 bits."""
@@ -39,6 +42,11 @@ class MmaPath(Path):
             )
         return compiler_refusal(nvrtc, oldest_nvrtc(capability))
 
+    def fuses(self, layout: Layout) -> bool:
+        """The quantizer does the fused steps, so a GEMM in 16 bits has none."""
+        whole = not layout.offset and layout.inputs == layout.k and is_aligned(layout.k, layout.offset)
+        return whole and self.multiplies(layout.scheme)
+
     def chip(self, index: int) -> Chip:
         chip, nvrtc = Chip.of(index), compiler.version()
         assert nvrtc, "selection has refused this path"
@@ -47,11 +55,15 @@ class MmaPath(Path):
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
         weight = folding.as_blockwise(weight) if self.folds(weight.scheme) else weight
         codes, scales = packing.pack(weight)
+        if weight.block == CHANNEL:
+            return codes, torch.nn.functional.pad(scales, (0, _OVERHANG))
         return codes, exponents.interleave(scales) if weight.scheme == MXFP8 else scales
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         if self.folds(layout.scheme):
             return folding.from_blockwise(self.unpack(layout.blockwise, codes, scales))
+        if layout.block == CHANNEL:
+            return packing.unpack(layout, codes, scales[:, : layout.n])
         return packing.unpack(layout, codes, exponents.separate(scales, layout) if layout.scheme == MXFP8 else scales)
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
@@ -67,6 +79,6 @@ class MmaPath(Path):
         converts = scheme.code_dtype == torch.int8 or (capability_of(x.device) or (0, 0)) >= FIRST_WITH_FP8
         if not converts or type(x) is not torch.Tensor or torch.compiler.is_compiling():
             return super().quantize_activations(x, scheme, offset, block)
-        index = x.device.index
-        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, index, scheme.rotated
-        return Quantizer(Chip.of(index).target, *tokens, dependent=False, per_token=block == CHANNEL)(x)
+        chip = Chip.of(x.device.index)
+        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index, scheme.rotated
+        return Quantizer(chip.target, *tokens, chip.dependent, per_token=block == CHANNEL)(x)

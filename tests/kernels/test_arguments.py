@@ -33,7 +33,7 @@ ROUTE, SCATTER, COMBINE = Steps("sm_90a", 0, BF16, FP8_BLOCK, False, True).sourc
 KERNELS = {
     arguments.DecodeArguments: source_of(Decode(8, 1, 1), *DENSE),
     arguments.PrefillArguments: source_of(Prefill(1, 64), *DENSE),
-    arguments.Problem: MmaGemm(*DENSE, False, CHIP, 0).sources()[0],
+    arguments.MmaArguments: MmaGemm(*DENSE, False, CHIP, 0).sources()[0],
     arguments.Sm100Arguments: Sm100Gemm(*DENSE, CHIP, 0).sources()[0],
     arguments.TokenArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0).source,
     arguments.RowArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0, fused="norm").source,

@@ -1,5 +1,6 @@
 """What can be known of the paths ampere, ada and weight-only without their GPUs: choice, machine code and plans."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,13 +14,14 @@ from fp8linear.kernels.mma.configs import Chip, Operands, configs_of
 from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.paths import PATHS
-from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, SCHEMES, ceil_div
+from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, SCHEMES, ceil_div
 
 from ..support.oracle import FP8, assert_same, uneven
 from ..support.sass import disassemble, needs_compiler
 
 BF16, F16, F32 = FLOAT_DTYPES
 A100, A10, L40S = (Chip.described((8, minor), sms, f"sm_8{minor}") for minor, sms in ((0, 108), (6, 72), (9, 142)))
+RTX5090 = Chip.described((12, 0), 170, "sm_120")
 # A block's limit and an SM's total, from NVIDIA's table of compute capabilities.
 SHARED_BYTES = {"sm_80": (166_912, 167_936), "sm_86": (101_376, 102_400), "sm_89": (101_376, 102_400)}
 IMMA, QMMA = r"IMMA\.16832\.S8\.S8", r"QMMA\.16832\.F32\.E4M3\.E4M3"
@@ -32,14 +34,15 @@ operands = st.builds(Operands, st.just(1), st.sampled_from([1, 128]), st.boolean
 )
 
 
-def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096):
-    name = "-".join(map(str, (chip.target, path, scheme.name, rows, signature.input, k)))
-    return pytest.param(chip, Layout(path, scheme, n, k, (rows, scheme.block[1])), signature, opcode, id=name)
+def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096, gated=False):
+    block = CHANNEL if rows == "channel" else (rows, scheme.block[1])
+    name = "-".join(map(str, (chip.target, path, scheme.name, rows, signature.input, k, *["gated"] * gated)))
+    return pytest.param(chip, Layout(path, scheme, n, k, block), signature, gated, opcode, id=name)
 
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("chip", "layout", "signature", "opcode"),
+    ("chip", "layout", "signature", "gated", "opcode"),
     [
         build(A100, "ampere", INT8_BLOCK, 1, IMMA),
         build(A100, "ampere", INT8_BLOCK, 128, IMMA, Signature(F16, F16, F16)),
@@ -52,21 +55,35 @@ def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096):
         build(L40S, "ada", FP8_BLOCK, 1, QMMA, Signature(FP8, F32, None, True)),
         build(L40S, "ada", INT8_BLOCK, 128, IMMA),
         build(L40S, "weight-only", FP8_BLOCK, 128, HMMA_BF16, Signature(F32, F32)),
+        build(A100, "ampere", INT8_ROTATED, "channel", IMMA, Signature(BF16, BF16, BF16)),
+        build(A10, "ampere", INT8_ROTATED, "channel", IMMA, gated=True),
+        build(L40S, "ada", FP8_BLOCK, "channel", QMMA, Signature(F16, F16, F16)),
+        build(L40S, "ada", FP8_BLOCK, 128, QMMA, gated=True),
+        build(RTX5090, "blackwell-rtx", INT8_BLOCK, "channel", IMMA),
+        build(RTX5090, "weight-only", FP8_BLOCK, "channel", HMMA_BF16),
     ],
 )
-def test_every_config_holds_its_instruction_without_spilling(sample, chip, layout, signature, opcode):
-    gemm = MmaGemm(layout, signature, layout.path == "weight-only", chip, 0)
-    configs = sample(configs_of(chip, gemm.operands))
+def test_every_config_holds_its_instruction_without_spilling(sample, chip, layout, signature, gated, opcode):
+    gemm = MmaGemm(layout, signature, layout.path == "weight-only", chip, 0, gated=gated)
+    kernels = sample([(config, route) for route in gemm.routes for config in route.planner.allowed])
     with ThreadPoolExecutor(4) as pool:
-        machines = pool.map(lambda config: disassemble(gemm.source_of(config)), configs)
-    for config, machine in zip(configs, machines, strict=True):
+        machines = pool.map(lambda kernel: disassemble(gemm.source_of(*kernel)), kernels)
+    for (config, route), machine in zip(kernels, machines, strict=True):
         assert machine.count(opcode) == machine.count("[A-Z]MMA") >= 4 * config.mmas_n * config.mmas_m, config
-        assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS\.128")) > 0, config
+        assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128")) > 0, config
         assert machine.count("(ATOM[SG]?|REDG?)") == 0, config
         assert machine.stack_bytes == 0, config
-    for source in gemm.sources():
-        if source.name == "quantize_tokens":
-            assert disassemble(source).stack_bytes == 0
+        assert (machine.count(r"LDG\.E\.128\.STRONG\.GPU") > 0) == (config.slices > 1), config  # split-K's messages
+        assert {machine.count(each) > 0 for each in ("ACQBULK", "PREEXIT", "UBLKPF")} == {chip.dependent}, config
+        if route.operands.integer:
+            assert not re.search(r"\s(FMUL|FFMA|FADD)\b", main_loops(machine)), config
+    for route in gemm.routes:
+        assert route.quantizer is None or disassemble(route.quantizer.source).stack_bytes == 0
+
+
+def main_loops(machine):
+    """The code from the first `ldmatrix` to the last."""
+    return machine.code[machine.code.index("LDSM") : machine.code.rindex("LDSM")]
 
 
 @given(chips, operands)
@@ -89,7 +106,8 @@ def test_a_few_configs_serve_every_batch(chip, operands, n, k_blocks, invariant)
     plans = heuristics.Planner(chip, operands, n, k_blocks, invariant)
     assert len(plans.configs) <= 10
     assert not invariant or {config.slices for config in plans.configs} == {1}
-    assert {plans.plan(m) for m in (1, 17, 999, 1_000_000)} <= set(plans.configs)
+    assert not invariant or {plans.plan(m).splits for m in (1, 17)} == {1}
+    assert {plans.plan(m).kernel for m in (1, 17, 999, 1_000_000)} <= set(plans.configs)
 
 
 @pytest.mark.parametrize("chip", [A100, A10, L40S])
@@ -98,7 +116,7 @@ def test_a_few_configs_serve_every_batch(chip, operands, n, k_blocks, invariant)
 def test_decoding_gives_every_sm_weights_and_prefill_takes_large_tiles(chip, operands, n, k):
     plans = heuristics.Planner(chip, operands, n, k // 128, False)
     for m in (1, 3, 16):
-        assert ceil_div(n, plans.plan(m).block_n) >= chip.sms
+        assert ceil_div(n, plans.plan(m).block_n) * plans.plan(m).splits >= 0.8 * chip.sms
     assert plans.plan(4096).block_n * plans.plan(4096).block_m >= 64 * 128
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from ...cuda import compiler
+from ...cuda import compiler, rates
 from ...cuda.targets import Version, portable_target
-from ...quant.schemes import BLOCK_K, round_up
+from ...quant.schemes import BLOCK_K, ceil_div, round_up
 
 RESERVED_BYTES = 1024  # the driver keeps this much shared memory for each block
+BAND_TOKENS = 1024  # see csrc/common/scheduler.cuh
 
 
 class Chip(NamedTuple):
@@ -19,26 +20,28 @@ class Chip(NamedTuple):
     sms: int
     block_shared: int  # the most that a block may ask for
     sm_shared: int
-    mma_clocks: int  # for which one instruction occupies one of an SM's four tensor cores
-    dram_bytes: int  # a clock for each SM, roughly, on this architecture's cards
+    int8_clocks: int  # these four are the card's `Rates`
+    bf16_clocks: int
+    fp8_clocks: int
+    dram_bytes: float
+    dependent: bool  # a kernel can start, and prefetch, before the previous one ends
     block_scaled: bool = False  # multiply FP8 with the instruction that applies E8M0 scales
 
     @classmethod
-    def described(cls, capability: Version, sms: int, target: str) -> "Chip":
+    def described(cls, capability: Version, sms: int, target: str, card: rates.Rates | None = None) -> "Chip":
         """Blocks on later chips are held to the limit of sm_86 and sm_89, so that they run those chips' kernels."""
-        if capability in ((8, 0), (8, 7)):
-            return cls(target, sms, 163 * 1024, 164 * 1024, 8, 11)
-        if capability[0] in (9, 10, 11):
-            return cls(target, sms, 99 * 1024, 228 * 1024, 6, 13)
-        return cls(target, sms, 99 * 1024, 100 * 1024, 16, 6 if capability == (8, 6) else 3)
+        card = card or rates.Rates.usual(capability)
+        block, sm = (163, 164) if capability in ((8, 0), (8, 7)) else (99, 228 if capability[0] in (9, 10, 11) else 100)
+        clocks = card.int8_clocks, card.bf16_clocks, card.fp8_clocks
+        return cls(target, sms, block * 1024, sm * 1024, *clocks, card.dram_bytes, capability[0] >= 9)
 
     @staticmethod
     @cache
     def of(index: int) -> "Chip":
         capability, nvrtc = torch.cuda.get_device_capability(index), compiler.version()
         assert nvrtc, "selection has refused every path that compiles"
-        target = portable_target(capability, nvrtc)
-        return Chip.described(capability, torch.cuda.get_device_properties(index).multi_processor_count, target)
+        sms = torch.cuda.get_device_properties(index).multi_processor_count
+        return Chip.described(capability, sms, portable_target(capability, nvrtc), rates.of(index))
 
 
 class Operands(NamedTuple):
@@ -46,8 +49,11 @@ class Operands(NamedTuple):
 
     token_bytes: int  # of one value in shared memory: 1 for codes, more if the weights are widened to meet it
     scale_rows: int
-    raw: bool = False  # the tokens have yet to be quantized
+    raw: bool = False  # the tokens have yet to be quantized, and the GEMM kernel could do that
     rotated: bool = False
+    fp8: bool = False  # the tensor cores multiply FP8
+    integer: bool = False  # they keep INT8 sums over all of K, since every scale waits for the epilogue
+    gated: bool = False  # half of a tile's rows are a gate's, and half an up projection's
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,16 @@ class Config:
     blocks_per_sm: int = 2
     eager: bool = False
     fused: bool = False  # the kernel quantizes the tokens itself
+    splits: int = 1  # blocks that share a tile by split-K; an argument of the kernel, and not a macro
+
+    @property
+    def kernel(self) -> "Config":
+        """The same for configs that compile to one kernel."""
+        return replace(self, splits=1)
+
+    def workspace(self, tiles: int) -> int:
+        """The bytes that split-K needs: a message of 16 for every two sums."""
+        return tiles * (self.splits - 1) * self.block_n * self.block_m * 8
 
     @property
     def block_n(self) -> int:
@@ -76,14 +92,15 @@ class Config:
 
     def shared(self, operands: Operands) -> int:
         """The size of the kernel's `Shared`, which the kernel asserts."""
-        weights = self.block_n * BLOCK_K + 4 * self.block_n // min(16 * self.mmas_n, operands.scale_rows)
+        scale_run = min(16 * self.mmas_n >> operands.gated, operands.scale_rows)
+        weights = self.block_n * BLOCK_K + 4 * self.block_n // scale_run
         tokens = self.block_m * (BLOCK_K * operands.token_bytes + 4)
         ring = self.stages * weights + (1 if self.fused else self.stages) * tokens
         parts = 4 * self.block_n * self.block_m if self.slices > 1 else 0
         return self.slices * max(round_up(ring, 128), parts)
 
     def defines(self, operands: Operands) -> dict[str, int]:
-        fields = {name.upper(): value for name, value in vars(self).items() if name != "fused"}
+        fields = {name.upper(): value for name, value in vars(self).items() if name not in ("fused", "splits")}
         return fields | {"SHARED_BYTES": self.shared(operands)}
 
 
@@ -113,6 +130,7 @@ _WIDENED = (
     Config(2, 4, 2, 1, 1, 4, eager=True),
     Config(1, 2, 1, 1, 1, 8, eager=True),
 )
+_SPLITS = (2, 3, 4, 6, 8)
 
 
 @cache
@@ -132,3 +150,11 @@ def configs_of(chip: Chip, operands: Operands) -> tuple[Config, ...]:
         if (config := next(filter(fits, smaller), None)) and (operands.raw or not config.fused):
             configs.append(config)
     return tuple(configs)
+
+
+def splits_of(config: Config, chip: Chip, n: int, k_blocks: int, m: int) -> list[Config]:
+    """`config`, and its forms with split-K in which every slice has a K block and all blocks run at once."""
+    tiles = ceil_div(n, config.block_n) * ceil_div(m, config.block_m)
+    most = min(k_blocks // config.slices, config.blocks_per_sm * chip.sms // tiles)
+    can_split = config.slices > 1 and m <= BAND_TOKENS
+    return [config, *(replace(config, splits=splits) for splits in _SPLITS if can_split and splits <= most)]

@@ -32,6 +32,7 @@ class Constants(NamedTuple):
     launch: float = 2520
     wave: float = 447  # filling the pipeline, and the fixed part of the epilogue
     store: float = 58  # for each fragment of a warp
+    split_k: float = 1500  # passing sums between blocks
     quantizer: float = 2270  # the quantizer's launch
     quantizer_value: float = 0.099  # for each value that an SM quantizes
 
@@ -49,7 +50,7 @@ _BASE_REGISTERS, _WEIGHT_REGISTERS, _FRAGMENT_REGISTERS, _MOST_REGISTERS = 80, 1
 def clocks(
     chip: Chip, operands: Operands, n: int, k_blocks: int, config: Config, m: int, constants: Constants = SHIPPED
 ) -> float:
-    c, blocks = constants, ceil_div(m, config.block_m) * ceil_div(n, config.block_n)
+    c, blocks = constants, ceil_div(m, config.block_m) * ceil_div(n, config.block_n) * config.splits
     resident, tokens = _resident(config, chip, operands), min(m, config.block_m)
     full_waves, rest = divmod(ceil_div(blocks, chip.sms), resident)
     warp = _warp_clocks(config, chip, operands, tokens, c)
@@ -62,25 +63,33 @@ def clocks(
         issue = count * config.warps / _TENSOR_CORES * warp * (1 + c.barrier_extra / barriers)
         latency = c.latency_factor * warp + c.load_latency / (config.stages - (not config.eager))
         l2 = slices * slice_bytes / (c.l2_bandwidth_factor * chip.dram_bytes)
-        return ceil_div(k_blocks, config.slices) * smooth_max(_SHARPNESS, issue, latency, l2)
+        return ceil_div(k_blocks, config.slices * config.splits) * smooth_max(_SHARPNESS, issue, latency, l2)
 
     loop = full_waves * wave(resident) + (wave(rest) if rest else 0)
     dram = n * k_blocks * BLOCK_K / (min(blocks, chip.sms) * chip.dram_bytes)  # an idle SM's share goes unused
     ends = (full_waves + bool(rest)) * (c.wave + c.store * config.mmas_n * config.mmas_m)
     quantizes_first = operands.raw and not config.fused
     quantizer = (c.quantizer + c.quantizer_value * m * k_blocks * BLOCK_K / chip.sms) * quantizes_first
-    return c.launch + quantizer + ends + smooth_max(_SHARPNESS, loop, dram)
+    return c.launch + quantizer + ends + c.split_k * (config.splits > 1) + smooth_max(_SHARPNESS, loop, dram)
 
 
 def _warp_clocks(config: Config, chip: Chip, operands: Operands, tokens: int, c: Constants) -> float:
     """One warp's clocks for one K block. On an H100 the tensor cores' time and the other instructions' add up."""
     fragments, slice_warps = config.mmas_n * config.mmas_m, config.warps_n * config.warps_m
-    mmas = fragments * _MMAS_PER_FRAGMENT[operands.token_bytes] * chip.mma_clocks
+    mmas = fragments * _MMAS_PER_FRAGMENT[operands.token_bytes] * _mma_clocks(chip, operands)
     rows = config.block_n + (0 if config.fused else config.block_m * operands.token_bytes)
     copies = c.copy * rows / _ROWS_PER_COPY / slice_warps
     widening = c.widening * config.mmas_n if operands.token_bytes > 1 else 0
     quantizing = c.quantizing * (1 + operands.rotated) * ceil_div(tokens, 4) / slice_warps if config.fused else 0
-    return mmas + c.promotion * fragments + copies + widening + quantizing + c.loop_overhead
+    promotion = 0 if operands.integer else c.promotion * fragments
+    return mmas + promotion + copies + widening + quantizing + c.loop_overhead
+
+
+def _mma_clocks(chip: Chip, operands: Operands) -> int:
+    """The block-scaled instruction runs FP8 at INT8's rate, even on cards that hold the plain one to half of that."""
+    if operands.token_bytes > 1:
+        return chip.bf16_clocks
+    return chip.fp8_clocks if operands.fp8 and not chip.block_scaled else chip.int8_clocks
 
 
 def _resident(config: Config, chip: Chip, operands: Operands) -> int:

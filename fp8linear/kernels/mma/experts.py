@@ -5,7 +5,7 @@ from functools import partial
 from ...cuda import driver
 from ...cuda.compiler import Source
 from ...quant.schemes import Scheme, ceil_div
-from ..arguments import Problem
+from ..arguments import MmaArguments, Problem
 from ..moe.layer import GroupedGemm, GroupedLayer
 from ..moe.load import Load
 from ..moe.packing import arrange
@@ -13,8 +13,8 @@ from ..moe.problem import ExpertsLayout, ExpertsSignature, Which
 from ..moe.steps import Sizes
 from ..shortlist import shortlist
 from . import cost
-from .configs import Chip, Config, configs_of
-from .gemm import BAND_TOKENS, MmaGemm
+from .configs import BAND_TOKENS, Chip, Config, configs_of
+from .gemm import MmaGemm
 
 
 class MmaExperts(GroupedLayer[Config]):
@@ -28,7 +28,7 @@ class MmaExperts(GroupedLayer[Config]):
         config: Config | None = None,
     ) -> None:
         """Without `tokens` it multiplies in 16 bits. `config` overrides the heuristics, for tests and tuning."""
-        super().__init__(layout, signature, arrange(layout, False), tokens, chip.target, index, dependent=False)
+        super().__init__(layout, signature, arrange(layout, False), tokens, chip.target, index, chip.dependent)
         self._chip = chip
         both: tuple[Which, Which] = "up", "down"
         source = tokens.code_dtype if tokens else signature.dtype
@@ -66,10 +66,10 @@ class MmaExperts(GroupedLayer[Config]):
         (kernel,) = driver.load([self._source(which, config)], self._index)
         grid = sizes.token_tiles * ceil_div(self._arrangement(which).n, config.block_n), 1
         shared = config.shared(self._dense[which].operands)
-        launch = driver.Launch(kernel, grid, 32 * config.warps, shared, dependent=False)
+        launch = driver.Launch(kernel, grid, 32 * config.warps, shared, dependent=self._chip.dependent)
 
         def multiply(problem: Problem) -> None:
             problem.band_bits = (BAND_TOKENS // config.block_m - 1).bit_length()
-            launch(problem)
+            launch(MmaArguments(problem))
 
         return multiply

@@ -1,10 +1,12 @@
 """Chooses the few configs that a layer compiles when it loads, and one of them for each number of tokens."""
 
-from functools import cache, partial
+from functools import cache
 
 from ..shortlist import shortlist
 from . import cost
-from .configs import Chip, Config, Operands, configs_of
+from .configs import Chip, Config, Operands, configs_of, splits_of
+
+ANY_TOKENS = range(1, 2**31)
 
 
 class Planner:
@@ -16,14 +18,31 @@ class Planner:
         k_blocks: int,
         batch_invariant: bool,
         constants: cost.Constants = cost.SHIPPED,
+        tokens: range = ANY_TOKENS,
+        splits: bool = True,
     ) -> None:
         """Configs that do not split K all add the K blocks in the same order, and so give the same bits."""
-        self._clocks = partial(cost.clocks, chip, operands, n, k_blocks, constants=constants)
-        allowed = [config for config in configs_of(chip, operands) if config.slices == 1 or not batch_invariant]
-        self.configs = shortlist(allowed, self._clocks, also=[1])
+        self._chip, self._operands, self._shape, self._constants = chip, operands, (n, k_blocks), constants
+        self._splits = splits
+        suitable = [config for config in configs_of(chip, operands) if config.block_m <= 2 * tokens[-1]]
+        self.allowed = [config for config in suitable if config.slices == 1 or not batch_invariant]
+
+        def least_clocks(config: Config, m: int) -> float:
+            m = min(max(m, tokens[0]), tokens[-1])
+            return min(self.clocks(each, m) for each in self._forms(config, m))
+
+        self.configs = shortlist(self.allowed, least_clocks, also=[1])
+
+    def clocks(self, config: Config, m: int) -> float:
+        return cost.clocks(self._chip, self._operands, *self._shape, config, m, self._constants)
+
+    def _forms(self, config: Config, m: int) -> list[Config]:
+        return splits_of(config, self._chip, *self._shape, m) if self._splits else [config]
 
     def plan(self, m: int) -> Config:
-        return min(self.configs, key=lambda config: self._clocks(config, m))
+        """One of `configs`, perhaps with split-K."""
+        forms = (form for config in self.configs for form in self._forms(config, m))
+        return min(forms, key=lambda config: self.clocks(config, m))
 
 
 planner_for = cache(Planner)

@@ -30,6 +30,8 @@ _MEANINGS = {
     r"bulk\.tensor": "sim::load_box(%0, %1, %2, %3, -1, %4, 0);",
     r"bulk.*multicast": "sim::load_bytes(%0, %1, %2, %3, %4);",
     r"cp\.async\.bulk": "sim::load_bytes(%0, %1, %2, %3, 0);",
+    r"st\.relaxed": "((u64*)%0)[0] = %1, ((u64*)%0)[1] = %2;",
+    r"ld\.relaxed": "%0 = ((const u64*)%2)[0], %1 = ((const u64*)%2)[1];",
     r"ldmatrix": "u32 got[4]; sim::load_matrices(got, %4); %0 = got[0], %1 = got[1], %2 = got[2], %3 = got[3];",
     r"stmatrix": "const u32 given[] = {%1, %2, %3, %4}; sim::store_matrices(given, %0);",
     r"^mma\.sync\.aligned\.m16n8k\d+\.row\.col\.\w+\.(\w+)": (
