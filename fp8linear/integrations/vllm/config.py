@@ -17,7 +17,8 @@ from vllm.model_executor.models.utils import WeightsMapper
 from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, parse_dialect
 from ...errors import Error, about
 from ...policy import Patterns, Policy
-from ...quant.schemes import FP8_BLOCK, Scheme, get_scheme
+from ...quant.blocks import weight_block
+from ...quant.schemes import FP8_BLOCK, Block, Scheme, get_scheme
 from . import headers, loader, selection, stock
 from .identity import DROP_FLAG, NAME, logger
 from .naming import Renames
@@ -116,6 +117,18 @@ class PluginConfig(QuantizationConfig):
                     f"{model_name} is already quantized as {' and '.join(dict.fromkeys(stored))}, not "
                     f"{options.scheme}; drop the scheme option, or serve the 16-bit checkpoint"
                 )
+            if options.block is not None:
+                self._check_block(options)
+
+    def _check_block(self, options: Options) -> None:
+        with about(f'--hf-overrides "{NAME}"'):
+            block = self.block
+        stored = self.dialect.encodings if self.dialect and not options.include else []
+        if stored and block not in (encoding.block for encoding in stored):
+            raise Error(
+                f"{self.source} is already quantized as {stored[0].describe()}; "
+                "drop the block option, or serve the 16-bit checkpoint"
+            )
 
     def set_options(self, options: Options) -> None:
         self.options, self.policy = options, Policy(options.ignore, options.include)
@@ -129,6 +142,11 @@ class PluginConfig(QuantizationConfig):
     def scheme(self) -> Scheme:
         """The scheme of the layers that are quantized as they load."""
         return get_scheme(self.options.scheme or (self.dialect.scheme if self.dialect else FP8_BLOCK))
+
+    @property
+    def block(self) -> Block:
+        """The block of their scales."""
+        return weight_block(self.scheme, self.options.block)
 
     @cached_property
     def stores_16_bit_experts(self) -> bool:
@@ -160,7 +178,7 @@ class PluginConfig(QuantizationConfig):
         Where stock has no reader, scales with a row for each weight row are a `weight_scale`, as in stock's other
         dialects. Model code that reorders a weight's rows knows to reorder those with them.
         """
-        by_row = encoding.block[0] == 1
+        by_row = encoding.block[0] == 1 and encoding.granularity != "tensor"
         is_stocks = not isinstance(self, stock.NoReader) and not self.model_type.startswith("llama4")
         if encoding.scheme.scale_dtype == torch.uint8 or (by_row and not is_stocks):
             return "weight_scale"

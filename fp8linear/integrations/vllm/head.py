@@ -1,13 +1,35 @@
 """An output head in 8 bits: one that the `include` option names, or one that our converter has stored so."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pp_group
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader import weight_utils
+from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
-from ...quant.schemes import INT8_ROTATED
-from .methods import CheckpointMethod, OffloadedMethod, Serving
+from ... import ops
+from ...errors import about
+from ...ops.functional import quantize_weight
+from ...paths import select_path
+from ...quant.schemes import CHANNEL, INT8_ROTATED
+from .methods import CheckpointMethod, OffloadedMethod, PackedMethod, Serving, bias_dtype
+from .report import Report
 from .shard import PartId, Storage, StoredShard
+
+_HEAD = "lm_head"
+_INKLING_SCALE = "logits_mup_width_multiplier"
+_READ_BY_MODEL = ("muse_spark",)
+"""Models that cast their hidden states to the type of the head's weight."""
 
 
 def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
@@ -15,14 +37,49 @@ def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
     encoding = config.dialect and config.dialect.encoding_of(*names)
     is_stored = bool(encoding and encoding.scheme.rotated)
     is_wanted = is_stored or (config.policy.include.picks(*names) and not _is_anothers(config, names))
-    if not is_wanted or config.policy.ignore.picks(*names) or prefix.rpartition(".")[2] != "lm_head":
+    if not is_wanted or config.policy.ignore.picks(*names) or prefix.rpartition(".")[2] != _HEAD:
         return None
-    if reason := _why_16_bits(get_current_vllm_config()):
+    engine = get_current_vllm_config()
+    if reason := _why_16_bits(engine):
         return config.report.leave_head(reason)
+    needs_16_bits = _is_tied(engine) or config.model_type.startswith(_READ_BY_MODEL)
     serving = Serving(config.options.path, False, config.report, [prefix])
-    if is_stored:
+    if is_stored and not needs_16_bits:
         return StoredHeadMethod(serving, Storage(encoding, config.scale_name(encoding)))
-    return OffloadedMethod(serving, INT8_ROTATED)
+    if needs_16_bits or direct_reload_enabled():  # which writes the new weights over the old ones
+        return _copy_method(config)
+    return OnLoadHeadMethod(serving, INT8_ROTATED, CHANNEL)
+
+
+def serve_embedding_as_head(model: nn.Module, config: Any, engine: Any) -> None:
+    """For a built model that has no `ParallelLMHead`, and multiplies by its embedding table instead."""
+    modules = dict(model.named_modules())
+    tables = [
+        module
+        for name, module in modules.items()
+        if isinstance(module, VocabParallelEmbedding)
+        and type(module.quant_method) is UnquantizedEmbeddingMethod
+        and name.endswith("embed_tokens")
+    ]
+    has_head = any(isinstance(module, ParallelLMHead) for module in modules.values())
+    if has_head or len(tables) != 1 or not _is_tied(engine) or not get_pp_group().is_last_rank:
+        return
+    owners = (name for name, module in modules.items() if hasattr(module, "logits_processor"))
+    names = config.renames.aliases(_HEAD, *(f"{owner}.{_HEAD}" for owner in owners if owner))
+    config.report.tried(names, config.policy.ignore, config.policy.include)
+    if not config.policy.include.picks(*names) or config.policy.ignore.picks(*names):
+        return
+    if reason := _why_16_bits(engine):
+        config.report.leave_head(reason)
+    elif method := _copy_method(config):
+        tables[0].quant_method = method
+        method.attach(tables[0])
+
+
+def _copy_method(config: Any) -> Any:
+    if not hasattr(weight_utils, "finalize_model_weights"):
+        return config.report.leave_head("this vLLM would not tell its 8-bit copy of a reload")
+    return CopiedHeadMethod(config.options.path, config.report)
 
 
 def _is_anothers(config: Any, names: Sequence[str]) -> bool:
@@ -31,19 +88,38 @@ def _is_anothers(config: Any, names: Sequence[str]) -> bool:
     return any(group.targets.picks(*names, "ParallelLMHead") for group in groups)
 
 
+def _is_tied(engine: Any) -> bool:
+    model = engine.model_config
+    return any(getattr(each, "tie_word_embeddings", False) for each in (model.hf_config, model.hf_text_config))
+
+
 def _why_16_bits(engine: Any) -> str:
-    """In each of these cases vLLM reads the head's weight itself."""
+    """In each of these cases vLLM multiplies by the head's weight itself."""
     model = engine.model_config
     reasons = {
-        "it is tied to the embedding": any(
-            getattr(each, "tie_word_embeddings", False) for each in (model.hf_config, model.hf_text_config)
-        ),
         "the model does not sample tokens one by one": model.runner_type != "generate" or model.is_diffusion,
         "the model computes logits in another type": model.head_dtype != model.dtype,
+        "the model scales logits in a GEMM of its own": getattr(model.hf_text_config, _INKLING_SCALE, None),
         "LoRA is enabled": engine.lora_config is not None,
         "a draft model may read it": engine.speculative_config is not None,
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
+
+
+def _logits(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
+    """The head runs outside the CUDA graph, where the dispatcher would cost more host time than the launch."""
+    linear = torch.ops.fp8linear.linear if torch.compiler.is_compiling() else ops.run_linear
+    return linear(x, codes, scales, bias, key)
+
+
+class _HeadMethod(PackedMethod):
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        held = layer._parameters  # without Module.__getattr__
+        return _logits(x, held["weight"], held[self.scale_name], bias, self.key)
+
+
+class OnLoadHeadMethod(_HeadMethod, OffloadedMethod):
+    pass
 
 
 class HeadShard(StoredShard):
@@ -53,5 +129,49 @@ class HeadShard(StoredShard):
         return self.layer.org_vocab_size
 
 
-class StoredHeadMethod(CheckpointMethod):
+class StoredHeadMethod(_HeadMethod, CheckpointMethod):
     shard_class = HeadShard
+
+
+class CopiedHeadMethod(UnquantizedEmbeddingMethod):
+    """Multiplies by an 8-bit copy of a weight that must stay in 16 bits, such as a tied embedding table.
+
+    The layer loads and reloads as in stock vLLM. The copy is no parameter: it is made again after every load.
+    """
+
+    packed: ops.Packed | None = None
+
+    def __init__(self, path: str, report: Report) -> None:
+        super().__init__()
+        self.path, self.report = path, report
+
+    def create_weights(self, layer: Any, *sizes: Any, **others: Any) -> None:
+        super().create_weights(layer, *sizes, **others)
+        self.attach(layer)
+
+    def attach(self, layer: Any) -> None:
+        # A reload passes over the method of a layer that gets no tensor of its own, but calls this hook of every layer.
+        layer.process_weights_after_loading = partial(self._copy, layer)
+        self.report.expect(layer)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.packed is None:
+            self._copy(layer)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        assert self.packed
+        return _logits(x, self.packed.codes, self.packed.scales, bias, self.key)
+
+    def _copy(self, layer: Any) -> None:
+        table = layer.weight.data
+        with about(layer.prefix or _HEAD):
+            weight = quantize_weight(table, INT8_ROTATED, CHANNEL)
+            packed = ops.pack(weight, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
+        if self.packed is not None:  # in place, in case a graph has captured the head
+            self.packed.codes.copy_(packed.codes)
+            self.packed.scales.copy_(packed.scales)
+            return
+        self.packed, self.key = packed, packed.layout.key
+        ops.prepare(packed.layout, table.device, table.dtype, bias_dtype(layer))
+        self.report.add_copy(layer, packed, select_path(INT8_ROTATED, device=table.device, path=self.path).reason)
+        self.report.log_if_complete()

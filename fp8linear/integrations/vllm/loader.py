@@ -9,7 +9,12 @@ from typing import Any, get_args
 from torch import Tensor, nn
 from vllm.config import LoadConfig
 from vllm.model_executor import model_loader
-from vllm.model_executor.model_loader import DefaultModelLoader, RunaiModelStreamerLoader, register_model_loader
+from vllm.model_executor.model_loader import (
+    DefaultModelLoader,
+    DummyModelLoader,
+    RunaiModelStreamerLoader,
+    register_model_loader,
+)
 from vllm.model_executor.model_loader.reload.layerwise import (
     initialize_online_processing,
     record_metadata_for_reloading,
@@ -19,6 +24,7 @@ from ...checkpoint.roles import expert_block
 from ...errors import Error
 from . import fusion
 from .experts import ExpertsMethod
+from .head import serve_embedding_as_head
 from .identity import DROP_FLAG, logger
 from .methods import CheckpointMethod, OnLoadMethod, PackedMethod
 from .missing import Inventory
@@ -40,6 +46,7 @@ class _Checking:
             _register(vllm_config.load_config.load_format, type(self).__bases__[1])
         if (config := _plugin_config(model, vllm_config, model_config)) is None:
             return model
+        _adapt(model, config, vllm_config)
         methods = [(module, getattr(module, "quant_method", None)) for module in model.modules()]
         for layer in (layer for layer, method in methods if isinstance(method, OnLoadMethod)):
             initialize_online_processing(layer)  # again, since the model may have replaced the weight's loader
@@ -87,6 +94,21 @@ class CheckingLoader(_Checking, DefaultModelLoader):
 
 class CheckingStreamer(_Checking, RunaiModelStreamerLoader):
     pass
+
+
+class AdaptingDummyLoader(DummyModelLoader):
+    """So that random weights are served as real ones would be."""
+
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        model = super().create_model(vllm_config, model_config, prefix)
+        if (config := _plugin_config(model, vllm_config, model_config)) is not None:
+            _adapt(model, config, vllm_config)
+        return model
+
+
+def _adapt(model: nn.Module, config: Any, vllm_config: Any) -> None:
+    """What can only be decided once the whole model is built."""
+    serve_embedding_as_head(model, config, vllm_config)
 
 
 class _FirstLoad:
@@ -170,7 +192,11 @@ def _cure(tensor: str, error: Exception) -> str:
 @cache
 def install() -> None:
     """Called only in a process that meets our flag. Another plugin's loader keeps its place."""
-    replacements = {DefaultModelLoader: CheckingLoader, RunaiModelStreamerLoader: CheckingStreamer}
+    replacements = {
+        DefaultModelLoader: CheckingLoader,
+        RunaiModelStreamerLoader: CheckingStreamer,
+        DummyModelLoader: AdaptingDummyLoader,
+    }
     for load_format in get_args(model_loader.LoadFormats):
         if ours := replacements.get(loader_class(load_format)):
             _register(load_format, ours)

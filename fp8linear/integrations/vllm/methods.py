@@ -23,7 +23,7 @@ from ...kernels.problem import Layout, parse_layout
 from ...ops.functional import quantize_weight
 from ...paths import PATHS, select_path
 from ...quant.quantized import Quantized, concatenate
-from ...quant.schemes import BLOCK_K, FP8_BLOCK, Scheme
+from ...quant.schemes import BLOCK_K, FP8_BLOCK, Block, Scheme
 from ...version import __version__
 from .report import Report
 from .shard import Shard, Storage, StoredShard
@@ -127,7 +127,7 @@ class PackedMethod(linear.LinearMethodBase):
     def _pack(self, layer: Any, weight: Quantized) -> None:
         weight.check_finite()
         with self.report.reencoded.collecting():
-            packed = ops.pack(weight, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
+            packed = ops.pack(weight, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT), rotate=True)
         replace_parameter(layer, "weight", packed.codes)
         if hasattr(layer, self.scale_name) and not self.reloads_in_place:
             getattr(layer, self.scale_name).data = packed.scales  # frees the scales that were repeated for each row
@@ -165,7 +165,7 @@ class PackedMethod(linear.LinearMethodBase):
             self.quantizer = None  # vLLM's kernels make whole FP8 groups only
         expose_input_quant_key(layer, self)
         device, fused = packed.codes.device, self.quantizer is not None
-        ops.prepare(layout, device, self.dtype, _bias_dtype(layer), quantized_input=fused)
+        ops.prepare(layout, device, self.dtype, bias_dtype(layer), quantized_input=fused)
         self.report.add(layer, source, packed, select_path(source, device=device, path=self.path).reason, fused)
 
     def _enter_compile_key(self, layout: Layout) -> None:
@@ -204,19 +204,22 @@ class CheckpointMethod(PackedMethod):
 class OffloadedMethod(PackedMethod):
     """For a 16-bit layer that needs memory before it loads: a head, or any layer of an engine that offloads weights."""
 
-    def __init__(self, serving: Serving, scheme: Scheme) -> None:
+    def __init__(self, serving: Serving, scheme: Scheme, block: Block) -> None:
         super().__init__(serving)
-        self.target_scheme = scheme
+        self.target = scheme, block
 
     def create_shard(self, *placement: Any) -> None:
         Shard(*placement).create_weight(self.dtype)
 
     def finish_loading(self, layer: Any) -> None:
-        """Fused parts are quantized one by one, as a converter would."""
+        """Fused parts are quantized one by one, as a converter would.
+
+        A rank's columns get scales of their own. They apply before the ranks' sums are added, so no rank asks another.
+        """
         self._check_complete(layer, "weight")
         with about(layer.prefix):
             parts = layer.weight.data.split([rows for rows in layer.fp8linear_shard.widths if rows])
-            quantized = [quantize_weight(part, self.target_scheme) for part in parts]
+            quantized = [quantize_weight(part, *self.target) for part in parts]
             del parts
             # Before joining and packing make their copies. vLLM offloads a new parameter afresh.
             layer.weight.data = layer.weight.new_empty(0)
@@ -235,7 +238,7 @@ class OnLoadMethod(OffloadedMethod, OnlineLinearBase):
         initialize_online_processing(shard.layer)
 
 
-def _bias_dtype(layer: Any) -> torch.dtype | None:
+def bias_dtype(layer: Any) -> torch.dtype | None:
     """The type of the bias that the layer passes to `apply`, if it passes one."""
     left_to_rank_zero = isinstance(layer, linear.RowParallelLinear) and layer.tp_rank > 0
     bias = getattr(layer, "bias", None)

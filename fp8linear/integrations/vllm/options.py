@@ -16,6 +16,7 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     scheme: str | None = None  # for the layers that are stored in 16 bits
+    block: str | tuple[int, int] | None = None  # of their scales; "channel" is one for each row
     ignore: tuple[str, ...] = ()  # layers to serve in 16 bits
     include: tuple[str, ...] = ()  # layers to quantize that would stay in 16 bits, such as towers
     path: str = "auto"
@@ -37,8 +38,8 @@ def read_options(hf_config: Any) -> Options | None:
     if given is None:
         return None
     with about(f'--hf-overrides "{NAME}"'):
-        cure = "pass an object with any of scheme and path (strings), ignore, include and fuse_inputs (lists of "
-        cure += "strings), fuse_steps (true or false), and experts (auto or vllm)"
+        cure = "pass an object with any of scheme and path (strings), block (channel, or two integers), ignore, "
+        cure += "include and fuse_inputs (lists of strings), fuse_steps (true or false), and experts (auto or vllm)"
         options = validate(Options, given, cure)
         if options.scheme is not None:
             get_scheme(options.scheme)

@@ -11,7 +11,7 @@ from ...ops import Packed
 from ...ops.packed_experts import PackedExperts
 from ...policy import Patterns
 from ...quant.reencoding import Tally
-from ...quant.schemes import Scheme
+from ...quant.schemes import CHANNEL, Scheme
 from .identity import logger
 
 _NAMES_SHOWN = 8
@@ -65,6 +65,12 @@ class Report:
     def leave_head(self, reason: str) -> None:
         self._warn_once(f"the output head is served in 16 bits, because {reason}")
 
+    def keep_inputs(self, path: str) -> None:
+        self._warn_once(
+            f"the checkpoint was made for 16-bit inputs, so it runs on the path {path}; for faster prefill with "
+            '8-bit inputs, name the GPU\'s own path in the "path" option'
+        )
+
     def keep_unquantized(self, layer: Any) -> None:
         self._waiting.discard(layer)
         self._unquantized.append(layer.prefix)
@@ -74,6 +80,11 @@ class Report:
             self._fused += fused
             self._bytes += packed.codes.nbytes + packed.scales.nbytes
             self._unquantized_bytes += packed.layout.n * packed.layout.inputs * layer.params_dtype.itemsize
+
+    def add_copy(self, layer: Any, packed: Packed, reason: str) -> None:
+        """For a layer that also keeps its 16-bit weight."""
+        if self._count("linear layers", layer, packed.layout.scheme, packed.layout, reason):
+            self._bytes += packed.codes.nbytes + packed.scales.nbytes
 
     def add_experts(self, layer: Any, source: Scheme, packed: PackedExperts, reason: str) -> None:
         layout = packed.layout
@@ -87,7 +98,9 @@ class Report:
         if layer not in self._waiting:
             return False
         self._waiting.remove(layer)
-        scheme = source.name if layout.scheme == source else f"{layout.scheme.name} (re-encoded from {source.name})"
+        scheme = layout.scheme.name + " by row" * (getattr(layout, "up", layout).block == CHANNEL)
+        if layout.scheme != source:
+            scheme += f" (re-encoded from {source.name})"
         self._layers[kind, scheme, layout.path, reason] += 1
         return True
 

@@ -14,7 +14,8 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from ...errors import Error
-from . import experts, fusion
+from ...quant.schemes import CHANNEL
+from . import experts, fusion, inputs
 from .head import head_method
 from .identity import DROP_FLAG
 from .methods import CheckpointMethod, OffloadedMethod, OnLoadMethod, Serving
@@ -82,14 +83,15 @@ def _linear_method(config: Any, layer: Any, prefix: str, parts: list[str]) -> An
             return method
         if unreadable:
             raise Error(f"neither fp8linear nor vLLM can read {unreadable} in this config; try it {DROP_FLAG}")
+    has_zero_points = inputs.has_zero_points(layer)
     vars(layer).pop("scheme", None)  # compressed-tensors' and Quark's, for a method that the layer will not have
     if encodings == {None} and all(policy.include.picks(*each) for each in names):
         return _on_load_method(config, parts, names)
     if is_plain or None in encodings or len(encodings) > 1:
         return UnquantizedLinearMethod()
     (encoding,) = encodings
-    storage = Storage(encoding, config.scale_name(encoding), flat_channels=dialect.method in ("modelopt", "quark"))
-    return CheckpointMethod(_serving(config, parts, names), storage)
+    storage = Storage(encoding, config.scale_name(encoding), dialect.method in ("modelopt", "quark"), has_zero_points)
+    return CheckpointMethod(_serving(config, parts, names)._replace(path=inputs.path_for(config, encoding)), storage)
 
 
 def _on_load_method(config: Any, parts: list[str], names: list[list[str]]) -> Any:
@@ -102,7 +104,8 @@ def _on_load_method(config: Any, parts: list[str], names: list[list[str]]) -> An
     if left == {True}:
         return UnquantizedLinearMethod()
     scheme = config.policy.scheme_for(config.scheme, *names[0])
-    return (OffloadedMethod if _offloads() else OnLoadMethod)(_serving(config, parts, names), scheme)
+    block = config.block if scheme == config.scheme else CHANNEL  # a head that is a plain linear layer
+    return (OffloadedMethod if _offloads() else OnLoadMethod)(_serving(config, parts, names), scheme, block)
 
 
 def _serving(config: Any, parts: list[str], names: list[list[str]]) -> Serving:

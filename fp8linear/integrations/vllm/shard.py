@@ -5,8 +5,10 @@ their loaders. Our loaders check each tensor and pass it to the layer's own.
 
 Stock's grid of scales cannot describe a piece that cuts a block. When such a layer's scales reach our loader, the
 parameter grows to one row for each weight row, and vLLM's loader then cuts the scales exactly as it cuts the codes.
+The shapes tell how many rows are still sure to share their scales, which lets the kernels keep one for each such run.
 Along K, a piece that starts inside a block keeps that block's scales and records how far in it starts. A rotated piece
-keeps all of such a block's codes. No stored code or scale changes.
+keeps all of such a block's codes. Scales by row or by tensor become one for each row, whatever the cut. No stored code
+or scale changes.
 
 The `load_*` functions become a parameter's `weight_loader`, bound to the layer: vLLM unbinds such methods from what
 it keeps for reloads, so the layer can still be freed.
@@ -16,6 +18,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -26,8 +29,8 @@ from vllm.model_executor.layers import linear
 
 from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
-from ...quant.quantized import Quantized, scale_grid, scale_values
-from ...quant.schemes import BLOCK_K, FLOAT_DTYPES, MXFP8, round_up
+from ...quant.quantized import Quantized, coarsen, scale_grid, scale_values
+from ...quant.schemes import BLOCK_K, CHANNEL, FLOAT_DTYPES, MXFP8, round_up
 
 PartId = int | str | tuple[int, ...] | None
 """Which fused parts a stored tensor holds, in vLLM's terms. None is all of them."""
@@ -45,6 +48,7 @@ class Storage(NamedTuple):
     encoding: Encoding
     scale_name: str
     flat_channels: bool = False  # a scale for each row has the shape (N,) and not (N, 1)
+    fine_inputs: bool = False  # one scale a token would be coarser than what the checkpoint asks for
 
 
 class Shard:
@@ -137,12 +141,18 @@ class StoredShard(Shard):
     def create_parameters(self, storage: Storage, is_dummy: bool) -> None:
         layer, encoding, n = self.layer, storage.encoding, sum(self.widths)
         self.encoding, self.scale_name, self.margins, self._by_rows = encoding, storage.scale_name, (0, 0), False
-        height, width = encoding.block
-        # Decided by shapes alone, so that a reload packs to the same layout.
-        self._cuts_rows = any(rows % height for rows in (self.widths if n != layer.output_size else self.widths[:-1]))
-        cuts_columns = self.k != layer.input_size and self.k % (encoding.stored_block or (1, 1))[1] != 0
-        self._cuts_blocks = encoding.granularity == "block" and (self._cuts_rows or cuts_columns)
-        self._row_grid = scale_grid((n, self.k), (1, width), self.first_column % width)
+        self._has_blocks, self._fine_inputs = encoding.granularity == "block", storage.fine_inputs
+        self._is_dummy = is_dummy
+        height, width = encoding.block if self._has_blocks else CHANNEL
+        # Decided by shapes alone, so that a reload packs to the same layout. Each part of this piece starts, both here
+        # and in its stored tensor, at a sum of multiples of these widths.
+        last_is_whole = n == layer.output_size or getattr(layer, "padding_size", 0)
+        self._run = math.gcd(height, *(self.widths[:-1] if last_is_whole else self.widths))
+        unit = BLOCK_K if encoding.scheme.rotated else (encoding.stored_block or (1, 1))[1]
+        cuts_columns = self.k != layer.input_size and self.k % unit != 0
+        self._cuts_blocks = self._has_blocks and (self._run < height or cuts_columns)
+        self._offset = self.first_column % width if self._has_blocks else 0
+        self._row_grid = scale_grid((n, self.k), (1, width), self._offset)
 
         if encoding.scheme.rotated and cuts_columns:  # vLLM can only cut pieces that do not overlap, so we cut these
             end = self.first_column + self.k
@@ -157,7 +167,7 @@ class StoredShard(Shard):
             scales.weight_loader_numel = math.prod(self._row_grid)  # by which a reload knows that the layer is whole
             if is_dummy:
                 self._grow(scales)
-        if encoding.granularity != "block":
+        if not self._has_blocks:
             unused = torch.ones(len(self.widths), dtype=torch.float32)
             self._register("input_scale", parameter.PerTensorScaleParameter, unused, load_nothing)
             layer.input_scale.weight_loader_numel = 0
@@ -194,13 +204,13 @@ class StoredShard(Shard):
 
     def load_scales(self, param: Any, tensor: Tensor, part: PartId) -> None:
         encoding, models_loader, rows = self.encoding, self._models_loader(), self._stored_rows(part)
+        self._is_dummy = False
         if (models_loader or not self._is_plain) and encoding.granularity != "tensor" and tensor.dim():
             rows = min(rows, tensor.shape[0] * encoding.block[0])
         # Decoding looks at the codes' type and shape only, and they may not have arrived.
         codes = tensor.new_empty((), dtype=encoding.scheme.code_dtype).expand(rows, self.layer.input_size)
         if self._cuts_blocks or models_loader:
             piece = encoding.decode(codes, tensor).columns(self.first_column, self.first_column + self.k)
-            self._cuts_rows |= models_loader is not None
             self._grow(param)
             cut_by_rows = parameter.ChannelQuantScaleParameter(data=param.data, output_dim=0, weight_loader=None)
             cut_by_rows.tp_rank, cut_by_rows.tp_size = self.layer.tp_rank, self.layer.tp_size
@@ -215,20 +225,23 @@ class StoredShard(Shard):
     def stored(self) -> Quantized:
         """The loaded piece. It has the checkpoint's blocks unless an edge cuts through one."""
         codes, scales = self.layer.weight.data, getattr(self.layer, self.scale_name).data
-        height, width = self.encoding.block
+        rotated = self.encoding.scheme.rotated
+        wrap = partial(Quantized, codes, offset=0 if rotated else self._offset, rotated=rotated, margins=self.margins)
         if self.encoding.granularity == "tensor":
             scales = scales.repeat_interleave(scales.new_tensor(self.widths, dtype=torch.long))
-        if self.encoding.granularity != "block" and not self._by_rows:
-            scales = scales.reshape(-1, 1).expand(self._row_grid)
-        elif not self._by_rows:  # one grid for the whole piece, as stock vLLM reads it
-            if self.first_column % width or any(self.margins):
+        if not self._has_blocks:
+            weight = wrap(scales.reshape(-1, 1).clone(), CHANNEL)
+            return weight.per_k_block() if self._fine_inputs else weight
+        if not self._by_rows:  # one grid for the whole piece, as stock vLLM reads it
+            if self._offset or any(self.margins):
                 raise Error(f"the model fills scales that cannot describe {self.k} columns; use fewer ranks")
             scales = self.encoding.decode(codes, scales).per_row().scales
-        height = 1 if self._cuts_rows else height
-        scales = scales[::height].clone(memory_format=torch.contiguous_format)
-        if self.encoding.scheme.rotated:
-            return Quantized(codes, scales, (height, width), rotated=True, margins=self.margins)
-        return Quantized(codes, scales, (height, width), self.first_column % width)
+        height, width = self.encoding.block
+        run = 1 if self._models_loader() else self._run
+        if self._is_dummy:  # whose scales differ in every row, and must pack as real ones will
+            scales = scales[::run].repeat_interleave(run, 0)[: len(scales)]
+        weight = wrap(scales.clone(), (1, width), run=run)  # `ops.pack` checks the run, since a class may shard oddly
+        return coarsen(weight) if run == height > 1 else weight
 
     def reclaim_scales(self) -> bool:
         """Take back block scales that the model has given its loader for rows, and say whether it had."""
@@ -243,7 +256,8 @@ class StoredShard(Shard):
 
     def _grow(self, scales: Tensor) -> None:
         self._by_rows = True
-        self.layer.weight_block_size = [1, self.encoding.block[1]]  # for the models that dequantize a layer themselves
+        if self._has_blocks:  # for the models that dequantize a layer themselves
+            self.layer.weight_block_size = [1, self.encoding.block[1]]
         if scales.shape != self._row_grid:
             scales.data = scales.new_zeros(self._row_grid)
 

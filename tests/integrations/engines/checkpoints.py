@@ -19,6 +19,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 INT8 = {"quant_method": "blockwise_int8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 ROTATED = {"quant_method": "fp8linear_int8_rotated", "version": 1}
+ROTATED_BY_ROW = ROTATED | {"version": 2}
 
 
 def compressed_tensors(storage="float-quantized", **weights):
@@ -37,6 +38,16 @@ def compressed_tensors(storage="float-quantized", **weights):
 
 
 FP8_BLOCK = compressed_tensors(strategy="block", block_structure=[128, 128])
+
+
+def by_rows(*ignore, kind="float", **more):
+    """llm-compressor's FP8_DYNAMIC, or its W8A8 if `kind` is "int"."""
+    dialect = compressed_tensors(f"{kind}-quantized", strategy="channel", type=kind)
+    inputs = {"strategy": "token", "group_size": None, "type": kind}
+    dialect["config_groups"]["group_0"]["input_activations"] |= inputs
+    return dialect | {"ignore": ["lm_head", *ignore]} | more
+
+
 MX = compressed_tensors("mxfp8-quantized", strategy="group", group_size=32, scale_dtype="torch.uint8")
 
 LLAMA = {
@@ -71,6 +82,7 @@ CUT_LLAMA = LLAMA | {  # over 2 ranks and over 4, shards cut blocks of 128 along
     "head_dim": 64,
 }
 CUT_QWEN3 = CUT_LLAMA | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+SMALL_QWEN3 = CUT_QWEN3 | {"num_hidden_layers": 1, "vocab_size": 300}  # which vLLM pads to 320
 QWEN3_5 = LLAMA | {  # a layer of gated DeltaNet, then one of attention
     "architectures": ["Qwen3_5ForCausalLM"],
     "model_type": "qwen3_5_text",
@@ -174,7 +186,10 @@ def random_model(folder, config, seed=0):
             values *= sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(values), : values.shape[1]]
         if "norm" in name:
             is_added_to_one = config["model_type"].startswith("qwen3_5") and "linear_attn" not in name
-            values = values / 10 + (not is_added_to_one)
+            # Before a tied head, gains near 1 would make a token predict itself alone.
+            feeds_tied_head = name == "model.norm.weight" and config["tie_word_embeddings"]
+            values = values * len(values) ** -0.5 - 1 if feeds_tied_head else values / 10
+            values += not is_added_to_one
         elif "embed" not in name:
             values *= tensor.shape[-1] ** -0.5
         tensors[name] = values.to(getattr(torch, config["dtype"]))
@@ -182,22 +197,22 @@ def random_model(folder, config, seed=0):
     return write(folder, config, tensors)
 
 
-def quantized(config, tensors, dialect=FP8, scheme="fp8-block"):
+def quantized(config, tensors, dialect=FP8, scheme="fp8-block", block=None):
     """The config and tensors of the same model with its projections in 8 bits."""
     compressed = dialect["quant_method"] == "compressed-tensors"
     scale_name, ignore = ("weight_scale", "ignore") if compressed else ("weight_scale_inv", "modules_to_not_convert")
-    if dialect == ROTATED:
+    if scheme == "int8-rotated":
         scale_name, ignore = "weight_scale_rotated", "ignored_layers"
     routers = [name.removesuffix(".weight") for name in tensors if name.endswith(".gate.weight")]
     stored = dict(tensors)
     for name in filter(is_projection, tensors):
-        weight = fl.quantize(tensors[name], scheme)
+        weight = fl.quantize(tensors[name], scheme, block=block)
         stored |= {name: weight.codes, name.removesuffix("weight") + scale_name: weight.scales}
     return config | {"quantization_config": dialect | {ignore: ["lm_head", *routers]}}, stored
 
 
-def random_quantized_model(folder, config, dialect=FP8, scheme="fp8-block", seed=0):
-    return write(folder, *quantized(*read(random_model(folder, config, seed)), dialect, scheme))
+def random_quantized_model(folder, config, dialect=FP8, scheme="fp8-block", seed=0, block=None):
+    return write(folder, *quantized(*read(random_model(folder, config, seed)), dialect, scheme, block))
 
 
 def add_draft_layer(config, tensors):
@@ -230,10 +245,10 @@ def model_with_cache_scales(folder):
     return write(folder, config, tensors)
 
 
-def model_with_8_bit_head(folder):
-    """Blockwise FP8 but for a rotated INT8 head, and so in our dialect for mixed schemes."""
-    source = random_model(folder.with_name("source"), CUT_QWEN3)
-    return convert(source, folder, include=["lm_head"], search=False, device="cpu", workers=1).dest
+def model_with_8_bit_head(folder, config=CUT_QWEN3, **settings):
+    """As our converter writes it. By default the rest is blockwise FP8, in the dialect for mixed schemes."""
+    source = random_model(folder.with_name("source"), config)
+    return convert(source, folder, include=["lm_head"], search=False, device="cpu", workers=1, **settings).dest
 
 
 def smollm2_cut(folder, layers=2, vocabulary=512):

@@ -23,6 +23,8 @@ from .scenarios import SCENARIOS, Scenario
 from .server import Server
 
 PROMPT_LENGTHS = (5, 37, 130, 200)
+SHORT_PROMPT = 24
+"""Weights with a scale a row take other kernels above 32 tokens, so one prompt below that is sent by itself."""
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Run:
     seconds_to_start: float = 0
     together: list[Answer] = field(default_factory=list)  # the prompts in one request
     alone: list[Answer] = field(default_factory=list)  # the second prompt by itself, twice
+    short: list[Answer] = field(default_factory=list)
     without_adapter: list[Answer] = field(default_factory=list)
     before_reload: list[Answer] = field(default_factory=list)
     draft_tokens: tuple[float, float] = (0, 0)  # proposed and accepted
@@ -44,7 +47,8 @@ class Run:
 
     @cached_property
     def oracle(self):
-        return Oracle(self.model, adapter=self.adapter, path=fl.select_path("fp8-block", path=self.scenario.path).name)
+        path = fl.select_path("fp8-block", path=self.scenario.path).name
+        return Oracle(self.model, self.scenario.options, self.adapter, path)
 
     @property
     def tail(self):
@@ -80,6 +84,7 @@ class Run:
                 server.reload(self.model)
             self.together = server.complete(prompts, name)
             self.alone = server.complete(prompts[1:2], name) + server.complete(prompts[1:2], name)
+            self.short = server.complete([prompts[-1][:SHORT_PROMPT]], name)
             if self.adapter:
                 self.without_adapter = server.complete(prompts)
             if "speculative-config" in self.scenario.flags:

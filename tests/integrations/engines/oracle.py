@@ -18,7 +18,7 @@ from fp8linear import ops
 from fp8linear.checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, find_dialect
 from fp8linear.nn.linear import layer_class
 from fp8linear.paths import PATHS
-from fp8linear.quant import reference
+from fp8linear.quant import reencoding, reference
 
 from . import checkpoints
 
@@ -43,28 +43,29 @@ class Distance(NamedTuple):
 
 
 class Oracle:
-    def __init__(self, folder, scheme="fp8-block", adapter=None, path="reference"):
-        """`scheme` is for a 16-bit checkpoint.
-
-        Weights and activations are rounded as `path` rounds them.
-        """
+    def __init__(self, folder, options=None, adapter=None, path="reference"):
+        """`options` are the plugin's. Weights and activations are rounded as `path` rounds them."""
         from transformers import AutoModelForCausalLM
 
-        config, tensors = checkpoints.read(folder)
-        weights = _take_weights(config, tensors, scheme)
+        (config, tensors), options = checkpoints.read(folder), options or {}
+        weights = _take_weights(config, tensors, options.get("scheme", "fp8-block"), options.get("block"))
         tensors |= {f"{name}.weight": weight.dequantize() for name, weight in weights.items()}
         config.pop("quantization_config", None)
         with tempfile.TemporaryDirectory() as scratch:
             checkpoints.write(Path(scratch), config, {name: t.float() for name, t in tensors.items()})
             self.model = AutoModelForCausalLM.from_pretrained(scratch, dtype=torch.float32)
         weights = {name.replace("model.language_model.", "model."): weight for name, weight in weights.items()}
+        if "lm_head" in options.get("include", ()) and "lm_head" not in weights:
+            weights["lm_head"] = fl.quantize(self.model.lm_head.weight, "int8-rotated", block="channel")
         self.layers = {}
         for name, module in list(self.model.named_modules()):
             if f"{name}.0.down_proj" in weights and name.endswith("experts"):
                 self.model.set_submodule(name, _ExpertByExpert(module))
         for name, module in list(self.model.named_modules()):
             if name in weights:
-                weight = PATHS[path].adapt(weights[name])
+                weight = weights[name]
+                is_reencoded = PATHS[path].held_scheme(weight.scheme) != weight.scheme
+                weight = reencoding.as_rotated(weight) if is_reencoded else PATHS[path].adapt(weight)
                 self.layers[name] = layer_class(weight.scheme)(weight, module.bias, path="reference")
                 if ops.linear.takes_plain_input(path, weight.scheme):
                     self.layers[name].register_forward_hook(
@@ -92,11 +93,11 @@ class Oracle:
 
     @contextmanager
     def doubled_scale(self, layer, block=(0, 0)):
-        """Meanwhile the model is wrong by a factor of two in one 128×128 block of one layer."""
+        """Meanwhile the model is wrong by a factor of two in one 128×128 block of one layer, or in 128 whole rows."""
         original = self.layers[layer]
         weight = original.quantized()
         scales = weight.scales.clone()
-        down, across = (128 // size for size in weight.block)
+        down, across = (max(1, 128 // size) for size in weight.block)
         chosen = scales[block[0] * down :, block[1] * across :][:down, :across]
         chosen += 1 if scales.dtype == torch.uint8 else chosen.clone()
         wrong = type(original).from_quantized(weight.codes, scales, original.bias, path="reference")
@@ -143,12 +144,12 @@ def _as_on_path(tokens, layer, inputs, out):
     return torch.nn.functional.linear(x, weight.scaled_codes(), layer.bias).view_as(out)
 
 
-def _take_weights(config, tensors, scheme):
+def _take_weights(config, tensors, scheme, block):
     """Each quantized layer's weight by name. The scales leave `tensors`."""
     dialect = find_dialect(config)
     if dialect is None:
         names = filter(checkpoints.is_projection, tensors)
-        return {name.removesuffix(".weight"): fl.quantize(tensors[name], scheme) for name in names}
+        return {name.removesuffix(".weight"): fl.quantize(tensors[name], scheme, block=block) for name in names}
     weights = {}
     for name in list(tensors):
         layer, _, leaf = name.rpartition(".")

@@ -23,6 +23,7 @@ from .checkpoints import (
     QWEN3_5_MOE,
     QWEN3_MOE,
     RAGGED_LLAMA,
+    by_rows,
     random_model,
     random_quantized_model,
 )
@@ -35,13 +36,17 @@ class Scenario:
     flags: dict = field(default_factory=dict)
     environment: dict = field(default_factory=dict)
     bound: float = 0.03
-    logged: str = ""  # what the plugin's log line must also say
+    logged: tuple[str, ...] = ()  # what each of the plugin's log lines must also say
     adapter: bool = False
     fused: bool = True  # on Hopper, if it is compiled: our kernels do the norms and gates
     loads: int = 1  # models that each log a line: one for each rank, and for each draft
     experts: int = 0  # layers of routed experts that our kernels serve in each of those models
     drafts_itself: bool = False  # the checkpoint is also its own draft model
     start_from: Callable[[Path], Path] | None = None  # another checkpoint, whose weights a reload then replaces
+
+    @property
+    def options(self) -> dict:
+        return self.flags.get("hf-overrides", {}).get("fp8linear", {})
 
     @property
     def path(self) -> str:
@@ -78,9 +83,17 @@ _DELTA_NET = {"gdn-prefill-backend": "triton"}  # FlashInfer's would compile wit
 # vLLM's MLA prefill in plain PyTorch is called CPU, but runs on any device and needs no FlashAttention.
 _MLA = {"attention-backend": "TRITON_MLA", "attention-config": {"mla_prefill_backend": "CPU"}}
 _DRAFTS = {"num_speculative_tokens": 2, "attention_backend": "TRITON_ATTN"}
+_TIED, _PADDED = {"tie_word_embeddings": True}, {"vocab_size": 300}  # which vLLM pads to 320
+_HEAD = {"hf-overrides": {"fp8linear": {"include": ["lm_head"]}}}
+_ROTATED_BY_ROW = {"scheme": "int8-rotated", "block": "channel"}
+_HEAD_LOGGED = "1 linear layers run int8-rotated by row"
+_FP8_BY_ROW_BOUND = 0.05
+_fp8_by_row = partial(random_quantized_model, dialect=by_rows(), block="channel")
+_AMPERE = {"FP8LINEAR_PATH": "ampere"}
+_REENCODED = tuple(f"{kind} run int8-rotated by row (re-encoded from fp8-block)" for kind in ("layers", "experts"))
 
 
-def _on_one_card(build, kind, ranks, more_flags=(), **others):
+def _on_one_card(build, kind, ranks, more_flags=(), environment=(), **others):
     flags = {
         f"{kind}-parallel-size": ranks,
         "worker-cls": f"{__package__}.shared_card.SharedCardWorker",
@@ -94,7 +107,7 @@ def _on_one_card(build, kind, ranks, more_flags=(), **others):
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
         "VLLM_PP_TRANSPORT": "nccl",  # which means torch.distributed, and so gloo here
     }
-    return Scenario(build, _EAGER | flags | dict(more_flags), without_nccl, loads=ranks, **others)
+    return Scenario(build, _EAGER | flags | dict(more_flags), without_nccl | dict(environment), loads=ranks, **others)
 
 
 SCENARIOS = {
@@ -106,20 +119,60 @@ SCENARIOS = {
     "fused_inputs": Scenario(
         _llama,
         {"hf-overrides": {"fp8linear": {"fuse_inputs": ["*"]}}},
-        logged="8 take inputs quantized by vLLM",
+        logged=("8 take inputs quantized by vLLM",),
         fused=False,
     ),
     "lora": Scenario(_llama, _EAGER | _LORA, adapter=True),
     "lora_compiled": Scenario(_llama, _LORA, adapter=True, fused=False),  # the adapter reads a layer's input too
     "batch_invariant": Scenario(_llama, _EAGER, _INVARIANT),
     "batch_invariant_compiled": Scenario(_llama, environment=_INVARIANT),
-    "ampere": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "ampere"}, logged="the path weight-only"),
-    "mxfp8": Scenario(partial(_llama, dialect=checkpoints.MX, scheme="mxfp8"), _EAGER, logged="run mxfp8"),
+    "ampere": Scenario(_qwen3_moe, _EAGER, _AMPERE, logged=(*_REENCODED, "the path weight-only"), experts=1),
+    "ampere_tp2": _on_one_card(_qwen3_moe, "tensor", 2, environment=_AMPERE, logged=_REENCODED, experts=1),
+    "mxfp8": Scenario(partial(_llama, dialect=checkpoints.MX, scheme="mxfp8"), _EAGER, logged=("run mxfp8",)),
     "ada": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "ada"}),
     "weight_only": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "weight-only"}),
     "rotated": Scenario(
         partial(random_quantized_model, config=RAGGED_LLAMA, dialect=checkpoints.ROTATED, scheme="int8-rotated"),
-        logged="run int8-rotated",
+        logged=("run int8-rotated",),
+    ),
+    "fp8_by_row": Scenario(
+        partial(_fp8_by_row, config=LLAMA),
+        _HEAD,
+        bound=_FP8_BY_ROW_BOUND,
+        logged=("8 linear layers run fp8-block by row", _HEAD_LOGGED),
+    ),
+    "fp8_by_row_tp2": _on_one_card(
+        partial(_fp8_by_row, config=CUT_QWEN3_MOE | _PADDED),
+        "tensor",
+        2,
+        _HEAD,
+        bound=_FP8_BY_ROW_BOUND,
+        logged=("6 linear layers run fp8-block by row", "experts run fp8-block by row", _HEAD_LOGGED),
+        experts=1,
+    ),
+    "w8a8": Scenario(
+        partial(
+            random_quantized_model,
+            config=RAGGED_LLAMA,
+            dialect=by_rows(kind="int"),
+            scheme="int8-block",
+            block="channel",
+        ),
+        _EAGER,
+        logged=("8 linear layers run int8-block by row",),
+    ),
+    "rotated_by_row_tp2": _on_one_card(
+        partial(checkpoints.model_with_8_bit_head, config=CUT_QWEN3_MOE | _PADDED, **_ROTATED_BY_ROW),
+        "tensor",
+        2,
+        logged=("7 linear layers run int8-rotated by row", "experts run int8-rotated by row"),
+        experts=1,
+    ),
+    "rotated_by_row_on_load": Scenario(
+        partial(random_model, config=QWEN3_MOE | _TIED),
+        {"hf-overrides": {"fp8linear": _ROTATED_BY_ROW | {"include": ["lm_head"]}}},
+        logged=("7 linear layers run int8-rotated by row", "experts run int8-rotated by row"),
+        experts=1,
     ),
     "qwen3_moe": Scenario(_qwen3_moe, experts=1),
     "qwen3_moe_on_load": Scenario(partial(random_model, config=QWEN3_MOE), _EAGER, experts=1),
@@ -132,7 +185,7 @@ SCENARIOS = {
     "qwen3_moe_by_vllm": Scenario(
         _qwen3_moe,
         _EAGER | {"hf-overrides": {"fp8linear": {"experts": "vllm"}}},
-        logged="experts go to vLLM's Fp8MoEMethod",
+        logged=("experts go to vLLM's Fp8MoEMethod",),
     ),
     "qwen3_5_moe": Scenario(_qwen3_5_moe, _EAGER | _DELTA_NET, experts=2),
     "qwen3_5_moe_tp2": _on_one_card(_qwen3_5_moe, "tensor", 2, _DELTA_NET, experts=2),
@@ -140,13 +193,19 @@ SCENARIOS = {
     "deepseek_v3": Scenario(_deepseek, _EAGER | _MLA, experts=1),
     "deepseek_v3_tp2": _on_one_card(_deepseek, "tensor", 2, _MLA, experts=1),
     "deepseek_v3_ep2": _on_one_card(_deepseek, "tensor", 2, _MLA | _BY_EXPERT, experts=1),
-    "tp2": _on_one_card(partial(random_quantized_model, config=CUT_LLAMA), "tensor", 2),
+    # Runs of 64 and of 32 rows share their scales here, and runs of 16 in "ragged".
+    "tp2": _on_one_card(partial(random_quantized_model, config=CUT_LLAMA | {"intermediate_size": 448}), "tensor", 2),
     "tp4": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "tensor", 4),
-    "pp2": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "pipeline", 2, logged="4 linear layers"),
+    "pp2": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "pipeline", 2, logged=("4 linear layers",)),
     "hybrid": Scenario(
         partial(random_quantized_model, config=QWEN3_5),
         _EAGER | _DELTA_NET,
-        logged="9 linear layers",
+        logged=("9 linear layers",),
+    ),
+    "hybrid_tied_head": Scenario(  # whose head is the embedding module itself
+        partial(random_quantized_model, config=QWEN3_5 | _TIED),
+        _EAGER | _DELTA_NET | _HEAD,
+        logged=("9 linear layers", _HEAD_LOGGED),
     ),
     "draft_model": Scenario(
         partial(random_quantized_model, config=CUT_QWEN3),
@@ -165,14 +224,16 @@ SCENARIOS = {
         checkpoints.model_with_cache_scales,
         _EAGER | {"kv-cache-dtype": "fp8"},
         bound=0.05,  # the oracle's attention is not in 8 bits
-        logged="KV-cache scales go to vLLM's",
+        logged=("KV-cache scales go to vLLM's",),
     ),
     "reloaded": Scenario(
-        partial(random_quantized_model, config=RAGGED_LLAMA),
-        environment={"VLLM_SERVER_DEV_MODE": "1"},  # for /collective_rpc
-        start_from=partial(random_quantized_model, config=RAGGED_LLAMA, seed=1),
+        partial(random_quantized_model, config=RAGGED_LLAMA | _TIED),
+        _HEAD,
+        {"VLLM_SERVER_DEV_MODE": "1"},  # for /collective_rpc
+        logged=(_HEAD_LOGGED,),
+        start_from=partial(random_quantized_model, config=RAGGED_LLAMA | _TIED, seed=1),
     ),
-    "head": Scenario(checkpoints.model_with_8_bit_head, _EAGER, logged="1 linear layers run int8-rotated"),
+    "head": Scenario(checkpoints.model_with_8_bit_head, _EAGER, logged=("1 linear layers run int8-rotated",)),
     "offloaded": Scenario(partial(random_model, config=CUT_QWEN3), _EAGER | {"cpu-offload-gb": 1}),
 }
 for _folder in filter(None, os.environ.get("FP8LINEAR_TEST_CHECKPOINTS", "").split(os.pathsep)):

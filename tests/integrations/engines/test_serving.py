@@ -29,15 +29,16 @@ def show(request, capsys):
 @engines()
 def test_serves_like_the_reference_path(engine, show):
     scenario, log = engine.scenario, engine.log.read_text(errors="replace")
-    answers = [*engine.together, engine.alone[0]]
-    distance = engine.oracle.distance(answers)
+    answers = [*engine.together, engine.alone[0], *engine.short]
+    distance, short = engine.oracle.distance(answers), engine.oracle.distance(engine.short)
     dense = (name for name in engine.oracle.layers if ".experts." not in name)
     with engine.oracle.doubled_scale(next(name for name in dense if name.endswith("down_proj"))):
         spoiled = engine.oracle.distance(answers)
     show(f"up in {engine.seconds_to_start:.0f} s; {distance}; bound {scenario.bound}; doubled {spoiled.prefill:.4f}")
 
-    assert [len(answer.tokens) - answer.prompt_length for answer in answers] == [NEW_TOKENS] * 5
+    assert [len(answer.tokens) - answer.prompt_length for answer in answers] == [NEW_TOKENS] * 6
     assert scenario.accepts(distance), f"too far from the reference path: {distance}"
+    assert short.prefill <= 1.5 * scenario.bound, f"too far from the reference path on a short prompt: {short}"
     assert not scenario.accepts(spoiled), f"the bound lets a doubled scale pass: {spoiled}"
 
     lines = re.findall(r"fp8linear: \d+ linear layers run .*", log)
@@ -45,7 +46,7 @@ def test_serves_like_the_reference_path(engine, show):
     served = set(re.findall(r"run (\S+) .*?on path (\S+)", " ".join(lines)))
     assert served == {(scheme, fl.select_path(scheme, path=scenario.path).name) for scheme, _ in served}
     assert "on path reference" not in log
-    assert scenario.logged in lines[0]
+    assert all(fact in line for line in lines for fact in scenario.logged), lines
     if "enforce-eager" not in scenario.flags:
         assert "Dynamo bytecode transform" in log, engine.tail
         assert "Graph capturing finished" in log, engine.tail

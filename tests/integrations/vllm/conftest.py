@@ -18,6 +18,13 @@ def _one_rank(tmp_path_factory):
         gc.unfreeze()
 
 
+@pytest.fixture(scope="package")
+def source(tmp_path_factory):
+    from ..engines.checkpoints import SMALL_QWEN3, random_model
+
+    return random_model(tmp_path_factory.mktemp("source"), SMALL_QWEN3)
+
+
 @pytest.fixture
 def attention_without_a_gpu(monkeypatch):
     from .models import use_plain_attention

@@ -19,7 +19,7 @@ from fp8linear.integrations.vllm.experts import race
 from fp8linear.ops.packed_experts import unpack_experts
 from fp8linear.quant import reference
 from fp8linear.quant.activation import Activation
-from fp8linear.quant.schemes import get_scheme
+from fp8linear.quant.schemes import CHANNEL, get_scheme
 
 from ...support.experts import assert_layer, random_routing
 from ...support.oracle import uneven
@@ -60,7 +60,7 @@ def stored_experts(sizes=SMALL, scheme="fp8-block", scale_name="weight_scale_inv
     """A checkpoint's tensors, and the matrices that they stand for. `block` may be "channel" or "tensor"."""
     tensors, values, scheme = {}, {}, get_scheme(scheme)
     for name, matrix in plain_experts(sizes, seed).items():
-        cover = {"channel": (1, matrix.shape[1]), "tensor": tuple(matrix.shape)}.get(block, block)
+        cover = {"channel": CHANNEL, "tensor": tuple(matrix.shape)}.get(block, block)
         weight = reference.quantize(matrix, scheme, cover or scheme.block)
         scales = weight.scales.reshape(()) if block == "tensor" else weight.scales
         tensors |= {f"{name}.weight": weight.codes, f"{name}.{scale_name}": scales}

@@ -34,8 +34,10 @@ def use_plain_attention(monkeypatch):
     monkeypatch.setattr(Attention, "forward", plain_attention)
 
 
-def load(folder, options=None, **settings):
+def load(folder, options=None, edit=None, **settings):
     config = engine_config(folder, options, **settings)
+    if edit is not None:
+        edit(config)
     with set_current_vllm_config(config):
         return get_model(vllm_config=config)
 

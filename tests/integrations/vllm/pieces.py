@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
+from vllm.model_executor.model_loader import DummyModelLoader
 from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, start_reload
 
 import fp8linear as fl
@@ -98,6 +99,12 @@ def assert_product(out, inputs, weight):
     allowed = expected.abs() * 2**-8 + inputs.abs() @ weight.abs().T * 2**-10
     assert out.shape == expected.shape
     assert ((out.double() - expected).abs() <= allowed).all()
+
+
+def load_dummy(model):
+    """Fill a `OneLayer` as `--load-format dummy` does."""
+    DummyModelLoader(model.config.load_config).load_weights(model, model.config.model_config)
+    return model.load({})
 
 
 def reload(model, tensors, engine=None):

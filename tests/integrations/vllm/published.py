@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from ..engines.checkpoints import compressed_tensors, read, write
+from ..engines.checkpoints import read, write
 from .sweep.families import FAMILIES
 from .sweep.tiny import write_tiny
 from .whole import differences, load
@@ -16,13 +16,6 @@ PROJECTIONS = r"_proj(_with_mqa|_qkv|_z)?\.weight$|\.w[123]\.weight$"
 def tiny(folder, architecture, **changes):
     family = FAMILIES[architecture]
     return read(write_tiny(folder / "tiny", replace(family, changes=family.changes | changes)))
-
-
-def by_rows(*ignore, **more):
-    """llm-compressor's FP8_DYNAMIC."""
-    dialect = compressed_tensors(strategy="channel") | {"ignore": ["lm_head", *ignore]} | more
-    dialect["config_groups"]["group_0"]["input_activations"] |= {"strategy": "token", "group_size": None}
-    return dialect
 
 
 def encode(weight, cover):

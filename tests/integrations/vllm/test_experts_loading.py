@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import fp8linear as fl
 from fp8linear.errors import Error
 
-from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, MX, ROTATED, compressed_tensors
+from ..engines.checkpoints import FP8, FP8_BLOCK, INT8, MX, ROTATED, ROTATED_BY_ROW, compressed_tensors
 from .expert_layers import (
     EXPERTS,
     PREFIX,
@@ -47,6 +47,7 @@ FORMATS = {  # a dialect, and the arguments of `stored_experts`
     "mxfp8": (MX, "mxfp8", "weight_scale", None),
     "int8": (INT8, "int8-block", "weight_scale_inv", None),
     "rotated": (ROTATED, "int8-rotated", "weight_scale", None),
+    "rotated by row": (ROTATED_BY_ROW, "int8-rotated", "weight_scale", "channel"),
     "fbgemm": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, "fp8-block", "weight_scale", "channel"),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8-block", "weight_scale", "tensor"),
     "quark": (
@@ -158,6 +159,19 @@ def test_16_bit_experts_are_quantized_as_a_converter_would(scheme):
     model = OneExperts(sizes, config, parallel=expert_parallel(1, 2))
     assert model.layer.w13_weight.is_meta
     model.load(as_checkpoint(plain_experts(sizes))).assert_holds(stored_experts(sizes, scheme)[1])
+    model.assert_runs()
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block", "int8-rotated"])
+def test_16_bit_experts_get_a_scale_for_each_row_of_a_ranks_share(scheme):
+    config, plain = dialect_config(None, {"scheme": scheme, "block": "channel"}), plain_experts(CUT)
+    model = OneExperts(CUT, config, parallel=tensor_parallel(1, 2)).load(as_checkpoint(plain))
+
+    def rounded(matrix):
+        return fl.quantize(matrix, scheme, block="channel").dequantize(torch.float64)
+
+    halves = {name: matrix.chunk(2 if "down" in name else 1, 1) for name, matrix in plain.items()}
+    model.assert_holds({name: torch.cat([rounded(half) for half in each], 1) for name, each in halves.items()})
     model.assert_runs()
 
 

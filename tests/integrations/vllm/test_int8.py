@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import fp8linear as fl
 from fp8linear.paths import PATHS
-from fp8linear.quant.reencoding import as_int8
 
 from ...support.oracle import assert_product, assert_same, uneven
 from ..engines.checkpoints import ROTATED
@@ -59,14 +58,14 @@ def test_stock_vllm_refuses_a_rotated_checkpoint():
         dialect_config(ROTATED, flag=None)
 
 
-def test_the_log_line_tells_of_reencoding(monkeypatch, caplog):
-    monkeypatch.setattr(PATHS["reference"], "adapt", PATHS["ampere"].adapt)
+def test_a_shard_is_reencoded_by_itself_and_the_log_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(PATHS["reference"], "held_scheme", PATHS["ampere"].held_scheme)
     monkeypatch.setattr(logging.getLogger("vllm.fp8linear"), "handlers", [caplog.handler])
     caplog.set_level(logging.INFO, "vllm.fp8linear")
     weight = random_weight(192, 384)
     with as_rank(1, 2):
         model = OneLayer(row(384, 192, reduce_results=False), dialect_config()).load(stored(proj=weight))
     (line,) = {message for message in caplog.messages if "re-encoded" in message}
-    assert "run int8-block (re-encoded from fp8-block)" in line
+    assert "run int8-rotated by row (re-encoded from fp8-block)" in line
     assert "% to the weights; the path weight-only" in line
-    assert_same(held(model), as_int8(weight.columns(192, 384)))
+    assert_same(held(model), fl.quantize(weight.dequantize()[:, 192:], "int8-rotated", block="channel"))

@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 import torch
-from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 import fp8linear as fl
+from fp8linear.quant.schemes import CHANNEL
 
 from ..engines.checkpoints import FP8, INT8, MX, compressed_tensors
 from .harness import OneLayer, column, dialect_config, gate_up, qkv, row, stored
-from .pieces import as_rank, held, random_weight
+from .pieces import as_rank, held, load_dummy, random_weight
 
 N, K = 208, 352  # over two ranks, both are cut inside a block of 128 and inside one of 32
 PER_TENSOR = {"quant_method": "fp8", "activation_scheme": "static"}
@@ -55,6 +55,7 @@ def test_a_dialect_loads_exactly(name):
     assert torch.equal(held(by_rows).dequantize(), weight[N // 2 :].repeat(2, 1))
     with as_rank(1, 2):
         by_columns = OneLayer(row(K, N, reduce_results=False), config).load(tensors("proj"))
+    assert (held(by_rows).block == held(by_columns).block == CHANNEL) == (width == K)
     assert torch.equal(held(by_columns).dequantize(), weight[:, K // 2 :])
     x = torch.eye(K // 2, dtype=torch.bfloat16)
     torch.testing.assert_close(by_columns(x).T.float(), weight[:, K // 2 :], rtol=2**-7, atol=0)
@@ -99,12 +100,10 @@ def test_an_ignored_layer_of_a_quantized_checkpoint_loads_as_it_is():
     assert torch.equal(model.layer.weight, torch.cat(list(parts.values())))
 
 
-@pytest.mark.parametrize("dialect", [FP8, MX, INT8, None])
+@pytest.mark.parametrize("dialect", [FP8, MX, INT8, PER_TENSOR, None])
 def test_dummy_weights_need_no_checkpoint(dialect):
-    config = dialect_config(dialect, load_format="dummy")
-    model = OneLayer(qkv(256, 64, 3, 1), config)
-    DummyModelLoader(config.load_config).load_weights(model, config.model_config)
-    out = model.load({})(torch.randn(2, 256).bfloat16())
+    model = load_dummy(OneLayer(qkv(256, 64, 3, 1), dialect_config(dialect, load_format="dummy")))
+    out = model(torch.randn(2, 256).bfloat16())
     assert out.isfinite().all()
     assert out.any()
 

@@ -25,14 +25,16 @@ TO_VLLM = {"experts": "vllm"}
 pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
 
 
-@pytest.mark.parametrize("name", ["fp8_block", "smollm2", "ragged", "on_load", "fp16", "fused_inputs", "head"])
+@pytest.mark.parametrize(
+    "name", ["fp8_block", "smollm2", "ragged", "on_load", "fp16", "fused_inputs", "head", "fp8_by_row", "w8a8"]
+)
 def test_a_model_is_within_the_bound_of_its_engine_test(name, tmp_path):
     scenario = SCENARIOS[name]
     folder = scenario.build(tmp_path)
-    model = load(folder, scenario.flags.get("hf-overrides", {}).get("fp8linear"))
+    model = load(folder, scenario.options)
     methods = [layer.quant_method for layer in model.modules() if isinstance(layer, LinearBase)]
     assert [isinstance(method, PackedMethod) for method in methods] == [True] * 8
-    oracle, answers = Oracle(folder), [answer(model)]
+    oracle, answers = Oracle(folder, scenario.options), [answer(model)]
     assert scenario.accepts(oracle.distance(answers))
     with oracle.doubled_scale("model.layers.0.mlp.down_proj"):
         assert not scenario.accepts(oracle.distance(answers))

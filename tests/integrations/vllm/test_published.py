@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 
 from fp8linear.checkpoint.convert import convert
 
-from ..engines.checkpoints import FP8, FP8_BLOCK, write
+from ..engines.checkpoints import FP8, FP8_BLOCK, by_rows, write
 from .models import CPU_ONLY
 from .pieces import as_rank
-from .published import by_rows, encode, encode_all, load_like_its_twin, tiny
+from .published import encode, encode_all, load_like_its_twin, tiny
 from .whole import build, differences, load
 
 pytestmark = CPU_ONLY

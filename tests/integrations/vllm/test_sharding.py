@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fp8linear as fl
+from fp8linear.kernels.problem import parse_layout
 
-from .harness import OneLayer, column, gate_up, qkv, replicated, row, stored
-from .pieces import as_rank, check_piece, held, ones, random_weight
+from .harness import OneLayer, column, dialect_config, gate_up, qkv, replicated, row, stored
+from .pieces import as_rank, check_piece, held, load_dummy, ones, random_weight, reload, split_layer
 
 
 def probe(model):
@@ -65,6 +66,32 @@ def test_scales_are_held_for_each_row_only_where_a_block_is_cut(kind, size, widt
     assert held(model).block == block
     scales = model.layer.weight_scale_inv
     assert scales.untyped_storage().nbytes() == scales.nbytes
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "width", "run"),
+    [("column", 2, 192, 64), ("gate_up", 1, 160, 32), ("gate_up", 3, 144, 16), ("qkv", 4, 96, 32), ("qkv", 2, 100, 4)],
+)
+def test_a_cut_block_leaves_runs_of_rows_that_share_their_scales(kind, size, width, run):
+    """A dummy start has a different scale in each row, and must still give the layout that a reload will need."""
+    loaded = check_piece(kind, size, size - 1, 256, width)
+    spec, weights, _, _ = split_layer(kind, size, size - 1, 256, width)
+    with as_rank(size - 1, size):
+        model = load_dummy(OneLayer(spec, dialect_config(load_format="dummy")))
+    key = model.layer.quant_method.key
+    reload(model, stored(**weights))
+    assert key == model.layer.quant_method.key == loaded.layer.quant_method.key
+    assert torch.equal(held(model).dequantize(), held(loaded).dequantize())
+    assert run < 16 or parse_layout(key).run == run
+
+
+def test_a_layer_that_shards_in_its_own_way_keeps_a_scale_for_each_row():
+    weight = random_weight(384, 128)
+    with as_rank(1, 2):
+        model = OneLayer(column(128, 384))
+    model.layer.fp8linear_shard.loader = lambda param, tensor: param.data.copy_(tensor[100:292])
+    assert torch.equal(held(model.load(stored(proj=weight))).dequantize(), weight.dequantize()[100:292])
+    assert held(model).run == 1
 
 
 @pytest.mark.parametrize("rank", [0, 3])

@@ -19,6 +19,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend
 
 from fp8linear.integrations.vllm.experts import ExpertsMethod
+from fp8linear.integrations.vllm.head import CopiedHeadMethod
 from fp8linear.integrations.vllm.methods import PackedMethod
 from fp8linear.ops.packed_experts import unpack_experts
 
@@ -106,7 +107,7 @@ def build(folder, options=None, *, draft=False, edit=None, **settings):
             loader.load_weights(model, model_config)
             finalize_layerwise_processing(model, model_config)
             for layer in model.modules():
-                if isinstance(getattr(layer, "quant_method", None), PackedMethod | ExpertsMethod):
+                if isinstance(getattr(layer, "quant_method", None), PackedMethod | ExpertsMethod | CopiedHeadMethod):
                     layer.quant_method.process_weights_after_loading(layer)
     return model
 

@@ -17,7 +17,7 @@ from ....kernels.moe.problem import ExpertsLayout, parse_experts_layout
 from ....ops.packed_experts import pack_experts
 from ....paths import select_path
 from ....quant.experts import ExpertWeights
-from ....quant.schemes import FP8_BLOCK, Scheme
+from ....quant.schemes import FP8_BLOCK, Block, Scheme
 from ..options import Options
 from ..report import Report, listed
 from ..shard import Storage
@@ -139,8 +139,9 @@ class ExpertsMethod(FusedMoEMethodBase):
         weights.up.check_finite()
         weights.down.check_finite()
         biases = [getattr(layer, f"{stack}_bias").data if self.moe.has_bias else None for stack in STACKS]
+        is_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         with self.report.reencoded.collecting():
-            packed = pack_experts(weights, *biases, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
+            packed = pack_experts(weights, *biases, path=self.path, batch_invariant=is_invariant, rotate=True)
         for stack, projection in zip(STACKS, (packed.up, packed.down), strict=True):
             for leaf, tensor in zip(("weight", self.scale_name, "bias"), projection, strict=True):
                 if tensor is not None:
@@ -178,10 +179,12 @@ class CheckpointExperts(ExpertsMethod):
 class OnLoadExperts(ExpertsMethod, OnlineMoEMethodBase):
     """For 16-bit experts. vLLM gives a layer memory when its last expert arrives, and we quantize it at once."""
 
-    def __init__(self, moe: Any, scheme: Scheme, options: Options, report: Report, needs_memory: bool) -> None:
+    def __init__(
+        self, moe: Any, scheme: Scheme, block: Block, options: Options, report: Report, needs_memory: bool
+    ) -> None:
         """A layer `needs_memory` from the start if it is to be offloaded, or if the model fills it itself."""
         super().__init__(moe, scheme, options, report)
-        self.uses_meta_device = not needs_memory
+        self.block, self.uses_meta_device = block, not needs_memory
 
     def create_shard(self, *placement: Any) -> None:
         shard = Shard(*placement)
@@ -192,7 +195,7 @@ class OnLoadExperts(ExpertsMethod, OnlineMoEMethodBase):
 
     def loaded_weights(self, shard: Shard) -> ExpertWeights:
         self._check_complete(shard, "weight")
-        return shard.quantized(self.scheme)
+        return shard.quantized(self.scheme, self.block)
 
     def _replace(self, layer: Any, name: str, tensor: Tensor) -> None:
         """In a new parameter, which vLLM offloads afresh. The old one's memory would stay as large as it was."""

@@ -6,12 +6,12 @@ from typing import Any
 
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_roundup_layer_hidden_size
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
-from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnlineMoEMethod
+from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnlineMoEMethod, Fp8PtpcOnlineMoEMethod
 from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineMoEMethod
 
 from ....checkpoint.dialects import Encoding
-from ....quant.experts import WHOLE
-from ....quant.schemes import BLOCK_K, FP8_BLOCK, MXFP8, Scheme
+from ....quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, MXFP8, WHOLE, Scheme
+from ..inputs import path_for
 from ..shard import Storage
 from .methods import CheckpointExperts, OnLoadExperts
 from .race import objection
@@ -63,9 +63,10 @@ def choose_method(config: Any, layer: Any, prefix: str, parts: list[str], offloa
 
 
 def _on_load_method(config: Any, layer: Any, offloads: bool) -> Any:
-    scheme, path = config.scheme, config.options.path
+    scheme, block, path = config.scheme, config.block, config.options.path
     needs_memory = offloads or config.model_type.startswith(_FILLED_BY_MODEL)
-    theirs = {FP8_BLOCK: Fp8PerBlockOnlineMoEMethod, MXFP8: Mxfp8OnlineMoEMethod}.get(scheme)
+    their_fp8 = Fp8PtpcOnlineMoEMethod if block == CHANNEL else Fp8PerBlockOnlineMoEMethod
+    theirs = {FP8_BLOCK: their_fp8, MXFP8: Mxfp8OnlineMoEMethod}.get(scheme)
     if needs_memory or type(layer).__name__ not in _PLAIN_LAYERS:
         theirs = None
 
@@ -73,12 +74,13 @@ def _on_load_method(config: Any, layer: Any, offloads: bool) -> Any:
         return theirs and theirs(moe=layer.moe_config)
 
     rival = theirs.__name__ if theirs else "16-bit method", their_method
-    reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, scheme.block, path, rival)
+    reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, block, path, rival)
     if not reason:
-        return OnLoadExperts(layer.moe_config, scheme, config.options, config.report, needs_memory)
-    if theirs is None:
-        return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {scheme.name}")
-    return config.report.hand_over_experts(their_method(layer), reason)
+        return OnLoadExperts(layer.moe_config, scheme, block, config.options, config.report, needs_memory)
+    with suppress(ValueError):  # on some GPUs, vLLM has no kernel for a scale a row
+        if theirs is not None:
+            return config.report.hand_over_experts(their_method(layer), reason)
+    return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {scheme.name}")
 
 
 def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encoding: Encoding) -> Any:
@@ -90,18 +92,20 @@ def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encod
                 method = Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
         return method
 
-    scheme, path, theirs = encoding.scheme, config.options.path, their_method(layer)
+    scheme, theirs = encoding.scheme, their_method(layer)
     name = type(theirs).__name__
     # A model may edit its config after we have read it, to leave experts out or to say that they have 4 bits.
     if "Unquantized" in name or _FOUR_BITS.search(name):
         return theirs
     # 16 bits are no rival here: a model that was stored in 8 may not fit in them.
     rival = theirs and (f"{name} for {encoding.describe()}", their_method)
-    block = {"channel": (1, WHOLE), "tensor": (WHOLE, WHOLE)}.get(encoding.granularity, encoding.block)
+    block = (WHOLE, WHOLE) if encoding.granularity == "tensor" else encoding.block
+    path = path_for(config, encoding, block)
     reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, block, path, rival)
     if not reason:
         storage = Storage(encoding, config.scale_name(encoding), flat_channels=config.dialect.method == "quark")
-        return CheckpointExperts(layer.moe_config, storage, config.options, config.report)
+        options = config.options.model_copy(update={"path": path})
+        return CheckpointExperts(layer.moe_config, storage, options, config.report)
     if theirs is None:
         return config.report.leave_experts(f"{reason}, and vLLM has no method for {encoding.describe()}")
     return config.report.hand_over_experts(theirs, reason)

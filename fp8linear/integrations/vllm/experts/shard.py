@@ -22,7 +22,7 @@ from ....errors import Error, about
 from ....ops.functional import quantize_weight
 from ....quant.experts import ExpertWeights, Grid, Stack
 from ....quant.quantized import scale_values
-from ....quant.schemes import BLOCK_K, FLOAT_DTYPES, Scheme, ceil_div, round_up
+from ....quant.schemes import BLOCK_K, FLOAT_DTYPES, Block, Scheme, ceil_div, round_up
 from ..shard import Storage
 from .kernel import STACKS
 
@@ -81,11 +81,11 @@ class Shard:
             if (expert, part) not in arrived[name]
         ]
 
-    def quantized(self, scheme: Scheme) -> ExpertWeights:
+    def quantized(self, scheme: Scheme, block: Block) -> ExpertWeights:
         """From 16-bit weights. The gate and the up projection are quantized apart, as a converter would."""
         up, down = self.layer.w13_weight.data, self.layer.w2_weight.data
         parts = 1 if self.interleaved else self.parts
-        return ExpertWeights(_quantize(up, scheme, parts), _quantize(down, scheme, 1), self.interleaved)
+        return ExpertWeights(_quantize(up, scheme, block, parts), _quantize(down, scheme, block, 1), self.interleaved)
 
     def _adapt(self, name: str, param: Tensor, tensor: Tensor, part: str) -> Tensor:
         """Check a stored tensor, and make it one that vLLM's loader will cut rightly."""
@@ -206,14 +206,14 @@ def load_expert(
 load_expert.supports_moe_loading = True  # type: ignore[attr-defined]
 
 
-def _quantize(values: Tensor, scheme: Scheme, parts: int) -> Stack:
+def _quantize(values: Tensor, scheme: Scheme, block: Block, parts: int) -> Stack:
     """Many matrices go through the quantizer as one, each filled to whole blocks of rows."""
     matrices = values.unflatten(1, (parts, -1)).flatten(0, 1)
     _, rows, columns = matrices.shape
-    filled, step = round_up(rows, scheme.block[0]), ceil_div(_VALUES_AT_ONCE, rows * columns)
+    filled, step = round_up(rows, block[0]), ceil_div(_VALUES_AT_ONCE, rows * columns)
     codes, scales = torch.empty_like(matrices, dtype=scheme.code_dtype), []
     for some, target in zip(matrices.split(step), codes.split(step), strict=True):
-        weight = quantize_weight(pad(some, (0, 0, 0, filled - rows)).flatten(0, 1), scheme)
+        weight = quantize_weight(pad(some, (0, 0, 0, filled - rows)).flatten(0, 1), scheme, block)
         target.copy_(weight.codes.unflatten(0, (-1, filled))[:, :rows])
         scales.append(weight.scales)
     stacked = torch.cat(scales).unflatten(0, (len(values), -1))
