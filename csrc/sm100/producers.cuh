@@ -1,6 +1,6 @@
 // The tcgen05 kernel's producers. A narrow tile's K block takes the tensor cores only 128 clocks, and a lone warp
 // needs several for each instruction. So codes and scales have a warp each, and their loops only advance addresses.
-// tests/kernels/test_blackwell_build.py counts their clocks.
+// tests/kernels/test_sm100_build.py counts their clocks.
 #pragma once
 #include "ptx/cp_async.cuh"
 #include "sm100/tile.cuh"

@@ -81,7 +81,7 @@ def check_machine_code(source, machine):
 
     if macros["PER_TOKEN"]:
         assert machine.count("LDGSTS") == 0, f"{source} loads scales in its main loop"
-    for opcode in ("UBLKCP", *(() if macros["PER_TOKEN"] else ("LDGSTS",))):
+    for opcode in ("UBLKCP", "UTC.MMA", *(() if macros["PER_TOKEN"] else ("LDGSTS",))):
         (loop,) = machine.loops_with(opcode)
         clocks = sum(line.stall for line in loop)
         assert len(loop) <= clocks < tensor_clocks(config.columns), f"{source} issues {opcode} too slowly"

@@ -26,7 +26,8 @@ class Config(NamedTuple):
 
     @property
     def blocks_per_sm(self) -> int:
-        return 2 if self.swapped else 1
+        """Two let the next kernel start beside this one. Wider tiles need more than half of the registers."""
+        return 2 if self.columns <= 32 else 1
 
     @property
     def threads(self) -> int:
@@ -61,7 +62,8 @@ class Config(NamedTuple):
 
 
 CONFIGS = (
-    *(Config(block_m, LANES, splits) for block_m in (16, 32, 64) for splits in (1, 2, 4, 8)),
+    *(Config(block_m, LANES, splits) for block_m in (16, 32) for splits in (1, 2, 4, 8)),
+    *(Config(64, LANES, splits) for splits in (1, 2, 4)),  # clusters of eight whole SMs would leave many idle
     *(Config(LANES, block_n, splits) for block_n in (64, 96, 128) for splits in (1, 2, 4)),
     *(Config(LANES, block_n, splits) for block_n in (80, 112) for splits in (1, 2)),
     *(Config(LANES, block_n) for block_n in (160, 192, 224, 256)),

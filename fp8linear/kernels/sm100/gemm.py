@@ -170,7 +170,8 @@ class Sm100Gemm(PlannedGemm[_Plan]):
         head = min(self._whole, ceil_div(round(_IDLE_CLOCKS * chip.sms * chip.dram_bytes), self._n * BLOCK_K))
         if m > _MOST_TOKENS_TO_PREFETCH or not head:
             by_gemm = by_quantizer = 0
-        elif config.swapped or self._takes_codes:  # a quantizer that prefetches anything lets the GEMM start at once
+        elif config.blocks_per_sm > 1 or self._takes_codes:
+            # A quantizer that prefetches anything lets the GEMM start at once.
             by_gemm, by_quantizer = ceil_div(head, config.splits), CHUNK
         else:  # a block that fills an SM starts too late
             by_gemm, by_quantizer = 0, head * self._n * BLOCK_K
