@@ -1,6 +1,11 @@
-"""A compiler pass that hands the SiLU gate or the RMSNorm before a layer to the kernel that quantizes its input."""
+"""A compiler pass that hands the SiLU gate or the RMSNorm before a layer to the kernel that quantizes its input.
 
+Where a gate reads the whole output of another layer of ours, and nothing else does, the two layers become one operator.
+"""
+
+import inspect
 import operator
+import sys
 from collections import Counter
 from typing import Any
 
@@ -10,14 +15,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
 
-from ...ops.fused import can_fuse
+from ...ops.fused import can_fuse, can_fuse_mlp
 from ...quant.schemes import FLOAT_DTYPES
 from ...version import __version__
 from .identity import logger
 from .options import Options
 
 _HOOK = "post_grad_custom_post_pass"  # vLLM runs this after its own fusions, and before it drops dead nodes
-_aten = torch.ops.aten
+_aten, _ours = torch.ops.aten, torch.ops.fp8linear
 
 # As the versions of PyTorch spell it.
 _SILUS = ("silu(gate)", "mul(gate, sigmoid(gate))", "div(gate, add(exp(neg(gate)), 1))")
@@ -42,17 +47,21 @@ class FusionPass(InductorPass):
 
     def uuid(self) -> str:
         earlier = self.earlier and self.earlier.uuid()
-        return self.hash_dict({"fp8linear": __version__, "source": super().uuid(), "earlier": earlier})
+        source = inspect.getsource(sys.modules[__name__])
+        return self.hash_dict({"fp8linear": __version__, "source": source, "earlier": earlier})
 
     def __call__(self, graph: fx.Graph) -> None:
         if self.earlier is not None and self.earlier.is_applicable_for_range(get_pass_context().compile_range):
             self.earlier(graph)
         fused: Counter[str] = Counter()
-        for layer in graph.find_nodes(op="call_function", target=torch.ops.fp8linear.linear.default):
+        for layer in graph.find_nodes(op="call_function", target=_ours.linear.default):
             if step := _step_before(layer):
                 fused.update(gates=_fuse_gate(step, layer), norms=_fuse_norm(step, layer))
+                _erase_if_unread(layer)
         if fused.total():
-            logger.info("fp8linear: fused into the layers of one graph: %(norms)d norms, %(gates)d gates", dict(fused))
+            mlps = sum(map(_join_mlp, graph.find_nodes(op="call_function", target=_ours.gate_linear.default)))
+            counts = fused["norms"], fused["gates"], mlps
+            logger.info("fp8linear: fused into the layers of one graph: %d norms, %d gates, %d whole MLPs", *counts)
 
 
 def _step_before(layer: fx.Node) -> fx.Node | None:
@@ -74,7 +83,7 @@ def _fuse_gate(step: fx.Node, layer: fx.Node) -> bool:
     if _value(x).dtype != _value(layer).dtype or not _can_fuse("gate", layer):
         return False
     with layer.graph.inserting_before(layer):
-        _replace(layer, _call(layer.graph, torch.ops.fp8linear.gate_linear.default, x, *layer.args[1:]))
+        _replace(layer, _call(layer.graph, _ours.gate_linear.default, x, *layer.args[1:]))
     return True
 
 
@@ -115,22 +124,73 @@ def _fuse_norm(step: fx.Node, layer: fx.Node) -> bool:
     x, residual, gains, epsilon, *variance_size = arguments
     if step.kwargs or adder.kwargs or any(variance_size) or not isinstance(epsilon, float):
         return False
+    gains, gain_offset = _split_gains(gains)
     dtype, shape = _value(step).dtype, _value(step).shape
     for each, wanted in ((x, shape), (residual, shape), (gains, shape[-1:])):
         if not _described(each) or _value(each).dtype != dtype or not _known_equal(_value(each).shape, wanted):
             return False
-    weights = [each for each in (gains, *layer.args[1:]) if isinstance(each, fx.Node)]
-    if any(each.op != "placeholder" for each in weights) or not _can_fuse("norm", layer):
-        return False  # the layer moves up to the sum's place, where its weights must already exist
+    if not _are_given(gains, *layer.args[1:]) or not _can_fuse("norm", layer):
+        return False
 
-    graph = layer.graph
-    with graph.inserting_before(adder):
-        both = _call(graph, torch.ops.fp8linear.norm_linear.default, x, residual, gains, epsilon, *layer.args[1:])
-        result, total = (_call(graph, operator.getitem, both, index) for index in (0, 1))
+    result, total = _call_for_pair(
+        adder, _ours.norm_linear.default, x, residual, gains, epsilon, *layer.args[1:], gain_offset
+    )
     for node in sums:
         node.replace_all_uses_with(total)
     _replace(layer, result)
     return True
+
+
+def _split_gains(gains: Any) -> tuple[Any, float]:
+    """Gemma's and Qwen3-Next's norms multiply by `weight.float() + 1`."""
+    if getattr(gains, "target", None) is _aten.add.Tensor and not gains.kwargs:
+        cast, offset = gains.args
+        is_cast = getattr(cast, "target", None) is torch.ops.prims.convert_element_type.default
+        if is_cast and cast.args[1] == torch.float32 and isinstance(offset, int | float):
+            return cast.args[0], float(offset)
+    return gains, 0.0
+
+
+def _join_mlp(down: fx.Node) -> bool:
+    """`down` is a `gate_linear`. The layer before it is a `linear`, or the first result of a `norm_linear`."""
+    product = down.all_input_nodes[0]
+    while product.target in _RESHAPES and len(product.users) == 1:
+        product = product.all_input_nodes[0]
+    is_normed = product.target is operator.getitem and product.args[1] == 0
+    up = product.all_input_nodes[0] if is_normed else product
+    if len(product.users) != 1 or up.target is not (_ours.norm_linear if is_normed else _ours.linear).default:
+        return False
+    arguments = up.args[:8]  # up to the layout
+    if not _described(*up.all_input_nodes) or not _are_given(*down.args[1:]):
+        return False
+    if not can_fuse_mlp(str(arguments[-1]), str(down.args[-1]), _value(down).dtype):
+        return False
+
+    if is_normed:
+        result, total = _call_for_pair(up, _ours.norm_mlp.default, *arguments, *down.args[1:], *up.args[8:])
+        for user in [user for user in up.users if user.args[1] == 1]:
+            user.replace_all_uses_with(total)
+            _erase_if_unread(user)
+    else:
+        with up.graph.inserting_before(up):
+            result = _call(up.graph, _ours.mlp.default, *arguments, *down.args[1:])
+    _replace(down, result)
+    _erase_if_unread(down)
+    return True
+
+
+def _are_given(*weights: Any) -> bool:
+    """A layer moves up to the place of the step before it, where its weights must already exist."""
+    return all(each.op == "placeholder" for each in weights if isinstance(each, fx.Node))
+
+
+def _erase_if_unread(node: fx.Node) -> None:
+    """Also what only it read, so that what is left has its true number of readers."""
+    if node.op == "call_function" and not node.users and not node._erased and not node.is_impure():
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for each in inputs:
+            _erase_if_unread(each)
 
 
 def _replace(layer: fx.Node, result: fx.Node) -> None:
@@ -147,6 +207,12 @@ def _call(graph: fx.Graph, target: Any, *arguments: Any) -> fx.Node:
     node = graph.call_function(target, arguments)
     node.meta["val"] = target(*fx.map_arg(arguments, _value))
     return node
+
+
+def _call_for_pair(place: fx.Node, target: Any, *arguments: Any) -> list[fx.Node]:
+    with place.graph.inserting_before(place):
+        both = _call(place.graph, target, *arguments)
+        return [_call(place.graph, operator.getitem, both, index) for index in (0, 1)]
 
 
 def _described(*nodes: Any) -> bool:

@@ -22,7 +22,7 @@ from vllm.model_executor.model_loader.reload.layerwise import (
 
 from ...checkpoint.roles import expert_block
 from ...errors import Error
-from . import fusion
+from . import eager, fusion
 from .experts import ExpertsMethod
 from .head import serve_embedding_as_head
 from .identity import DROP_FLAG, logger
@@ -33,7 +33,17 @@ from .stream import Stream, Tensors, weight_of
 from .tracing import Trace
 
 
-class _Checking:
+class _Fusing:
+    """Mixed into a loader. What can be fused depends on how each layer was packed, so that comes last."""
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        model = super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)  # type: ignore[misc]
+        if (config := _plugin_config(model, vllm_config, model_config)) is not None:
+            eager.fuse(model, vllm_config, config.options)
+        return model
+
+
+class _Checking(_Fusing):
     """Mixed into a loader that streams a checkpoint's tensors. It leaves a model without our flag alone."""
 
     enable_weights_track: bool | None
@@ -96,10 +106,11 @@ class CheckingStreamer(_Checking, RunaiModelStreamerLoader):
     pass
 
 
-class AdaptingDummyLoader(DummyModelLoader):
+class AdaptingDummyLoader(_Fusing, DummyModelLoader):
     """So that random weights are served as real ones would be."""
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        fusion.install(vllm_config)
         model = super().create_model(vllm_config, model_config, prefix)
         if (config := _plugin_config(model, vllm_config, model_config)) is not None:
             _adapt(model, config, vllm_config)

@@ -12,7 +12,7 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, expose_input_quant_key
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
-from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape, kFp8Dynamic128Sym
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape, kFp8Dynamic128Sym, kFp8DynamicTokenSym
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
@@ -25,6 +25,7 @@ from ...paths import PATHS, select_path
 from ...quant.quantized import Quantized, concatenate
 from ...quant.schemes import BLOCK_K, FP8_BLOCK, Block, Scheme
 from ...version import __version__
+from .finished import Finished
 from .report import Report
 from .shard import Shard, Storage, StoredShard
 
@@ -54,7 +55,7 @@ class PackedMethod(linear.LinearMethodBase):
         self.expects_tensors = config.load_config.load_format != "dummy"
         self.reloads_in_place = direct_reload_enabled()
         self.hf_config = config.model_config.hf_config
-        self.quantizer = None
+        self.quantizer, self.takes_token_scales = None, False
         if fuse_input:
             self.quantizer = QuantFP8(False, GroupShape(1, BLOCK_K), column_major_scales=True, use_ue8m0=False)
 
@@ -97,10 +98,26 @@ class PackedMethod(linear.LinearMethodBase):
 
     def input_quant_key(self) -> Any:
         """The format in which a model may hand over an input that it has already quantized."""
+        if self.takes_token_scales:
+            return kFp8DynamicTokenSym
         return None if self.quantizer is None else kFp8Dynamic128Sym
 
+    def accept_token_scales(self, layer: Any) -> None:
+        """Let a model hand over FP8 codes with a scale for each token, if the layer would make such codes itself."""
+        layout = parse_layout(self.key)
+        if layout.takes_token_scales and PATHS[layout.path].token_scheme(layout.scheme) == FP8_BLOCK:
+            self.takes_token_scales = True
+            expose_input_quant_key(layer, self)
+            ops.prepare(layout, self.device, self.dtype, bias_dtype(layer), quantized_input=True, per_token=True)
+
+    def operands(self, layer: Any, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, str]:
+        """The weight, as our operators take it."""
+        return layer.weight, getattr(layer, self.scale_name), bias, self.key
+
     def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
-        weight = (layer.weight, getattr(layer, self.scale_name), bias, self.key)
+        if isinstance(x, Finished):
+            return x.output_of(layer)
+        weight = self.operands(layer, bias)
         if isinstance(x, QuantizedActivation):
             shape, dtype, codes, scales = x.orig_shape, x.orig_dtype, x.data, x.scale
             codes, scales = codes.reshape(-1, codes.shape[-1]), scales.reshape(-1, scales.shape[-1])
@@ -165,6 +182,7 @@ class PackedMethod(linear.LinearMethodBase):
             self.quantizer = None  # vLLM's kernels make whole FP8 groups only
         expose_input_quant_key(layer, self)
         device, fused = packed.codes.device, self.quantizer is not None
+        self.device = device  # where it runs, although vLLM may offload the weight
         ops.prepare(layout, device, self.dtype, bias_dtype(layer), quantized_input=fused)
         self.report.add(layer, source, packed, select_path(source, device=device, path=self.path).reason, fused)
 

@@ -40,7 +40,7 @@ def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, l
     with monkeypatch.context() as patch, set_current_vllm_config(config), set_forward_context(None, config):
         use_path(patch, "cpu", "hopper")
         answers = [answer(get_model(vllm_config=config))]
-    assert log()[-1] == "fp8linear: fused into the layers of one graph: 3 norms, 2 gates"
+    assert log()[-1] == "fp8linear: fused into the layers of one graph: 3 norms, 2 gates, 2 whole MLPs"
     assert scenario.accepts(oracle.distance(answers))
     with oracle.doubled_scale("model.layers.0.mlp.down_proj"):
         assert not scenario.accepts(oracle.distance(answers))
@@ -59,7 +59,10 @@ def targets_after_the_pass(monkeypatch, function, *inputs, undescribed=None):
         if node.target == undescribed:
             node.meta.clear()
     FusionPass()(graph)
-    graph.eliminate_dead_code()
+    return our_operators(graph)
+
+
+def our_operators(graph):
     return [str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("fp8linear")]
 
 
@@ -112,6 +115,67 @@ def test_a_node_that_another_pass_left_bare_is_passed_over(monkeypatch, target):
 
     x = torch.randn(4, 128).bfloat16()
     assert targets_after_the_pass(monkeypatch, function, x, x[0].clone(), undescribed=target) == ["linear"]
+
+
+def swiglu(x):
+    return silu(x[..., :128]) * x[..., 128:]
+
+
+def widened(gains):
+    return torch.ops.prims.convert_element_type(gains, torch.float32)
+
+
+def normed_mlp(up, down, x, gains):
+    normed, total = add_norm(x, x, gains, 1e-6)
+    return down(swiglu(up(normed))), total
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("scheme", "block", "function", "expected"),
+    [
+        ("fp8-block", None, lambda up, down, x, gains: [down(swiglu(up(x)))], ["mlp"]),
+        ("fp8-block", None, normed_mlp, ["norm_mlp"]),
+        ("fp8-block", "channel", normed_mlp, ["norm_mlp"]),
+        ("int8-rotated", "channel", normed_mlp, ["norm_mlp"]),
+        ("fp8-block", None, lambda up, down, x, gains: normed_mlp(up, down, x, widened(gains) + 1.0), ["norm_mlp"]),
+        ("fp8-block", None, lambda up, down, x, gains: normed_mlp(up, down, x, widened(gains) * 2.0), ["mlp"]),
+        (
+            "fp8-block",
+            None,
+            lambda up, down, x, gains: [up(add_norm(x, x, widened(gains) + 1, 1e-6)[0])],
+            ["norm_linear"],
+        ),
+        (
+            "fp8-block",
+            None,
+            lambda up, down, x, gains: [down(swiglu(torch.ops.aten.reshape(up(x), [2, 2, 256])))],
+            ["mlp"],
+        ),
+        ("fp8-block", None, lambda up, down, x, gains: [down(swiglu(both := up(x))), both], ["linear", "gate_linear"]),
+        ("fp8-block", None, lambda up, down, x, gains: [down(swiglu(-up(x)))], ["linear", "gate_linear"]),
+    ],
+)
+def test_an_mlp_becomes_one_operator_with_the_same_results(monkeypatch, scheme, block, function, expected):
+    use_path(monkeypatch, "cpu", "hopper")
+    up, down = (ops.pack(fl.quantize(torch.randn(n, 128) / 11, scheme, block=block)) for n in (256, 16))
+
+    def model(up_codes, up_scales, codes, scales, *tensors):
+        return function(
+            lambda x: torch.ops.fp8linear.linear(x, up_codes, up_scales, None, up.layout.key),
+            lambda x: torch.ops.fp8linear.linear(x, codes, scales, None, down.layout.key),
+            *tensors,
+        )
+
+    inputs = *up[:2], *down[:2], torch.randn(4, 128).bfloat16(), torch.randn(128).bfloat16()
+    module = make_fx(model, tracing_mode="fake")(*inputs)
+    FusionPass()(module.graph)
+    module.graph.lint()
+    module.recompile()
+    assert our_operators(module.graph) == expected
+    for found, wanted in zip(module(*inputs), model(*inputs), strict=True):
+        assert found.shape == wanted.shape
+        assert (found - wanted).norm() <= 0.05 * wanted.norm()
 
 
 def test_the_pass_can_be_declined_and_keeps_an_operators_own():
