@@ -121,6 +121,13 @@ QWEN3_5_MOE = {key: value for key, value in QWEN3_5.items() if key != "intermedi
     "num_experts": 4,
     "num_experts_per_tok": 4,
 }
+QWEN3_NEXT = QWEN3_5_MOE | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "intermediate_size": 384,
+    "mlp_only_layers": [0],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
 DEEPSEEK_V3 = {key: value for key, value in LLAMA.items() if key != "head_dim"} | {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
@@ -185,7 +192,7 @@ def random_model(folder, config, seed=0):
             sizes = 0.4 + 0.6 * torch.rand([-(-size // 128) for size in tensor.shape], generator=generator)
             values *= sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(values), : values.shape[1]]
         if "norm" in name:
-            is_added_to_one = config["model_type"].startswith("qwen3_5") and "linear_attn" not in name
+            is_added_to_one = config["model_type"].startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name
             # Before a tied head, gains near 1 would make a token predict itself alone.
             feeds_tied_head = name == "model.norm.weight" and config["tie_word_embeddings"]
             values = values * len(values) ** -0.5 - 1 if feeds_tied_head else values / 10

@@ -39,6 +39,8 @@ class Scenario:
     logged: tuple[str, ...] = ()  # what each of the plugin's log lines must also say
     adapter: bool = False
     fused: bool = True  # on Hopper, if it is compiled: our kernels do the norms and gates
+    compiles: bool = True  # false for a model that vLLM runs in plain CUDA graphs
+    fused_eagerly: str = ""  # on Hopper: what each of its models must have fused without the compiler
     loads: int = 1  # models that each log a line: one for each rank, and for each draft
     experts: int = 0  # layers of routed experts that our kernels serve in each of those models
     drafts_itself: bool = False  # the checkpoint is also its own draft model
@@ -89,6 +91,7 @@ _ROTATED_BY_ROW = {"scheme": "int8-rotated", "block": "channel"}
 _HEAD_LOGGED = "1 linear layers run int8-rotated by row"
 _FP8_BY_ROW_BOUND = 0.05
 _fp8_by_row = partial(random_quantized_model, dialect=by_rows(), block="channel")
+_ALL_OF_HYBRID = "4 norms, 2 MLPs"
 _AMPERE = {"FP8LINEAR_PATH": "ampere"}
 _REENCODED = tuple(f"{kind} run int8-rotated by row (re-encoded from fp8-block)" for kind in ("layers", "experts"))
 
@@ -187,10 +190,13 @@ SCENARIOS = {
         _EAGER | {"hf-overrides": {"fp8linear": {"experts": "vllm"}}},
         logged=("experts go to vLLM's Fp8MoEMethod",),
     ),
-    "qwen3_5_moe": Scenario(_qwen3_5_moe, _EAGER | _DELTA_NET, experts=2),
+    "qwen3_5_moe": Scenario(_qwen3_5_moe, _EAGER | _DELTA_NET, experts=2, fused_eagerly="2 norms, 2 MLPs"),
     "qwen3_5_moe_tp2": _on_one_card(_qwen3_5_moe, "tensor", 2, _DELTA_NET, experts=2),
     "qwen3_5_moe_ep2": _on_one_card(_qwen3_5_moe, "tensor", 2, _DELTA_NET | _BY_EXPERT, experts=2),
-    "deepseek_v3": Scenario(_deepseek, _EAGER | _MLA, experts=1),
+    "qwen3_next": Scenario(  # compiled, but for its shared expert; its norms multiply by 1 + weight
+        partial(random_quantized_model, config=checkpoints.QWEN3_NEXT), _DELTA_NET, experts=1, fused_eagerly="1 MLPs"
+    ),
+    "deepseek_v3": Scenario(_deepseek, _EAGER | _MLA, experts=1, fused_eagerly="0 norms, 2 MLPs"),
     "deepseek_v3_tp2": _on_one_card(_deepseek, "tensor", 2, _MLA, experts=1),
     "deepseek_v3_ep2": _on_one_card(_deepseek, "tensor", 2, _MLA | _BY_EXPERT, experts=1),
     # Runs of 64 and of 32 rows share their scales here, and runs of 16 in "ragged".
@@ -201,6 +207,18 @@ SCENARIOS = {
         partial(random_quantized_model, config=QWEN3_5),
         _EAGER | _DELTA_NET,
         logged=("9 linear layers",),
+        fused_eagerly=_ALL_OF_HYBRID,
+    ),
+    "hybrid_graphs": Scenario(
+        partial(random_quantized_model, config=QWEN3_5), _DELTA_NET, compiles=False, fused_eagerly=_ALL_OF_HYBRID
+    ),
+    "hybrid_by_row_tp2": _on_one_card(  # vLLM's own norm gives the first layer a scale for each token
+        partial(_fp8_by_row, config=QWEN3_5 | {"linear_num_key_heads": 2}),
+        "tensor",
+        2,
+        _DELTA_NET,
+        bound=_FP8_BY_ROW_BOUND,
+        fused_eagerly="2 MLPs",  # vLLM keeps the norms if it has FlashInfer to join them with the all-reduce
     ),
     "hybrid_tied_head": Scenario(  # whose head is the embedding module itself
         partial(random_quantized_model, config=QWEN3_5 | _TIED),

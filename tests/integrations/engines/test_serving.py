@@ -48,10 +48,13 @@ def test_serves_like_the_reference_path(engine, show):
     assert "on path reference" not in log
     assert all(fact in line for line in lines for fact in scenario.logged), lines
     if "enforce-eager" not in scenario.flags:
-        assert "Dynamo bytecode transform" in log, engine.tail
+        assert ("Dynamo bytecode transform" in log) == scenario.compiles, engine.tail
         assert "Graph capturing finished" in log, engine.tail
-        if "on path hopper" in lines[0]:
+        if "on path hopper" in lines[0] and scenario.compiles:
             assert bool(re.search(r"of one graph: [1-9]\d* norms, [1-9]\d* gates", log)) == scenario.fused, engine.tail
+    if "on path hopper" in lines[0] and scenario.fused_eagerly:
+        fused = re.findall(f"fused without the compiler: .*{scenario.fused_eagerly}", log)
+        assert len(fused) == scenario.loads, engine.tail
 
     assert engine.alone[0] == engine.alone[1], "a repeated request got other bits"
 
