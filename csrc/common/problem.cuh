@@ -6,7 +6,7 @@
 // short K block (the tail) follows as a row-major matrix. Packed scales are [K block][weight_scale_stride].
 //
 // Macros: INPUT, OUTPUT, BIAS (types); ACCUMULATE, to add to the output; SCALE_ROWS, the weight rows that share a
-// scale (1 or 128).
+// scale for each K block, or 0 if a row's only scale is its factor (epilogue.cuh), which then has a stride of 0.
 #pragma once
 #include "common/activation.cuh"
 #include "common/tokens.cuh"
@@ -67,5 +67,5 @@ struct Tile {
   }
 };
 
-static_assert(SCALE_ROWS == 1 || SCALE_ROWS == BLOCK_K);
+static_assert(SCALE_ROWS <= 1 || (SCALE_ROWS >= 16 && gcd(SCALE_ROWS, BLOCK_K) == SCALE_ROWS));
 static_assert(!ACCUMULATE || same<OUTPUT, f32>);

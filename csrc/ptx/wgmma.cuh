@@ -53,6 +53,10 @@ INLINE void fence_registers(T (&d)[COUNT]) {
 #define SLOTS_160 SLOTS_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
 #define SLOTS_176 SLOTS_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
 #define SLOTS_192 SLOTS_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
+#define SLOTS_208 SLOTS_192 ", %99, %100, %101, %102, %103, %104, %105, %106"
+#define SLOTS_224 SLOTS_208 ", %107, %108, %109, %110, %111, %112, %113, %114"
+#define SLOTS_240 SLOTS_224 ", %115, %116, %117, %118, %119, %120, %121, %122"
+#define SLOTS_256 SLOTS_240 ", %123, %124, %125, %126, %127, %128, %129, %130"
 
 #define EIGHT(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define SUMS_8(C) C(d[0]), C(d[1]), C(d[2]), C(d[3])
@@ -69,6 +73,8 @@ INLINE void fence_registers(T (&d)[COUNT]) {
 #define SUMS_160(C) SUMS_144(C), EIGHT(C, 72)
 #define SUMS_176(C) SUMS_160(C), EIGHT(C, 80)
 #define SUMS_192(C) SUMS_176(C), EIGHT(C, 88)
+#define SUMS_224(C) SUMS_192(C), EIGHT(C, 96), EIGHT(C, 104)
+#define SUMS_256(C) SUMS_224(C), EIGHT(C, 112), EIGHT(C, 120)
 
 #define WGMMA(N, TYPES, CONSTRAINT, SIGNS)                                                                    \
   asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %2, 0;\n"                                  \
@@ -83,5 +89,5 @@ INLINE void fence_registers(T (&d)[COUNT]) {
 
 DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(24) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(80)
 DEFINE_WGMMA(96) DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144)
-DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192)
+DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192) DEFINE_WGMMA(224) DEFINE_WGMMA(256)
     // clang-format on

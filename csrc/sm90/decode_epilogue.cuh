@@ -9,11 +9,16 @@ struct Epilogue {
   INLINE Epilogue(const Problem& problem, const Tile& tile, int warp) {
 #pragma unroll
     for (int i = 0; i < 2 * WGMMAS; ++i) {
-      columns[i / 2][i % 2] = {problem, tile, tile.first_row + row_of(warp, i / 2, i % 2)};
+      columns[i / 2][i % 2] = {problem, tile, weight_row<BLOCK_N>(problem, tile, row_of(warp, i / 2, i % 2))};
     }
   }
 
   static INLINE int token_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+  // With a gate, the same rows of the up projection are in the thread's second half of each wgmma, or with HALVES in
+  // the second wgmma.
+  static constexpr int TO_UP = HALVES ? VALUES / 2 : 2;
+  static INLINE bool is_gate(int v) { return !GATED || v / TO_UP % 2 == 0; }
 
   INLINE float finish(int v, float sum) const { return columns[v / (BLOCK_M / 2)][v / 2 % 2].finish(0, sum); }
 
@@ -25,10 +30,9 @@ struct Epilogue {
       const int token = tile.first_token + token_of(v % (BLOCK_M / 2));
       if constexpr (!ACTIVATES) {
         column.store(problem, tile, token, totals + v);
-      } else if ((!GATED || v / 2 % 2 == 0) && token < tile.end_token && column.first < problem.n) {
-        // With a gate, the thread's second half holds the same rows of the up projection.
-        const float up = GATED ? finish(v | 2, totals[v | 2]) : 0.0f;
-        const int place = GATED ? column.first / 16 * 8 + column.first % 8 : column.first;
+      } else if (is_gate(v) && token < tile.end_token && column.first < problem.n) {
+        const float up = GATED ? finish((v + TO_UP) % VALUES, totals[(v + TO_UP) % VALUES]) : 0.0f;
+        const int place = GATED && !HALVES ? column.first / 16 * 8 + column.first % 8 : column.first;
         problem.out[i64(token) * (problem.n >> GATED) + place] =
             narrow<OUTPUT>(problem.experts.activation(finish(v, totals[v]), up));
       }

@@ -21,8 +21,8 @@
 //
 // Macros: those of common/epilogue.cuh and quantize/token_fragment.cuh; CODE; ALIGNED, if tokens can be read in
 // vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES. For a grouped GEMM also SCHEDULE
-// (moe/schedulers.cuh), INTERLEAVED (weights.cuh), those of moe/top_k.cuh and, for the first of a layer, those of
-// common/activation.cuh.
+// (moe/schedulers.cuh), INTERLEAVED (weights.cuh) and those of moe/top_k.cuh. For the first GEMM of an MLP, those of
+// common/activation.cuh, and HALVES (weights.cuh) if it is dense.
 #include "sm90/decode_epilogue.cuh"
 #include "sm90/decode_mainloop.cuh"
 #include "sm90/decode_producers.cuh"
@@ -85,7 +85,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
 
   if (!GROUPED && warp == 4 && blockIdx.y == 0) {
     const Scheduler scheduler{problem};
-    prefetch_weights(problem, scheduler.tile(0), BLOCK_N, scheduler.split, SPLITS);
+    prefetch_weights<BLOCK_N>(problem, scheduler.tile(0), scheduler.split, SPLITS);
   }
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {

@@ -32,8 +32,9 @@ struct Mainloop {
     Reads reads;
 #pragma unroll
     for (int i = 0; i < 2 * WGMMAS; ++i) {
-      weight_scales[i / 2][i % 2] = stage.weight_scales[scale_place(row_of(warp, i / 2, PACKED_ROWS < 16 ? i % 2 : 0))];
-      reads.add(weight_scales[i / 2][i % 2]);
+      const int place = scale_place(row_of(warp, i / 2, PACKED_ROWS < 16 ? i % 2 : 0));
+      weight_scales[i / 2][i % 2] = SCALE_ROWS ? stage.weight_scales[place] : 1.0f;
+      if (SCALE_ROWS) reads.add(weight_scales[i / 2][i % 2]);
     }
 #pragma unroll
     for (int j = 0; j < PARTS; ++j) {

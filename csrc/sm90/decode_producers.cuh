@@ -11,8 +11,8 @@ INLINE void produce_weights(const Arguments& arguments, Shared& shared, const Sc
   scheduler.for_each_tile([&](int index) {
     const Tile tile = scheduler.tile(index);
     const u64 policy = cache_policy(tile.token_tiles == 1);
-    const int first_scale = tile.first_row / PACKED_ROWS;
-    const u32 scale_bytes = weight_scale_bytes(problem, first_scale, WEIGHT_SCALES);
+    const int first_row = tile.first_row / SLABS, first_scale = first_row / PACKED_ROWS;
+    const u32 scale_bytes = SCALE_ROWS ? weight_scale_bytes(problem, first_scale, WEIGHT_SCALES) : 0;
     const u32 bytes = problem.rows_within(tile.first_row, BLOCK_N) * BLOCK_K;
     for (int k_block = first_k_block(scheduler); k_block < problem.k_blocks; k_block += K_SPLITS, pipe.advance()) {
       Stage& stage = shared.stages[pipe.stage];
@@ -20,13 +20,15 @@ INLINE void produce_weights(const Arguments& arguments, Shared& shared, const Sc
       stage.empty.wait(pipe.phase ^ 1);
       if (k_block < problem.whole_k_blocks) {
         stage.full.arrive_expecting(bytes + scale_bytes);
-        bulk_load<false>(to, tile.weights_at(problem, k_block, tile.first_row), bytes, stage.full, policy, 0);
+        load_slabs(to, tile.weights_at(problem, k_block, first_row), bytes, i64(problem.n) * BLOCK_K, stage.full,
+                   policy);
       } else {
         stage.full.arrive_expecting(BLOCK_N * BLOCK_K + scale_bytes);
         load_tail<false>(to, arguments.tail, problem, tile, k_block, tile.first_row, stage.full, 0);
       }
       const float* scales = tile.weight_scales_at(problem, k_block, first_scale);
-      bulk_load<false>(stage.weight_scales, scales, scale_bytes, stage.full, policy, 0);
+      if (SCALE_ROWS)
+        load_slabs(stage.weight_scales, scales, scale_bytes, 4 * problem.weight_scale_stride, stage.full, policy);
     }
   });
   release_next_kernel();  // DRAM is about to fall idle

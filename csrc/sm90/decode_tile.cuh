@@ -16,6 +16,7 @@ using Scheduler = Conditional<
                 Conditional<SCHEDULE == SLOTS, SlotScheduler<BLOCK_N, SPLITS>, SlotSumScheduler<BLOCK_N, SPLITS>>>>;
 constexpr int K_SPLITS = Scheduler::K_SPLITS;
 static_assert(SCHEDULE != SORTED || SPLITS == 1);
+static_assert(!HALVES || (WGMMAS == 2 && !GROUPED));
 
 INLINE int first_k_block(const Scheduler& scheduler) { return K_SPLITS > 1 ? scheduler.split : 0; }
 

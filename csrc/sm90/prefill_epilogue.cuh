@@ -1,16 +1,17 @@
 // The prefill kernel's epilogues. Each warp stores its own 16 tokens of the tile, which it holds as wgmma left them.
 #pragma once
 #include "common/epilogue.cuh"
-#include "moe/schedulers.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/ldmatrix.cuh"
-#include "ptx/tma.cuh"
+#include "sm90/weights.cuh"
 
-// Applies factors and bias to a warp's sums of 16 columns.
+// Applies factors and bias to a warp's sums of 16 columns, in a tile of COLUMNS.
+template <int COLUMNS>
 INLINE void finish_columns(const Problem& problem, const Tile& tile, float* values, int column) {
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
-    const ColumnEpilogue<2> pair(problem, tile, tile.first_row + column + 8 * j + lane_index() % 4 * 2);
+    const ColumnEpilogue<2> pair(problem, tile,
+                                 weight_row<COLUMNS>(problem, tile, column) + 8 * j + lane_index() % 4 * 2);
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[4 * j + i] = pair.finish(i % 2, values[4 * j + i]);
   }
@@ -39,15 +40,28 @@ INLINE void copy_box(u32 box, void* to, i64 stride, int rows, int bytes) {
 
 // Writes ROUND columns at a time to the warp's staging buffer in shared memory, as boxes of BOX_WIDTH columns. TMA
 // stores them while the next tile is multiplied. Idle stages hold all columns, so with them no round waits for the one
-// before. The output must have 16 bits, and rows that are aligned to 16 bytes.
+// before. The output must have 16 bits, and rows that are aligned to 16 bytes. With HALVES, it is the activation of
+// the tile's two halves.
 template <int BOX_WIDTH, int ROUND>
 struct TmaEpilogue {
   static constexpr int ROW_BYTES = 2 * BOX_WIDTH, BYTES = 32 * ROUND;
   u32 staging;
 
-  template <int COLUMNS>
+  template <int WIDTH>
+  static INLINE void finish(const Problem& problem, const Tile& tile, float* values, int column) {
+    finish_columns<WIDTH>(problem, tile, values + column / 2, column);
+    if constexpr (HALVES) {
+      float *gate = values + column / 2, *up = gate + WIDTH / 4;
+      finish_columns<WIDTH>(problem, tile, up, column + WIDTH / 2);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) gate[i] = problem.experts.activation(gate[i], up[i]);
+    }
+  }
+
+  template <int WIDTH>
   INLINE void store(const Problem& problem, const TensorMap& map, const Tile& tile, int first_token, float* values,
                     IdleStages idle) const {
+    constexpr int COLUMNS = WIDTH / SLABS;
     static_assert(sizeof(Conditional<BOX_WIDTH != 0, OUTPUT, none>) == 2 && ROUND % BOX_WIDTH == 0);
     static_assert(!GROUPED || ROW_BYTES == BLOCK_K);
     const int lane = lane_index();
@@ -59,7 +73,7 @@ struct TmaEpilogue {
     for (int first = 0; first < COLUMNS; first += ROUND) {
 #pragma unroll
       for (int column = first; column < first + ROUND; column += 16) {
-        if (column < COLUMNS) finish_columns(problem, tile, values + column / 2, column);
+        if (column < COLUMNS) finish<WIDTH>(problem, tile, values, column);
       }
       if (!idle.address) drain();
 #pragma unroll
@@ -82,7 +96,7 @@ struct TmaEpilogue {
       } else if (elect_one()) {
 #pragma unroll
         for (int column = first; column < first + ROUND; column += BOX_WIDTH) {
-          if (column < COLUMNS) tma_store_2d(map, tile.first_row + column, first_token, box_of(column));
+          if (column < COLUMNS) tma_store_2d(map, tile.first_row / SLABS + column, first_token, box_of(column));
         }
         tma_store_commit();
       }

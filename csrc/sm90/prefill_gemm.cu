@@ -9,6 +9,7 @@
 //
 //   consumer warpgroups   A pass is four wgmmas over one K block, into scratch registers. One FMA for each value then
 //                         adds them, scaled, to FP32 totals, while the tensor cores serve the other warpgroup.
+//                         If UNSCALED, there are no passes: the wgmmas accumulate over all of K.
 //   last warpgroup        One thread in each of PRODUCERS warps issues the loads. This warpgroup gives most of its
 //                         registers to the consumers.
 //
@@ -16,31 +17,36 @@
 // empty[stage] completes on every consumer warp of both blocks of a pair, since a multicast overwrites both.
 //
 // Macros: those of common/epilogue.cuh; CODE; CONSUMERS, PASSES, WGMMA_N, MULTICAST, SPLITS, PRODUCERS, BATCH,
-// SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store from registers. For a grouped GEMM also
-// SCHEDULE (SORTED), INTERLEAVED (weights.cuh), GATHERS (prefill_gather.cuh) and, to quantize in the epilogue, those of
-// common/activation.cuh.
+// SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store from registers; UNSCALED, if tokens and
+// weight rows have one scale each. For a grouped GEMM also SCHEDULE (SORTED), INTERLEAVED (weights.cuh) and GATHERS
+// (prefill_gather.cuh). For the first GEMM of an MLP, those of common/activation.cuh, and HALVES (weights.cuh) if it is
+// dense. With no BOX_COLUMNS its epilogue then quantizes.
 #include "sm90/prefill_gather.cuh"
 #include "sm90/prefill_mainloop.cuh"
 #include "sm90/prefill_producer.cuh"
+#include "sm90/prefill_unscaled_mainloop.cuh"
 
 // A block asks for no more registers than it needs, so that the next layer's quantizer can start beside it.
-constexpr int WANTED_REGISTERS = min_of(240, VALUES + min_of(BATCH, 2) * WGMMA_N / 2 + (SCALE_ROWS == 1 ? 64 : 48));
+constexpr int SCRATCH_REGISTERS = UNSCALED ? 24 : min_of(BATCH, 2) * WGMMA_N / 2;
+constexpr bool MANY_SCALES = SCALE_ROWS == 1 || SCALE_ROWS == 16;
+constexpr int WANTED_REGISTERS = min_of(240, VALUES + SCRATCH_REGISTERS + (MANY_SCALES ? 64 : 48));
 constexpr int PRODUCER_REGISTERS = SCALE_ROWS == 1 && BLOCK_N == 256 ? 24 : 40, WARPGROUPS = CONSUMERS + 1;
 constexpr int BLOCK_REGISTERS =
     8 * min_of(ceil_div(CONSUMERS * WANTED_REGISTERS + PRODUCER_REGISTERS, 8 * WARPGROUPS), 512 / 8 / WARPGROUPS);
 constexpr int CONSUMER_REGISTERS = (WARPGROUPS * BLOCK_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
+template <class AnyMainloop>
 INLINE void consume(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int warp) {
   const Problem& problem = arguments.problem;
-  Mainloop mainloop{shared, warp, scheduler.split * MULTICAST};
+  AnyMainloop mainloop{shared, warp, scheduler.split * MULTICAST};
   const Epilogue epilogue{shared_address(shared.staging) + warp * Epilogue::BYTES};
   scheduler.for_each_tile([&](int index) {
     Tile tile = scheduler.tile(index);
-    if (GROUPED && int(warp_uniform(tile.end_token - tile.first_token)) <= warp / 4 * 64) {
-      return mainloop.skip(problem.k_blocks);
+    if constexpr (GROUPED) {
+      if (int(warp_uniform(tile.end_token - tile.first_token)) <= warp / 4 * 64) return mainloop.skip(problem.k_blocks);
     }
     float totals[VALUES] = {};
-    mainloop.multiply(totals, tile.first_row, own_k_blocks(problem, scheduler));
+    mainloop.multiply(totals, problem, tile, own_k_blocks(problem, scheduler));
     if constexpr (GROUPED) {
       tile = scheduler.tile(index);  // again, because the main loop has no registers to keep it in
       tile.first_token = warp_uniform(tile.first_token), tile.end_token = warp_uniform(tile.end_token);
@@ -84,14 +90,14 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
     grow_registers<CONSUMER_REGISTERS>();
     wait_for_previous_kernel();
     if constexpr (GROUPED) release_next_kernel();  // its blocks then take each SM as soon as it is free, and prefetch
-    consume(arguments, shared, Scheduler(problem), warp);
+    consume<Conditional<UNSCALED, UnscaledMainloop, Mainloop>>(arguments, shared, Scheduler(problem), warp);
   } else {
     shrink_registers<PRODUCER_REGISTERS>();
     // A grouped GEMM follows a kernel that has waited for the routing, so the tiles are known before its own wait.
     const Scheduler scheduler(problem);
     if (warp == WARPS + 3 && scheduler.has(scheduler.first())) {
       const Tile first = scheduler.tile(scheduler.first());
-      if (GROUPED || first.first_token == 0) prefetch_weights(problem, first, BLOCK_N, scheduler.split, SPLITS);
+      if (GROUPED || first.first_token == 0) prefetch_weights<BLOCK_N>(problem, first, scheduler.split, SPLITS);
     }
     if (warp < WARPS + PRODUCERS && elect_one())
       produce(arguments, shared, scheduler, PRODUCERS > 1 ? warp - WARPS : 0);

@@ -17,6 +17,8 @@ static_assert(BATCH == 1 || PASSES == 1);
 struct Mainloop {
   static constexpr int RUNS = SCALE_ROWS == 1 ? 1 : INTERLEAVED ? 2 : WGMMA_N / SCALE_RUN;
   static constexpr int RUN_STEP = INTERLEAVED ? 8 : SCALE_RUN;  // from the first row of one run to that of the next
+  // The registers cannot hold two passes' scales if each has many runs, so those are read after their pass has started.
+  static constexpr bool READS_AHEAD = SCALE_ROWS == BLOCK_K || RUNS <= 2;
   using Sums = Sum<CODE>[WGMMA_N / 2];
   using Scales = float[RUNS][2];  // for this lane's two tokens: their scale, times the weights' if a run shares one
 
@@ -43,7 +45,8 @@ struct Mainloop {
     weights = describe_tile(shared.weights[pipe.stage]);
     asm volatile("" : "+r"(tokens), "+r"(weights));  // or the compiler works them out at the top of the loop
 #pragma unroll
-    for (int pass = 0; pass < PASSES - 1; ++pass) read_scales(pass_scales[pass], shared.stages[pipe.stage], pass);
+    for (int pass = 0; READS_AHEAD && pass < PASSES - 1; ++pass)
+      read_scales(pass_scales[pass], shared.stages[pipe.stage], pass);
   }
 
   // Reads the scales of the stage's last pass, which has started, and moves on to the next stage if there is `more`.
@@ -64,15 +67,6 @@ struct Mainloop {
     wgmma_commit();
   }
 
-  INLINE void free(Stage& stage, Reads reads) {
-    __syncwarp();
-    if constexpr (MULTICAST == 1) {
-      if (lane_index() == 0) stage.empty.arrive(reads);
-    } else {
-      if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);
-    }
-  }
-
   // Waits for a pass, though not for a LATER one, and adds it to `totals`. After the K block's last, frees the stage.
   template <bool LATER>
   INLINE void finish(Sums& sums, const Scales& scales, int pass, Stage& stage, float* totals) {
@@ -86,7 +80,7 @@ struct Mainloop {
     for (int i = 0; i < 2 * RUNS; ++i) reads.add(scales[i / 2][i % 2]);
     wgmma_wait<LATER>();
     fence_registers(sums);
-    if (pass == PASSES - 1 && SCALE_ROWS > 1) free(stage, reads);
+    if (pass == PASSES - 1 && SCALE_ROWS != 1) free_stage(stage, first_peer, reads);
 #pragma unroll
     for (int j = 0; j < WGMMA_N / 16; ++j) {
       if (SCALE_ROWS == 1 && j + AHEAD < WGMMA_N / 16) own[j + AHEAD] = row_scales[4 * (j + AHEAD)];
@@ -103,7 +97,7 @@ struct Mainloop {
         }
       }
     }
-    if (pass == PASSES - 1 && SCALE_ROWS == 1) free(stage, reads);
+    if (pass == PASSES - 1 && SCALE_ROWS == 1) free_stage(stage, first_peer, reads);
   }
 
   INLINE void add_k_block(float* totals, bool more) {
@@ -112,6 +106,7 @@ struct Mainloop {
     for (int pass = 0; pass < PASSES; ++pass) {
       Sums sums;
       start(sums, pass);
+      if (!READS_AHEAD && pass < PASSES - 1) read_scales(pass_scales[pass], stage, pass);
       if (pass == PASSES - 1) leave_stage(pass_scales[pass], more);
       finish<false>(sums, pass_scales[pass], pass, stage, totals + pass * WGMMA_N / 2);
     }
@@ -140,12 +135,12 @@ struct Mainloop {
 #pragma unroll 1
     for (; k_blocks > 0; --k_blocks, pipe.advance()) {
       shared.stages[pipe.stage].full.wait(pipe.phase);
-      free(shared.stages[pipe.stage], Reads{zero});
+      free_stage(shared.stages[pipe.stage], first_peer, Reads{zero});
     }
   }
 
-  INLINE void multiply(float (&totals)[VALUES], int first_row, int k_blocks) {
-    scale_skip = SCALES_ALIGNED ? 0 : first_row / PACKED_ROWS % 4;
+  INLINE void multiply(float (&totals)[VALUES], const Problem&, const Tile& tile, int k_blocks) {
+    scale_skip = SCALES_ALIGNED ? 0 : tile.first_row / PACKED_ROWS % 4;
     shared.stages[pipe.stage].full.wait(pipe.phase);
     enter_stage();
 #pragma unroll 1

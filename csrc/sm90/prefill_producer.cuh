@@ -21,7 +21,7 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
     const u64 weight_policy = cache_policy(tile.token_tiles <= MULTICAST);
     const Tile other = scheduler.peer_tile(index);
     const bool multicast = MULTICAST > 1 && other.first_row == first_row && other.expert == tile.expert;
-    const int slice = multicast ? scheduler.peer * WEIGHT_SLICE : 0, first_scale = first_row / PACKED_ROWS & ~3;
+    const int slice = multicast ? scheduler.peer * WEIGHT_SLICE : 0, first_scale = first_row / SLABS / PACKED_ROWS & ~3;
     const int tokens = GATHERS ? 0 : max(0, min(BLOCK_M, tile.end_token - first_token));
     // Not `tokens < BLOCK_M`: ptxas 13.0 folds that test into the clamp above, and the result picks the wrong map.
     const bool last = GROUPED ? u32(tile.end_token - first_token) <= BLOCK_M - SHORT_BOX
@@ -31,11 +31,11 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
     const TensorMap& token_map = last ? arguments.last_tokens : arguments.tokens;
 
     const u32 own_bytes = problem.rows_within(first_row + slice, multicast ? WEIGHT_SLICE : BLOCK_N) * BLOCK_K;
-    const u32 scale_bytes = weight_scale_bytes(problem, first_scale, WEIGHT_SCALES);
-    const u32 token_scale_bytes = 16 * ceil_div(tokens, 4);
+    const u32 scale_bytes = SCALE_ROWS ? weight_scale_bytes(problem, first_scale, WEIGHT_SCALES) : 0;
+    const u32 token_scale_bytes = UNSCALED ? 0 : 16 * ceil_div(tokens, 4);
     const u32 other_bytes = token_rows * BLOCK_K + token_scale_bytes + scale_bytes;
     const u32 whole_bytes = problem.rows_within(first_row, BLOCK_N) * BLOCK_K + other_bytes;
-    const u8* weights = tile.weights_at(problem, k_block, first_row + slice);
+    const u8* weights = tile.weights_at(problem, k_block, weight_row<BLOCK_N>(problem, tile, slice));
     const float* weight_scales = tile.weight_scales_at(problem, k_block, first_scale);
     const float* token_scales = problem.token_scales + k_block * problem.token_scale_k_stride + first_token;
 
@@ -48,7 +48,7 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
       if (k_block < problem.whole_k_blocks) {
         stage.full.arrive_expecting(whole_bytes);
         if (!multicast) {
-          bulk_load<false>(to, weights, own_bytes, stage.full, weight_policy, 0);
+          load_slabs(to, weights, own_bytes, i64(problem.n) * BLOCK_K, stage.full, weight_policy);
         } else if (own_bytes) {
           bulk_load<true>(to, weights, own_bytes, stage.full, weight_policy, ranks);
         }
@@ -61,15 +61,16 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
           load_tail<false>(to + row * BLOCK_K, arguments.tail, problem, tile, k_block, first_row + row, stage.full, 0);
         }
       }
-      if (token_scale_bytes) {
+      if (UNSCALED ? tokens : token_scale_bytes) {
 #pragma unroll 1
         for (int row = 0; row < boxes * SHORT_BOX; row += SHORT_BOX) {
           u8* box = shared.tokens[pipe.stage] + row * BLOCK_K;
           tma_load_2d<false>(box, token_map, k_block * BLOCK_K, first_token + row, stage.full, 0);
         }
-        bulk_load<false>(stage.token_scales, token_scales, token_scale_bytes, stage.full, keep, 0);
+        if (!UNSCALED) bulk_load<false>(stage.token_scales, token_scales, token_scale_bytes, stage.full, keep, 0);
       }
-      bulk_load<false>(stage.weight_scales, weight_scales, scale_bytes, stage.full, keep, 0);
+      if (SCALE_ROWS)
+        load_slabs(stage.weight_scales, weight_scales, scale_bytes, 4 * problem.weight_scale_stride, stage.full, keep);
       weights += i64(problem.n) * (STEP * BLOCK_K);
       weight_scales += STEP * problem.weight_scale_stride, token_scales += STEP * problem.token_scale_k_stride;
     }

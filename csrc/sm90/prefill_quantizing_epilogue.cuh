@@ -1,8 +1,9 @@
 // An epilogue for the first GEMM of an MLP. It applies the activation and quantizes the result as the second GEMM's
 // input, so that the 16-bit intermediate never reaches memory.
 //
-// With a gate, the weight rows alternate between eight of the gate and the same eight of the up projection. A thread
-// then holds both values of each pair, and 256 weight rows give one K block of the output.
+// With a gate, the weight rows alternate between eight of the gate and the same eight of the up projection, or with
+// HALVES between 128 of each. A thread then holds both values of each pair, and 256 weight rows give one K block of the
+// output.
 #pragma once
 #include "quantize/token_fragment.cuh"
 #include "sm90/prefill_epilogue.cuh"
@@ -15,7 +16,7 @@ struct QuantizingEpilogue {
   INLINE void store(const Problem& problem, const TensorMap&, const Tile& tile, int first_token, float* values,
                     IdleStages) const {
     constexpr int SPAN = ROWS_PER_VALUE * BLOCK_K;
-    static_assert(COLUMNS % SPAN == 0 || !ACTIVATES);
+    static_assert((HALVES ? COLUMNS == SPAN : COLUMNS % SPAN == 0) || !ACTIVATES);
 #pragma unroll
     for (int column = 0; column < COLUMNS; column += SPAN) {
       if (tile.first_row + column < problem.n) store_k_block(problem, tile, first_token, values + column / 2, column);
@@ -27,7 +28,7 @@ struct QuantizingEpilogue {
     const int lane = lane_index(), rows = problem.n - tile.first_row - first;
 #pragma unroll
     for (int column = 0; column < ROWS_PER_VALUE * BLOCK_K; column += 16) {
-      finish_columns(problem, tile, values + column / 2, first + column);
+      finish_columns<ROWS_PER_VALUE * BLOCK_K>(problem, tile, values + column / 2, first + column);
     }
 
     // Result [h][2j + e] belongs to token lane / 4 + 8h, and to column 8j + 2 (lane % 4) + e.
@@ -35,9 +36,9 @@ struct QuantizingEpilogue {
 #pragma unroll
     for (int i = 0; i < 64; ++i) {
       const int j = i / 4, h = i / 2 % 2;
-      const float* pair = values + 4 * ROWS_PER_VALUE * j + i % 4;
-      const float activated = experts.activation(pair[0], pair[GATED ? 4 : 0]);
-      const float result = results[h][2 * j + i % 2] = 8 * ROWS_PER_VALUE * j < rows ? activated : 0.0f;
+      const float* pair = values + 4 * (HALVES ? 1 : ROWS_PER_VALUE) * j + i % 4;
+      const float activated = experts.activation(pair[0], pair[HALVES ? 64 : GATED ? 4 : 0]);
+      const float result = results[h][2 * j + i % 2] = HALVES || 8 * ROWS_PER_VALUE * j < rows ? activated : 0.0f;
       maxima[h] = max_or_nan(maxima[h], fabsf(result));
     }
 

@@ -14,6 +14,12 @@ using Tiles = Conditional<GROUPED, GroupedTiles<BLOCK_M, BLOCK_N>, DenseTiles<BL
 using Scheduler = PersistentScheduler<Tiles, MULTICAST, SPLITS>;
 static_assert(!INTERLEAVED || BLOCK_K % WGMMA_N == 0, "a pass has one scale of the gate, and one of the up projection");
 
+#ifndef UNSCALED
+#define UNSCALED false
+#endif
+static_assert(!UNSCALED || (SCALE_ROWS == 0 && !GROUPED));
+static_assert(!HALVES || (BLOCK_N % BLOCK_K == 0 && !GROUPED));
+
 #ifndef GATHERS
 #define GATHERS false
 #endif
@@ -24,11 +30,11 @@ static_assert(!GATHERS || (GROUPED && SPLITS == 1));
 constexpr int SHORT_BOX = BLOCK_M / 4;
 
 template <int ROUND>
-using EpilogueOf = Conditional<ACTIVATES, QuantizingEpilogue,
-                               Conditional<BOX_COLUMNS == 0, DirectEpilogue, TmaEpilogue<BOX_COLUMNS, ROUND>>>;
+using EpilogueOf = Conditional<BOX_COLUMNS != 0, TmaEpilogue<BOX_COLUMNS, ROUND>,
+                               Conditional<ACTIVATES, QuantizingEpilogue, DirectEpilogue>>;
 
 // Passes start at multiples of WGMMA_N, so runs of this many of their weight rows always share a scale.
-constexpr int SCALE_RUN = gcd(WGMMA_N, SCALE_ROWS);
+constexpr int SCALE_RUN = gcd(gcd(WGMMA_N, BLOCK_N / SLABS), SCALE_ROWS);
 
 // A bulk copy starts and ends on 16 bytes, so it may bring a few scales of the tiles on either side.
 constexpr bool SCALES_ALIGNED = BLOCK_N / PACKED_ROWS % 4 == 0;
@@ -71,6 +77,16 @@ struct Shared {
   SplitK split_k;
 };
 static_assert(STAGES >= 3 && STAGES >= PRODUCERS && sizeof(Shared) <= SHARED_BYTES);
+
+// A consumer warp is done with a stage, which it says to the producers of both blocks of a pair.
+INLINE void free_stage(Stage& stage, int first_peer, Reads reads) {
+  __syncwarp();
+  if constexpr (MULTICAST == 1) {
+    if (lane_index() == 0) stage.empty.arrive(reads);
+  } else {
+    if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);
+  }
+}
 
 // How many K blocks of each tile fall to this block.
 INLINE int own_k_blocks(const Problem& problem, const Scheduler& scheduler) {

@@ -9,6 +9,21 @@
 #define INTERLEAVED false
 #endif
 
+// Defined and true if the weights' first half is a gate and their second an up projection, as in a dense MLP. A tile
+// then takes the same rows of each half, so that its epilogue can join them. The tiles must cover the weights exactly,
+// and there must be no tail.
+#ifndef HALVES
+#define HALVES false
+#endif
+constexpr int SLABS = HALVES ? 2 : 1;  // the runs of neighbouring weight rows in a tile
+
+// The row of the weights that is row `i` of a tile of WIDTH rows.
+template <int WIDTH>
+INLINE int weight_row(const Problem& problem, const Tile& tile, int i) {
+  if constexpr (!HALVES) return tile.first_row + i;
+  return tile.first_row / 2 + i % (WIDTH / 2) + i / (WIDTH / 2) * (problem.n / 2);
+}
+
 // Weight rows that one packed scale serves. A block's scale is repeated so that tiles of any width find their own.
 constexpr int PACKED_ROWS = SCALE_ROWS == 1 ? 1 : INTERLEAVED ? 8 : 16;
 
@@ -23,6 +38,15 @@ INLINE u32 weight_scale_bytes(const Problem& problem, int place, int count) {
   return 4 * max(0, min(count, problem.weight_scale_stride - place));
 }
 
+// Copies `bytes` of one K block's codes or scales for a tile. All the weight rows' together take `all_bytes`.
+INLINE void load_slabs(void* to, const void* from, u32 bytes, i64 all_bytes, Barrier& barrier, u64 policy) {
+#pragma unroll
+  for (int slab = 0; slab < SLABS; ++slab) {
+    bulk_load<false>(static_cast<u8*>(to) + slab * bytes / 2, static_cast<const u8*>(from) + slab * all_bytes / 2,
+                     bytes / SLABS, barrier, policy, 0);
+  }
+}
+
 // Loads a K block of the tail for a box of weight rows. TMA fills the rest of the box with zeros.
 template <bool TO_CLUSTER>
 INLINE void load_tail(void* to, const TensorMap& map, const Problem& problem, const Tile& tile, int k_block, int row,
@@ -35,13 +59,15 @@ INLINE void load_tail(void* to, const TensorMap& map, const Problem& problem, co
 }
 
 // One warp pulls the first of a tile's K blocks into L2: `k_block`, `k_block + step`, and so on.
-INLINE void prefetch_weights(const Problem& problem, const Tile& tile, int width, int k_block, int step) {
+template <int WIDTH>
+INLINE void prefetch_weights(const Problem& problem, const Tile& tile, int k_block, int step) {
   const int end = min(problem.whole_k_blocks, k_block + problem.prefetch_k_blocks * step);
-  const int first = tile.first_row, rows = problem.rows_within(first, width);
+  const int first = weight_row<WIDTH>(problem, tile, lane_index() % SLABS * (WIDTH / SLABS));
+  const int rows = problem.rows_within(first, WIDTH / SLABS);
 #pragma unroll 1
-  for (k_block += lane_index() * step; k_block < end && first < problem.n; k_block += 32 * step) {
+  for (k_block += lane_index() / SLABS * step; k_block < end && first < problem.n; k_block += 32 / SLABS * step) {
 #pragma unroll 1
-    for (int row = 0; row < rows; row += 32 * PACKED_ROWS) {
+    for (int row = 0; SCALE_ROWS && row < rows; row += 32 * PACKED_ROWS) {
       prefetch_line(tile.weight_scales_at(problem, k_block, (first + row) / PACKED_ROWS));
     }
     bulk_prefetch(tile.weights_at(problem, k_block, first), rows * BLOCK_K);

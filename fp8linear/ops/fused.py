@@ -11,18 +11,19 @@ of `x + residual`, whose gains are `gains + gain_offset`, and also returns that 
 done in FP32. No operator here has a gradient.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..kernels.problem import Fused, Gemm, Norm, parse_layout
+from ..kernels.problem import Fused, Norm, Signature, Swiglu, parse_layout
 from ..kernels.quantizer import WIDEST_NORM
 from ..paths import PATHS
 from . import packed
 from .library import WEIGHT, define
-from .linear import check_operands, empty_product, run_linear
+from .linear import check_operands, empty_product, run_linear, run_linear_quantized
 
 
 def can_fuse(step: Fused, key: str, dtype: torch.dtype) -> bool:
@@ -77,16 +78,17 @@ def _norm(x: Tensor, residual: Tensor, gains: Tensor, epsilon: float, gain_offse
     return Norm(_dense(residual), x.new_empty(x.shape), _dense(gains), epsilon, gain_offset)
 
 
-def _bound(x: Tensor, step: Fused, codes: Tensor, bias: Tensor | None, key: str) -> Gemm:
+def _check(x: Tensor, step: Fused, codes: Tensor, bias: Tensor | None, key: str) -> None:
     layout, dtype = parse_layout(key), x.dtype
     if step and not can_fuse(step, key, dtype):
         raise Error(f"no kernel fuses a {step} of {dtype} into the layout {key}; compute it first, then call `linear`")
     check_operands(x, codes, bias, layout, 2 * layout.k if step == "gate" else layout.inputs)
-    return packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False, fused=step)
 
 
 def _run(x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
-    gemm = _bound(x, "norm" if norm else "gate", codes, bias, key)
+    step: Fused = "norm" if norm else "gate"
+    _check(x, step, codes, bias, key)
+    gemm = packed.bind(key, x.device, x.dtype, x.dtype, None if bias is None else bias.dtype, False, fused=step)
     gemm.prepare()  # in an engine the first call is the warm-up, so no request waits for the compiler
     out = empty_product(x, key, x.dtype)
     if out.numel():
@@ -95,9 +97,47 @@ def _run(x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tens
 
 
 def _run_mlp(x: Tensor, norm: Norm | None, up: tuple[Any, ...], down: tuple[Any, ...]) -> Tensor:
-    if not can_fuse_mlp(up[-1], down[-1], x.dtype):
-        raise Error(f"no kernel joins the layouts {up[-1]} and {down[-1]} by SwiGLU; call `linear` for each")
-    return _run(_run(x, norm, *up) if norm else run_linear(x, *up), None, *down)
+    step: Fused = "norm" if norm else None
+    _check(x, step, up[0], *up[2:])
+    biases = (None if weight[2] is None else weight[2].dtype for weight in (up, down))
+    swiglu = bind_mlp(up[3], down[3], x.device, x.dtype, step, *biases)
+    if not (swiglu and x.numel() and swiglu.serves(x.numel() // x.shape[-1])):
+        return _run(_run(x, norm, *up) if norm else run_linear(x, *up), None, *down)
+    inner = swiglu(_dense(x), norm, *up[:3])
+    if isinstance(inner, Tensor):
+        out = run_linear(inner, *down)
+    else:
+        out = run_linear_quantized(inner.codes, inner.scales, *down, x.dtype)
+    return out.view(*x.shape[:-1], -1)
+
+
+@cache
+def bind_mlp(
+    up_key: str,
+    down_key: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    step: Fused,
+    up_bias: torch.dtype | None,
+    down_bias: torch.dtype | None,
+) -> Swiglu | None:
+    """Compiles every way that some number of tokens takes, and returns the GEMM that does SwiGLU, if there is one."""
+    if not can_fuse_mlp(up_key, down_key, dtype):
+        raise Error(f"no kernel joins the layouts {up_key} and {down_key} by SwiGLU; call `linear` for each")
+    up, down = parse_layout(up_key), parse_layout(down_key)
+    packed.bind(up_key, device, dtype, dtype, up_bias, False, fused=step).prepare()
+    packed.bind(down_key, device, dtype, dtype, down_bias, False, fused="gate").prepare()
+    if down.batch_invariant:
+        return None
+    # The epilogue writes codes of its own GEMM's type, and rotates none.
+    tokens = PATHS[down.path].token_scheme(down.scheme)
+    quantizes = tokens is not None and not tokens.rotated and tokens.code_dtype == up.scheme.code_dtype
+    swiglu = PATHS[up.path].bind_swiglu(up, Signature(dtype, dtype, up_bias, fused=step), device, quantizes)
+    if swiglu:
+        swiglu.prepare()
+        for quantized_input in {False, quantizes}:
+            packed.prepare(down, device, dtype, down_bias, quantized_input=quantized_input)
+    return swiglu
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def _as_tokens(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
     rotated = layout.scheme.rotated and codes.dtype == torch.int8
     if scales.dtype == MXFP8.scale_dtype:
         return Quantized(codes, scales, MXFP8.block, layout.offset, rotated)
-    if scales.shape == (len(codes), 1):
+    if scales.shape == (len(codes), 1) and layout.offset + layout.k > BLOCK_K:
         tokens = Quantized(codes, scales, CHANNEL, 0, rotated)
         return tokens if layout.takes_token_scales else tokens.per_k_block(layout.offset)
     height = 1 if scales.shape[:1] == codes.shape[:1] else BLOCK_K
@@ -120,7 +120,7 @@ def _linear_quantized_into(
         torch.autograd.graph.increment_version(out)  # autograd cannot see a kernel's write
 
 
-def _linear_quantized(
+def run_linear_quantized(
     x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str, dtype: torch.dtype
 ) -> Tensor:
     out = empty_product(x_codes, key, dtype)
@@ -166,7 +166,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 define(f"linear(Tensor x, {WEIGHT}) -> Tensor", run_linear, _fake_linear)
 define(
     f"linear_quantized(Tensor x_codes, Tensor x_scales, {WEIGHT}, ScalarType out_dtype) -> Tensor",
-    _linear_quantized,
+    run_linear_quantized,
     lambda x_codes, x_scales, codes, scales, bias, key, dtype: empty_product(x_codes, key, dtype),
 )
 define(

@@ -92,7 +92,7 @@ def prepare(
 
     `per_token` says that a quantized input will have one scale a token.
     """
-    per_token = per_token and quantized_input and layout.takes_token_scales
+    per_token = per_token and layout.takes_token_scales and layout.k > BLOCK_K
     source = SCHEMES[layout.scheme.activations].code_dtype if quantized_input else dtype
     # `bind` tells its calls apart by how their arguments are written, so these repeat the operators' own.
     others = (1, None, per_token) if quantized_input else ()

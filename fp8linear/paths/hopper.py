@@ -7,10 +7,11 @@ import torch
 from ..cuda.targets import Version, oldest_nvrtc
 from ..kernels import packing
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.problem import Gemm, Layout, Signature, Swiglu
 from ..kernels.quantizer import Quantizer, is_aligned
 from ..kernels.sm90 import weight_scales
 from ..kernels.sm90.gemm import TARGET, Sm90Gemm
+from ..kernels.sm90.swiglu import Sm90Swiglu
 from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
@@ -20,6 +21,7 @@ from .experts import ExpertsBackend, WgmmaBackend
 
 class HopperPath(Path):
     name = "hopper"
+    takes_channel = True
 
     def suits(self, scheme: Scheme, capability: Version) -> bool:
         return tuple(capability) == (9, 0)
@@ -44,22 +46,32 @@ class HopperPath(Path):
         if self.folds(weight.scheme):
             weight, factors = folding.as_factors(weight)
         codes, scales = packing.pack(weight)
-        scales = weight_scales.spread(scales, weight.shape[0], weight.block[0])
+        if not (rows := weight_scales.shared_rows(weight.block, weight.run)):
+            return codes, weight_scales.join_factors(scales[:0], scales[0])
+        scales = weight_scales.spread(scales[:, :: rows // weight.block[0]], weight.shape[0], rows)
         return codes, scales if factors is None else weight_scales.join_factors(scales, factors)
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         n = layout.n
         if self.folds(layout.scheme):
-            blocks = replace(layout, scheme=FP8_BLOCK, block=FP8_BLOCK.block)
+            blocks = replace(layout, scheme=FP8_BLOCK, block=FP8_BLOCK.block, run=1)
             scales, factors = weight_scales.split_factors(scales, n)
             return folding.from_factors(self.unpack(blocks, codes, scales), factors)
-        return packing.unpack(layout, codes, weight_scales.gather(scales, n, layout.block[0]))
+        if not (rows := weight_scales.rows_of(layout)):
+            return packing.unpack(layout, codes, weight_scales.split_factors(scales, n)[1][None])
+        scales = weight_scales.gather(scales, n, rows)
+        if rows > layout.block[0]:
+            scales = scales.repeat_interleave(rows, dim=1)[:, :n]
+        return packing.unpack(layout, codes, scales)
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         return WgmmaBackend(layout, self.folds(layout.scheme))
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         return Sm90Gemm(layout, signature, device.index)
+
+    def bind_swiglu(self, layout: Layout, signature: Signature, device: torch.device, quantizes: bool) -> Swiglu | None:
+        return Sm90Swiglu(layout, signature, device.index, quantizes) if Sm90Swiglu.suits(layout) else None
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int, block: Block) -> Quantized:
         if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address

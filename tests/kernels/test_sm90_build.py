@@ -1,6 +1,7 @@
 """What can be known of the Hopper path without a GPU: its machine code, its packing and its plans."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,11 +12,13 @@ import fp8linear as fl
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90 import cost, heuristics
-from fp8linear.kernels.sm90.configs import CONFIGS, Decode, Operands, Prefill
+from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Operands, Prefill
 from fp8linear.kernels.sm90.gemm import TARGET, source_of
+from fp8linear.kernels.sm90.swiglu import Sm90Swiglu
 from fp8linear.paths import PATHS
-from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8
+from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8
 
+from ..support.chips import describe_card
 from ..support.oracle import FP8, assert_same, uneven
 from ..support.sass import disassemble, needs_compiler
 
@@ -29,11 +32,14 @@ LARGEST = (
     Prefill(2, 256, 2),
     Prefill(2, 160, 2, 2),
 )
-OPERANDS = st.builds(Operands, *4 * [st.booleans()])
+OPERANDS = st.builds(Operands, *5 * [st.booleans()])
 
 
 def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
     return Layout("hopper", scheme, n, k, (rows, 128))
+
+
+BY_ROW = replace(layout(), block=CHANNEL)
 
 
 @needs_compiler
@@ -42,6 +48,9 @@ def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
     [
         pytest.param(CONFIGS, layout(), Signature(BF16, BF16), id="every config"),
         pytest.param(LARGEST, layout(rows=1), Signature(BF16, BF16), id="scales of rows"),
+        pytest.param(LARGEST, replace(layout(rows=1), run=16), Signature(BF16, BF16), id="cut blocks"),
+        pytest.param(LARGEST, BY_ROW, Signature(BF16, BF16, BF16), id="a scale a row"),
+        pytest.param(LARGEST, BY_ROW, Signature(BF16, BF16, BF16, per_token=True), id="a scale a row and a token"),
         pytest.param(LARGEST, layout(MXFP8), Signature(BF16, BF16, BF16), id="factors of rows, and bias"),
         pytest.param(LARGEST, layout(INT8_BLOCK), Signature(BF16, BF16), id="int8"),
         pytest.param(LARGEST, layout(), Signature(F16, F16, F16), id="fp16 and bias"),
@@ -58,7 +67,10 @@ def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
     for config, machine in zip(configs, machines, strict=True):
         batch = 1 if isinstance(config, Decode) else int(dict(source_of(config, layout, signature).defines)["BATCH"])
         waits = 1 if isinstance(config, Decode) else config.passes + batch * (batch > 1)
-        assert machine.count(opcode) == 4 * (config.wgmmas if isinstance(config, Decode) else waits), config
+        wgmmas = config.wgmmas if isinstance(config, Decode) else waits
+        if signature.per_token and isinstance(config, Prefill):
+            wgmmas, waits = 1, 2
+        assert machine.count(opcode) == 4 * wgmmas, config
         assert machine.count(r"WARPGROUP\.DEPBAR") == waits, f"the compiler serialised the wgmmas of {config}"
         assert machine.count("UBLKCP") > 0, config
         assert machine.count("(ATOMG?|REDG?)") == 0, config
@@ -75,11 +87,28 @@ def test_the_quantizer_loads_vectors_without_spilling(dtype, code, fused):
     assert machine.stack_bytes == 0
 
 
+@needs_compiler
+@pytest.mark.parametrize("fused", [None, "gate", "norm"])
+def test_the_quantizer_of_whole_tokens_does_not_spill(fused):
+    k = 16384 if fused == "norm" else 32768
+    machine = disassemble(Quantizer(TARGET, BF16, torch.int8, k, 0, 0, True, fused=fused, per_token=True).source)
+    assert machine.stack_bytes == 0
+
+
+@needs_compiler
+@pytest.mark.parametrize("layout", [layout(), BY_ROW], ids=["blocks", "by row"])
+def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
+    describe_card(monkeypatch, (9, 0), 132)
+    for config in {Decode(24, 2, 2, 6), Prefill(2, 256, 2), *sample(SWIGLU_CONFIGS)[::4]}:
+        for source in Sm90Swiglu(layout, Signature(BF16, BF16), 0, True, config).sources():
+            assert disassemble(source).stack_bytes == 0, config
+
+
 @given(st.sampled_from(FP8_BLOCK.blocks), st.integers(1, 300), st.integers(1, 400), st.integers(0, 127))
 def test_packing_has_an_exact_inverse(block, n, k, offset):
     weight = fl.quantize(uneven(n, k, "cpu"), "fp8-block", block=block, offset=offset)
     codes, scales = PATHS["hopper"].pack(weight)
-    assert_same(PATHS["hopper"].unpack(Layout("hopper", FP8_BLOCK, n, k, block, offset), codes, scales), weight)
+    assert_same(PATHS["hopper"].unpack(Layout("hopper", FP8_BLOCK, n, k, block, weight.offset), codes, scales), weight)
     assert codes.count_nonzero() == weight.codes.view(torch.uint8).count_nonzero()  # all padding is zero
     assert codes.numel() < n * (offset + k + 16)
 

@@ -8,7 +8,7 @@ from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm90.configs import CONFIGS, Decode, Prefill
-from fp8linear.kernels.sm90.gemm import Sm90Gemm, source_of
+from fp8linear.kernels.sm90.gemm import Sm90Gemm
 from fp8linear.paths import PATHS
 
 from ..support.oracle import FP8, Guarded, assert_product, uneven
@@ -24,7 +24,7 @@ pytestmark = [
 def check_configs(configs, weight, tokens, dtype, bias):
     codes, scales, layout = ops.pack(weight, path="hopper")
     signature = Signature(dtype, dtype, None if bias is None else bias.dtype)
-    compiler.build_all(source_of(config, layout, signature) for config in configs)
+    compiler.build_all(source for config in configs for source in Sm90Gemm(layout, signature, 0, config).sources())
     for config in configs:
         for m in tokens:
             x, guarded = uneven(m, layout.k, "cuda", dtype), Guarded(m, layout.n, dtype, "cuda")
@@ -44,6 +44,8 @@ def check_configs(configs, weight, tokens, dtype, bias):
         ("fp8-block", (1, 128), 584, 2344, torch.float16, True),
         ("mxfp8", (1, 32), 584, 1104, torch.bfloat16, True),
         ("int8-block", (128, 128), 333, 1101, torch.float32, True),
+        ("fp8-block", "channel", 584, 4304, torch.bfloat16, True),
+        ("int8-rotated", "channel", 333, 1101, torch.float16, False),
     ],
 )
 def test_ragged_edges(scheme, block, n, k, dtype, has_bias):
@@ -52,8 +54,16 @@ def test_ragged_edges(scheme, block, n, k, dtype, has_bias):
     check_configs(CONFIGS, weight, (5, 301), dtype, bias)
 
 
-def test_many_tiles_a_block_and_more_than_one_band():
-    weight = fl.quantize(uneven(2120, 656, "cuda"), "fp8-block")
+@pytest.mark.parametrize("start", [16, 32, 64])
+def test_rows_cut_inside_a_block(start):
+    weight = fl.quantize(uneven(700, 400, "cuda"), "fp8-block").rows(start, 700)
+    assert ops.pack(weight, path="hopper").layout.run == start
+    check_configs(CONFIGS if start == 16 else CONFIGS[::3], weight, (5, 301), torch.bfloat16, None)
+
+
+@pytest.mark.parametrize(("scheme", "block"), [("fp8-block", None), ("int8-block", "channel")])
+def test_many_tiles_a_block_and_more_than_one_band(scheme, block):
+    weight = fl.quantize(uneven(2120, 656, "cuda"), scheme, block=block)
     check_configs([config for config in CONFIGS if isinstance(config, Prefill)], weight, (4500,), torch.bfloat16, None)
 
 

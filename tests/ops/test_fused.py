@@ -18,6 +18,7 @@ CASES = [
     ("fp8-block", 70, 256, torch.float16),
     ("int8-rotated", 18, 1128, torch.bfloat16),
     ("mxfp8", 141, 424, torch.bfloat16),
+    ("int8-rotated channel", 35, 1128, torch.bfloat16),
 ]
 EPSILON = 0.01  # large enough to show
 
@@ -27,9 +28,10 @@ def _on_hopper(monkeypatch, device):
     use_path(monkeypatch, device, "hopper")
 
 
-def weight_of(scheme, k, device, dtype=torch.bfloat16, **options):
-    codes, scales, layout = ops.pack(fl.quantize(uneven(136, k, device), scheme), **options)
-    return codes, scales, uneven(1, 136, device, dtype)[0], layout.key
+def weight_of(scheme, k, device, dtype=torch.bfloat16, n=136, **options):
+    scheme, _, block = scheme.partition(" ")
+    codes, scales, layout = ops.pack(fl.quantize(uneven(n, k, device), scheme, block=block or None), **options)
+    return codes, scales, uneven(1, n, device, dtype)[0], layout.key
 
 
 def assert_layer(result, x, weight):
@@ -53,6 +55,38 @@ def test_a_norm(device, scheme, m, k, dtype):
     result, total = torch.ops.fp8linear.norm_linear(x, residual, gains, EPSILON, *weight)
     assert torch.equal(total, x + residual)
     assert_layer(result, rms_norm(x.float() + residual, [k], gains.float(), EPSILON), weight)
+
+
+def test_gains_stored_less_one_and_a_second_reader(device):
+    weight, (x, residual), gains = (
+        weight_of("fp8-block", 200, device),
+        uneven(6, 200, device).split(3),
+        uneven(1, 200, device)[0],
+    )
+    normed = torch.empty_like(x)
+    result, _ = fused.run_norm_linear(x, residual, gains, EPSILON, *weight, 1.0, normed)
+    expected = rms_norm(x.float() + residual, [200], gains.float() + 1, EPSILON)
+    torch.testing.assert_close(normed.float(), expected, rtol=2**-8, atol=1e-6)
+    assert_layer(result, expected, weight)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "m", "inner"), [("fp8-block", 2, 128), ("fp8-block channel", 40, 256), ("fp8-block", 3, 72)]
+)
+def test_an_mlp(device, scheme, m, inner):
+    up, down = weight_of(scheme, 256, device, n=2 * inner), weight_of(scheme, inner, device)
+    (x, residual), gains = uneven(2 * m, 256, device).view(2, 1, m, 256), uneven(1, 256, device)[0]
+    result, total = torch.ops.fp8linear.norm_mlp(x, residual, gains, EPSILON, *up, *down, 1.0)
+    assert torch.equal(total, x + residual)
+    normed = rms_norm(x.float() + residual, [256], gains.float() + 1, EPSILON)
+    for got, tokens in ((result, normed), (torch.ops.fp8linear.mlp(x, *up, *down), x.float())):
+        gate, value = torch.ops.fp8linear.linear(tokens, *up).chunk(2, dim=-1)
+        expected = (silu(gate) * value) @ torch.ops.fp8linear.dequantize(*down[:2], down[3], torch.float32).T + down[2]
+        assert got.shape == (1, m, 136)
+        assert (
+            (got - expected).norm(dim=-1) / expected.norm(dim=-1)
+        ).max() < 0.06  # FP8's rounding of the inner values
+    assert torch.ops.fp8linear.mlp(x[:, :0], *up, *down).shape == (1, 0, 136)
 
 
 def test_a_token_depends_on_no_other(device):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...quant.schemes import ceil_div
+from ...quant.schemes import BLOCK_K, ceil_div
 
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # the driver keeps this much for each block
@@ -16,6 +16,7 @@ class Operands(NamedTuple):
     row_scales: bool = False  # each weight row has its own
     rotated: bool = False
     quantized: bool = False  # even a few tokens come as codes
+    unscaled: bool = False  # tokens and weight rows have one scale each
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,8 @@ class Prefill:
 
     def batch(self, operands: Operands) -> int:
         """Overlapping K blocks pays for narrow tiles, and for fewer of them if a value needs more than its one FMA."""
+        if operands.unscaled:
+            return 1
         return 4 if self.block_n <= (64 if operands.int8 or operands.row_scales else 128) else 1
 
     @property
@@ -146,3 +149,9 @@ CONFIGS: tuple[Config, ...] = (
     *(Prefill(consumers, columns, 1, 4) for consumers, columns in ((1, 64), (1, 96), (2, 64), (2, 96), (2, 128))),
     *(Prefill(2, columns, 2, 2) for columns in (128, 160)),
 )
+
+SWIGLU_CONFIGS: tuple[Config, ...] = (
+    *(config for config in CONFIGS if config.tile[1] % BLOCK_K == 0),
+    Prefill(1, 256),
+)
+"""Those whose tiles take 64 or 128 rows of a gate, and as many of its up projection."""

@@ -64,6 +64,14 @@ class Constants(NamedTuple):
     prefill_split_k_area: float = 0.416  # the same, for each unit of area
     prefill_deep_split: float = 0.156  # with more than two splits
     prefill_next_tile: float = 0.837  # between two tiles of one block, besides the epilogue
+    # The same, with no scaling inside the main loop.
+    unscaled_mma_latency: float = 0.15  # for each 128 weight rows
+    unscaled_mma: float = 0.147  # for each unit of area
+    unscaled_token_load: float = 0.25
+    unscaled_weight_load: float = 0.05
+    unscaled_l2_read: float = 0.45
+    unscaled_store: float = 0.899
+    unscaled_next_tile: float = 0.837
     # Its DRAM time.
     prefill_reread_factor: float = 1.443  # if several clusters read the same weights
 
@@ -113,6 +121,18 @@ def microseconds(
     return _prefill(config, m, n, k_blocks, sms, operands, one_read, constants, card)
 
 
+def separate_swiglu(values: int, c: Constants) -> float:
+    """A quantizer that also does SwiGLU. It moves five bytes for each of the `values`, and a plain one three."""
+    return c.prefill_quantizer + 5 / 3 * c.prefill_quantizer_million * values / 1e6
+
+
+def after_swiglu(config: Config, values: int, writes_codes: bool, c: Constants) -> float:
+    """The quantizer that remains after SwiGLU in the epilogue. So few tokens as the decode kernel's need none."""
+    if writes_codes or isinstance(config, Decode):
+        return 0
+    return c.prefill_quantizer + c.prefill_quantizer_million * values / 1e6
+
+
 def _decode(
     config: Decode,
     m: int,
@@ -160,22 +180,29 @@ def _prefill(
     busy = clusters * config.cluster / waves / sms  # the fraction of SMs at work
     weight_reads = ceil_div(tiles_m, config.multicast)
 
-    promotion = 1 + c.prefill_promotion_extra * (operands.int8 + operands.row_scales)
-    latency = c.prefill_pass_latency * config.passes + c.prefill_mma_latency * block_n / 128 * promotion
-    latency += (card.tensor - 1) * c.prefill_mma * block_n / 128
-    scale_runs = max(0, wgmma_n // gcd(wgmma_n, BLOCK_K) - _FREE_SCALE_RUNS)  # two more multiplications each
-    scaling = c.prefill_row_scales_extra if operands.row_scales else c.prefill_scale_run_extra * scale_runs
-    tensor_cores = c.prefill_mma * area * (card.tensor + c.prefill_int8_extra * operands.int8 + scaling)
+    if operands.unscaled:
+        latency, tensor_cores = c.unscaled_mma_latency * block_n / 128, c.unscaled_mma * area * card.tensor
+        token_load, weight_load, l2_read = c.unscaled_token_load, c.unscaled_weight_load, c.unscaled_l2_read
+        store, next_tile = c.unscaled_store, c.unscaled_next_tile
+    else:
+        promotion = 1 + c.prefill_promotion_extra * (operands.int8 + operands.row_scales)
+        latency = c.prefill_pass_latency * config.passes + c.prefill_mma_latency * block_n / 128 * promotion
+        scale_runs = max(0, wgmma_n // gcd(wgmma_n, BLOCK_K) - _FREE_SCALE_RUNS)  # two more multiplications each
+        scaling = c.prefill_row_scales_extra if operands.row_scales else c.prefill_scale_run_extra * scale_runs
+        tensor_cores = c.prefill_mma * area * (card.tensor + c.prefill_int8_extra * operands.int8 + scaling)
+        token_load, weight_load, l2_read = c.prefill_token_load, c.prefill_weight_load, c.prefill_l2_read
+        store, next_tile = c.prefill_store, c.prefill_next_tile
+    latency = latency + (card.tensor - 1) * c.prefill_mma * block_n / 128
     contention = c.prefill_idle_load_factor + (1 - c.prefill_idle_load_factor) * busy
-    loads = (c.prefill_token_load * min(block_m, m) + c.prefill_weight_load * block_n) / 128 * contention
-    l2 = c.prefill_l2_read * block_n / 128 * weight_reads / tiles_m * busy  # reads of the same tokens merge
+    loads = (token_load * min(block_m, m) + weight_load * block_n) / 128 * contention
+    l2 = l2_read * block_n / 128 * weight_reads / tiles_m * busy  # reads of the same tokens merge
     loop = ceil_div(k_blocks, config.splits) * smooth_max(_PREFILL_LIMITS, latency, tensor_cores, loads, l2)
 
     split_k = (c.prefill_split_k + c.prefill_split_k_area * area) * (config.splits > 1)
-    epilogue = c.prefill_store * area + split_k + c.prefill_deep_split * (config.splits > 2)
+    epilogue = store * area + split_k + c.prefill_deep_split * (config.splits > 2)
     quantizer = c.prefill_quantizer + c.prefill_quantizer_million * m * k_blocks * BLOCK_K / 1e6
     late = 2 * clusters * config.cluster > sms
     start = c.prefill_late_start * late + c.prefill_second_consumer * (config.consumers > 1)
     dram = one_read * (c.prefill_reread_factor if weight_reads > 1 else 1)
-    tiles = waves * loop + (waves - 1) * (epilogue + c.prefill_next_tile)
+    tiles = waves * loop + (waves - 1) * (epilogue + next_tile)
     return quantizer + start + epilogue + smooth_max(_DRAM_OR_SMS, dram, tiles)

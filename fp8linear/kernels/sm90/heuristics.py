@@ -2,11 +2,12 @@
 
 from functools import cache
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ...quant.schemes import BLOCK_K, WHOLE
 from ..shortlist import shortlist
 from . import cost
-from .configs import CONFIGS, Config, Decode, Operands
+from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands
 
 _MOST_DECODE_TOKENS = 1024
 # The shortlist also tries these numbers of tokens, which lie at the edges of tiles. One more row of tiles can start a
@@ -22,6 +23,13 @@ class Layer(NamedTuple):
     operands: Operands = Operands()
     constants: cost.Constants = cost.SHIPPED
     card: cost.Card = cost.H100
+    tokens: tuple[int, int] = (1, WHOLE)  # the fewest and the most that meet these operands
+    swiglu: Literal["values", "codes", None] = None  # if the epilogue does it, the most that it may write
+
+
+def writes_codes(config: Config, layer: Layer) -> bool:
+    """Whether the epilogue quantizes SwiGLU's result, which takes a tile that holds a whole K block of it."""
+    return layer.swiglu == "codes" and config.tile[1] == 2 * BLOCK_K
 
 
 def estimate(config: Config, m: int, layer: Layer) -> float:
@@ -32,13 +40,24 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
     suits = m <= _MOST_DECODE_TOKENS if isinstance(config, Decode) else config.multicast == 1 or m > config.tile[0]
     if not suits or config.splits > (1 if layer.batch_invariant else layer.k_blocks):
         return inf
-    return cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
+    own = cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
+    if layer.swiglu:
+        return own + cost.after_swiglu(config, m * layer.n // 2, writes_codes(config, layer), layer.constants)
+    return own
 
 
 @cache
 def configs_for(layer: Layer) -> tuple[Config, ...]:
-    return shortlist(CONFIGS, lambda config, m: estimate(config, m, layer), _TILE_EDGES)
+    fewest, most = layer.tokens
+    configs = SWIGLU_CONFIGS if layer.swiglu else CONFIGS
+    return shortlist(configs, lambda config, m: estimate(config, min(max(m, fewest), most), layer), _TILE_EDGES)
 
 
 def config_for(m: int, layer: Layer) -> Config:
     return min(configs_for(layer), key=lambda config: estimate(config, m, layer))
+
+
+def mlp_time(m: int, layer: Layer) -> float:
+    """The estimate for a gate-and-up layer, with all that comes between it and the down projection's GEMM."""
+    apart = 0 if layer.swiglu else cost.separate_swiglu(m * layer.n // 2, layer.constants)
+    return estimate(config_for(m, layer), m, layer) + apart

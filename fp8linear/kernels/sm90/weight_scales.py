@@ -2,12 +2,15 @@
 
 Each K block has one run of scales, zero-filled to 16 bytes. A block's scale is repeated for every 16 of its rows.
 Scales of single rows are reordered within each 16: row 8j + 2c + e goes to place 4c + 2j + e.
-A folded MXFP8 weight has scales of blocks, and after them a factor for each row.
+A folded MXFP8 weight has scales of blocks, and after them a factor for each row. A weight with one scale a row has
+those factors alone.
 """
+
+from math import gcd
 
 import torch
 
-from ...quant.schemes import BLOCK_K, MXFP8, ceil_div, round_up
+from ...quant.schemes import BLOCK_K, CHANNEL, MXFP8, Block, ceil_div, round_up
 from ..problem import Layout
 
 RUN = 16
@@ -15,11 +18,19 @@ _OVERHANG = 256  # the widest tile, which reads its factors without checking for
 
 
 def rows_of(layout: Layout) -> int:
-    """The weight rows that share a scale."""
-    return BLOCK_K if layout.scheme == MXFP8 else layout.block[0]
+    return BLOCK_K if layout.scheme == MXFP8 else shared_rows(layout.block, layout.run)
+
+
+def shared_rows(block: Block, run: int) -> int:
+    """The weight rows that share a scale for each K block, or 0 if K blocks have none."""
+    if block == CHANNEL:
+        return 0
+    return gcd(run, BLOCK_K) if run % RUN == 0 else block[0]
 
 
 def stride(n: int, block_rows: int) -> int:
+    if not block_rows:
+        return 0
     return round_up(n, RUN) if block_rows == 1 else round_up(ceil_div(n, RUN), 4)
 
 
@@ -44,5 +55,6 @@ def join_factors(packed: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
 
 
 def split_factors(joined: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The inverse of `join_factors`, for scales of 128×128 blocks or none."""
     packed, factors, _ = joined.split([len(joined) - n - _OVERHANG, n, _OVERHANG])
     return packed.view(-1, stride(n, BLOCK_K)), factors

@@ -18,7 +18,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import packed, packed_experts
+from fp8linear.ops import fused, packed, packed_experts
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -62,6 +62,7 @@ class Simulator:
             monkeypatch.setattr(driver, name, getattr(self, f"_{name.lower()}"))
         for owner, name in (
             (packed, "bind"),
+            (fused, "bind_mlp"),
             (packed_experts, "bind"),
             (packed_experts, "backend_of"),
             (Chip, "of"),
