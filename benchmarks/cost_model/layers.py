@@ -16,8 +16,8 @@ from fp8linear.kernels.sm90.cost import Card
 from fp8linear.kernels.sm90.gemm import Sm90Gemm, operands_of
 from fp8linear.paths import PATHS
 from fp8linear.paths.mma import MmaPath
-from fp8linear.quant.quantized import Quantized
-from fp8linear.quant.schemes import BLOCK_K, SCHEMES, ceil_div
+from fp8linear.quant.quantized import Quantized, scale_grid
+from fp8linear.quant.schemes import BLOCK_K, CHANNEL, SCHEMES
 
 from .models import MODELS, name_of
 from .problems import Kind
@@ -28,6 +28,7 @@ class Layers:
         self._kind, self._device, self._index = kind, device, device.index or 0
         self._path, self._scheme = PATHS[kind.path], SCHEMES[kind.scheme]
         self._signature = Signature(torch.bfloat16, torch.bfloat16, fused=kind.fused)
+        self._block = (kind.scale_rows, BLOCK_K) if kind.scale_rows else CHANNEL
         self._chip = self._path.chip(self._index) if isinstance(self._path, MmaPath) else None
         self.model = MODELS[kind.model](self._description())
 
@@ -38,12 +39,14 @@ class Layers:
             configs = [name_of(config) for config in configs_of(self._chip, gemm.operands)]
             return {"chip": self._chip._asdict(), "operands": gemm.operands._asdict(), "configs": configs}
         sms = torch.cuda.get_device_properties(self._index).multi_processor_count
-        operands = operands_of(self._layout(BLOCK_K, BLOCK_K), self._signature)
+        operands = operands_of(
+            self._layout(BLOCK_K, BLOCK_K), self._signature._replace(per_token=self._block == CHANNEL)
+        )
         card, configs = Card.of(rates.of(self._index)), [name_of(config) for config in CONFIGS]
         return {"sms": sms, "card": list(card), "operands": operands._asdict(), "configs": configs}
 
     def _layout(self, n: int, k: int) -> Layout:
-        return Layout(self._kind.path, self._scheme, n, k, (self._kind.scale_rows, BLOCK_K))
+        return Layout(self._kind.path, self._scheme, n, k, self._block)
 
     def gemm(self, n: int, k: int, config: Any) -> MmaGemm | Sm90Gemm:
         if self._chip is None:
@@ -58,8 +61,8 @@ class Layers:
     def calls(self, n: int, k: int, m: int, copies: int) -> Callable[[Any], list[Callable[[], None]]]:
         """Makes random operands. The result gives, for a config, one call of the layer on each copy of the weight."""
         random = partial(torch.randn, device=self._device, dtype=torch.bfloat16)
-        block = self._kind.scale_rows, BLOCK_K
-        scales = torch.full((ceil_div(n, block[0]), ceil_div(k, BLOCK_K)), 1e-3, device=self._device)
+        block = self._block
+        scales = torch.full(scale_grid((n, k), block), 1e-3, device=self._device)
         weight = Quantized(random(n, k).mul_(20).to(self._scheme.code_dtype), scales, block, 0, self._scheme.rotated)
         packed = self._path.pack(weight)
         weights = [[tensor.clone() for tensor in packed] for _ in range(copies)]

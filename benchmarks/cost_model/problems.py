@@ -5,6 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from fp8linear.kernels.problem import Fused
+from fp8linear.quant.schemes import MOST_TOKENS_BY_BLOCK
 
 # N × K of linear layers as vLLM fuses them: qkv_proj, o_proj, gate_up_proj and down_proj, unless a comment differs.
 FITTED = (
@@ -28,7 +29,7 @@ class Kind(NamedTuple):
 
     path: str
     scheme: str
-    scale_rows: int  # weight rows that share a scale
+    scale_rows: int  # weight rows that share a scale for each K block, or 0 for one scale a row
     fused: Fused = None
     share: int = 1  # how often its problems come up in a sweep that is cut short, relative to other kinds'
 
@@ -47,6 +48,8 @@ KINDS = {
     "hopper fp8 row scales": Kind("hopper", "fp8-block", 1),
     "hopper int8-rotated": Kind("hopper", "int8-rotated", 1),
     "hopper int8": Kind("hopper", "int8-block", 128),
+    "hopper fp8 by row": Kind("hopper", "fp8-block", 0, share=2),
+    "hopper int8-rotated by row": Kind("hopper", "int8-rotated", 0),
 }
 
 
@@ -61,4 +64,7 @@ def problems(kinds: list[str]) -> list[Problem]:
     """All problems of these kinds, in a seeded random order, so that a sweep that is cut short is a fair sample."""
     draw = random.Random(0).random
     every = [Problem(kind, n, k, m) for kind, (n, k), m in product(kinds, FITTED + HELD_OUT, TOKENS)]
+    every = [
+        problem for problem in every if KINDS[problem.kind].scale_rows or problem.m > MOST_TOKENS_BY_BLOCK
+    ]  # unscaled
     return sorted(every, key=lambda problem: draw() / KINDS[problem.kind].share)

@@ -8,7 +8,7 @@ import torch
 from ...cuda import driver, rates
 from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
-from ...quant.schemes import BLOCK_K, CHANNEL, FEW_TOKENS, MXFP8, WHOLE, ceil_div, round_up
+from ...quant.schemes import BLOCK_K, CHANNEL, MOST_TOKENS_BY_BLOCK, MXFP8, WHOLE, ceil_div, round_up
 from ..arguments import DecodeArguments, PrefillArguments, Problem, Span, Tokens
 from ..launch import NO_MAP, NO_SCALES, PlannedGemm, TokenScales, epilogue_defines, fill_problem
 from ..problem import Gemm, Layout, Norm, Signature
@@ -87,7 +87,10 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         self._routes = [self._new_route(signature, 1, WHOLE)]
         if layout.takes_token_scales and not self._takes_codes:
             few, many = signature, signature._replace(per_token=True)
-            self._routes = [self._new_route(few, 1, FEW_TOKENS), self._new_route(many, FEW_TOKENS + 1, WHOLE)]
+            self._routes = [
+                self._new_route(few, 1, MOST_TOKENS_BY_BLOCK),
+                self._new_route(many, MOST_TOKENS_BY_BLOCK + 1, WHOLE),
+            ]
 
     def _new_route(self, signature: Signature, fewest: int, most: int) -> Route:
         layout, source = self._layout, torch.bfloat16 if self._takes_codes else signature.input
@@ -101,7 +104,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         return heuristics.Layer(layout.n, self._k_blocks, sms, layout.batch_invariant, operands, card=card)
 
     def _route(self, m: int) -> Route:
-        return self._routes[-1 if m > FEW_TOKENS else 0]
+        return self._routes[-1 if m > MOST_TOKENS_BY_BLOCK else 0]
 
     def _source(self, config: Config, route: Route) -> Source:
         return source_of(config, self._layout, route.signature)
@@ -117,7 +120,9 @@ class Sm90Gemm(PlannedGemm[_Plan]):
     def variants(self, m: int) -> dict[str, Gemm]:
         def serves(config: Config) -> bool:
             suits = (
-                m <= FEW_TOKENS and (m > 8) == (config.block_m > 8) if isinstance(config, Decode) else m > FEW_TOKENS
+                m <= MOST_TOKENS_BY_BLOCK and (m > 8) == (config.block_m > 8)
+                if isinstance(config, Decode)
+                else m > MOST_TOKENS_BY_BLOCK
             )
             return suits and isfinite(heuristics.estimate(config, m, self._route(m).layer))
 
