@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -84,6 +84,7 @@ class Signature(NamedTuple):
     scale_rows: int = 1  # tokens that share a scale, if they arrive as codes
     fused: Fused = None
     per_token: bool = False  # codes arrive with one scale a token, for a layout that `takes_token_scales`
+    codes_out: bool = False  # the next layer takes codes of this one's type in 1×128, so `swiglu` may return those
 
 
 class Gemm(ABC):
@@ -116,23 +117,23 @@ class Gemm(ABC):
         """`linear` after the signature's fused step, where the path `fuses`. Inputs are contiguous and aligned."""
         raise NotImplementedError
 
+    @property
+    def with_swiglu(self) -> "Gemm | None":
+        """The GEMM that `swiglu` runs, if there is one."""
+        return None
+
+    def swiglu(
+        self, x: torch.Tensor, norm: Norm | None, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor | Quantized | None:
+        """As `linear` or `linear_fused` of a contiguous, aligned M×K `x`, but return SwiGLU of the product's halves.
+
+        None means that nothing was done, because a separate step is the only way or the faster one.
+        """
+        return None
+
     def variants(self, m: int) -> "dict[str, Gemm]":
         """For the self-check: by its name, this GEMM forced to each config that some layer could run `m` tokens in."""
         return {"": self}
 
     def prepare(self) -> None:  # noqa: B027
         """Compile whatever any number of tokens would need."""
-
-
-class Swiglu(Protocol):
-    """A gate-and-up layer whose epilogue joins the two halves of its product by SwiGLU."""
-
-    def serves(self, m: int) -> bool:
-        """Whether it is faster for `m` tokens than a separate SwiGLU."""
-
-    def __call__(
-        self, x: torch.Tensor, norm: Norm | None, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
-    ) -> torch.Tensor | Quantized:
-        """An M×N/2 matrix, in the input's type or as codes in 1×128. Inputs are contiguous and aligned."""
-
-    def prepare(self) -> None: ...

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..kernels.problem import Fused, Norm, Signature, Swiglu, parse_layout
+from ..kernels.problem import Fused, Gemm, Norm, parse_layout
 from ..kernels.quantizer import WIDEST_NORM
 from ..paths import PATHS
 from . import packed
@@ -100,10 +100,10 @@ def _run_mlp(x: Tensor, norm: Norm | None, up: tuple[Any, ...], down: tuple[Any,
     step: Fused = "norm" if norm else None
     _check(x, step, up[0], *up[2:])
     biases = (None if weight[2] is None else weight[2].dtype for weight in (up, down))
-    swiglu = bind_mlp(up[3], down[3], x.device, x.dtype, step, *biases)
-    if not (swiglu and x.numel() and swiglu.serves(x.numel() // x.shape[-1])):
+    gemm = bind_mlp(up[3], down[3], x.device, x.dtype, step, *biases)
+    inner = gemm.swiglu(_dense(x).view(-1, x.shape[-1]), norm, *up[:3]) if gemm and x.numel() else None
+    if inner is None:
         return _run(_run(x, norm, *up) if norm else run_linear(x, *up), None, *down)
-    inner = swiglu(_dense(x), norm, *up[:3])
     if isinstance(inner, Tensor):
         out = run_linear(inner, *down)
     else:
@@ -120,24 +120,23 @@ def bind_mlp(
     step: Fused,
     up_bias: torch.dtype | None,
     down_bias: torch.dtype | None,
-) -> Swiglu | None:
+) -> Gemm | None:
     """Compiles every way that some number of tokens takes, and returns the GEMM that does SwiGLU, if there is one."""
     if not can_fuse_mlp(up_key, down_key, dtype):
         raise Error(f"no kernel joins the layouts {up_key} and {down_key} by SwiGLU; call `linear` for each")
     up, down = parse_layout(up_key), parse_layout(down_key)
-    packed.bind(up_key, device, dtype, dtype, up_bias, False, fused=step).prepare()
-    packed.bind(down_key, device, dtype, dtype, down_bias, False, fused="gate").prepare()
-    if down.batch_invariant:
-        return None
-    # The epilogue writes codes of its own GEMM's type, and rotates none.
+    # An epilogue writes codes of its own GEMM's type, and rotates none.
     tokens = PATHS[down.path].token_scheme(down.scheme)
-    quantizes = tokens is not None and not tokens.rotated and tokens.code_dtype == up.scheme.code_dtype
-    swiglu = PATHS[up.path].bind_swiglu(up, Signature(dtype, dtype, up_bias, fused=step), device, quantizes)
-    if swiglu:
-        swiglu.prepare()
-        for quantized_input in {False, quantizes}:
-            packed.prepare(down, device, dtype, down_bias, quantized_input=quantized_input)
-    return swiglu
+    codes_out = tokens is not None and tokens.name == up.scheme.activations and not tokens.rotated
+    gemm = packed.bind(up_key, device, dtype, dtype, up_bias, False, fused=step, codes_out=codes_out)
+    gemm.prepare()
+    packed.bind(down_key, device, dtype, dtype, down_bias, False, fused="gate").prepare()
+    if gemm.with_swiglu is None or down.batch_invariant or up.inputs != up.k:
+        return None
+    gemm.with_swiglu.prepare()
+    for quantized_input in {False, codes_out}:
+        packed.prepare(down, device, dtype, down_bias, quantized_input=quantized_input)
+    return gemm
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -110,6 +110,7 @@ def bind(
     scale_rows: int = 1,
     fused: Fused = None,
     per_token: bool = False,
+    codes_out: bool = False,
 ) -> Gemm:
     """The GEMM for a packed weight's key and the fields of a `Signature`."""
     layout = parse_layout(key)
@@ -118,5 +119,5 @@ def bind(
         check_float(bias, "the bias")
     if layout.path != "reference" and capability_of(device) is None:
         raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
-    signature = Signature(source, output, bias, accumulate, scale_rows, fused, per_token)
+    signature = Signature(source, output, bias, accumulate, scale_rows, fused, per_token, codes_out)
     return PATHS[layout.path].bind(layout, signature, device)

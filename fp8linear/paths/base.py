@@ -7,7 +7,7 @@ import torch
 from ..cuda.compiler import INSTALL_HINT
 from ..cuda.targets import Version, portable_target
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature, Swiglu
+from ..kernels.problem import Gemm, Layout, Signature
 from ..quant import folding, reference
 from ..quant.experts import ExpertWeights
 from ..quant.quantized import Quantized
@@ -86,10 +86,6 @@ class Path(ABC):
 
     @abstractmethod
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm: ...
-
-    def bind_swiglu(self, layout: Layout, signature: Signature, device: torch.device, quantizes: bool) -> Swiglu | None:
-        """A gate-and-up layer with SwiGLU in its epilogue, if the path has one. With `quantizes` it may give codes."""
-        return None
 
     @abstractmethod
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:

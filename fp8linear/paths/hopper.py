@@ -7,11 +7,11 @@ import torch
 from ..cuda.targets import Version, oldest_nvrtc
 from ..kernels import packing
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature, Swiglu
+from ..kernels.problem import Gemm, Layout, Signature
 from ..kernels.quantizer import Quantizer, is_aligned
 from ..kernels.sm90 import weight_scales
-from ..kernels.sm90.gemm import TARGET, Sm90Gemm
-from ..kernels.sm90.swiglu import Sm90Swiglu
+from ..kernels.sm90.gemm import TARGET
+from ..kernels.sm90.swiglu import Sm90Linear
 from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
@@ -68,10 +68,7 @@ class HopperPath(Path):
         return WgmmaBackend(layout, self.folds(layout.scheme))
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
-        return Sm90Gemm(layout, signature, device.index)
-
-    def bind_swiglu(self, layout: Layout, signature: Signature, device: torch.device, quantizes: bool) -> Swiglu | None:
-        return Sm90Swiglu(layout, signature, device.index, quantizes) if Sm90Swiglu.suits(layout) else None
+        return Sm90Linear(layout, signature, device.index)
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int, block: Block) -> Quantized:
         if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address

@@ -40,7 +40,11 @@ def small_chip(index):
 def bound(weight, config, dtype):
     codes, scales, layout = ops.pack(weight)
     index = codes.device.index
-    return Sm100Gemm(layout, Signature(dtype, dtype, dtype), small_chip(index), index, config), codes, scales
+    return (
+        Sm100Gemm(layout, Signature(dtype, dtype, dtype, codes_out=True), small_chip(index), index, config),
+        codes,
+        scales,
+    )
 
 
 def check_gemm(config, weight, m, dtype=BF16):

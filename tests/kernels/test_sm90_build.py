@@ -100,7 +100,7 @@ def test_the_quantizer_of_whole_tokens_does_not_spill(fused):
 def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
     describe_card(monkeypatch, (9, 0), 132)
     for config in {Decode(24, 2, 2, 6), Prefill(2, 256, 2), *sample(SWIGLU_CONFIGS)[::4]}:
-        for source in Sm90Swiglu(layout, Signature(BF16, BF16), 0, True, config).sources():
+        for source in Sm90Swiglu(layout, Signature(BF16, BF16, codes_out=True), 0, config).sources():
             assert disassemble(source).stack_bytes == 0, config
 
 

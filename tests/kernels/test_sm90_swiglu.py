@@ -55,7 +55,7 @@ def test_every_element(monkeypatch, device, scheme, block, m, quantizes, simulat
     weight = fl.quantize(uneven(n, k, device), scheme, block=block)
     codes, scales, layout = ops.pack(weight)
     x, bias = uneven(m, k, device), uneven(1, n, device)[0]
-    gemms = [Sm90Swiglu(layout, Signature(BF16, BF16, BF16), 0, quantizes, config) for config in configs]
+    gemms = [Sm90Swiglu(layout, Signature(BF16, BF16, BF16, codes_out=quantizes), 0, config) for config in configs]
     if device == "cuda":
         compiler.build_all(source for gemm in gemms for source in gemm.sources())
     for config, gemm in zip(configs, gemms, strict=True):

@@ -99,8 +99,9 @@ class Sm100Gemm(PlannedGemm[_Plan]):
         layout, scheme = self._layout, self._layout.scheme
         if layout.batch_invariant or not can_gate(layout, self._signature):
             return None
-        # Otherwise the next layer wants its tokens rotated, or with other scales than FP32 ones for each K block.
-        gate = Gate(Activation("silu"), quantizes=not (scheme.rotated or scheme == MXFP8 or layout.block == CHANNEL))
+        # Otherwise the next layer wants other scales than FP32 ones for each K block.
+        quantizes = self._signature.codes_out and scheme != MXFP8 and layout.block != CHANNEL
+        gate = Gate(Activation("silu"), quantizes)
         return Sm100Gemm(layout, self._signature, self._chip, self._index, GATED, gate)
 
     def swiglu(

@@ -14,7 +14,7 @@ from ..launch import NO_MAP, NO_SCALES, PlannedGemm, TokenScales, epilogue_defin
 from ..problem import Gemm, Layout, Norm, Signature
 from ..quantizer import C_TYPES, Quantizer, is_aligned, readable
 from . import heuristics, weight_scales
-from .configs import CONFIGS, Config, Decode, Operands
+from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands
 from .cost import Card
 
 TARGET = "sm_90a"
@@ -24,6 +24,7 @@ PREFETCH_BYTES = 4.5e6
 
 _MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves while they are quantized
 BAND_TOKENS = 4096
+STAGGER = 0
 
 
 class Route(NamedTuple):
@@ -62,7 +63,7 @@ def source_of(config: Config, layout: Layout, signature: Signature) -> Source:
     else:
         defines["BATCH"] = config.batch(operands)
         defines["UNSCALED"] = operands.unscaled
-        defines["STAGGER"] = int(__import__("os").environ.get("STAGGER", 0)) * operands.unscaled
+        defines["STAGGER"] = STAGGER * operands.unscaled
         if not _stores_by_tma(layout, signature):
             defines["BOX_COLUMNS"] = 0
     return Source.of(config.kernel, TARGET, defines)
@@ -127,7 +128,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
             return suits and isfinite(heuristics.estimate(config, m, self._route(m).layer))
 
         arguments = self._layout, self._signature, self._index
-        return {str(config): Sm90Gemm(*arguments, config) for config in filter(serves, CONFIGS)}
+        return {str(config): type(self)(*arguments, config) for config in filter(serves, CONFIGS + SWIGLU_CONFIGS)}
 
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor

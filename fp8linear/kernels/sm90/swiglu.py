@@ -1,5 +1,7 @@
 """The gate-and-up layer of a dense MLP on the Hopper kernels, with SwiGLU in its epilogue."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -11,24 +13,33 @@ from ..arguments import Problem
 from ..problem import Layout, Norm, Signature
 from ..quantizer import activation_defines
 from . import heuristics
-from .configs import Config
+from .configs import SWIGLU_CONFIGS, Config
 from .gemm import Route, Sm90Gemm
 
 
-class Sm90Swiglu(Sm90Gemm):
-    def __init__(
-        self, layout: Layout, signature: Signature, index: int, quantizes: bool, config: Config | None = None
-    ) -> None:
-        """If it `quantizes`, the configs whose tiles give a whole K block of the result return codes."""
-        self._quantizes, self._serves = quantizes, dict[int, bool]()
-        super().__init__(layout, signature, index, config)
-        self._columns = layout.n // 2
+class Sm90Linear(Sm90Gemm):
+    """A layer that may also be the first of an MLP."""
 
-    @staticmethod
-    def suits(layout: Layout) -> bool:
-        """Tiles must cover both halves exactly. The way that is chosen for each batch changes how results round."""
+    @cached_property
+    def with_swiglu(self) -> "Sm90Swiglu | None":
+        """Tiles must cover both halves exactly. It serves only some batches, and rounds otherwise than its rival."""
+        layout, config = self._layout, self._forced
         exact = layout.n % (2 * BLOCK_K) == 0 and layout.k % BLOCK_K == 0 and not layout.offset
-        return exact and layout.inputs == layout.k and not layout.batch_invariant
+        if not exact or layout.inputs != layout.k or layout.batch_invariant or config not in (None, *SWIGLU_CONFIGS):
+            return None
+        return Sm90Swiglu(layout, self._signature, self._index, config)
+
+    def swiglu(
+        self, x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> Tensor | Quantized | None:
+        gemm = self.with_swiglu
+        return gemm(x, norm, codes, scales, bias) if gemm and (self._forced or gemm.serves(len(x))) else None
+
+
+class Sm90Swiglu(Sm90Gemm):
+    def __init__(self, layout: Layout, signature: Signature, index: int, config: Config | None = None) -> None:
+        super().__init__(layout, signature, index, config)
+        self._columns, self._serves = layout.n // 2, dict[int, bool]()
 
     def serves(self, m: int) -> bool:
         """Whether this beats a separate SwiGLU, whose GEMM has more configs to choose from."""
@@ -41,8 +52,7 @@ class Sm90Swiglu(Sm90Gemm):
     def __call__(
         self, x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None
     ) -> Tensor | Quantized:
-        """`x` is contiguous and aligned."""
-        m, width = x.numel() // self._k, self._columns
+        m, width = len(x), self._columns
         plan = self._plans.get(m) or self._new_plan(m)
         if not heuristics.writes_codes(plan.config, plan.route.layer):
             out = x.new_empty((m, width))
@@ -60,7 +70,7 @@ class Sm90Swiglu(Sm90Gemm):
             problem.experts.out_scale_stride = round_up(len(out), 4)
 
     def _describe(self, signature: Signature) -> heuristics.Layer:
-        return super()._describe(signature)._replace(swiglu="codes" if self._quantizes else "values")
+        return super()._describe(signature)._replace(swiglu="codes" if signature.codes_out else "values")
 
     def _source(self, config: Config, route: Route) -> Source:
         defines = {"HALVES": True, **activation_defines(Activation("silu"), True)}

@@ -134,7 +134,7 @@ class ExactLayer:
             slack = (2**-8 if in_16_bits else 2**-16) * (a.abs() @ self._values.abs().T)
         exact = a @ self._values.T + (0 if bias is None else bias)
         if swiglu:
-            exact = Activation()(*exact.chunk(2, 1))
+            exact, signature = Activation()(*exact.chunk(2, 1)), signature._replace(codes_out=not scheme.rotated)
             slack = _FP8_STEP * exact.abs() + _INT8_STEPS * exact.abs().amax(1, keepdim=True)
         low, high = bounds(exact, slack)
         bias = None if bias is None else bias.to(self.device)
