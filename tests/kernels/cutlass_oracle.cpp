@@ -78,9 +78,11 @@ void check_codes() {
   }
 }
 
-// From a row's place in shared memory, through the copy, to where the MMA looks for it.
+// From a row's place in shared memory, through the copy, to where the MMA looks for it. Any width is laid out in
+// whole copies of 128 rows.
 template <int N>
 void check_exponents() {
+  constexpr int COPIES = (N + 127) / 128;
   using Mma = SM100_MMA_MXF8F6F4_SS<Code, Code, float, Exponent, 128, N, K_MAJOR, K_MAJOR>;
   using Tiled = decltype(make_tiled_mma(Mma{}));
   using Config = cutlass::detail::Sm1xxBlockScaledConfig<32>;
@@ -96,7 +98,7 @@ void check_exponents() {
     const int row = i / 4, step = i % 4;
     EXPECT(4 * ours::exponent_place(row) + step, layout(make_coord(row, 0), 0, step));
     for (int quarter = 0; quarter < 4; ++quarter) {
-      EXPECT(twin::scale_offset(row, quarter) | step << 30, word(wanted, row + N * quarter, step));
+      EXPECT(twin::scale_offset(row, quarter) | step << 30, word(wanted, row + 128 * COPIES * quarter, step));
       if (row < 128) EXPECT(twin::scale_offset(row, quarter) | step << 30, word(of_a, row + 128 * quarter, step));
     }
   }
@@ -107,8 +109,8 @@ void check_exponents() {
   const auto sources =
       get_utccp_smem_desc_tensor<Copy>(copy.partition_S(make_tensor(stored.data(), filter_zeros(layout))));
   const auto targets = copy.partition_D(to);
-  EXPECT(size(targets) / (4 * 512), N / 128);
-  for (int part = 0; part < N / 128; ++part) {
+  EXPECT(size(targets) / (4 * 512), COPIES);
+  for (int part = 0; part < COPIES; ++part) {
     const twin::Matrix from{sources(0, part, 0, 0)};
     EXPECT(ours::moved(ours::describe_exponents(0), 32 * part), from.word);
     EXPECT(4 * part, raw_pointer_cast(targets.data() + targets.layout()(0, part, 0, 0)));
@@ -145,7 +147,8 @@ void check_fragments() {
 
 int main() {
   for_each(make_seq<16>{}, [](auto i) { check_instructions<16 * (i + 1)>(); });
-  check_codes(), check_exponents<128>(), check_exponents<256>(), check_sums(), check_fragments();
+  check_exponents<16>(), check_exponents<128>(), check_exponents<160>(), check_exponents<256>();
+  check_codes(), check_sums(), check_fragments();
   const auto scales = cutlass::detail::Sm1xxBlockScaledConfig<32>::tile_atom_to_shape_SFA(make_shape(300, 1, 640, 1));
   std::printf("\n");
   for (int i = 0; i < 300 * 20; ++i) std::printf("%d ", int(scales(i / 20, i % 20 * 32, 0)));
