@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fp8linear as fl
+from fp8linear.kernels.moe.problem import ExpertsLayer
 from fp8linear.ops import expert_race
 from fp8linear.ops.expert_race import ExpertsShape, Rival, race_experts
 from fp8linear.ops.packed_experts import pack_experts
@@ -93,6 +94,17 @@ def test_flawed_experts_give_way_and_dense_layers_stay(offer, flaw):
     with pytest.raises(fl.Error, match=r"'first' was forced, but .* for experts.*doctor --experts --recheck"):
         pack_experts(weights, path="first")
     assert fl.select_path("fp8-block").name == "first"
+
+
+@pytest.mark.parametrize(("flaw", "outcome"), [(None, "passed"), (last_token_lost, "wrong")])
+def test_a_config_that_only_other_shapes_reach_is_checked_too(monkeypatch, flaw, outcome):
+    def variants(layer):
+        other = FlawedExperts("other", flaw if layer.layout.inner % 128 == 0 else None)
+        return {"wide": other.experts(layer.layout).bind(layer.signature, CPU)}
+
+    monkeypatch.setattr(ExpertsLayer, "variants", variants)
+    verdict = ExpertsTrial(FlawedExperts("first"), SCHEMES["fp8-block"], CPU, (128, 128), SMALL_EXPERTS, (9,)).run()
+    assert (verdict.outcome, "9 tokens in wide" in verdict.detail) == (outcome, bool(flaw))
 
 
 def test_an_untried_path_is_checked_in_a_child(offer, monkeypatch):

@@ -123,5 +123,9 @@ class ExpertsLayer(ABC):
     def run_from_logits(self, x: Tensor, logits: Logits, up: Projection, down: Projection, out: Tensor) -> None:
         raise NotImplementedError
 
+    def variants(self) -> dict[str, "ExpertsLayer"]:
+        """This layer forced to each config, by name, if one shape's numbers of tokens may not reach them all."""
+        return {}
+
     def prepare(self) -> None:  # noqa: B027
         """Compile whatever any number of tokens would need."""

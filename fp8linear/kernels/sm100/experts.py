@@ -9,7 +9,7 @@ from ..mma.configs import Chip
 from ..moe.layer import GroupedGemm, GroupedLayer
 from ..moe.load import Load
 from ..moe.packing import arrange
-from ..moe.problem import ExpertsLayout, ExpertsSignature, Which
+from ..moe.problem import ExpertsLayer, ExpertsLayout, ExpertsSignature, Which
 from ..moe.steps import Sizes
 from ..shortlist import shortlist
 from . import heuristics
@@ -32,6 +32,11 @@ class Sm100Experts(GroupedLayer[Config]):
             self._gate = Gate(signature.activation, quantizes=True)
         forced = config or (GATED if layout.batch_invariant else None)
         self._configs = (forced,) if forced else shortlist(FOR_EXPERTS, self._clocks, also=[1, 16384, 65536])
+
+    def variants(self) -> dict[str, ExpertsLayer]:
+        return {
+            str(each): Sm100Experts(self.layout, self.signature, self._chip, self._index, each) for each in FOR_EXPERTS
+        }
 
     def _clocks(self, config: Config, m: int) -> float:
         """As for dense layers that have the rows of all the touched experts, and the tokens of a busy one."""

@@ -1,6 +1,7 @@
 """The layer of experts that a path must get right before it serves any."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from ...quant import reference
 from ...quant.activation import Activation
 from ...quant.blocks import block_name
 from ...quant.experts import ExpertWeights, Grid, Stack
-from ...quant.schemes import MXFP8, Block
+from ...quant.schemes import BLOCK_K, MXFP8, Block, round_up
 from ..base import Path
 from .problems import Chooser, bounds, exact_tokens, exact_weight, first_mistake
 from .trial import Check
@@ -29,6 +30,8 @@ class ExpertsShape(NamedTuple):
 SHAPE = ExpertsShape(12, 4, 1160, 200)
 TOKENS = (1, 2, 4, 7, 13, 25, 49, 97, 190, 380, 750, 1500)
 """Each is at most twice the one before, so they reach every chain of launches wherever the heuristics switch."""
+
+_FORCED_TOKENS = 300  # the busiest expert then fills more than any tile
 
 # The second quantization cannot be made exact. It moves a value by at most 1/16, and a token's result by about 3%.
 _TOKEN_BOUND = 0.07  # of the norm of a token's result
@@ -59,28 +62,35 @@ class ExpertsTrial(Check):
             return self.verdict("wrong", f"{mistake}; {blocks} scales")
         return self.verdict("passed", f"{len(self.tokens)} numbers of tokens; {blocks} scales")
 
-    def _solve(self) -> str | None:
+    def _solve(self, forced: bool = False) -> str | None:
+        """If `forced`, with each variant of the layer in place of the heuristics."""
         x, choices, weights = self._problem()
         first, magnitudes, whole = self._answers(x, choices, weights)
         low, high = bounds(first, None if magnitudes is None else 2**-16 * magnitudes)
         layer, up, down = bound_experts(self.path, weights.to(self.device), self.shape.top_k)
         assert choices.weights is not None
         x, ids, shares = (each.to(self.device) for each in (x, choices.ids, choices.weights))
-        for m in self.tokens:
+        variants = layer.variants() if forced else {"": layer}
+        for (config, variant), m in product(variants.items(), self.tokens):
+            tokens = f"{m} tokens in {config}" if config else f"{m} tokens"
             slots = m * self.shape.top_k
-            result = layer.project("up", x[:m], Choices(ids[:m], None, None), up).cpu().double()
+            result = variant.project("up", x[:m], Choices(ids[:m], None, None), up).cpu().double()
             right = (low[:slots] <= result) & (result <= high[:slots])
             if not right.all():
-                return first_mistake(right, result, first, f"the first projection of {m} tokens")
+                return first_mistake(right, result, first, f"the first projection of {tokens}")
             out = torch.full_like(x[:m], float("nan"))
-            layer.run(x[:m], Choices(ids[:m], shares[:m], None), up, down, out)
+            variant.run(x[:m], Choices(ids[:m], shares[:m], None), up, down, out)
             result, norms = out.cpu().double(), whole[:m].norm(dim=1, keepdim=True)
             errors = (result - whole[:m]).abs()
             right = errors <= _VALUE_BOUND * norms / self.shape.hidden**0.5
             right &= errors.norm(dim=1, keepdim=True) <= _TOKEN_BOUND * norms
             if not right.all():
-                return first_mistake(right, result, whole, f"the whole layer on {m} tokens")
-        return None
+                return first_mistake(right, result, whole, f"the whole layer on {tokens}")
+        if forced or not layer.variants():
+            return None
+        # Some epilogues serve only whole K blocks of channels.
+        shape = self.shape._replace(inner=round_up(self.shape.inner, BLOCK_K))
+        return replace(self, shape=shape, tokens=(min(max(self.tokens), _FORCED_TOKENS),))._solve(forced=True)
 
     def _problem(self) -> tuple[Tensor, Choices, ExpertWeights]:
         """The routing is uneven, repeats experts, leaves one empty, and has slots with no expert."""
