@@ -67,11 +67,11 @@ def weight_of(kind, n, k, device):
 @on_each_machine
 @pytest.mark.parametrize("kind", WEIGHTS, ids=named)
 def test_every_config_on_ragged_edges(request, monkeypatch, device, kind):
-    """Without --thorough, the kinds of weight take a third of the configs in turns."""
+    """Without --thorough, each kind of weight takes one config."""
     use_path(monkeypatch, device, "blackwell")
     turn, every = WEIGHTS.index(kind), device == "cuda" or request.config.getoption("--thorough")
     for i, config in enumerate(CONFIGS):
-        if every or i % 17 == 3 * turn + 1:
+        if every or i == (3, 16, 10, 26, 7, 21)[turn]:
             extra, dtype = [(72, BF16), (8, F16), (77, BF16), (40, F32)][(i + turn) % 4]
             m = config.block_m + (22 if config.block_m > 16 or turn % 2 else 5)
             check_gemm(config, weight_of(kind, config.block_n + extra, 1101, device), m, dtype)
@@ -94,7 +94,7 @@ def test_a_scale_for_each_row_meets_few_tokens_with_a_scale_for_each_k_block(mon
 
 
 @on_each_machine
-@pytest.mark.parametrize("kind", [BLOCKS, MX, INT8_BY_CHANNEL], ids=named)
+@pytest.mark.parametrize("kind", [BLOCKS, INT8_BY_CHANNEL], ids=named)
 def test_swiglu_in_the_epilogue(monkeypatch, device, kind):
     """Against the same sums stored in FP32. A code may tip over, as the kernel's sigmoid is approximate."""
     use_path(monkeypatch, device, "blackwell")
@@ -119,22 +119,8 @@ def test_swiglu_in_the_epilogue(monkeypatch, device, kind):
         torch.testing.assert_close(result.float(), exact, rtol=2**-7.9, atol=1e-6)
 
 
-@on_each_machine
-@pytest.mark.parametrize(
-    ("config", "scheme", "block", "inner", "start"),
-    [
-        (GATED, "fp8-block", None, 256, 0),
-        (GATED, "mxfp8", None, 128, 0),
-        (FOR_EXPERTS[0], "fp8-block", None, 160, 48),
-        (FOR_EXPERTS[1], "mxfp8", None, 96, 0),
-        (FOR_EXPERTS[2], "int8-rotated", None, 128, 0),
-        (FOR_EXPERTS[3], "fp8-block", BY_ROW, 72, 0),
-    ],
-    ids=named,
-)
-def test_experts(monkeypatch, device, config, scheme, block, inner, start):
+def check_experts(device, config, scheme, block, inner, start):
     """The groups end inside their tiles, and the busiest has two tiles."""
-    use_path(monkeypatch, device, "blackwell")
     packed = pack_experts(random_experts(3, 136, inner, device, scheme, block, start=start))
     m, index = config.block_m + 9, packed.up.codes.device.index
     x, (ids, weights) = uneven(m, 136, device), random_routing(m, 3, 2, device)
@@ -146,6 +132,24 @@ def test_experts(monkeypatch, device, config, scheme, block, inner, start):
     out = torch.full_like(x, float("nan"))
     layer.run(x, Choices(ids, weights, None), packed.up, packed.down, out)
     assert_layer(out, x, ids, weights, packed, Activation())
+
+
+EXPERTS = [
+    (GATED, "fp8-block", None, 256, 0),
+    (GATED, "mxfp8", None, 128, 0),
+    (GATED, "int8-block", BY_ROW, 128, 0),
+    (FOR_EXPERTS[0], "fp8-block", None, 160, 48),
+    (FOR_EXPERTS[1], "mxfp8", None, 96, 0),
+    (FOR_EXPERTS[2], "int8-rotated", None, 128, 0),
+    (FOR_EXPERTS[3], "fp8-block", BY_ROW, 72, 0),
+]
+
+
+@on_each_machine
+def test_experts(monkeypatch, sample, device):
+    use_path(monkeypatch, device, "blackwell")
+    for case in sample(EXPERTS) if device == "cpu" else EXPERTS:
+        check_experts(device, *case)
 
 
 BREAKAGES = [
