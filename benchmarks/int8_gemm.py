@@ -25,15 +25,15 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     for side in (1024, 4096):
         x, w = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
-        copies, blocks = timing.copies_needed(side * side), ((128, 128), (1, 128))
+        copies, blocks = timing.copies_needed(side * side), ((128, 128), (1, 128), "channel")
         a, b = ({block: fl.quantize(matrix, "int8-block", block=block) for block in blocks} for matrix in (x, w))
-        plain = [partial(torch._int_mm, mat2=b[128, 128].codes.clone().T) for _ in range(copies)]
-        times = {"torch._int_mm": timing.microseconds(plain, a[1, 128].codes)}
+        plain = [partial(torch._int_mm, mat2=b["channel"].codes.clone().T) for _ in range(copies)]
+        times = {"torch._int_mm": timing.microseconds(plain, a["channel"].codes)}
         for weight_block in blocks:
             weights = [ops.pack(b[weight_block], path=path) for _ in range(copies)]
-            for block, tokens in a.items():
-                layers = [partial(gemm, weight, tokens.scales) for weight in weights]
-                times[f"weights {weight_block}, tokens {block}"] = timing.microseconds(layers, tokens.codes)
+            for block in blocks[1:] if weight_block == "channel" else blocks[1:2]:
+                layers = [partial(gemm, weight, a[block].scales) for weight in weights]
+                times[f"weights {weight_block}, tokens {block}"] = timing.microseconds(layers, a[block].codes)
         for name, microseconds in times.items():
             print(f"{side}³  {name:40}{microseconds:8.1f} µs{2e-6 * side**3 / microseconds:6.0f} TOPS")
 

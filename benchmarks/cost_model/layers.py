@@ -8,7 +8,7 @@ import torch
 
 from fp8linear.cuda import rates
 from fp8linear.cuda.compiler import Source
-from fp8linear.kernels.mma.configs import configs_of
+from fp8linear.kernels.mma.configs import with_splits
 from fp8linear.kernels.mma.gemm import MmaGemm
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.kernels.sm90.configs import CONFIGS
@@ -30,14 +30,18 @@ class Layers:
         self._signature = Signature(torch.bfloat16, torch.bfloat16, fused=kind.fused)
         self._block = (kind.scale_rows, BLOCK_K) if kind.scale_rows else CHANNEL
         self._chip = self._path.chip(self._index) if isinstance(self._path, MmaPath) else None
+        if self._chip and not kind.dependent:
+            self._chip = self._chip._replace(dependent=False)
         self.model = MODELS[kind.model](self._description())
 
     def _description(self) -> dict[str, Any]:
         """What the cost model needs to be evaluated without this GPU."""
         gemm = self.gemm(BLOCK_K, BLOCK_K, None)
         if self._chip and isinstance(gemm, MmaGemm):
-            configs = [name_of(config) for config in configs_of(self._chip, gemm.operands)]
-            return {"chip": self._chip._asdict(), "operands": gemm.operands._asdict(), "configs": configs}
+            route = gemm.routes[-1]
+            forms = [form for config in route.planner.allowed for form in with_splits(config)]
+            configs = [name_of(config) for config in forms]
+            return {"chip": self._chip._asdict(), "operands": route.operands._asdict(), "configs": configs}
         sms = torch.cuda.get_device_properties(self._index).multi_processor_count
         operands = operands_of(
             self._layout(BLOCK_K, BLOCK_K), self._signature._replace(per_token=self._block == CHANNEL)

@@ -1,5 +1,6 @@
 """The two cost models behind one interface, which needs no GPU."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import astuple
 from types import ModuleType
@@ -59,6 +60,9 @@ class MmaModel(Model):
         return mma_configs.Chip(**self.description["chip"]), self.operands, problem.n, ceil_div(problem.k, BLOCK_K)
 
     def estimate(self, config: Any, problem: Problem, constants: Any) -> float:
+        chip, _, n, k_blocks = self._layer(problem)
+        if config not in mma_configs.splits_of(config.kernel, chip, n, k_blocks, problem.m):
+            return math.inf
         return mma_cost.clocks(*self._layer(problem), config, problem.m, constants)
 
     def choice(self, problem: Problem, constants: Any) -> Any:

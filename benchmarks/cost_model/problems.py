@@ -32,6 +32,7 @@ class Kind(NamedTuple):
     scale_rows: int  # weight rows that share a scale for each K block, or 0 for one scale a row
     fused: Fused = None
     share: int = 1  # how often its problems come up in a sweep that is cut short, relative to other kinds'
+    dependent: bool = True  # if not, the `mma.sync` kernel is launched as on Ampere and Ada, whatever the GPU
 
     @property
     def model(self) -> str:
@@ -43,6 +44,8 @@ KINDS = {
     "ada fp8": Kind("ada", "fp8-block", 128, share=2),
     "ampere int8": Kind("ampere", "int8-block", 128, share=2),
     "ampere int8-rotated": Kind("ampere", "int8-rotated", 1),
+    "ampere int8-rotated by row": Kind("ampere", "int8-rotated", 0),
+    "ampere int8, no overlap": Kind("ampere", "int8-block", 128, share=2, dependent=False),
     "weight-only fp8": Kind("weight-only", "fp8-block", 128, share=2),
     "hopper fp8 after SwiGLU": Kind("hopper", "fp8-block", 128, "gate"),
     "hopper fp8 row scales": Kind("hopper", "fp8-block", 1),

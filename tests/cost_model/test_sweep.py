@@ -22,7 +22,7 @@ def test_held_out_shapes_are_not_fitted():
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_time_is_filed_under_the_config_that_was_launched(kind, monkeypatch, tmp_path):
     Simulator(monkeypatch, CHIPS[KINDS[kind].path])
-    launched, built, problem = [], set(), Problem(kind, 256, 512, 24)
+    launched, built, problem = [], set(), Problem(kind, 256, 512, 40 if kind == "ampere int8-rotated by row" else 24)
     monkeypatch.setattr(driver, "Launch", lambda kernel, *_, **__: lambda _: launched.append(kernel.source))
     monkeypatch.setattr(compiler, "build", built.add)
     monkeypatch.setattr(sweep, "problems", lambda kinds: [problem])

@@ -66,6 +66,8 @@ def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096, gat
 def test_every_config_holds_its_instruction_without_spilling(sample, chip, layout, signature, gated, opcode):
     gemm = MmaGemm(layout, signature, layout.path == "weight-only", chip, 0, gated=gated)
     kernels = sample([(config, route) for route in gemm.routes for config in route.planner.allowed])
+    if gated or layout.block == CHANNEL:  # most of their code is in the other cases too
+        kernels = sample(kernels) or kernels[-1:]
     with ThreadPoolExecutor(4) as pool:
         machines = pool.map(lambda kernel: disassemble(gemm.source_of(*kernel)), kernels)
     for (config, route), machine in zip(kernels, machines, strict=True):

@@ -23,9 +23,15 @@ CASES = [
 EPSILON = 0.01  # large enough to show
 
 
+def pytest_generate_tests(metafunc):
+    """The paths share these steps' kernels, so one path is enough for a quick run on the simulator."""
+    everything = torch.cuda.is_available() or metafunc.config.getoption("--thorough")
+    metafunc.parametrize("_on_path", ["hopper", *["ada", "blackwell-rtx"] * everything], indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def _on_hopper(monkeypatch, device):
-    use_path(monkeypatch, device, "hopper")
+def _on_path(request, monkeypatch, device):
+    use_path(monkeypatch, device, request.param)
 
 
 def weight_of(scheme, k, device, dtype=torch.bfloat16, n=136, **options):

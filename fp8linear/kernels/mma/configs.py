@@ -152,9 +152,14 @@ def configs_of(chip: Chip, operands: Operands) -> tuple[Config, ...]:
     return tuple(configs)
 
 
+@cache
+def with_splits(config: Config) -> tuple[Config, ...]:
+    """`config`, and its forms with split-K. Only a kernel with slices has those."""
+    return config, *(replace(config, splits=splits) for splits in _SPLITS if config.slices > 1)
+
+
 def splits_of(config: Config, chip: Chip, n: int, k_blocks: int, m: int) -> list[Config]:
-    """`config`, and its forms with split-K in which every slice has a K block and all blocks run at once."""
+    """The forms of `config` that suit a problem: with split-K every slice has a K block, and all blocks run at once."""
     tiles = ceil_div(n, config.block_n) * ceil_div(m, config.block_m)
-    most = min(k_blocks // config.slices, config.blocks_per_sm * chip.sms // tiles)
-    can_split = config.slices > 1 and m <= BAND_TOKENS
-    return [config, *(replace(config, splits=splits) for splits in _SPLITS if can_split and splits <= most)]
+    most = min(k_blocks // config.slices, config.blocks_per_sm * chip.sms // tiles) if m <= BAND_TOKENS else 1
+    return [form for form in with_splits(config) if form.splits <= max(1, most)]

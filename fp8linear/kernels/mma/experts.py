@@ -9,7 +9,7 @@ from ..arguments import MmaArguments, Problem
 from ..moe.layer import GroupedGemm, GroupedLayer
 from ..moe.load import Load
 from ..moe.packing import arrange
-from ..moe.problem import ExpertsLayout, ExpertsSignature, Which
+from ..moe.problem import ExpertsLayer, ExpertsLayout, ExpertsSignature, Which
 from ..moe.steps import Sizes
 from ..shortlist import shortlist
 from . import cost
@@ -29,15 +29,19 @@ class MmaExperts(GroupedLayer[Config]):
     ) -> None:
         """Without `tokens` it multiplies in 16 bits. `config` overrides the heuristics, for tests and tuning."""
         super().__init__(layout, signature, arrange(layout, False), tokens, chip.target, index, chip.dependent)
-        self._chip = chip
+        self._chip, self._tokens = chip, tokens
         both: tuple[Which, Which] = "up", "down"
         source = tokens.code_dtype if tokens else signature.dtype
         self._dense = {which: MmaGemm(*self._as_dense(which, source), not tokens, chip, index) for which in both}
 
         # The two GEMMs share one list of tiles, and so one config. It must fit the one that has more scales.
         operands = min((gemm.operands for gemm in self._dense.values()), key=lambda operands: operands.scale_rows)
-        allowed = [each for each in configs_of(chip, operands) if each.slices == 1 or not layout.batch_invariant]
-        self._configs = (config,) if config else shortlist(allowed, self._clocks, also=[1, 16384, 65536])
+        self._allowed = [each for each in configs_of(chip, operands) if each.slices == 1 or not layout.batch_invariant]
+        self._configs = (config,) if config else shortlist(self._allowed, self._clocks, also=[1, 16384, 65536])
+
+    def variants(self) -> dict[str, ExpertsLayer]:
+        facts = self.layout, self.signature, self._tokens, self._chip, self._index
+        return {str(config): MmaExperts(*facts, config) for config in self._allowed}
 
     def _clocks(self, config: Config, m: int) -> float:
         """As for dense layers that have the rows of all the touched experts, and the tokens of a busy one."""

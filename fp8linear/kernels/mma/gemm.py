@@ -128,7 +128,7 @@ class MmaGemm(PlannedGemm[Plan]):
 
     def sources(self) -> list[Source]:
         sources = []
-        for route in self.routes:
+        for route in reversed(self.routes):
             forced = [self._forced] if self._forced and (route.operands.raw or not self._forced.fused) else []
             sources += [self.source_of(each, route) for each in (forced if self._forced else route.planner.configs)]
             sources += [route.quantizer.source] if route.quantizer else []
