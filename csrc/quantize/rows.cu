@@ -34,17 +34,6 @@ INLINE float across_block(float value, float (&partials)[32], Combine combine) {
 }
 
 template <class T>
-INLINE void store_fragment(T* to, const Tokens<T>& tokens, const TokenFragment<f32>& values, int row, int k_block) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    auto pair = [&](int i) { return narrow_pair<T>(values[8 * half + i], values[8 * half + i + 1]); };
-    const int first = k_block * BLOCK_K + values.column(half);
-    if (first >= tokens.columns) continue;
-    *reinterpret_cast<uint4*>(to + row * tokens.stride + first) = {pair(0), pair(2), pair(4), pair(6)};
-  }
-}
-
-template <class T>
 INLINE TokenFragment<f32> add_and_norm(const Arguments& arguments, const TokenFragment<T>& token,
                                        const TokenFragment<T>& residual, int row, int k_block) {
   __shared__ alignas(4) float squares[32];
@@ -52,15 +41,12 @@ INLINE TokenFragment<f32> add_and_norm(const Arguments& arguments, const TokenFr
   TokenFragment<T> gains;
   gains.template load<true>(tokens.at(arguments.gains), 0, k_block);
   const TokenFragment<f32> sum = token.replaced([&](int i) { return token[i] + residual[i]; });
-  store_fragment<T>(arguments.sum, tokens, sum, row, k_block);
+  sum.store(arguments.sum, tokens, row, k_block);
 
-  float own = 0.0f;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) own = fmaf(sum[i], sum[i], own);
-  const float total = across_block(own, squares, [](float a, float b) { return a + b; });
-  const float factor = rsqrtf(__fdividef(total, tokens.columns) + arguments.epsilon);
+  const float total = across_block(sum.squares(), squares, [](float a, float b) { return a + b; });
+  const float factor = inverse_rms(total, tokens.columns, arguments.epsilon);
   const auto normed = sum.replaced([&](int i) { return sum[i] * factor * (gains[i] + arguments.gain_offset); });
-  if (arguments.normed) store_fragment<T>(arguments.normed, tokens, normed, row, k_block);
+  if (arguments.normed) normed.store(arguments.normed, tokens, row, k_block);
   return normed;
 }
 

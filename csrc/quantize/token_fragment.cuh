@@ -37,6 +37,11 @@ INLINE float scale_for(float maximum) {
   return fmaf(fmaf(-estimate, LARGEST_CODE, maximum), 1.0f / LARGEST_CODE, estimate);
 }
 
+// What an RMS norm multiplies a token by.
+INLINE float inverse_rms(float squares, int count, float epsilon) {
+  return rsqrtf(__fdividef(squares, count) + epsilon);
+}
+
 template <class T>
 struct TokenFragment {
   static constexpr int WORDS = 2 * sizeof(T);  // for eight values
@@ -71,6 +76,26 @@ struct TokenFragment {
       if (row < tokens.rows)
         load_eight<VECTORS>(words[half], tokens.values + row * tokens.stride, EIGHTS * first, EIGHTS * tokens.columns);
     }
+  }
+
+  // Rounds to 16 bits, and stores to an aligned matrix that is laid out like `tokens`.
+  template <class To>
+  INLINE void store(To* to, const Tokens<To>& tokens, int row, int k_block) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto pair = [&](int i) { return narrow_pair<To>((*this)[8 * half + i], (*this)[8 * half + i + 1]); };
+      const int first = k_block * BLOCK_K + column(half);
+      if (first >= tokens.columns) continue;
+      *reinterpret_cast<uint4*>(to + row * tokens.stride + first) = {pair(0), pair(2), pair(4), pair(6)};
+    }
+  }
+
+  // The sum of the squares of this lane's values.
+  INLINE float squares() const {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) sum = fmaf((*this)[i], (*this)[i], sum);
+    return sum;
   }
 
   // The Hadamard transform of fp8linear/quant/rotation.py. A short K block is transformed in runs of powers of two, and

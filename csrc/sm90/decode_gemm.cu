@@ -20,20 +20,31 @@
 // A block takes at most half an SM, so the next layer's blocks start beside it and keep DRAM busy across the boundary.
 //
 // Macros: those of common/epilogue.cuh and quantize/token_fragment.cuh; CODE; ALIGNED, if tokens can be read in
-// vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES. For a grouped GEMM also SCHEDULE
-// (moe/schedulers.cuh), INTERLEAVED (weights.cuh) and those of moe/top_k.cuh. For the first GEMM of an MLP, those of
-// common/activation.cuh, and HALVES (weights.cuh) if it is dense.
+// vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES; NORMS (decode_norm.cuh). For a grouped
+// GEMM also SCHEDULE (moe/schedulers.cuh), INTERLEAVED (weights.cuh) and those of moe/top_k.cuh. For the first GEMM of
+// an MLP, those of common/activation.cuh, and HALVES (weights.cuh) if it is dense.
 #include "sm90/decode_epilogue.cuh"
 #include "sm90/decode_mainloop.cuh"
 #include "sm90/decode_producers.cuh"
 
 // The scheduler is a template parameter so that each branch is compiled only for the schedulers that it suits.
 template <class AnyScheduler>
-INLINE void consume(const Problem& problem, Shared& shared, const AnyScheduler& scheduler, int warp) {
+INLINE void consume(const Arguments& arguments, Shared& shared, const AnyScheduler& scheduler, int warp) {
+  const Problem& problem = arguments.problem;
   Mainloop mainloop{shared, warp};
   auto reduce = [&](float (&values)[VALUES]) {
     if constexpr (SPLITS > 1) cluster_wait();  // every block has started, and its inbox is ready
-    return shared.split_k.add(values, warp, scheduler.split, 0, 1);
+    float all[VALUES + 4 * NORMS] = {};        // the sums of squares are split like the totals
+#pragma unroll
+    for (int v = 0; v < VALUES; ++v) all[v] = values[v];
+    if constexpr (NORMS) all[VALUES * NORMS] = mainloop.squares.x, all[VALUES * NORMS + 1] = mainloop.squares.y;
+    if (!shared.split_k.add(all, warp, scheduler.split, 0, 1)) return false;
+#pragma unroll
+    for (int v = 0; v < VALUES; ++v) {
+      values[v] = all[v];
+      if (NORMS) values[v] *= inverse_rms(all[VALUES * NORMS + v % 2], problem.tokens.columns, arguments.norm.epsilon);
+    }
+    return true;
   };
   float sums[VALUES] = {};
   scheduler.for_each_tile([&](int index) {
@@ -87,6 +98,9 @@ extern "C" __global__ __launch_bounds__(THREADS,
     const Scheduler scheduler{problem};
     prefetch_weights<BLOCK_N>(problem, scheduler.tile(0), scheduler.split, SPLITS);
   }
+  if (NORMS && warp == 5 && blockIdx.x == 0) {
+    for (int i = 64 * lane_index(); i < problem.tokens.columns; i += 64 * 32) prefetch_line(arguments.norm.gains + i);
+  }
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {
       shared.stages[i].full.init(1 + PARTS);
@@ -106,9 +120,11 @@ extern "C" __global__ __launch_bounds__(THREADS,
   const Scheduler scheduler = scheduler_for<Scheduler>(problem, shared.top_k, warp);
 
   if (warp < 4) {
-    consume(problem, shared, scheduler, warp);
+    consume(arguments, shared, scheduler, warp);
   } else if (warp == 4) {
     if (elect_one()) produce_weights(arguments, shared, scheduler);
+  } else if constexpr (NORMS) {
+    produce_normed_tokens<INPUT>(arguments, shared, scheduler, warp - 5);
   } else {
     produce_tokens(problem, shared, scheduler, warp - 5);
   }

@@ -9,6 +9,7 @@ struct Mainloop {
   Shared& shared;
   const int warp;
   PipelineState<STAGES> pipe;
+  float2 squares = {};  // if NORMS, of this thread's two tokens
 
   // Total `i` of one wgmma's BLOCK_M / 2 belongs to token 8 (i / 4) + 2 (lane % 4) + i % 2, in half i / 2 % 2.
   INLINE void add_k_block(float (&totals)[VALUES]) {
@@ -40,6 +41,11 @@ struct Mainloop {
     for (int j = 0; j < PARTS; ++j) {
       token_scales[j] = reinterpret_cast<float2*>(stage.token_scales)[4 * j + lane % 4];
       reads.add(token_scales[j].x);
+    }
+    if constexpr (NORMS) {
+      const float2 more = reinterpret_cast<float2*>(stage.token_scales)[2 + lane % 2];
+      squares.x += more.x, squares.y += more.y;
+      reads.add(more.x);
     }
     wgmma_wait<0>();
     __syncwarp();

@@ -34,6 +34,23 @@ INLINE void produce_weights(const Arguments& arguments, Shared& shared, const Sc
   release_next_kernel();  // DRAM is about to fall idle
 }
 
+// This lane's part of one token's K block.
+INLINE void write_token(Shared& shared, int stage, int row, const uint2 (&codes)[2], float scale) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const u32 place = swizzle(row * BLOCK_K + TokenFragment<u8>::column(half));
+    *reinterpret_cast<uint2*>(shared.tokens[stage] + place) = codes[half];
+  }
+  if (lane_index() % FRAGMENT_LANES == 0) shared.stages[stage].token_scales[row] = scale;
+}
+
+// Hands the warp's tokens to the tensor cores.
+INLINE void publish_tokens(Stage& stage) {
+  fence_proxy_async();
+  __syncwarp();
+  if (lane_index() == 0) stage.full.arrive();
+}
+
 // One warp's eight tokens of one K block, on their way from global to shared memory. They take two passes of four.
 template <class T>
 struct Part {
@@ -77,17 +94,8 @@ struct Part {
     Stage& stage = shared.stages[pipe.stage];
     stage.empty.wait(pipe.phase ^ 1);
 #pragma unroll
-    for (int pass = 0; pass < 2; ++pass) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 place = swizzle((first + row(pass)) * BLOCK_K + TokenFragment<T>::column(half));
-        *reinterpret_cast<uint2*>(shared.tokens[pipe.stage] + place) = codes[pass][half];
-      }
-      if (lane_index() % FRAGMENT_LANES == 0) stage.token_scales[first + row(pass)] = chosen[pass];
-    }
-    fence_proxy_async();
-    __syncwarp();
-    if (lane_index() == 0) stage.full.arrive();
+    for (int pass = 0; pass < 2; ++pass) write_token(shared, pipe.stage, first + row(pass), codes[pass], chosen[pass]);
+    publish_tokens(stage);
   }
 };
 
@@ -121,4 +129,32 @@ INLINE void produce_tokens(const Problem& problem, Shared& shared, const Schedul
     }
     k_block -= problem.k_blocks;  // the teams keep their turns from one tile to the next
   });
+}
+
+// The same if NORMS. The stage's other four tokens keep whatever it held, and reach only results that are never stored.
+template <class T>
+INLINE void produce_normed_tokens(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int team) {
+  constexpr int STEP = TEAMS * K_SPLITS;
+  const Problem& problem = arguments.problem;
+  const int row = lane_index() / FRAGMENT_LANES;
+  const bool stores_sum = blockIdx.x < SPLITS && row < problem.tokens.rows;
+  if (team >= TEAMS) return;
+  PipelineState<STAGES> pipe{team};
+  int k_block = first_k_block(scheduler) + team * K_SPLITS;
+  NormInputs<T> inputs;
+  inputs.load(problem.tokens, arguments.norm, row, k_block);
+  for (; k_block < problem.k_blocks; k_block += STEP, pipe.advance(TEAMS)) {
+    if (stores_sum) inputs.sum().store(arguments.norm.sum, problem.tokens, row, k_block);
+    float squares;
+    const TokenFragment<f32> weighted = inputs.weighted(arguments.norm, squares);
+    inputs.load(problem.tokens, arguments.norm, row, k_block + STEP);
+    uint2 codes[2];
+    const float scale = weighted.quantize<CODE>(codes);
+
+    Stage& stage = shared.stages[pipe.stage];
+    stage.empty.wait(pipe.phase ^ 1);
+    write_token(shared, pipe.stage, row, codes, scale);
+    if (lane_index() % FRAGMENT_LANES == 0) stage.token_scales[TOKENS_PER_WARP + row] = squares;
+    publish_tokens(stage);
+  }
 }

@@ -2,6 +2,7 @@
 #pragma once
 #include "common/split_k.cuh"
 #include "moe/top_k.cuh"
+#include "sm90/decode_norm.cuh"
 #include "sm90/weights.cuh"
 
 constexpr int BLOCK_N = 64 * WGMMAS;
@@ -23,15 +24,18 @@ INLINE int first_k_block(const Scheduler& scheduler) { return K_SPLITS > 1 ? sch
 struct Arguments {
   TensorMap tail;
   Problem problem;
+  Norm norm;
 };
 
 struct alignas(16) Stage {
-  float token_scales[BLOCK_M];
+  float token_scales[BLOCK_M];  // if NORMS, four scales and then the same tokens' sums of squares
   float weight_scales[WEIGHT_SCALES];
   Barrier full, empty;
 };
 
-using SplitK = SplitKReduction<SPLITS, 4, VALUES>;
+static_assert(!NORMS || (BLOCK_M == 8 && !GROUPED));
+
+using SplitK = SplitKReduction<SPLITS, 4, VALUES + 4 * NORMS>;
 constexpr int STAGES =
     (SHARED_BYTES - sizeof(SplitK) - 16 - CHOOSES * sizeof(TopK)) / ((BLOCK_N + BLOCK_M) * BLOCK_K + sizeof(Stage));
 

@@ -90,16 +90,24 @@ class MmaArguments(Structure):
     _fields_ = [("problem", Problem), ("split_k", SplitK)]
 
 
-def _maps_and_problem(maps: str) -> _Fields:
+def _maps_and_problem(maps: str, **others: Any) -> _Fields:
     """C++ aligns a tensor map to 64 bytes, and so pads any struct that holds one."""
-    return [*_fields(TensorMap, maps), ("problem", Problem), ("padding", c_char * (-sizeof(Problem) % 64))]
+    padding = c_char * (-sum(map(sizeof, (Problem, *others.values()))) % 64)
+    return [*_fields(TensorMap, maps), ("problem", Problem), *others.items(), ("padding", padding)]
+
+
+class Norm(Structure):
+    """csrc/sm90/decode_norm.cuh."""
+
+    __slots__ = ()
+    _fields_ = [*_fields(c_void_p, "residual gains sum"), *_fields(c_float, "epsilon gain_offset")]
 
 
 class DecodeArguments(Structure):
     """csrc/sm90/decode_tile.cuh."""
 
     __slots__ = ()
-    _fields_ = _maps_and_problem("tail")
+    _fields_ = _maps_and_problem("tail", norm=Norm)
 
 
 class PrefillArguments(Structure):

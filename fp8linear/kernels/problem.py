@@ -85,6 +85,7 @@ class Signature(NamedTuple):
     fused: Fused = None
     per_token: bool = False  # codes arrive with one scale a token, for a layout that `takes_token_scales`
     codes_out: bool = False  # the next layer takes codes of this one's type in 1×128, so `swiglu` may return those
+    keeps_norm: bool = False  # the fused norm is also written to `Norm.normed`
 
 
 class Gemm(ABC):

@@ -88,7 +88,8 @@ def _check(x: Tensor, step: Fused, codes: Tensor, bias: Tensor | None, key: str)
 def _run(x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
     step: Fused = "norm" if norm else "gate"
     _check(x, step, codes, bias, key)
-    gemm = packed.bind(key, x.device, x.dtype, x.dtype, None if bias is None else bias.dtype, False, fused=step)
+    types, keeps_norm = (x.dtype, x.dtype, None if bias is None else bias.dtype), bool(norm and norm.normed is not None)
+    gemm = packed.bind(key, x.device, *types, False, fused=step, keeps_norm=keeps_norm)
     gemm.prepare()  # in an engine the first call is the warm-up, so no request waits for the compiler
     out = empty_product(x, key, x.dtype)
     if out.numel():

@@ -111,6 +111,7 @@ def bind(
     fused: Fused = None,
     per_token: bool = False,
     codes_out: bool = False,
+    keeps_norm: bool = False,
 ) -> Gemm:
     """The GEMM for a packed weight's key and the fields of a `Signature`."""
     layout = parse_layout(key)
@@ -119,5 +120,5 @@ def bind(
         check_float(bias, "the bias")
     if layout.path != "reference" and capability_of(device) is None:
         raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
-    signature = Signature(source, output, bias, accumulate, scale_rows, fused, per_token, codes_out)
+    signature = Signature(source, output, bias, accumulate, scale_rows, fused, per_token, codes_out, keeps_norm)
     return PATHS[layout.path].bind(layout, signature, device)

@@ -16,7 +16,7 @@ from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Oper
 from fp8linear.kernels.sm90.gemm import TARGET, source_of
 from fp8linear.kernels.sm90.swiglu import Sm90Swiglu
 from fp8linear.paths import PATHS
-from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8
+from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8
 
 from ..support.chips import describe_card
 from ..support.oracle import FP8, assert_same, uneven
@@ -102,6 +102,15 @@ def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
     for config in {Decode(24, 2, 2, 6), Prefill(2, 256, 2), *sample(SWIGLU_CONFIGS)[::4]}:
         for source in Sm90Swiglu(layout, Signature(BF16, BF16, codes_out=True), 0, config).sources():
             assert disassemble(source).stack_bytes == 0, config
+
+
+@needs_compiler
+@pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=["fp8", "rotated"])
+def test_the_norm_inside_the_decode_kernel_does_not_spill(monkeypatch, scheme):
+    describe_card(monkeypatch, (9, 0), 132)
+    gemm = Sm90Swiglu(replace(BY_ROW, scheme=scheme), Signature(BF16, BF16, BF16, fused="norm"), 0, Decode(8, 2, 4))
+    assert dict(gemm.sources()[0].defines)["NORMS"] == "1"
+    assert disassemble(gemm.sources()[0]).stack_bytes == 0
 
 
 @given(st.sampled_from(FP8_BLOCK.blocks), st.integers(1, 300), st.integers(1, 400), st.integers(0, 127))

@@ -17,6 +17,7 @@ class Operands(NamedTuple):
     rotated: bool = False
     quantized: bool = False  # even a few tokens come as codes
     unscaled: bool = False  # tokens and weight rows have one scale each
+    norms: bool = False  # the decode kernel also does the norm before the layer
 
 
 @dataclass(frozen=True)

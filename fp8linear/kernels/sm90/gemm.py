@@ -23,12 +23,13 @@ PREFETCH_BYTES = 4.5e6
 """What DRAM delivers between one kernel's last load and the next one's first."""
 
 _MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves while they are quantized
+_MOST_TOKENS_NORMED = 4  # see csrc/sm90/decode_norm.cuh
 BAND_TOKENS = 4096
 STAGGER = 0
 
 
 class Route(NamedTuple):
-    """How some numbers of tokens are quantized and multiplied. A weight with a scale a row has two: few, and many."""
+    """How some numbers of tokens are quantized and multiplied."""
 
     signature: Signature  # `per_token` also if it is our own quantizer that gives each token one scale
     layer: heuristics.Layer
@@ -85,13 +86,18 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         """`config` overrides the heuristics, for tests and tuning."""
         super().__init__(layout, signature, index, weight_scales.stride(layout.n, weight_scales.rows_of(layout)))
         self._forced, self._stores_by_tma, self._columns = config, _stores_by_tma(layout, signature), layout.n
-        self._routes = [self._new_route(signature, 1, WHOLE)]
+        self._routes = [self._new_route(signature, 1, WHOLE)]  # the first that takes a number of tokens serves it
         if layout.takes_token_scales and not self._takes_codes:
             few, many = signature, signature._replace(per_token=True)
             self._routes = [
                 self._new_route(few, 1, MOST_TOKENS_BY_BLOCK),
                 self._new_route(many, MOST_TOKENS_BY_BLOCK + 1, WHOLE),
             ]
+        if signature.fused == "norm" and not layout.batch_invariant and not signature.keeps_norm:
+            plain = self._new_route(signature._replace(fused=None), 1, _MOST_TOKENS_NORMED)
+            layer = plain.layer._replace(operands=plain.layer.operands._replace(norms=True))
+            if config is None or isfinite(heuristics.estimate(config, 1, layer)):
+                self._routes.insert(0, plain._replace(layer=layer))
 
     def _new_route(self, signature: Signature, fewest: int, most: int) -> Route:
         layout, source = self._layout, torch.bfloat16 if self._takes_codes else signature.input
@@ -105,17 +111,18 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         return heuristics.Layer(layout.n, self._k_blocks, sms, layout.batch_invariant, operands, card=card)
 
     def _route(self, m: int) -> Route:
-        return self._routes[-1 if m > MOST_TOKENS_BY_BLOCK else 0]
+        return next(route for route in self._routes if m <= route.layer.tokens[1])
 
     def _source(self, config: Config, route: Route) -> Source:
-        return source_of(config, self._layout, route.signature)
+        source = source_of(config, self._layout, route.signature)
+        return source.with_defines({"NORMS": True}) if route.layer.operands.norms else source
 
     def sources(self) -> list[Source]:
         sources = []
         for route in self._routes:
             configs = [self._forced] if self._forced else heuristics.configs_for(route.layer)
             sources += [self._source(config, route) for config in configs]
-            sources += [] if self._takes_codes else [route.quantizer.source]
+            sources += [] if self._takes_codes or route.layer.operands.norms else [route.quantizer.source]
         return sources
 
     def variants(self, m: int) -> dict[str, Gemm]:
@@ -163,7 +170,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         m, quantizer = out.numel() // self._columns, plan.route.quantizer
         if plan.quantize is None:
             tokens = Tokens(values=x.data_ptr(), stride=stride, rows=m, columns=self._k, offset=self._offset)
-            return self._multiply(plan, tokens, NO_SCALES, codes, scales, bias, out)
+            return self._multiply(plan, tokens, NO_SCALES, codes, scales, bias, out, norm)
         scratch, prefetch = codes.new_empty(quantizer.scratch_bytes(m)), None
         if plan.prefetched:
             weights = Span(start=codes.data_ptr(), bytes=plan.prefetched * self._n * BLOCK_K)
@@ -203,14 +210,18 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         scales: torch.Tensor,
         bias: torch.Tensor | None,
         out: torch.Tensor,
+        norm: Norm | None = None,
     ) -> None:
         config, bias = plan.config, None if bias is None else bias.contiguous()
         problem = fill_problem(plan.template, tokens, token_scales, codes, scales, bias, out)
         self._place_output(problem, out)
         tail = self._tail_map(problem.weights, config.weight_slice) if self._tail else NO_MAP
         if isinstance(config, Decode):
-            plan.launch(DecodeArguments(tail=tail, problem=problem))
-            return
+            arguments = DecodeArguments(tail=tail, problem=problem)
+            if norm:
+                addresses = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr()
+                arguments.norm = (*addresses, norm.epsilon, norm.gain_offset)
+            return plan.launch(arguments)
         m, n, index, block_m = tokens.rows, self._columns, self._index, config.tile[0]
         matrix = index, tokens.values, 1, m, tokens.columns, tokens.stride
         whole = driver.tensor_map(*matrix, min(m, block_m), BLOCK_K)

@@ -38,6 +38,7 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
     Configs that do not split K all add the K blocks in the same order, and so give the same bits in any batch.
     """
     suits = m <= _MOST_DECODE_TOKENS if isinstance(config, Decode) else config.multicast == 1 or m > config.tile[0]
+    suits &= not layer.operands.norms or (isinstance(config, Decode) and config.block_m == 8)
     if not suits or config.splits > (1 if layer.batch_invariant else layer.k_blocks):
         return inf
     own = cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
