@@ -27,13 +27,15 @@
 #include "sm90/prefill_unscaled_mainloop.cuh"
 
 // A block asks for no more registers than it needs, so that the next layer's quantizer can start beside it.
-constexpr int SCRATCH_REGISTERS = UNSCALED ? 24 : min_of(BATCH, 2) * WGMMA_N / 2;
+constexpr int SCRATCH_REGISTERS = UNSCALED ? VALUES / 2 : min_of(BATCH, 2) * WGMMA_N / 2;
 constexpr bool MANY_SCALES = SCALE_ROWS == 1 || SCALE_ROWS == 16;
 constexpr int WANTED_REGISTERS = min_of(240, VALUES + SCRATCH_REGISTERS + (MANY_SCALES ? 64 : 48));
 constexpr int PRODUCER_REGISTERS = SCALE_ROWS == 1 && BLOCK_N == 256 ? 24 : 40, WARPGROUPS = CONSUMERS + 1;
+constexpr int MEAN_REGISTERS = ceil_div(CONSUMERS * WANTED_REGISTERS + PRODUCER_REGISTERS, WARPGROUPS);
+constexpr int WGMMA_REGISTERS = (UNSCALED ? BLOCK_N : WGMMA_N) / 2 + 26;  // ptxas wants these before any are traded
 constexpr int BLOCK_REGISTERS =
-    8 * min_of(ceil_div(CONSUMERS * WANTED_REGISTERS + PRODUCER_REGISTERS, 8 * WARPGROUPS), 512 / 8 / WARPGROUPS);
-constexpr int CONSUMER_REGISTERS = (WARPGROUPS * BLOCK_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+    8 * min_of(ceil_div(MEAN_REGISTERS > WGMMA_REGISTERS ? MEAN_REGISTERS : WGMMA_REGISTERS, 8), 512 / 8 / WARPGROUPS);
+constexpr int CONSUMER_REGISTERS = min_of(256, (WARPGROUPS * BLOCK_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8);
 
 template <class AnyMainloop>
 INLINE void consume(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int warp) {

@@ -13,6 +13,23 @@ struct UnscaledMainloop {
   const int warp, first_peer;
   PipelineState<STAGES> pipe;
 
+  // Starts the next K block's wgmmas, and returns its stage. Were ADDS not a constant, ptxas would keep the last tile's
+  // sums alive through its epilogue, and spill.
+  template <bool ADDS>
+  INLINE int start(Sum<CODE> (&sums)[VALUES]) {
+    const int stage = pipe.stage;
+    const u32 tokens = describe_tile(shared.tokens[stage] + warp / 4 * 64 * BLOCK_K);
+    const u32 weights = describe_tile(shared.weights[stage]);
+    shared.stages[stage].full.wait(pipe.phase);
+    fence_registers(sums);
+    wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < BLOCK_K; k += 32) wgmma(sums, tokens + k / 16, weights + k / 16, ADDS || k);
+    wgmma_commit();
+    pipe.advance();
+    return stage;
+  }
+
   // Gives the sums times their tokens' scales. The weight rows' scales are the epilogue's factors.
   INLINE void multiply(float (&totals)[VALUES], const Problem& problem, const Tile& tile, int k_blocks) {
     float token_scales[2];
@@ -28,20 +45,13 @@ struct UnscaledMainloop {
     if (STAGGER && warp >= 4 && pipe.stage == 0 && pipe.phase == 0 && k_blocks > STAGGER)
       shared.stages[STAGGER].full.wait(0);
     Sum<CODE> sums[VALUES];
-    int previous = -1;
+    int previous = start<false>(sums);
 #pragma unroll 1
-    for (; k_blocks > 0; --k_blocks, pipe.advance()) {
-      const u32 tokens = describe_tile(shared.tokens[pipe.stage] + warp / 4 * 64 * BLOCK_K);
-      const u32 weights = describe_tile(shared.weights[pipe.stage]);
-      shared.stages[pipe.stage].full.wait(pipe.phase);
-      fence_registers(sums);
-      wgmma_fence();
-#pragma unroll
-      for (int k = 0; k < BLOCK_K; k += 32) wgmma(sums, tokens + k / 16, weights + k / 16, k || previous >= 0);
-      wgmma_commit();
+    while (--k_blocks > 0) {
+      const int stage = start<true>(sums);
       wgmma_wait<1>();
-      if (previous >= 0) free_stage(shared.stages[previous], first_peer, Reads{0});
-      previous = pipe.stage;
+      free_stage(shared.stages[previous], first_peer, Reads{0});
+      previous = stage;
     }
     Reads reads;
     reads.add(factor);  // which keeps its load

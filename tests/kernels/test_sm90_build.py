@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import fp8linear as fl
 from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.kernels.quantizer import Quantizer
-from fp8linear.kernels.sm90 import cost, heuristics
+from fp8linear.kernels.sm90 import cost, heuristics, weight_scales
 from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Operands, Prefill
 from fp8linear.kernels.sm90.gemm import TARGET, source_of
 from fp8linear.kernels.sm90.swiglu import Sm90Swiglu
@@ -69,7 +69,7 @@ def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
         waits = 1 if isinstance(config, Decode) else config.passes + batch * (batch > 1)
         wgmmas = config.wgmmas if isinstance(config, Decode) else waits
         if signature.per_token and isinstance(config, Prefill):
-            wgmmas, waits = 1, 2
+            wgmmas = waits = 2
         assert machine.count(opcode) == 4 * wgmmas, config
         assert machine.count(r"WARPGROUP\.DEPBAR") == waits, f"the compiler serialised the wgmmas of {config}"
         assert machine.count("UBLKCP") > 0, config
@@ -99,7 +99,7 @@ def test_the_quantizer_of_whole_tokens_does_not_spill(fused):
 @pytest.mark.parametrize("layout", [layout(), BY_ROW], ids=["blocks", "by row"])
 def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
     describe_card(monkeypatch, (9, 0), 132)
-    for config in {Decode(24, 2, 2, 6), Prefill(2, 256, 2), *sample(SWIGLU_CONFIGS)[::4]}:
+    for config in {Decode(24, 2, 2, 6), Prefill(2, 256, 2), Prefill(1, 256), *sample(SWIGLU_CONFIGS)[::4]}:
         for source in Sm90Swiglu(layout, Signature(BF16, BF16, codes_out=True), 0, config).sources():
             assert disassemble(source).stack_bytes == 0, config
 
@@ -120,6 +120,14 @@ def test_packing_has_an_exact_inverse(block, n, k, offset):
     assert_same(PATHS["hopper"].unpack(Layout("hopper", FP8_BLOCK, n, k, block, weight.offset), codes, scales), weight)
     assert codes.count_nonzero() == weight.codes.view(torch.uint8).count_nonzero()  # all padding is zero
     assert codes.numel() < n * (offset + k + 16)
+
+
+@given(st.integers(1, 7), st.integers(1, 400))
+def test_cut_blocks_keep_one_scale_for_each_run(sixteens, n):
+    weight = fl.quantize(uneven(512, 300, "cpu"), "fp8-block").rows(16 * sixteens, 16 * sixteens + n)
+    codes, scales = PATHS["hopper"].pack(weight)
+    assert scales.shape == (3, weight_scales.stride(n, 16))
+    assert_same(PATHS["hopper"].unpack(replace(layout(rows=1, n=n, k=300), run=weight.run), codes, scales), weight)
 
 
 @given(st.integers(1, 200_000), st.integers(1, 256), st.sampled_from([60, 78, 114, 132]), st.booleans(), OPERANDS)

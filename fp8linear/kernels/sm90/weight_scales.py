@@ -38,7 +38,8 @@ def spread(scales: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
     """From [K block][block of rows] to [K block][stride]."""
     width = stride(n, block_rows)
     if block_rows > 1:
-        return scales.repeat_interleave(block_rows // RUN, dim=1)[:, :width].contiguous()
+        repeated = scales.repeat_interleave(block_rows // RUN, dim=1)
+        return torch.nn.functional.pad(repeated, (0, width - repeated.shape[1])).contiguous()  # or cuts
     padded = torch.nn.functional.pad(scales, (0, width - n))
     return padded.unflatten(1, (-1, 2, 4, 2)).transpose(2, 3).flatten(1)
 
