@@ -271,6 +271,7 @@ def test_the_norms_of_qwen3_5_join_the_layers_that_read_them(qwen3_5, log, optio
     ("options", "count", "expected"),
     [
         ({}, 40, ["linear", "linear", "mlp"]),
+        ({"block": "channel"}, 40, ["linear_quantized", "linear", "mlp"]),
         ({"block": "channel", "path": "reference"}, 3, ["linear"] * 4),
         ({"block": "channel", "path": "reference"}, 40, ["linear_quantized", "linear"] * 2),
         ({"block": "channel", "path": "reference", "scheme": "int8-block"}, 40, ["linear"] * 4),
