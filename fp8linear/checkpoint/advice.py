@@ -78,7 +78,10 @@ class Advice:
         )
         if self._plan.config["quantization_config"]["quant_method"] == "compressed-tensors":
             kind = "MXFP8" if scheme == MXFP8 else "these"
-            self._warn(self._experts, f"stock transformers cannot read {kind} experts; use fp8linear.load_model.")
+            unread = (
+                s for s in self._experts if not engines.transformers_reads_experts(*target, len(s.source.shape) == 3)
+            )
+            self._warn(unread, f"stock transformers cannot read {kind} experts; use fp8linear.load_model.")
         self._warn(
             (step for step in self._quantized if self._servable and not _is_usual(step.source.name, step.source.shape)),
             "stock engines may build such a layer in 16 bits, and then fail on it or misread it; fp8linear reads it.",

@@ -1,9 +1,9 @@
-"""What vLLM 0.35 can load: its architectures, and the weights whose scales its models' loaders would misplace."""
+"""What stock engines can load: vLLM 0.35's architectures, and the weights whose scales a loader would misplace."""
 
 from functools import cache
 from importlib.resources import files
 
-from ..quant.schemes import CHANNEL, MXFP8, Block, Scheme
+from ..quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
 from . import families, roles
 from .layouts import Layout
 from .reader import Checkpoint
@@ -27,6 +27,11 @@ def has_architecture(checkpoint: Checkpoint) -> bool:
     names = config.get("architectures")
     known = isinstance(names, list) and any(isinstance(name, str) and name in vllm_architectures() for name in names)
     return known and checkpoint.layout is Layout.TRANSFORMERS
+
+
+def transformers_reads_experts(scheme: Scheme, block: Block, fused: bool) -> bool:
+    """Whether stock transformers can load such experts from compressed-tensors. It drops the scales of fused ones."""
+    return (scheme, block) == (FP8_BLOCK, CHANNEL) and not fused
 
 
 def why_misread(checkpoint: Checkpoint, tensor: StoredTensor, scheme: Scheme, block: Block) -> str | None:

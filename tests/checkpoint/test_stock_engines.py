@@ -17,7 +17,7 @@ from .models import build, distance, layers, outputs, read_config, read_tensors
     [
         *product(["llama", "qwen3", "llava"], ["fp8-block", "mxfp8"], [None]),
         *product(["llama-ragged"], ["fp8-block", "int8-block"], ["channel"]),
-        ("qwen3-moe", "fp8-block", None),
+        *product(["qwen3-moe"], ["fp8-block"], [None, "channel"]),
     ],
 )
 def test_stock_transformers_loads_the_same_weights(original, tmp_path, family, scheme, block):
@@ -37,6 +37,18 @@ def test_stock_transformers_loads_the_same_weights(original, tmp_path, family, s
     for name, parameter in expected.named_parameters():
         rounding = 2.0**-7 if block else 0  # compressed-tensors rounds the scales to BF16 first
         torch.testing.assert_close(stock.get_parameter(name), parameter, rtol=rounding, atol=0, msg=name)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "fused", "warns"), [("fp8-block", False, False), ("fp8-block", True, True), ("int8-block", False, True)]
+)
+def test_experts_by_row_that_stock_transformers_misreads_get_a_warning(
+    original, tmp_path, recwarn, scheme, fused, warns
+):
+    result = convert(original("qwen3-moe", fused), tmp_path / "out", scheme, block="channel", device="cpu")
+    assert any("stock transformers cannot read" in warning for warning in result.warnings) == warns
+    fl.load_model(tmp_path / "out", device="cpu").save_pretrained(tmp_path / "saved")
+    assert any("own quantizers" in str(warning.message) for warning in recwarn) == warns
 
 
 @pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "MXFP8", "W8A8"])

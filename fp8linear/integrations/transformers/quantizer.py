@@ -114,7 +114,7 @@ class Fp8LinearQuantizer(HfQuantizer):
         if self._conversions is None:
             self._conversions = default_conversions(model)
         state, model.config.quantization_config = checkpoint_state(model, self._conversions)
-        warn_of_stock_readers(model)
+        warn_of_stock_readers(model, state)
         return state, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoint.advice import some
+from ...checkpoint.engines import transformers_reads_experts
 from ...checkpoint.families import is_conv1d
 from ...errors import Error
 from ...nn.state import is_quantized, quantized_weights
@@ -18,15 +19,16 @@ from .registration import OWN_DIALECTS
 _MISREAD = "transformers' own quantizers fail on such weights or misread them"
 
 
-def warn_of_stock_readers(model: Any) -> None:
+def warn_of_stock_readers(model: Any, state: Mapping[str, Tensor]) -> None:
     """A plain `from_pretrained` hands a stock dialect to transformers, which assumes whole blocks and no `Conv1D`."""
     method, config = model.config.quantization_config["quant_method"], model.config.to_dict()
-    names = []
+    names, fused = [], any(tensor.dim() == 3 and tensor.itemsize == 1 for tensor in state.values())
     for name, held in quantized_weights(model).items() if method not in OWN_DIALECTS else ():
         layer = held.layers[0]
         sizes = zip(layer.weight.shape, layer.scheme.block, strict=True)
         is_ragged = layer.layout.block[1] != WHOLE and any(size > block and size % block for size, block in sizes)
-        if is_ragged or is_conv1d(name, config) or (held.stacked and method == "compressed-tensors"):
+        is_unread = held.stacked and not transformers_reads_experts(layer.scheme, layer.layout.block, fused)
+        if is_ragged or is_conv1d(name, config) or (is_unread and method == "compressed-tensors"):
             names.append(name)
     if names:
         warnings.warn(
