@@ -19,13 +19,15 @@ import fp8linear as fl
 from fp8linear.integrations.transformers.comparison import causal_windows, compare_models, read_text
 from fp8linear.nn.linear import layer_class
 from fp8linear.nn.selection import choose_layers
+from fp8linear.policy import Policy
 from fp8linear.quant import folding, reencoding
+from fp8linear.quant.schemes import Block
 
 Variant = Callable[[nn.Linear], nn.Module]
 Change = Callable[[fl.Quantized], fl.Quantized]
 
 
-def quantized(scheme: str, block: tuple[int, int] | None = None, change: Change = lambda weight: weight) -> Variant:
+def quantized(scheme: str, block: Block | str | None = None, change: Change = lambda weight: weight) -> Variant:
     def make(linear: nn.Linear) -> nn.Module:
         weight = change(fl.quantize(linear.weight, scheme, block=block))
         return layer_class(weight.scheme)(weight, linear.bias, path="reference")
@@ -49,6 +51,21 @@ VARIANTS = {
     "mxfp8": quantized("mxfp8"),
     "mxfp8 on hopper": quantized("mxfp8", change=lambda weight: folding.as_blockwise(folding.fold(weight))),
 }
+for name in ("fp8-block", "int8-block", "int8-rotated"):
+    VARIANTS[f"{name} by row"] = quantized(name, "channel")
+    # Inputs in 1×128 blocks, as in a call with few tokens.
+    VARIANTS[f"{name} by row, decode"] = quantized(name, "channel", fl.Quantized.per_k_block)
+
+HEADS = {
+    "head alone": (None, VARIANTS["int8-rotated by row"]),
+    "head alone, decode": (None, VARIANTS["int8-rotated by row, decode"]),
+    "head alone, fp8-block": (None, VARIANTS["fp8-block"]),
+    "fp8-block and head": (VARIANTS["fp8-block"], VARIANTS["int8-rotated by row"]),
+    "int8-rotated by row and head": (VARIANTS["int8-rotated by row"], VARIANTS["int8-rotated by row"]),
+}
+MODELS: dict[str, tuple[Variant | None, Variant | None]] = {name: (each, None) for name, each in VARIANTS.items()}
+MODELS |= HEADS
+"""What becomes of the layers, and of the output head."""
 
 
 def main() -> None:
@@ -56,18 +73,19 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="by default the sample that `fp8linear compare` uses")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", action="append", choices=list(VARIANTS), help="besides fp8-block, the yardstick")
+    parser.add_argument("--only", action="append", choices=list(MODELS), help="besides fp8-block, the yardstick")
     arguments = parser.parse_args()
 
     original = fl.load_model(arguments.model, device=arguments.device, dtype=torch.float32)
     tokens = AutoTokenizer.from_pretrained(arguments.model)(read_text(arguments.text), verbose=False).input_ids
     print(f"{arguments.model}, {len(tokens) - 1} predictions\n{'':30}{'KL':>9}{'ratio':>8}{'top-1':>8}")
     yardstick = None
-    for name in dict.fromkeys(["fp8-block", *(arguments.only or VARIANTS)]):
-        model = copy.deepcopy(original)
+    for name in dict.fromkeys(["fp8-block", *(arguments.only or MODELS)]):
+        model, (body, head) = copy.deepcopy(original), MODELS[name]
         with reencoding.logged_once():
-            for layer in (choice.names[0] for choice in choose_layers(model)):
-                model.set_submodule(layer, VARIANTS[name](model.get_submodule(layer)))
+            for choice in choose_layers(model, policy=Policy(include="lm_head" if head else ())):
+                if variant := head if choice.is_head else body:
+                    model.set_submodule(choice.names[0], variant(model.get_submodule(choice.names[0])))
         (result,) = compare_models(original, [model], causal_windows([original], tokens))
         yardstick = yardstick or result.loss
         print(f"{name:30}{result.kl:9.5f}{result.loss / yardstick:8.3f}{result.top1_agreement:8.1%}", flush=True)
