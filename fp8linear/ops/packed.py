@@ -44,8 +44,6 @@ def pack(
         weight = reencoding.as_rotated(weight)
     block = (weight.run, BLOCK_K) if true_run(weight) > 1 else weight.block
     chosen = choose_path(weight.scheme, weight.codes, path, block=block)
-    if not chosen.takes_channel:
-        weight = weight.per_k_block()
     if not exact:
         weight = chosen.adapt(weight)
     elif chosen.folds(scheme):

@@ -27,7 +27,6 @@ class Path(ABC):
 
     name: str
     untried = False  # its kernels have never run on their own chips, so its self-check is isolated and timed
-    takes_channel = False
 
     @abstractmethod
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
@@ -48,7 +47,7 @@ class Path(ABC):
     def held(self, scheme: Scheme, block: Block) -> tuple[Scheme, Block]:
         """The scheme and the block of what the kernels get for such a weight."""
         held = self.held_scheme(scheme)
-        return held, block if held == scheme and (self.takes_channel or block[1] <= BLOCK_K) else (1, BLOCK_K)
+        return held, block if held == scheme else (1, BLOCK_K)
 
     def folds(self, scheme: Scheme) -> bool:
         """Whether this path can hold a weight of `scheme` only as `adapt` returns it."""

@@ -21,7 +21,6 @@ from .experts import ExpertsBackend, WgmmaBackend
 
 class HopperPath(Path):
     name = "hopper"
-    takes_channel = True
 
     def suits(self, scheme: Scheme, capability: Version) -> bool:
         return tuple(capability) == (9, 0)

@@ -25,7 +25,6 @@ _OVERHANG = 256  # the widest tile, which reads the scales of its rows without c
 
 class MmaPath(Path):
     earliest: Version = (8, 0)
-    takes_channel = True
 
     def multiplies(self, scheme: Scheme) -> bool:
         """Whether the tensor cores take this scheme's codes as they are. If not, they are widened to 16 bits."""

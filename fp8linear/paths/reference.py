@@ -16,7 +16,6 @@ from .experts import ExpertsBackend, ReferenceBackend
 
 class ReferencePath(Path):
     name = "reference"
-    takes_channel = True
 
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
         return None

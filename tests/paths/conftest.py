@@ -9,7 +9,7 @@ from fp8linear.paths.self_check import experts_trial, store, trial
 from fp8linear.paths.self_check.problems import Shape
 
 SMALL = (Shape(3, 136, 1192), Shape(70, 136, 680))
-SMALL_CONFIGS = (*SMALL, Shape(40, 256, 296))
+SMALL_CONFIGS = (*SMALL, Shape(40, 256, 384))
 SMALL_EXPERTS = experts_trial.ExpertsShape(4, 2, 264, 136)
 
 

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import fp8linear as fl
 from fp8linear import ops
+from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.paths import PATHS, self_check
 from fp8linear.paths.reference import ReferencePath, _ReferenceGemm
 from fp8linear.paths.self_check import problems, trial
@@ -61,9 +63,11 @@ class FaultyGemm(_ReferenceGemm):
             x = fl.Activation()(*x.float().chunk(2, 1))
         self.linear(x, codes, scales, bias, out)
 
+    @property
+    def with_swiglu(self):
+        return self if self.config == "wide" else None
+
     def swiglu(self, x, norm, codes, scales, bias):
-        if self.config != "wide":
-            return None
         out = x.new_empty((len(x), self.layout.n))
         self.linear_fused(x, norm, codes, scales, bias, out) if norm else self.linear(x, codes, scales, bias, out)
         halves = out.float().chunk(2, 1)
@@ -171,6 +175,28 @@ def test_sums_over_all_of_k_are_exact_on_tensor_cores_that_keep_14_bits():
 
 
 @needs_simulator
+@pytest.mark.parametrize(
+    ("name", "sms"), [("ampere", 108), ("hopper", 132), ("blackwell", 148), ("blackwell-rtx", 170)]
+)
+@pytest.mark.parametrize("block", [(128, 128), CHANNEL], ids=block_name)
+def test_the_trial_launches_every_kernel_that_real_layers_compile(monkeypatch, name, sms, block):
+    launched, path = set(), PATHS[name]
+    monkeypatch.setattr(Simulator, "_launch", lambda _, kernel, *a, **k: lambda _: launched.add(kernel.source))
+    Simulator(monkeypatch, CHIPS[name], sms=sms)
+    monkeypatch.setattr(problems, "_DISTINCT_TOKENS", 1)
+    monkeypatch.setattr(problems.Problem, "blank", lambda self: torch.empty_like(self.low))
+    scheme, block = path.held(FP8_BLOCK, block)
+    with ThreadPoolExecutor(1) as pool:
+        for problem, gemm, _ in ConfigsTrial(path, scheme, CPU, block, trial.CONFIG_SHAPES, None).runs(pool):
+            problem.call(gemm, problem.norm)
+    for n, k in ((512, 7168), (4096, 4096), (24576, 1536), (19456, 2560), (7168, 256)):
+        for fused in (None, "norm", "gate"):
+            gemm = path.bind(Layout(name, scheme, n, k, block), Signature(BF16, BF16, fused=fused, codes_out=True), CPU)
+            gated = gemm.with_swiglu.sources() if fused != "gate" and gemm.with_swiglu else []
+            assert {*gemm.sources(), *gated} - launched == set()
+
+
+@needs_simulator
 def test_cublaslt_is_checked_on_both_its_routes(monkeypatch):
     routes = set()
 
@@ -178,8 +204,14 @@ def test_cublaslt_is_checked_on_both_its_routes(monkeypatch):
         routes.add(out.dtype)
         return twins.scaled_mm(a, b, *others, out=out, **options)
 
+    def blank(problem):
+        """Aligned as a GPU's allocator would have it."""
+        room = torch.zeros(problem.low.numel() + 128, dtype=BF16)
+        return room[-room.data_ptr() % 256 // 2 :][: problem.low.numel()].view_as(problem.low)
+
     Simulator(monkeypatch, CHIPS["cublaslt"])
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(problems.Problem, "blank", blank)
     shapes = {Shape(3, shape.n, 296) for shape in trial.CONFIG_SHAPES if shape.n % 256}
     assert ConfigsTrial(PATHS["cublaslt"], MXFP8, CPU, MXFP8.block, tuple(shapes), None).run().passed
     assert routes == {BF16, torch.float32}

@@ -39,7 +39,6 @@ def assert_product(result, x, weight, bias=None, start=None, path="auto", batch_
     else:
         x, tokens = x.reshape(-1, x.shape[-1]), PATHS[path].token_scheme(weight.scheme)
         per_token = token_block(weight.block, len(x), weight.codes.shape[1], batch_invariant) == CHANNEL
-        per_token &= PATHS[path].takes_channel
         a = reference.as_multiplied(x, weight, tokens, torch.float64, per_token)
     b = weight.scaled_codes(torch.float64)
     exact = a @ b.T + sum(term.double() for term in (bias, start) if term is not None)

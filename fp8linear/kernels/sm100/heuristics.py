@@ -47,7 +47,7 @@ def suited_to(m: int, k_blocks: int, batch_invariant: bool) -> list[Config]:
     configs = candidates(k_blocks, batch_invariant)
     if m >= _MANY_TOKENS:
         return [config for config in configs if not config.swapped and config.splits == 1]
-    return [config for config in configs if batch_invariant or (config.block_m <= 32) == (m <= 32)]
+    return [config for config in configs if batch_invariant or (m <= 64 if config.block_m <= 32 else m > 16)]
 
 
 def _cost(layer: Layer, config: Config, m: int) -> float:

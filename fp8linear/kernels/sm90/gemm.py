@@ -130,7 +130,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
             suits = (
                 m <= MOST_TOKENS_BY_BLOCK and (m > 8) == (config.block_m > 8)
                 if isinstance(config, Decode)
-                else m > MOST_TOKENS_BY_BLOCK
+                else m > (16 if config.consumers == 1 else MOST_TOKENS_BY_BLOCK)
             )
             return suits and isfinite(heuristics.estimate(config, m, self._route(m).layer))
 

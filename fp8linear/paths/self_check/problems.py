@@ -134,7 +134,8 @@ class ExactLayer:
             slack = (2**-8 if in_16_bits else 2**-16) * (a.abs() @ self._values.abs().T)
         exact = a @ self._values.T + (0 if bias is None else bias)
         if swiglu:
-            exact, signature = Activation()(*exact.chunk(2, 1)), signature._replace(codes_out=not scheme.rotated)
+            takes_codes = quantized_as is not None and quantized_as.name == scheme.activations and not scheme.rotated
+            exact, signature = Activation()(*exact.chunk(2, 1)), signature._replace(codes_out=takes_codes)
             slack = _FP8_STEP * exact.abs() + _INT8_STEPS * exact.abs().amax(1, keepdim=True)
         low, high = bounds(exact, slack)
         bias = None if bias is None else bias.to(self.device)
@@ -160,23 +161,27 @@ class Problem:
     def blank(self) -> Tensor:
         return torch.full_like(self.low, float("nan"))
 
-    def mistake_of(self, gemm: Gemm, config: str = "") -> str | None:
-        """What is wrong with the answer of `gemm`, if anything."""
-        out, norm = self.blank(), self.norm and self.norm._replace(sum=torch.zeros_like(self.norm.sum))
+    def call(self, gemm: Gemm, norm: Norm | None) -> Tensor | Quantized | None:
         weight = (*self.layer.packed, self.bias)
+        if self.swiglu and isinstance(self.x, Tensor):
+            return gemm.swiglu(self.x, norm, *weight)
+        out = self.blank()
         if isinstance(self.x, Quantized):
             gemm.linear_quantized(self.x, *weight, out)
-        elif self.swiglu:
-            if (result := gemm.swiglu(self.x, norm, *weight)) is None:
-                return None
-            out = result.dequantize(_BF16) if isinstance(result, Quantized) else result
         elif self.signature.fused:
             gemm.linear_fused(self.x, norm, *weight, out)
         else:
             gemm.linear(self.x, *weight, out)
+        return out
+
+    def mistake_of(self, gemm: Gemm, config: str = "") -> str | None:
+        """What is wrong with the answer of `gemm`, if anything."""
+        norm = self.norm and self.norm._replace(sum=torch.zeros_like(self.norm.sum))
+        if (out := self.call(gemm, norm)) is None:
+            return None
         if norm and self.norm and not (right := norm.sum == self.norm.sum).all():
             return first_mistake(right, norm.sum, self.norm.sum, f"the residual sum of {self._name(config)}")
-        return self.mistake_in(out, config)
+        return self.mistake_in(out.dequantize(_BF16) if isinstance(out, Quantized) else out, config)
 
     def mistake_in(self, out: Tensor, config: str = "") -> str | None:
         right = (self.low <= out) & (out <= self.high)

@@ -23,8 +23,8 @@ from .verdict import Outcome, Verdict
 # a chip has SMs. Its N is a multiple of 16, which cuBLASLt writes directly.
 SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2320, 296))
 CONFIG_SHAPES = (
-    *(Shape(m, n, k) for n, k in ((328, 8232), (512, 1160)) for m in (3, 13, 29, 61, 150, 530)),
-    Shape(2100, 512, 1160),
+    *(Shape(m, n, k) for n, k in ((328, 8232), (512, 1280)) for m in (3, 13, 29, 61, 150, 530)),
+    Shape(2100, 512, 1280),
     SHAPES[-1],
 )
 """Those whose N has two halves of whole blocks are for SwiGLU in the epilogue."""
@@ -144,7 +144,7 @@ class ConfigsTrial(Check):
             problems = [layer.problem(m, use, gated) for use in (uses[:2] if gated else uses)]
             runs = [(each, gemm, name) for each in problems for name, gemm in each.bind().variants(m).items()]
             if gated:
-                return [run for run in runs if type(run[1]).swiglu is not Gemm.swiglu]
+                return [run for run in runs if run[1].with_swiglu]
             codes = layer.problem(m, "codes")
             return [*runs, (codes, codes.bind(), "")]
 
