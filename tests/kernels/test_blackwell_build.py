@@ -1,7 +1,5 @@
 """What can be known of the Blackwell paths from their machine code. test_sm100_build.py has `tcgen05`."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +16,7 @@ from fp8linear.quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8
 
 from ..support import twins
 from ..support.oracle import assert_same, uneven
-from ..support.sass import disassemble, disassemble_with, needs_compiler, needs_nvrtc
+from ..support.sass import disassemble, disassemble_all, disassemble_with, needs_compiler, needs_nvrtc
 
 BF16, F16, F32 = FLOAT_DTYPES
 BLOCKS, ROWS, MX = (FP8_BLOCK, (128, 128)), (FP8_BLOCK, (1, 128)), (MXFP8, (1, 32))
@@ -32,8 +30,7 @@ def mma_gemm(target, weights, use=PLAIN, block_scaled=True):
 
 
 def machines_of(sources):
-    with ThreadPoolExecutor(4) as pool:
-        return list(zip(sources, pool.map(disassemble, sources), strict=True))
+    return disassemble_all(sources).items()
 
 
 def check_block_scaled_kernel(source, machine):

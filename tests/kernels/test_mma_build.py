@@ -1,7 +1,6 @@
 """What can be known of the paths ampere, ada and weight-only without their GPUs: choice, machine code and plans."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -17,7 +16,7 @@ from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, SCHEMES, ceil_div
 
 from ..support.oracle import FP8, assert_same, uneven
-from ..support.sass import disassemble, needs_compiler
+from ..support.sass import disassemble_all, needs_compiler
 
 BF16, F16, F32 = FLOAT_DTYPES
 A100, A10, L40S = (Chip.described((8, minor), sms, f"sm_8{minor}") for minor, sms in ((0, 108), (6, 72), (9, 142)))
@@ -68,9 +67,10 @@ def test_every_config_holds_its_instruction_without_spilling(sample, chip, layou
     kernels = sample([(config, route) for route in gemm.routes for config in route.planner.allowed])
     if gated or layout.block == CHANNEL:  # most of their code is in the other cases too
         kernels = sample(kernels) or kernels[-1:]
-    with ThreadPoolExecutor(4) as pool:
-        machines = pool.map(lambda kernel: disassemble(gemm.source_of(*kernel)), kernels)
-    for (config, route), machine in zip(kernels, machines, strict=True):
+    quantizers = [route.quantizer.source for route in gemm.routes if route.quantizer]
+    machines = disassemble_all([*(gemm.source_of(*kernel) for kernel in kernels), *quantizers])
+    for config, route in kernels:
+        machine = machines[gemm.source_of(config, route)]
         assert machine.count(opcode) == machine.count("[A-Z]MMA") >= 4 * config.mmas_n * config.mmas_m, config
         assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128")) > 0, config
         assert machine.count("(ATOM[SG]?|REDG?)") == 0, config
@@ -79,8 +79,7 @@ def test_every_config_holds_its_instruction_without_spilling(sample, chip, layou
         assert {machine.count(each) > 0 for each in ("ACQBULK", "PREEXIT", "UBLKPF")} == {chip.dependent}, config
         if route.operands.integer:
             assert not re.search(r"\s(FMUL|FFMA|FADD)\b", main_loops(machine)), config
-    for route in gemm.routes:
-        assert route.quantizer is None or disassemble(route.quantizer.source).stack_bytes == 0
+    assert [source for source in quantizers if machines[source].stack_bytes] == []
 
 
 def main_loops(machine):

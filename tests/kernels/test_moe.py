@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp8linear as fl
-from fp8linear.cuda import compiler
 from fp8linear.kernels.arguments import Routing, Sorting
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.experts import MmaExperts
@@ -27,7 +26,7 @@ from ..support import chips
 from ..support.chips import describe_card
 from ..support.experts import BY_ROW, BY_TENSOR, assert_layer, random_experts, random_routing
 from ..support.oracle import uneven
-from ..support.sass import disassemble, needs_compiler
+from ..support.sass import disassemble_all, needs_compiler
 from ..support.simulator import Simulator, needs_simulator
 
 BF16, SILU = torch.bfloat16, Activation()
@@ -162,17 +161,13 @@ def qwen3(scheme):
     return ExpertsLayout("", scheme, 128, Grid(1536, 2048, scheme.block, 2), Grid(2048, 768, scheme.block))
 
 
-def machines_of(sources):
-    return {source: disassemble(source) for source in compiler.build_all(sources)}
-
-
 @needs_compiler
 @pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=lambda scheme: scheme.name)
 def test_hoppers_grouped_gemms_neither_spill_nor_add_into_memory(monkeypatch, sample, scheme):
     describe_card(monkeypatch, (9, 0), 132)
     layer = Sm90Experts(qwen3(scheme), ExpertsSignature(BF16, 8, 128, activation=SILU), 0)
     sources = [each for each in layer.sources() if not scheme.rotated or ("ROTATED", "1") in each.defines]
-    for source, machine in machines_of(sample(sources) if scheme.rotated else sources).items():
+    for source, machine in disassemble_all(sample(sources) if scheme.rotated else sources).items():
         assert machine.stack_bytes == 0, source
         assert machine.count("(ATOMG|REDG?)") == 0, source
         if source.name.startswith("sm90"):
@@ -183,6 +178,6 @@ def test_hoppers_grouped_gemms_neither_spill_nor_add_into_memory(monkeypatch, sa
 def test_amperes_grouped_gemms_do_not_spill():
     chip, signature = Chip.described((8, 6), 84, "sm_86"), ExpertsSignature(BF16, 8, 128, activation=SILU)
     sources = MmaExperts(qwen3(INT8_BLOCK), signature, INT8_BLOCK, chip, 0).sources()
-    for source, machine in machines_of(sources[:4] + sources[-2:]).items():  # with the smallest and largest GEMM
+    for source, machine in disassemble_all(sources[:4] + sources[-2:]).items():  # with the smallest and largest GEMM
         assert machine.stack_bytes == 0, source
         assert (machine.count(r"IMMA\S*") > 0) == (source.name == "mma_gemm"), source

@@ -20,7 +20,7 @@ from fp8linear.quant.experts import Grid
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8, ceil_div
 
 from ..support import twins
-from ..support.sass import disassemble, disassemble_with, needs_compiler, needs_nvrtc
+from ..support.sass import disassemble, disassemble_all, disassemble_with, needs_compiler, needs_nvrtc
 
 BF16, F16, F32 = FLOAT_DTYPES
 B200 = Chip.described((10, 0), 148, "sm_100a")._replace(dram_bytes=27)
@@ -89,8 +89,8 @@ def check_machine_code(source, machine):
 
 def check_all(sources):
     assert sources
-    for source in compiler.build_all(sources):
-        check_machine_code(source, disassemble(source))
+    for source, machine in disassemble_all(sources).items():
+        check_machine_code(source, machine)
 
 
 @needs_compiler

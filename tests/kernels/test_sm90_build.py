@@ -1,6 +1,5 @@
 """What can be known of the Hopper path without a GPU: its machine code, its packing and its plans."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -20,7 +19,7 @@ from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK
 
 from ..support.chips import describe_card
 from ..support.oracle import FP8, assert_same, uneven
-from ..support.sass import disassemble, needs_compiler
+from ..support.sass import assert_no_spills, disassemble_all, needs_compiler
 
 BF16, F16, F32 = FLOAT_DTYPES
 LARGEST = (
@@ -61,8 +60,7 @@ BY_ROW = replace(layout(), block=CHANNEL)
 )
 def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
     configs = [config for config in configs if config in (*LARGEST, *sample(CONFIGS))]  # the largest spill first
-    with ThreadPoolExecutor(4) as pool:
-        machines = pool.map(lambda config: disassemble(source_of(config, layout, signature)), configs)
+    machines = disassemble_all([source_of(config, layout, signature) for config in configs]).values()
     opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
     for config, machine in zip(configs, machines, strict=True):
         batch = 1 if isinstance(config, Decode) else int(dict(source_of(config, layout, signature).defines)["BATCH"])
@@ -79,29 +77,33 @@ def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
 
 
 @needs_compiler
-@pytest.mark.parametrize(("dtype", "fused"), [(BF16, None), (F16, None), (F32, None), (BF16, "gate"), (F16, "norm")])
-@pytest.mark.parametrize("code", [FP8, torch.int8])
-def test_the_quantizer_loads_vectors_without_spilling(dtype, code, fused):
-    machine = disassemble(Quantizer(TARGET, dtype, code, 4096, 0, 0, code == torch.int8, fused=fused).source)
-    assert machine.count(r"LDG\.E\.128") == machine.count("LDG") > 0
-    assert machine.stack_bytes == 0
+def test_the_quantizer_loads_vectors_without_spilling():
+    sources = [
+        Quantizer(TARGET, dtype, code, 4096, 0, 0, code == torch.int8, fused=fused).source
+        for dtype, fused in [(BF16, None), (F16, None), (F32, None), (BF16, "gate"), (F16, "norm")]
+        for code in (FP8, torch.int8)
+    ]
+    for source, machine in disassemble_all(sources).items():
+        assert machine.count(r"LDG\.E\.128") == machine.count("LDG") > 0, source
+        assert machine.stack_bytes == 0, source
 
 
 @needs_compiler
-@pytest.mark.parametrize("fused", [None, "gate", "norm"])
-def test_the_quantizer_of_whole_tokens_does_not_spill(fused):
-    k = 16384 if fused == "norm" else 32768
-    machine = disassemble(Quantizer(TARGET, BF16, torch.int8, k, 0, 0, True, fused=fused, per_token=True).source)
-    assert machine.stack_bytes == 0
+def test_the_quantizer_of_whole_tokens_does_not_spill():
+    widest = {None: 32768, "gate": 32768, "norm": 16384}
+    assert_no_spills(
+        Quantizer(TARGET, BF16, torch.int8, k, 0, 0, True, fused=fused, per_token=True).source
+        for fused, k in widest.items()
+    )
 
 
 @needs_compiler
 @pytest.mark.parametrize("layout", [layout(), BY_ROW], ids=["blocks", "by row"])
 def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
     describe_card(monkeypatch, (9, 0), 132)
-    for config in {Decode(24, 2, 2, 6), Prefill(2, 256, 2), Prefill(1, 256), *sample(SWIGLU_CONFIGS)[::4]}:
-        for source in Sm90Swiglu(layout, Signature(BF16, BF16, codes_out=True), 0, config).sources():
-            assert disassemble(source).stack_bytes == 0, config
+    configs = {Decode(24, 2, 2, 6), Prefill(2, 256, 2), Prefill(1, 256), *sample(SWIGLU_CONFIGS)[::4]}
+    gemms = [Sm90Swiglu(layout, Signature(BF16, BF16, codes_out=True), 0, config) for config in configs]
+    assert_no_spills(source for gemm in gemms for source in gemm.sources())
 
 
 @needs_compiler
@@ -110,7 +112,7 @@ def test_the_norm_inside_the_decode_kernel_does_not_spill(monkeypatch, scheme):
     describe_card(monkeypatch, (9, 0), 132)
     gemm = Sm90Swiglu(replace(BY_ROW, scheme=scheme), Signature(BF16, BF16, BF16, fused="norm"), 0, Decode(8, 2, 4))
     assert dict(gemm.sources()[0].defines)["NORMS"] == "1"
-    assert disassemble(gemm.sources()[0]).stack_bytes == 0
+    assert_no_spills(gemm.sources()[:1])
 
 
 @given(st.sampled_from(FP8_BLOCK.blocks), st.integers(1, 300), st.integers(1, 400), st.integers(0, 127))

@@ -10,7 +10,7 @@ from fp8linear.kernels.mx_quantizer import source_for
 from fp8linear.quant.schemes import FLOAT_DTYPES
 
 from ..support.oracle import assert_product, assert_same, uneven
-from ..support.sass import disassemble, needs_compiler
+from ..support.sass import disassemble_all, needs_compiler
 
 
 def test_shapes_and_strides(device):
@@ -99,8 +99,9 @@ def test_a_matrix_too_large_for_l2_gets_the_same_bytes_either_way():
 
 @needs_compiler
 def test_the_kernel_does_not_spill():
-    for dtype, aligned in itertools.product((torch.bfloat16, torch.float32), (True, False)):
-        machine = disassemble(source_for("sm_90a", dtype, True, True, True, False, aligned, True))
+    kinds = itertools.product((torch.bfloat16, torch.float32), (True, False))
+    sources = [source_for("sm_90a", dtype, True, True, True, False, aligned, True) for dtype, aligned in kinds]
+    for machine in disassemble_all(sources).values():
         assert machine.stack_bytes == 0
         assert machine.count(r"F2FP\S*E4M3") == 64
 

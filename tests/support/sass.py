@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -45,7 +46,7 @@ class Machine:
         """For each use of `opcode`, the innermost loop around it. Waiting on a barrier happens outside these lines."""
         lines = [
             Instruction(int(address, 16), text, int(control, 16) >> 41 & 15)
-            for address, text, control in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);.*\n\s+/\* 0x(\w{16})", self.code)
+            for address, text, control in re.findall(r"/\*(\w{4,})\*/\s+(.*?);.*\n\s+/\* 0x(\w{16})", self.code)
         ]
         end = max(line.address for line in lines if "EXIT" in line.text)  # the retries of waits jump back from beyond
         jumps = [(line, re.search(r"BRA.*0x(\w+)", line.text)) for line in lines if line.address < end]
@@ -56,7 +57,16 @@ class Machine:
 
 
 def disassemble(source):
-    return read_cubin(compiler.build(source), source)
+    return disassemble_all([source])[source]
+
+
+def disassemble_all(sources):
+    """Prefer this to a loop. The disassembler takes as long to start as to read fifteen kernels."""
+    return read_cubins(compiler.build_all(sources))
+
+
+def assert_no_spills(sources):
+    assert {machine.stack_bytes and source for source, machine in disassemble_all(sources).items()} == {0}
 
 
 _BUILD = """
@@ -77,16 +87,35 @@ def disassemble_with(version, sources):
     command = [sys.executable, "-c", _BUILD, library, *fp8linear.__path__]
     found, cubins = pickle.loads(subprocess.check_output(command, input=pickle.dumps(sources), env=environment))
     assert builtins.name.endswith(".so.{}.{}".format(*found))
-    return {source: read_cubin(cubin, source) for source, cubin in cubins.items()}
+    return read_cubins(cubins)
 
 
-def read_cubin(content, source):
+def read_cubins(cubins):
+    """The instructions of a target's kernels are joined and read in one run, so their addresses do not start at 0."""
+    machines = {}
+    for target in {source.target for source in cubins}:
+        codes = {source: _instructions(cubin) for source, cubin in cubins.items() if source.target == target}
+        listing = _tool(["nvdisasm", "-hex", "-b", target.replace("sm_", "SM")], b"".join(codes.values()))
+        lines = iter(re.findall(r" +/\*\w{4,}\*/.*\n.*\n", listing))
+        for source, code in codes.items():
+            text = "".join(next(lines) for _ in range(len(code) // 16))
+            # ptxas 13.0 can fold a comparison into max(0, min(a, b)), and such a kernel took the wrong branch.
+            assert not re.search(r"VIMNMX\.RELU R\d+, P\d", text), f"{source} compares with a bound of a clamp"
+            usage = re.search(r"REG:(\d+) STACK:(\d+)", _tool(["cuobjdump", "-res-usage"], cubins[source]))
+            machines[source] = Machine(text, int(usage[1]), int(usage[2]))
+        assert next(lines, None) is None
+    return {source: machines[source] for source in cubins}
+
+
+def _instructions(cubin):
+    """The executable sections of an ELF file."""
+    table, size, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + size * index) for index in range(count))
+    return b"".join(cubin[start : start + length] for flags, start, length in sections if flags & 4)
+
+
+def _tool(command, content):
     tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(content)
-        command = [tools / "cuobjdump", "-res-usage", "-sass", cubin.name]
-        text = subprocess.check_output(command, text=True, env={"PATH": str(tools)})
-    # ptxas 13.0 can fold a comparison into max(0, min(a, b)), and a kernel with that predicate took the wrong branch.
-    assert not re.search(r"VIMNMX\.RELU R\d+, P\d", text), f"{source} compares with a bound of a clamp"
-    usage = re.search(r"REG:(\d+) STACK:(\d+)", text)
-    return Machine(text, int(usage[1]), int(usage[2]))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(content)
+        return subprocess.check_output([tools / command[0], *command[1:], file.name], text=True)

@@ -83,23 +83,39 @@ void store_matrices(const u32* words, u32 address) {
   exchange(nullptr, 0);
 }
 
-// A lane's slot holds eight values of K for each of row g of a, row g + 8 of a, and row g of b.
+// A lane's six words hold two runs of K for each of row g of a, row g + 8 of a, and row g of b. The first lane that
+// goes on multiplies for the whole warp, and leaves each lane's four sums in that lane's slot.
 void mma(Type type, void* d, const u32* a, const u32* b) {
-  const u32 words[] = {a[0], a[2], a[1], a[3], b[0], b[1]}, lane = threadIdx.x % 32;
-  const int bits = type == E4M3 || type == S8 ? 8 : 16;
-  float values[24] = {};
-  for (int i = 0; i < 6; ++i) {
-    for (int j = 0; j < 32 / bits; ++j) values[4 * i + j] = VALUES[type][words[i] >> j * bits & ((1 << bits) - 1)];
-  }
-  const Slot* lanes = exchange(values, sizeof values);
-  for (int i = 0; i < 4; ++i) {
-    const Slot *of_a = lanes + lane / 4 * 4, *of_b = lanes + (lane % 4 * 2 + i % 2) * 4;
-    float sums[8] = {};
-    for (int t = 0; t < 4; ++t) {
-      for (int k = 0; k < 8; ++k) sums[k] += of_a[t].values[i / 2 * 8 + k] * of_b[t].values[16 + k];
+  enum { MULTIPLIED = 6, SUMS = 8 };
+  const u32 words[8] = {a[0], a[2], a[1], a[3], b[0], b[1]}, lane = threadIdx.x % 32;
+  Slot* lanes = const_cast<Slot*>(exchange(words, sizeof words));
+  if (!lanes[0].words[MULTIPLIED]) {
+    using Column = float __attribute__((vector_size(32)));
+    Column upper[32], lower[32];  // of a, by K
+    float rows[8][32];            // of b
+    const auto widen_all = [&](auto code) {
+      constexpr int COUNT = 8 / sizeof code;
+      for (int from = 0; from < 32; ++from) {
+        decltype(code) codes[3][COUNT];
+        std::memcpy(codes, lanes[from].words, sizeof codes);
+        for (int j = 0, g = from / 4, k = from % 4 * COUNT; j < COUNT; ++j, ++k) {
+          upper[k][g] = VALUES[type][codes[0][j]], lower[k][g] = VALUES[type][codes[1][j]];
+          rows[g][k] = VALUES[type][codes[2][j]];
+        }
+      }
+      return 4 * COUNT;
+    };
+    const int depth = type == E4M3 || type == S8 ? widen_all(u8()) : widen_all(u16());
+    Column sums[8][2] = {};
+    for (int k = 0; k < depth; ++k) {
+      for (int n = 0; n < 8; ++n) sums[n][0] += upper[k] * rows[n][k], sums[n][1] += lower[k] * rows[n][k];
     }
-    add(type, d, i, sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7], true);
+    for (int to = 0; to < 32; ++to) {
+      for (int i = 0; i < 4; ++i) lanes[to].values[SUMS + i] = sums[to % 4 * 2 + i % 2][i / 2][to / 4];
+    }
+    lanes[0].words[MULTIPLIED] = true;
   }
+  for (int i = 0; i < 4; ++i) add(type, d, i, lanes[lane].values[SUMS + i], true);
 }
 
 // `a` and `b` are the low words of descriptors of swizzled rows of 128 bytes. Nothing is read before the wait.

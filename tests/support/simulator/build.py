@@ -15,6 +15,8 @@ from .translate import translate
 
 _HERE = Path(__file__).parent
 _GXX = ["g++", "-std=c++20", "-w", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", f"-I{_HERE}"]
+_QUICK = "-Og", "-fno-exceptions", "-fno-asynchronous-unwind-tables"  # most kernels take longer to build than to run
+_ALIGNED = "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
 _BUILDS = cache_folder() / "simulator"
 _scratch = tempfile.TemporaryDirectory(prefix="fp8linear-simulator-")
 
@@ -46,7 +48,8 @@ def _library(text, build):
 @cache
 def runtime():
     """The library that runs threads and instructions."""
-    library = _library("", lambda file: _gxx("-O3", "-march=native", "-shared", *_HERE.glob("*.cpp"), "-o", file))
+    flags = "-O3", "-march=native", "-fno-semantic-interposition", "-fcf-protection=none"
+    library = _library("", lambda file: _gxx(*flags, "-shared", *_HERE.glob("*.cpp"), "-o", file))
     library.launch.restype = ctypes.c_char_p
     return library
 
@@ -75,7 +78,7 @@ def kernel_library(folder, source):
 
     def build(file):
         code = folder / f"{file.stem}.o"
-        _gxx("-O1", "-fsanitize=alignment", "-fno-gnu-unique", "-xc++", "-c", "-", "-o", code, text=text)
+        _gxx(*_QUICK, *_ALIGNED, "-fno-gnu-unique", "-xc++", "-c", "-", "-o", code, text=text)
         _gxx("-shared", "-nodefaultlibs", "-Wl,-Bsymbolic", code, runtime()._name, "-lgcc", "-o", file)
 
     return _library(text, build)

@@ -1,6 +1,5 @@
 // One cluster at a time, each of its threads a fibre. Warps take turns in a random order that is the same in every run.
-#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
-#include <setjmp.h>
+#include <signal.h>
 #include <ucontext.h>
 
 #include <cstring>
@@ -20,6 +19,11 @@ namespace {
 
 constexpr u32 FIRST_ADDRESS = 1024, SHARED_ROOM = 228 * 1024, STACK_BYTES = 64 * 1024, MOST_RANKS = 8;
 
+// For the compiler's own setjmp, which saves far less than the C library's. `noipa` keeps callers from
+// assuming anything about what happens in between.
+using Place = void* [5];
+[[noreturn, gnu::noipa]] void jump(Place place) { __builtin_longjmp(place, 1); }
+
 struct Meeting {
   u32 arrived = 0, round = 0;
 };
@@ -36,7 +40,7 @@ struct Block {
 };
 
 struct Thread {
-  jmp_buf state;
+  Place state;
   u32 index, rank, cluster_round;
   Warp* warp;
   bool started = false, done = false;
@@ -56,15 +60,15 @@ std::vector<Work> in_flight;
 std::minstd_rand chance;
 Meeting cluster;
 Thread* current;
-jmp_buf scheduler;
+Place scheduler;
 const char* failure;
 u32 shared_bytes, cluster_threads;
 void (*kernel)(const void*);
 const void* arguments;
 
-void yield(const u32* until_changed = nullptr) {
+[[gnu::noipa]] void yield(const u32* until_changed = nullptr) {
   current->watched = until_changed, current->seen = until_changed ? *until_changed : 0;
-  if (!_setjmp(current->state)) _longjmp(scheduler, 1);
+  if (!__builtin_setjmp(current->state)) jump(scheduler);
 }
 
 void meet(Meeting& meeting, u32 count) {
@@ -79,14 +83,14 @@ void run_thread() {
   current->done = true;
   Block& block = blocks[current->rank];
   if (--block.running == block.named[0].arrived) block.named[0].arrived = 0, ++block.named[0].round;
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
-[[gnu::noinline]] void resume(Thread& thread, u8* stack) {
+[[gnu::noipa]] void resume(Thread& thread, u8* stack) {
   current = &thread;
   thread_index = {thread.index}, block_index = blocks[thread.rank].index, block_shared = memories[thread.rank];
-  if (_setjmp(scheduler)) return;
-  if (thread.started) _longjmp(thread.state, 1);
+  if (__builtin_setjmp(scheduler)) return;
+  if (thread.started) jump(thread.state);
   thread.started = true;
   static ucontext_t context;
   getcontext(&context);
@@ -95,12 +99,12 @@ void run_thread() {
   setcontext(&context);
 }
 
-[[gnu::noinline]] void land_one() {
+[[gnu::noipa]] void land_one() {
   std::swap(in_flight[chance() % in_flight.size()], in_flight.back());
   static Work work;
   work = std::move(in_flight.back());
   in_flight.pop_back();
-  if (!_setjmp(scheduler)) work();
+  if (!__builtin_setjmp(scheduler)) work();
 }
 
 void run_cluster(u32 threads_a_block, u8* stacks) {
@@ -146,7 +150,7 @@ void settle(Barrier& barrier) {
 
 void fault(const char* what) {
   failure = what;
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
 u32 address_of(const void* pointer) {
@@ -163,7 +167,8 @@ u8* shared(u32 address, u32 bytes, u32 alignment) {
 const Slot* exchange(const void* data, int bytes) {
   Warp& warp = *current->warp;
   Slot* slots = warp.slots[warp.meeting.round % 2];
-  if (bytes) std::memcpy(&slots[current->index % 32], data, bytes);
+  Slot* own = &slots[current->index % 32];
+  for (int word = 0; word < bytes / 4; ++word) own->words[word] = static_cast<const volatile u32*>(data)[word];
   meet(warp.meeting, 32);
   return slots;
 }
@@ -230,7 +235,11 @@ extern "C" const char* launch(void (*entry)(const void*), const void* packed, u3
   block_size = {threads, 1, 1}, grid_size = {width, height, 1}, failure = nullptr;
   if (threads % 32 || threads > 1024 || ranks > MOST_RANKS || width % ranks) return "the launch is invalid";
   chance.seed();
-  const auto stacks = std::make_unique_for_overwrite<u8[]>(u64(cluster_threads) * STACK_BYTES);
+  static const auto stacks = std::make_unique_for_overwrite<u8[]>(u64(MOST_RANKS) * 1024 * STACK_BYTES);
+  // Kernels are built with -fsanitize=alignment, and trap on a misaligned access: by SIGILL, or on Arm by SIGTRAP.
+  struct sigaction trap = {}, before[2];
+  trap.sa_handler = [](int) { fault("a misaligned access"); }, trap.sa_flags = SA_NODEFER;
+  sigaction(SIGILL, &trap, &before[0]), sigaction(SIGTRAP, &trap, &before[1]);
   for (u32 first = 0; first < width * height && !failure; first += ranks) {
     blocks.clear(), in_flight.clear(), cluster = {};
     for (u32 rank = 0; rank < ranks; ++rank) {
@@ -239,10 +248,8 @@ extern "C" const char* launch(void (*entry)(const void*), const void* packed, u3
     }
     run_cluster(threads, stacks.get());
   }
+  sigaction(SIGILL, &before[0], nullptr), sigaction(SIGTRAP, &before[1], nullptr);
   return failure;
 }
-
-// Kernels are built with -fsanitize=alignment, which calls this.
-extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fault("a misaligned access"); }
 
 }  // namespace sim
