@@ -151,7 +151,8 @@ def _decode(
     token_latency = c.decode_token_latency * tokens / config.token_warps
     slower_mma = (card.tensor - 1) * c.prefill_mma * config.block_m * config.tile[1] / _UNIT_AREA
     latency = smooth_max(_MMA_OR_TOKENS, c.decode_mma_latency + slower_mma, token_latency) * waves
-    issue = max(c.decode_mma_issue * config.wgmmas + c.decode_token_issue * tokens, slower_mma) * blocks_per_sm
+    issue = c.decode_mma_issue * config.wgmmas + c.decode_token_issue * tokens
+    issue = (issue + (slower_mma - issue) * (slower_mma > issue)) * blocks_per_sm  # `max`, for the fit's arrays too
     loop = ceil_div(k_blocks, config.splits) * smooth_max(_LATENCY_OR_ISSUE, latency, issue)
 
     start = c.decode_launch + c.decode_wave * (waves - 1) + c.decode_block_start * blocks / sms
