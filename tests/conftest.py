@@ -1,3 +1,4 @@
+import gc
 import os
 import zlib
 from collections import defaultdict
@@ -13,6 +14,9 @@ os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so do its child processes
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# The libraries' millions of objects live to the end, so the collector runs seldom, and after the imports skips them.
+gc.set_threshold(50_000, 20)
 
 settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -61,6 +65,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=lack))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _is_wanted(item, option):

@@ -1,10 +1,5 @@
 """The GPU suite cannot pass without running the kernels that it was asked for."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 import fp8linear as fl
@@ -12,9 +7,9 @@ from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import SCHEMES
 
 from .support import chips
+from .support.forks import run_python
 from .support.simulator import needs_simulator
 
-ROOT = Path(__file__).parents[1]
 CAPABILITIES = [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (10, 7), (11, 0), (12, 0), (12, 1), (13, 0)]
 OK, FAILED, REFUSED = pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.USAGE_ERROR
 
@@ -33,10 +28,9 @@ OK, FAILED, REFUSED = pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.E
     ],
 )
 def test_a_run_on_a_pretended_gpu(tmp_path, flags, status, words):
-    command = [sys.executable, "-m", "pytest", "-p", "tests.support.pretend_gpu", "tests/support/pretend_gpu.py"]
-    command += ["-p", "no:cacheprovider", f"--basetemp={tmp_path}", *flags.split()]
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    arguments = ["-p", "tests.support.pretend_gpu", "tests/support/pretend_gpu.py", "-p", "no:cacheprovider"]
+    arguments += [f"--basetemp={tmp_path}", *flags.split()]
+    done = run_python("import pytest, sys; sys.exit(pytest.main())", *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
     assert done.returncode == status, done.stdout + done.stderr
     assert words in done.stdout + done.stderr
 

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.integrations.transformers import Fp8LinearConfig
 
+from ..support.forks import output_of
 from .models import build, layers, outputs, read_config, read_tensors, same_bits, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj"
@@ -33,7 +32,7 @@ def edited(source, folder, changes):
 
 def test_importing_the_package_imports_nothing_heavy():
     code = "import sys, fp8linear; fp8linear.load_model; print({'transformers', 'vllm', 'pydantic'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert output_of(code).strip() == "set()"
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3-moe"])

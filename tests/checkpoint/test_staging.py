@@ -5,8 +5,6 @@ import resource
 import shutil
 import signal
 import stat
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -17,6 +15,7 @@ import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.staging import staged
 
+from ..support.forks import run_python
 from .folders import content, put
 from .models import build, write_checkpoint
 
@@ -50,7 +49,7 @@ convert(*sys.argv[1:], device="cpu", shard_bytes=20_000, progress=die)
 
 def test_after_sigkill_there_is_no_dest_and_a_rerun_resumes(source, tmp_path):
     dest = tmp_path / "dest"
-    assert subprocess.run([sys.executable, "-c", _KILLED, source, dest], check=False).returncode == -signal.SIGKILL
+    assert run_python(_KILLED, source, dest).returncode == -signal.SIGKILL
     assert not dest.exists()
     resumed, fresh = convert(source, dest, **OPTIONS), convert(source, tmp_path / "fresh", **OPTIONS)
     assert (resumed.resumed_shards, fresh.resumed_shards) == (3, 0)

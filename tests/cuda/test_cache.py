@@ -1,8 +1,6 @@
 """The compiler's cache under concurrent, damaged, full and unwritable conditions."""
 
 import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +13,7 @@ from fp8linear.cuda import compiler
 from fp8linear.cuda.cache import cache_folder, read_entry, write_entry
 from fp8linear.kernels.quantizer import Quantizer
 
+from ..support.forks import output_of
 from ..support.oracle import FP8
 from ..support.sass import needs_compiler
 
@@ -22,7 +21,7 @@ pytestmark = needs_compiler
 
 SOURCE = Quantizer("sm_90a", torch.bfloat16, FP8, 256, 0, 0).source
 
-# Each worker is a fork, so PyTorch is imported once. It builds a kernel, and on a GPU runs it too.
+# Each worker is a fork, so the package is imported once. It builds a kernel, and on a GPU runs it too.
 WORKERS = """
 import hashlib, os, sys, torch, fp8linear as fl
 from fp8linear.cuda import compiler
@@ -56,8 +55,7 @@ sys.exit(any([os.wait()[1] for _ in range(count)]))
 
 def run_workers(cache, device, count, user=0):
     """Each worker's result, and how many kernels it compiled."""
-    command = [sys.executable, "-c", WORKERS, device, str(count), str(user)]
-    output = subprocess.check_output(command, env=os.environ | {"FP8LINEAR_CACHE_DIR": str(cache)}, text=True)
+    output = output_of(WORKERS, device, count, user, FP8LINEAR_CACHE_DIR=cache)
     results, compiled = zip(*(line.split() for line in output.splitlines()), strict=True)
     assert len(results) == count
     return set(results), sum(map(int, compiled))

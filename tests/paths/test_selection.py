@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -8,6 +5,7 @@ import fp8linear as fl
 from fp8linear.paths import select_quantizer
 from fp8linear.quant.schemes import FP8_BLOCK, MXFP8, SCHEMES
 
+from ..support.forks import output_of
 from ..support.simulator import Simulator, needs_simulator
 
 
@@ -116,4 +114,4 @@ def test_importing_starts_nothing():
     code = (
         "import sys, torch, fp8linear; print(torch.cuda.is_initialized(), {'vllm', 'transformers'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False set()"
+    assert output_of(code).strip() == "False set()"

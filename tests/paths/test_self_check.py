@@ -82,14 +82,14 @@ def trials(monkeypatch):
     [
         ("wrong", "wrong", "1 of 408 values"),
         ("faulting", "faulted", "status -11|CUDA"),
-        ("hanging", "hung", "no answer in 15 s"),
+        ("hanging", "hung", "no answer in (4|15) s"),
         ("slow", "slower", "on next"),
     ],
 )
 def test_a_flawed_path_gives_way_and_raises_if_forced(offer, monkeypatch, device, flaw, outcome, detail):
     offer(Flawed("first", flaw, untried=True), Flawed("next"), device=device)
     if flaw == "hanging":
-        monkeypatch.setattr(child, "TRIAL_SECONDS", 15)
+        monkeypatch.setattr(child, "TRIAL_SECONDS", 15 if device == "cuda" else 4)
     with pytest.warns(fl.SlowPathWarning, match=f"falls back to the path 'next'.*first: .*({detail})"):
         chosen = fl.select_path("fp8-block")
     assert chosen.name == "next"

@@ -66,7 +66,10 @@ def disassemble_all(sources):
 
 
 def assert_no_spills(sources):
-    assert {machine.stack_bytes and source for source, machine in disassemble_all(sources).items()} == {0}
+    machines = disassemble_all(sources)
+    assert machines
+    for source, machine in machines.items():
+        assert machine.stack_bytes == 0, f"{source} spills {machine.stack_bytes} bytes"
 
 
 _BUILD = """

@@ -4,8 +4,6 @@ import copy
 import json
 import pickle
 import shutil
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -19,6 +17,7 @@ from fp8linear.checkpoint.dialects import MIXED_METHOD, ROTATED_METHOD
 from fp8linear.integrations.transformers.registration import OWN_DIALECTS
 
 from ...checkpoint.models import build, layers, outputs, read_config, read_tensors, same_bits, write_checkpoint
+from ...support.forks import output_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -116,7 +115,7 @@ def test_importing_us_is_enough_for_our_int8_checkpoints(converted):
     program = (
         f"import sys; {imports}; print(type(LlamaForCausalLM.from_pretrained(sys.argv[1]).model.layers[0].mlp.up_proj))"
     )
-    output = subprocess.check_output([sys.executable, "-c", program, converted(scheme="int8-block")], text=True)
+    output = output_of(program, converted(scheme="int8-block"))
     assert "BlockInt8Linear" in output
 
 

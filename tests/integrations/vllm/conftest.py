@@ -15,7 +15,6 @@ def _one_rank(tmp_path_factory):
     with process_group(tmp_path_factory.mktemp("group") / "store"):
         gc.freeze()  # vLLM collects garbage after every load, which would go through all its imports each time
         yield
-        gc.unfreeze()
 
 
 @pytest.fixture(scope="package")
