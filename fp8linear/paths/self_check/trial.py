@@ -23,7 +23,7 @@ from .verdict import Outcome, Verdict
 # a chip has SMs. Its N is a multiple of 16, which cuBLASLt writes directly.
 SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2320, 296))
 CONFIG_SHAPES = (
-    *(Shape(m, n, k) for n, k in ((328, 8232), (512, 1280)) for m in (3, 13, 29, 61, 150, 530)),
+    *(Shape(m, n, k) for n, k in ((328, 8232), (512, 1280)) for m in (3, 7, 13, 29, 61, 150, 530)),
     Shape(2100, 512, 1280),
     SHAPES[-1],
 )
