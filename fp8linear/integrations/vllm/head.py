@@ -33,53 +33,73 @@ _READ_BY_MODEL = ("muse_spark",)
 
 
 def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
-    """Our method for a `ParallelLMHead`, or None to leave it to vLLM. Every writer of ours rotates a head."""
-    encoding = config.dialect and config.dialect.encoding_of(*names)
-    is_stored = bool(encoding and encoding.scheme.rotated)
-    is_wanted = is_stored or (config.policy.include.picks(*names) and not _is_anothers(config, names))
-    if not is_wanted or config.policy.ignore.picks(*names) or prefix.rpartition(".")[2] != _HEAD:
+    """Our method for a `ParallelLMHead`, or None to leave it to vLLM."""
+    if not _is_wanted(config, names) or prefix.rpartition(".")[2] != _HEAD:
         return None
     engine = get_current_vllm_config()
     if reason := _why_16_bits(engine):
         return config.report.leave_head(reason)
     needs_16_bits = _is_tied(engine) or config.model_type.startswith(_READ_BY_MODEL)
     serving = Serving(config.options.path, False, config.report, [prefix])
-    if is_stored and not needs_16_bits:
+    if _is_stored(config, names) and not needs_16_bits:
+        encoding = config.dialect.encoding_of(*names)
         return StoredHeadMethod(serving, Storage(encoding, config.scale_name(encoding)))
     if needs_16_bits or direct_reload_enabled():  # which writes the new weights over the old ones
-        return _copy_method(config)
+        return _copy_method(config.options.path, config.report)
     return OnLoadHeadMethod(serving, INT8_ROTATED, CHANNEL)
 
 
-def serve_embedding_as_head(model: nn.Module, config: Any, engine: Any) -> None:
-    """For a built model that has no `ParallelLMHead`, and multiplies by its embedding table instead."""
+def adopt_head(model: nn.Module, config: Any, engine: Any) -> None:
+    """For a built model that has not offered its head: it keeps the config from it, or uses its embedding instead."""
     modules = dict(model.named_modules())
+    has_head = any(isinstance(module, ParallelLMHead) for module in modules.values())
+    leaf = "embed_tokens" if _was_tied(engine) and not has_head else _HEAD
     tables = [
         module
         for name, module in modules.items()
         if isinstance(module, VocabParallelEmbedding)
         and type(module.quant_method) is UnquantizedEmbeddingMethod
-        and name.endswith("embed_tokens")
+        and name.rpartition(".")[2] == leaf
     ]
-    has_head = any(isinstance(module, ParallelLMHead) for module in modules.values())
-    if has_head or len(tables) != 1 or not _is_tied(engine) or not get_pp_group().is_last_rank:
+    if len(tables) != 1 or not get_pp_group().is_last_rank:
         return
     owners = (name for name, module in modules.items() if hasattr(module, "logits_processor"))
     names = config.renames.aliases(_HEAD, *(f"{owner}.{_HEAD}" for owner in owners if owner))
     config.report.tried(names, config.policy.ignore, config.policy.include)
-    if not config.policy.include.picks(*names) or config.policy.ignore.picks(*names):
+    if not _is_wanted(config, names):
         return
     if reason := _why_16_bits(engine):
         config.report.leave_head(reason)
-    elif method := _copy_method(config):
+    elif method := _copy_method(config.options.path, config.report):
         tables[0].quant_method = method
         method.attach(tables[0])
 
 
-def _copy_method(config: Any) -> Any:
-    if not hasattr(weight_utils, "finalize_model_weights"):
-        return config.report.leave_head("this vLLM would not tell its 8-bit copy of a reload")
-    return CopiedHeadMethod(config.options.path, config.report)
+def has_no_room_for_head(model: nn.Module, config: Any, engine: Any) -> bool:
+    """Whether the converter has stored a tied head that this model insists on sharing. Its copy is then made anew."""
+    tables = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
+    heads = [module for module in tables if isinstance(module, ParallelLMHead)]
+    shared = {id(getattr(module, "weight", module)) for module in tables if module not in heads}
+    is_shared = all(id(getattr(head, "weight", head)) in shared for head in heads)
+    return is_shared and _was_tied(engine) and _is_stored(config, [_HEAD])
+
+
+def _is_stored(config: Any, names: Sequence[str]) -> bool:
+    """Every writer of ours rotates a head."""
+    encoding = config.dialect and config.dialect.encoding_of(*names)
+    return bool(encoding and encoding.scheme.rotated)
+
+
+def _is_wanted(config: Any, names: Sequence[str]) -> bool:
+    is_included = config.policy.include.picks(*names) and not _is_anothers(config, names)
+    return (is_included or _is_stored(config, names)) and not config.policy.ignore.picks(*names)
+
+
+def _copy_method(path: str, report: Report) -> Any:
+    if hasattr(weight_utils, "finalize_model_weights"):
+        return CopiedHeadMethod(path, report)
+    report.leave_head("this vLLM would not tell its 8-bit copy of a reload")
+    return None
 
 
 def _is_anothers(config: Any, names: Sequence[str]) -> bool:
@@ -91,6 +111,13 @@ def _is_anothers(config: Any, names: Sequence[str]) -> bool:
 def _is_tied(engine: Any) -> bool:
     model = engine.model_config
     return any(getattr(each, "tie_word_embeddings", False) for each in (model.hf_config, model.hf_text_config))
+
+
+def _was_tied(engine: Any) -> bool:
+    """For a model that makes logits. vLLM unties the config if the checkpoint has a head, but some tie anyway."""
+    model = engine.model_config
+    is_tied = _is_tied(engine) or getattr(model, "word_embeddings_untied_by_checkpoint", False)
+    return is_tied and model.runner_type == "generate"
 
 
 def _why_16_bits(engine: Any) -> str:
@@ -113,6 +140,16 @@ def _logits(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: 
 
 
 class _HeadMethod(PackedMethod):
+    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        """LFM2 ties its head whatever the config says. Packing that weight would ruin the embedding."""
+        for name in (self.scale_name, "input_scale", "fp8linear_shard"):
+            if hasattr(layer, name):
+                delattr(layer, name)
+        if method := _copy_method(self.path, self.report):
+            method.attach(layer)
+        layer.quant_method = method or UnquantizedEmbeddingMethod()
+        return layer.quant_method.tie_weights(layer, embed_tokens)
+
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         held = layer._parameters  # without Module.__getattr__
         return _logits(x, held["weight"], held[self.scale_name], bias, self.key)

@@ -20,7 +20,8 @@ def path_for(config: Any, encoding: Encoding, experts: bool | Block = False) -> 
         return path
     device = None if device.type == "meta" else device  # where vLLM builds a model whose weights another process holds
     with suppress(Error):  # no GPU, or one that cannot run that path
-        select_path(encoding.scheme, device=device, path=_UNROUNDED, experts=experts)
+        block = None if experts else encoding.block
+        select_path(encoding.scheme, device=device, path=_UNROUNDED, experts=experts, block=block)
         if not select_path(encoding.scheme, device=device).forced:
             config.report.keep_inputs(_UNROUNDED)
             return _UNROUNDED

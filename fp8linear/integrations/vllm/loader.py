@@ -24,7 +24,7 @@ from ...checkpoint.roles import expert_block
 from ...errors import Error
 from . import eager, fusion
 from .experts import ExpertsMethod
-from .head import serve_embedding_as_head
+from .head import adopt_head, has_no_room_for_head
 from .identity import DROP_FLAG, logger
 from .methods import CheckpointMethod, OnLoadMethod, PackedMethod
 from .missing import Inventory
@@ -65,7 +65,9 @@ class _Checking(_Fusing):
                 record_metadata_for_reloading(layer)
         if not any(isinstance(method, PackedMethod | ExpertsMethod) for _, method in methods):
             logger.warning("fp8linear: no layer of %s here is ours; it runs the same %s", model_config.model, DROP_FLAG)
-        self._first_load = _FirstLoad(model, config.new_stream(model_config.dtype))
+        if (stream := config.new_stream(model_config.dtype)) is not None:
+            stream.drops_head = has_no_room_for_head(model, config, vllm_config)
+        self._first_load = _FirstLoad(model, stream)
         # A draft borrows tensors after it has loaded. A user who has set vLLM's own check gets that, or none.
         is_draft = model_config.runner_type == "draft" or model_config is not vllm_config.model_config
         if not is_draft and getattr(self, "enable_weights_track", False) is None:
@@ -119,7 +121,7 @@ class AdaptingDummyLoader(_Fusing, DummyModelLoader):
 
 def _adapt(model: nn.Module, config: Any, vllm_config: Any) -> None:
     """What can only be decided once the whole model is built."""
-    serve_embedding_as_head(model, config, vllm_config)
+    adopt_head(model, config, vllm_config)
 
 
 class _FirstLoad:

@@ -36,6 +36,7 @@ class Stream:
     """Gives scales the names that the layers have, and dequantizes the weights in `widened`. It also serves reloads."""
 
     gate_ends_inside_block = False  # in the model's 8-bit experts
+    drops_head = False
 
     def __init__(
         self, dialect: Dialect, scale_name: Callable[[Encoding], str], model_type: str, dtype: torch.dtype
@@ -56,6 +57,8 @@ class Stream:
     def adapt(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             name = usual_name(name) if self.dialect.method == "torchao" else name
+            if self.drops_head and name.startswith("lm_head."):
+                continue
             owner = weight_of(name)
             weights = self._scaled.get(owner or "", [])
             if weights:

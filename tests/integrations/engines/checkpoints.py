@@ -40,11 +40,12 @@ def compressed_tensors(storage="float-quantized", **weights):
 FP8_BLOCK = compressed_tensors(strategy="block", block_structure=[128, 128])
 
 
-def by_rows(*ignore, kind="float", **more):
-    """llm-compressor's FP8_DYNAMIC, or its W8A8 if `kind` is "int"."""
+def by_rows(*ignore, kind="float", rounds_inputs=True, **more):
+    """llm-compressor's FP8_DYNAMIC, its W8A8 if `kind` is "int", or its W8A16."""
     dialect = compressed_tensors(f"{kind}-quantized", strategy="channel", type=kind)
     inputs = {"strategy": "token", "group_size": None, "type": kind}
-    dialect["config_groups"]["group_0"]["input_activations"] |= inputs
+    group = dialect["config_groups"]["group_0"]
+    group["input_activations"] = group["input_activations"] | inputs if rounds_inputs else None
     return dialect | {"ignore": ["lm_head", *ignore]} | more
 
 

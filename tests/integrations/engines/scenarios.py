@@ -37,6 +37,7 @@ class Scenario:
     environment: dict = field(default_factory=dict)
     bound: float = 0.03
     logged: tuple[str, ...] = ()  # what each of the plugin's log lines must also say
+    asks_for: str = "auto"  # the path that the checkpoint itself calls for
     adapter: bool = False
     fused: bool = True  # on Hopper, if it is compiled: our kernels do the norms and gates
     compiles: bool = True  # false for a model that vLLM runs in plain CUDA graphs
@@ -52,7 +53,7 @@ class Scenario:
 
     @property
     def path(self) -> str:
-        return self.environment.get("FP8LINEAR_PATH", "auto")
+        return self.environment.get("FP8LINEAR_PATH", self.asks_for)
 
     @property
     def is_quick(self) -> bool:
@@ -89,7 +90,9 @@ _TIED, _PADDED = {"tie_word_embeddings": True}, {"vocab_size": 300}  # which vLL
 _HEAD = {"hf-overrides": {"fp8linear": {"include": ["lm_head"]}}}
 _ROTATED_BY_ROW = {"scheme": "int8-rotated", "block": "channel"}
 _HEAD_LOGGED = "1 linear layers run int8-rotated by row"
-_FP8_BY_ROW_BOUND = 0.05
+# Whether a token gets one scale depends on the others in its step, so the oracle may round it otherwise. If it does so
+# for every token, that alone puts it 0.023 away.
+_FP8_BY_ROW_BOUND = 0.04
 _fp8_by_row = partial(random_quantized_model, dialect=by_rows(), block="channel")
 _ALL_OF_HYBRID = "4 norms, 2 MLPs"
 _AMPERE = {"FP8LINEAR_PATH": "ampere"}
@@ -152,6 +155,15 @@ SCENARIOS = {
         bound=_FP8_BY_ROW_BOUND,
         logged=("6 linear layers run fp8-block by row", "experts run fp8-block by row", _HEAD_LOGGED),
         experts=1,
+    ),
+    "fp8_by_row_invariant": Scenario(
+        partial(_fp8_by_row, config=QWEN3_MOE), _EAGER | _HEAD, _INVARIANT, bound=_FP8_BY_ROW_BOUND, experts=1
+    ),
+    "w8a16": Scenario(
+        partial(_fp8_by_row, config=RAGGED_LLAMA, dialect=by_rows(rounds_inputs=False)),
+        _EAGER,
+        logged=("8 linear layers run fp8-block by row on path weight-only",),
+        asks_for="weight-only",
     ),
     "w8a8": Scenario(
         partial(

@@ -65,7 +65,7 @@ def test_no_request_waits_for_the_compiler(engine):
     assert engine.kernels_at_end == engine.kernels_at_start
 
 
-@engines("batch_invariant", "batch_invariant_compiled", "qwen3_moe_invariant")
+@engines("batch_invariant", "batch_invariant_compiled", "qwen3_moe_invariant", "fp8_by_row_invariant")
 def test_a_prompt_gets_the_same_bits_alone_and_in_a_batch(engine):
     assert engine.alone[0] == engine.together[1]
 

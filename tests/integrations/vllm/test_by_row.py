@@ -78,6 +78,15 @@ def test_a_16_bit_piece_gets_scales_for_its_own_columns(piece):
     assert_same(held(model), fl.quantize(mine, scheme, block="channel"))
 
 
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_only_batch_invariance_keeps_a_token_from_getting_one_scale_in_a_large_batch(monkeypatch, is_invariant):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(is_invariant)))
+    weight, x = random_weight(8, 300, block=CHANNEL), uneven(40, 300, "cpu")
+    model = OneLayer(column(300, 8), stored_config("fp8-block")).load(stored("weight_scale", proj=weight))
+    assert_product(model(x), x, weight, batch_invariant=is_invariant)
+    assert torch.equal(model(x)[:3], model(x[:3])) == is_invariant
+
+
 def test_fused_parts_keep_their_own_tensor_scales():
     codes = torch.ones(48, 300).to(torch.float8_e4m3fn)
     tensors = {f"{part}_proj.weight": codes for part in "qkv"}
@@ -103,8 +112,7 @@ def test_asymmetric_inputs_are_not_traded_for_one_symmetric_scale_a_token(monkey
 
 @pytest.mark.parametrize(("forced", "path"), [(False, "weight-only"), (True, "auto")])
 def test_a_w8a16_checkpoint_keeps_its_16_bit_inputs_unless_a_path_is_forced(monkeypatch, log, forced, path):
-    dialect = by_rows()
-    dialect["config_groups"]["group_0"]["input_activations"] = None
+    dialect = by_rows(rounds_inputs=False)
     assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.path == "auto"  # without a GPU
     monkeypatch.setattr(inputs, "select_path", lambda *_, **__: Selection("hopper", None, "", forced))
     assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.path == path

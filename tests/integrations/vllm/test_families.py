@@ -25,7 +25,7 @@ VARIED = """
 
 @pytest.mark.parametrize("name", VARIED.split())
 def test_a_family_loads_with_the_right_weights(name, tmp_path):
-    outcome = sweep(FAMILIES[name], tmp_path, on_load_schemes=["fp8-block"])
+    outcome = sweep(FAMILIES[name], tmp_path, on_load_schemes=["fp8-block"], by_row=False)
     assert outcome.faults == []
     assert outcome.ours
 

@@ -1,9 +1,13 @@
 """Output heads in 8 bits: stored, included, tied, sharded and reloaded."""
 
+from functools import wraps
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import LoRAConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models import qwen3
 
 import fp8linear as fl
 from fp8linear import ops
@@ -21,6 +25,8 @@ pytestmark = CPU_ONLY
 
 HEAD = {"include": ["lm_head"]}
 TIED = {"tie_word_embeddings": True}
+GEMMA_2 = LLAMA | TIED | {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "num_hidden_layers": 1}
+GEMMA_2 |= {"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None}
 TABLE = "model.embed_tokens.weight"
 
 
@@ -124,16 +130,40 @@ def test_a_rank_copies_its_own_rows_of_a_tied_head(tied):
     assert torch.equal(ops.unpack(*head.quant_method.packed).dequantize(), padded[160:])
 
 
-def test_a_tied_head_that_the_converter_stored_is_served_beside_its_embedding(tmp_path):
-    source = checkpoints.random_model(tmp_path / "source", SMALL_QWEN3 | TIED)
+@pytest.mark.parametrize("config", [SMALL_QWEN3 | TIED, GEMMA_2], ids=["with a layer for it", "without"])
+def test_a_tied_head_that_the_converter_stored_is_served_beside_its_embedding(tmp_path, config):
+    source = checkpoints.random_model(tmp_path / "source", config)
     model = build(convert(source, tmp_path / "model", search=False, workers=1, **HEAD).dest)
     assert_tied_to(model, checkpoints.read(source)[1][TABLE])
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_model_that_ties_its_head_whatever_the_config_says_keeps_its_embedding(tmp_path, monkeypatch, is_stored):
+    """As LFM2 does. vLLM unties the config, because this checkpoint has a head."""
+    config, tensors = checkpoints.read(checkpoints.random_model(tmp_path / "source", SMALL_QWEN3 | TIED))
+    folder = checkpoints.write(tmp_path / "twice", config, tensors | {"lm_head.weight": tensors[TABLE].clone()})
+    if is_stored:
+        folder = convert(folder, tmp_path / "model", search=False, workers=1, **HEAD).dest
+
+    def tying(model, **arguments):
+        untied(model, **arguments)
+        assert not model.config.tie_word_embeddings
+        model.lm_head.tie_weights(model.model.embed_tokens)
+
+    untied = qwen3.Qwen3ForCausalLM.__init__
+    monkeypatch.setattr(qwen3.Qwen3ForCausalLM, "__init__", wraps(untied)(tying))
+    assert_tied_to(build(folder, HEAD), tensors[TABLE])
+
+
+def test_a_head_that_the_model_keeps_from_the_config_gets_a_copy(source, monkeypatch):
+    """As gpt-oss builds its own."""
+    monkeypatch.setattr(qwen3, "ParallelLMHead", lambda *sizes, quant_config, prefix: ParallelLMHead(*sizes))
+    x, weight = torch.randn(3, 384).bfloat16(), checkpoints.read(source)[1]["lm_head.weight"]
+    assert_product(build(source, HEAD).compute_logits(x), x, rotated(weight))
+
+
 def test_an_embedding_that_is_itself_the_head(tmp_path, log):
-    gemma = {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "final_logit_softcapping": None}
-    gemma |= {"hidden_act": "gelu_pytorch_tanh", "num_hidden_layers": 1}
-    folder = checkpoints.random_quantized_model(tmp_path, LLAMA | TIED | gemma)
+    folder = checkpoints.random_quantized_model(tmp_path, GEMMA_2)
     model = build(folder, HEAD)
     assert not hasattr(model, "lm_head")
     assert_tied_to(model, checkpoints.read(folder)[1][TABLE])

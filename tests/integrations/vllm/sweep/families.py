@@ -17,6 +17,7 @@ class Family:
     without: tuple[str, ...] = ()  # the starts of tensors' names to leave out
     refused: tuple[str, ...] = ()  # schemes whose scales vLLM's code for the model cannot load, flag or no flag
     settings: dict = field(default_factory=dict)  # of the engine
+    heads: tuple[str, ...] = ("on load", "stored")  # the ways in which to include an `lm_head`
 
 
 _MLA = {"kv_lora_rank": 512, "head_dim": 64}
@@ -54,14 +55,17 @@ _GEMMA4 = {"enable_moe_block": True, "top_k_experts": 2}
 _NESTED_TOWER = {r"^vision_tower\.": "vision_tower.vision_model."}
 
 _PLAIN = """
-    Apertus Arcee AXK1 Beam Bloom Cohere Cohere2 Cohere2Moe Cwm Ernie4_5 Ernie4_5_Moe Exaone4 FalconH1 FlexOlmo Gemma
-    Gemma2 Gemma3 Glm Glm4 GPTBigCode GPTJ GPTNeoX GptOss Granite GraniteMoe GraniteMoeShared GraniteMoeSWA
+    Apertus Arcee AXK1 Cohere Cohere2 Cohere2Moe Cwm Ernie4_5 Ernie4_5_Moe Exaone4 FalconH1 FlexOlmo Gemma
+    Gemma2 Gemma3 Glm Glm4 GPTBigCode GPTJ GptOss Granite GraniteMoe GraniteMoeShared GraniteMoeSWA
     GraniteSWA HrmText HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Jais2 Kolibri1 Lfm3 Llama Llama4 Mellum MiniCPM3
     Ministral3 Mistral Mixtral ModernBertDecoder Nemotron Olmo Olmo2 Olmo3 Olmoe OPT Phi Phi3 Qwen2 Qwen2Moe Qwen3
     Qwen3Moe SeedOss SmolLM3 StableLm Starcoder2 VaultGemma Youtu DeepseekV2 ExaoneMoe
 """
 _FAMILIES = [
     *(Family(f"{name}ForCausalLM") for name in _PLAIN.split()),
+    Family("BeamForCausalLM", heads=()),  # whose logits need Triton
+    Family("BloomForCausalLM", heads=("on load",)),  # vLLM's loader takes no tensor for its head
+    Family("GPTNeoXForCausalLM", heads=()),
     Family("GPT2LMHeadModel"),
     Family("Gemma4ForCausalLM", _GEMMA4),
     Family("HYV4ForCausalLM", _MLA, renames=_HY_NAMES),
@@ -82,6 +86,7 @@ _FAMILIES = [
         "InklingForConditionalGeneration",
         {"text_config": _INKLING} | _INKLING_TOWERS,
         without=("model.audio", "model.visual"),
+        heads=(),
     ),
     Family("AfmoeForCausalLM", {"n_group": 1, "topk_group": 1}, {"score_func": "sigmoid", "route_norm": True}),
     Family("DeepseekV3ForCausalLM", _MLA, _ROUTING, add_draft_layer),
@@ -171,9 +176,9 @@ _FAMILIES = [
     Family("LlavaForConditionalGeneration", renames=_NESTED_TOWER, tower="vision_tower"),
     Family("Idefics3ForConditionalGeneration"),
     Family("Qwen2AudioForConditionalGeneration"),
-    Family("WhisperForConditionalGeneration"),
-    Family("BertModel"),
-    Family("RobertaModel"),
-    Family("ModernBertModel"),
+    Family("WhisperForConditionalGeneration", heads=()),
+    Family("BertModel", heads=()),
+    Family("RobertaModel", heads=()),
+    Family("ModernBertModel", heads=()),
 ]
 FAMILIES = {family.architecture: family for family in _FAMILIES}

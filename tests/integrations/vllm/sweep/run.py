@@ -6,15 +6,21 @@ import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+
 from fp8linear.checkpoint.convert import convert
 from fp8linear.policy import tower_of
 from fp8linear.quant.schemes import SCHEMES
 
-from ..whole import differences, load
+from ..whole import build, differences, load
 from .tiny import write_tiny
 
 TOLERANCE = 0.1
 """For each row. Rounding gives up to 0.07 in `int8-block`, whose small rows share a scale with large ones."""
+
+LOGITS_TOLERANCE = 0.03
+"""For an 8-bit head, as a share of the logits' norm."""
 
 STOCK_READS = ("fp8-block", "mxfp8")
 
@@ -36,18 +42,20 @@ class Outcome:
     faults: list[str] = field(default_factory=list)
 
 
-def sweep(family, scratch, on_load_schemes=tuple(SCHEMES)):
+def sweep(family, scratch, on_load_schemes=tuple(SCHEMES), by_row=True):
     outcome = Outcome()
     try:
-        _sweep(family, scratch, on_load_schemes, outcome)
+        source = write_tiny(scratch / "source", family)
+        _sweep(family, source, scratch, on_load_schemes, outcome)
+        if by_row:
+            _sweep_by_row(family, source, scratch, outcome)
     except Exception as error:  # of the converter, or of the 16-bit model
         outcome.faults.append(_describe(error))
     shutil.rmtree(scratch, ignore_errors=True)
     return outcome
 
 
-def _sweep(family, scratch, on_load_schemes, outcome):
-    source = write_tiny(scratch / "source", family)
+def _sweep(family, source, scratch, on_load_schemes, outcome):
     conversions = {scheme: convert(source, scratch / scheme, scheme, search=False, workers=1) for scheme in SCHEMES}
     for part in ({}, {"draft": True})[: 1 + bool(family.draft)]:
         settings = family.settings | part
@@ -69,6 +77,38 @@ def _sweep(family, scratch, on_load_schemes, outcome):
             loaded = _check(outcome, "tower on load", truth, source, options, **settings)
             if loaded and not any(family.tower in name for name in loaded.ours):
                 outcome.faults.append(f"the option include left all of {family.tower} in 16 bits")
+
+
+def _sweep_by_row(family, source, scratch, outcome):
+    """Conversions with a scale a row, and then an output head in 8 bits."""
+
+    def converted(name, scheme, include=()):
+        return convert(source, scratch / name, scheme, block="channel", include=include, search=False, workers=1).dest
+
+    truth = load(source, flag=None, **family.settings)
+    for scheme in ("fp8-block", "int8-rotated"):
+        folder = converted(f"{scheme} by row", scheme)
+        _check(outcome, f"{scheme} by row", truth, folder, **family.settings)
+    if not family.heads:
+        return
+    settings = {key: value for key, value in family.settings.items() if key != "joined"}
+    plain = build(source, flag=None, **settings)
+    if _logits_error(build(folder, **settings), plain):
+        outcome.faults.append("a head that was not included has changed")
+    for way in family.heads:
+        folder = converted("head", "int8-rotated", ["lm_head"]) if way == "stored" else source
+        model = build(folder, None if way == "stored" else {"include": ["lm_head"], "block": "channel"}, **settings)
+        if not (error := _logits_error(model, plain)) <= LOGITS_TOLERANCE:
+            outcome.faults.append(f"head {way}: the logits are off by {error:.3g}")
+
+
+@torch.no_grad()
+def _logits_error(model, plain):
+    tables = [module for module in plain.modules() if isinstance(module, VocabParallelEmbedding)]
+    table = next((each for each in tables if isinstance(each, ParallelLMHead)), tables[0]).weight
+    x = (torch.randn(3, table.shape[1]) * table.shape[1] ** -0.5).to(table.dtype)
+    found, expected = (each.compute_logits(x.clone()).float().nan_to_num(neginf=0) for each in (model, plain))
+    return ((found - expected).norm() / expected.norm()).item()
 
 
 def _check(outcome, label, truth, folder, options=None, **settings):
