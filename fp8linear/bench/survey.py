@@ -55,8 +55,8 @@ def survey(
     result = Survey(diagnosis.versions(), describe(resolve(device)))
     steps: list[tuple[str, Callable[[Survey, str], None]]] = []
     for scheme in schemes:
-        steps += [(_name(scheme, b, False), partial(_check, scheme, b, False, device)) for b in scheme.blocks]
-        steps += [(_name(scheme, b, True), partial(_check, scheme, b, True, device)) for b in expert_blocks(scheme)]
+        for experts, blocks in ((False, self_check.checked_blocks(scheme)), (True, expert_blocks(scheme))):
+            steps += [(_name(scheme, b, experts), partial(_check, scheme, b, experts, device)) for b in blocks]
     steps.append(("the card's rates", partial(_read_rates, device)))
     for scheme in schemes:
         for block, experts in (*((block, False) for block in scheme.blocks), (scheme.block, True)):

@@ -85,9 +85,10 @@ def select_quantizer(scheme: Scheme, device: torch.device) -> Selection:
 
 
 def _checked_block(scheme: Scheme, block: Block) -> Block:
-    """A shard that cuts through blocks leaves shorter ones."""
-    if block in scheme.blocks or (block[1] == scheme.block[1] and scheme.block[0] % block[0] == 0):
+    if block in self_check.checked_blocks(scheme):
         return block
+    if block[1] == scheme.block[1] and scheme.block[0] % block[0] == 0:  # too short to matter to a kernel
+        return 1, block[1]
     known = ", ".join(map(block_argument, scheme.blocks))
     raise Error(f"{scheme.name} has no block {block_argument(block)}; choose one of {known}")
 

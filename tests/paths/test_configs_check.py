@@ -111,6 +111,7 @@ def test_each_kind_of_scales_is_checked_once_and_fails_alone(offer, monkeypatch)
     with pytest.warns(fl.SlowPathWarning, match="32×128 scales"):
         assert ops.pack(weight().rows(32, 256)).layout.path == "next"
     assert tried == [("first", (128, 128)), ("first", CHANNEL), ("first", (32, 128)), ("next", (32, 128))]
+    assert fl.select_path("fp8-block", block=(8, 128)).checks[0].block == "1×128"
     with pytest.raises(fl.Error, match=r"mxfp8 has no block 'channel'; choose one of \(1, 32\)"):
         fl.select_path("mxfp8", block="channel")
 

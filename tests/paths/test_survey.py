@@ -58,7 +58,7 @@ def card(monkeypatch):
     monkeypatch.setattr(survey, "resolve", torch.device)
     monkeypatch.setattr(shapes, "SURVEY_SHAPES", [shapes.Shape(64, 128), shapes.Shape(32, 256)])
     monkeypatch.setattr(shapes, "SURVEY_EXPERTS", [shapes.ExpertsShape(2, 1, 128, 128)])
-    monkeypatch.setattr(shapes, "SURVEY_TOKENS", (1, 40))
+    monkeypatch.setattr(shapes, "SURVEY_TOKENS", (1, 41))
     monkeypatch.setattr(packed, "capability_of", lambda _: (10, 0))
     monkeypatch.setattr(packed_experts, "capability_of", lambda _: (10, 0))
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "untimed")
@@ -76,7 +76,7 @@ def test_every_kind_of_weights_is_checked_and_timed(offer, doctor):
     ]
     assert [row[:3] for row in rows[:5]] == [[kind, "first", "passed"] for kind in kinds]
     assert [[*row[:4], row[5]] for row in rows[5:]] == [
-        [kind, "first", m, "10.0", "2.50×"] for kind in kinds[:3] for m in ("1", "40")
+        [kind, "first", m, "10.0", "2.50×"] for kind in kinds[:3] for m in ("1", "41")
     ]
     assert [each.block for each in diagnose().devices[0].configs["int8-rotated"]] == ["1×128", "channel"]
     assert "first for channel scales: passed" in doctor()[1]
@@ -88,14 +88,14 @@ def test_faults_are_reported_without_personal_details(offer, doctor, monkeypatch
     def refuse(*_, **__):
         raise RuntimeError(f"gdoe on lab-box7 has no /home/Grace Doe/secret-project/a.cu or {tmp_path} for {UUID}")
 
-    offer(Faulty("first", lambda gemm, m: gemm.config == "wide"), Faulty("next", lambda gemm, m: m == 40))
+    offer(Faulty("first", lambda gemm, m: gemm.config == "wide"), Faulty("next", lambda gemm, m: m == 41))
     monkeypatch.setattr(cases, "_bf16", refuse)
     monkeypatch.setattr(survey, "ExpertsBenchmark", refuse)
     status, out, err = doctor("--full", "--scheme", "mxfp8", "--no-rivals", *flags)
     assert (status, "first: it gave a wrong result" in err) == (1, True)
     assert [word for word in (*PERSONAL, str(tmp_path)) if word in out] == []
     out = "".join(json.loads(out)["faults"]) if flags else out.replace("\\", "")
-    assert "mxfp8 1×32: the timed result for 40 tokens is off by" in out
+    assert "mxfp8 1×32: the timed result for 41 tokens is off by" in out
     assert "experts: RuntimeError: <name> on <name> has no <path> or <path> for <id>" in out
 
 

@@ -20,6 +20,7 @@ from .verdict import Verdict
 __all__ = [
     "TIMED",
     "Verdict",
+    "checked_blocks",
     "forget",
     "mode",
     "verdict_of_race",
@@ -44,6 +45,11 @@ def mode() -> str:
     if chosen not in _MODES:
         raise Error(f"FP8LINEAR_SELF_CHECK is {chosen!r}; unset it, or choose one of {', '.join(_MODES)}")
     return chosen
+
+
+def checked_blocks(scheme: Scheme) -> tuple[Block, ...]:
+    """The blocks that have kernels of their own. A shard that cuts through the scheme's blocks leaves shorter ones."""
+    return (*scheme.blocks, *((rows, BLOCK_K) for rows in (64, 32, 16) if rows < scheme.block[0]))
 
 
 def verdict_on(path: Path, scheme: Scheme, device: torch.device, rival: Callable[[], Path | None]) -> Verdict | None:
@@ -76,7 +82,9 @@ def verdict_of_race(race: Race) -> Verdict | None:
 
 
 def verdicts_on_configs_so_far(path: Path, scheme: Scheme, device: torch.device, capability: Version) -> list[Verdict]:
-    return _so_far(_configs_trial(path, *path.held(scheme, block), device, capability) for block in scheme.blocks)
+    return _so_far(
+        _configs_trial(path, *path.held(scheme, block), device, capability) for block in checked_blocks(scheme)
+    )
 
 
 def verdicts_on_experts_so_far(path: Path, scheme: Scheme, device: torch.device) -> list[Verdict]:

@@ -70,7 +70,7 @@ def exact_weight(scheme: Scheme, block: Block, n: int, k: int) -> Quantized:
 def bounds(exact: Tensor, slack: Tensor | None) -> tuple[Tensor, Tensor]:
     """The least and the greatest right value in BF16. Where a step is irrational, `slack` allows one more rounding."""
     if slack is None:
-        return exact.to(_BF16), exact.to(_BF16)
+        return (rounded := exact.to(_BF16)), rounded
     slack = slack + 2**-8 * exact.abs()
     return (exact - slack).to(_BF16), (exact + slack).to(_BF16)
 
@@ -139,7 +139,8 @@ class ExactLayer:
             slack = _FP8_STEP * exact.abs() + _INT8_STEPS * exact.abs().amax(1, keepdim=True)
         low, high = bounds(exact, slack)
         bias = None if bias is None else bias.to(self.device)
-        return Problem(self, signature, x, norm, bias, spread(low), spread(high), swiglu)
+        least = spread(low)
+        return Problem(self, signature, x, norm, bias, least, least if high is low else spread(high), swiglu)
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """The trials that a path's dense kernels must pass, and the races that they run."""
 
 import os
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from math import inf
 from typing import ClassVar
@@ -33,6 +35,7 @@ RACE = Shape(4096, 4096, 4096)
 NOISE = 1.1  # a path loses only by more than this factor
 _ROUNDS, _CALLS = 5, 10
 _MOST_THREADS = 16
+_LARGE_RESULT = 2**21  # values; one for each thread would take too much of a GPU that a model is filling
 
 
 @dataclass(frozen=True)
@@ -122,9 +125,15 @@ class ConfigsTrial(Check):
         return Verdict(self.path.name, outcome, detail, block=block_name(self.block))
 
     def run(self) -> Verdict:
+        one_at_a_time = threading.Lock()
+
+        def solve(problem: Problem, gemm: Gemm, config: str) -> str | None:
+            with one_at_a_time if problem.low.numel() > _LARGE_RESULT else nullcontext():
+                return problem.mistake_of(gemm, config)
+
         with self.threads() as pool:
             runs = self.runs(pool)
-            mistakes = pool.map(lambda run: run[0].mistake_of(*run[1:]), runs)
+            mistakes = pool.map(lambda run: solve(*run), runs)
             if mistake := next(filter(None, mistakes), None):
                 return self.verdict("wrong", mistake)
             solved = f"{len({id(problem) for problem, _, _ in runs})} problems"
