@@ -20,13 +20,14 @@ app = typer.Typer(help="Time the kernels' configs, and fit the cost models.", pr
 NewFile = Annotated[Path, typer.Argument(dir_okay=False, help="Where to write the timings.")]
 File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The timings that a sweep wrote.")]
 Seconds = Annotated[float, typer.Option(min=0, help="Stop timing after this long, compilation included.")]
+Only = Annotated[str | None, typer.Option(help=f"Time only this model's kernels: {' or '.join(MODELS)}.")]
 Within = Annotated[float, typer.Option(min=1, help="Skip configs estimated at over this many times the best.")]
 
 
 @app.command()
-def sweep(file: NewFile, seconds: Seconds = math.inf, within: Within = math.inf) -> None:
+def sweep(file: NewFile, seconds: Seconds = math.inf, within: Within = math.inf, model: Only = None) -> None:
     """Time the configs on this GPU."""
-    sweep_this_gpu(file, seconds, within)
+    sweep_this_gpu(file, seconds, within, model)
 
 
 @app.command()

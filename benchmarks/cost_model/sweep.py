@@ -19,6 +19,7 @@ from fp8linear.quant.schemes import SCHEMES
 
 from . import timings
 from .layers import Layers
+from .models import MODELS
 from .problems import KINDS, Problem, problems
 
 _SAMPLES = 3
@@ -103,12 +104,15 @@ def sweep(layers: dict[str, Layers], timer: Callable[..., float], file: Path, se
             future.result()  # a kind that failed to compile was passed over, so that the others were still timed
 
 
-def sweep_this_gpu(file: Path, seconds: float, within: float) -> None:
+def sweep_this_gpu(file: Path, seconds: float, within: float, model: str | None = None) -> None:
+    if model not in (None, *MODELS):
+        raise Error(f"there is no cost model {model!r}; choose one of {', '.join(MODELS)}")
     timing.check_gpu()
     file.touch()  # fail now if it cannot be written
     device, gpu = torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_capability()
     refusals = {name: PATHS[k.path].refusal(SCHEMES[k.scheme], gpu, compiler.version()) for name, k in KINDS.items()}
     if all(refusals.values()):
         raise Error(f"this GPU runs none of the kernels that have a cost model: {refusals['weight-only fp8']}")
-    layers = {name: Layers(KINDS[name], device) for name, refusal in refusals.items() if not refusal}
+    names = [name for name, refusal in refusals.items() if not refusal and model in (None, KINDS[name].model)]
+    layers = {name: Layers(KINDS[name], device) for name in names}
     sweep(layers, Timer(), file, seconds, within)

@@ -42,7 +42,7 @@
 constexpr int LEAD = EAGER ? STAGES : STAGES - 1;  // iterations from the start of a copy to its use
 // After multiplying, the warps are out of step and their copies do not queue, but two stages cannot wait that long.
 constexpr bool REFILL_FIRST = !EAGER && STAGES == 2;
-constexpr int REFILL_PARTS = STAGES == 2 ? 2 : 4;  // the integer loop's copies go between its first so many steps
+constexpr int REFILL_PARTS = STAGES == 2 ? 1 : 4;  // the integer loop's copies go between its first so many steps
 constexpr bool IN_STEP = SLICE_WARPS > 1 && SLICES > 1;
 constexpr bool EARLY_EPILOGUE = MMAS_N * MMAS_M <= 4;  // with registers to spare, its loads start before the main loop
 static_assert(LEAD >= 1);

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import fp8linear as fl
 from fp8linear import ops
+from fp8linear.cuda.rates import Rates
 from fp8linear.kernels.mma import heuristics
 from fp8linear.kernels.mma.configs import Chip, Operands, configs_of
 from fp8linear.kernels.mma.gemm import MmaGemm
@@ -114,11 +115,31 @@ def test_a_few_configs_serve_every_batch(chip, operands, n, k_blocks, invariant)
 @pytest.mark.parametrize("chip", [A100, A10, L40S])
 @pytest.mark.parametrize("operands", [Operands(1, 1, True), Operands(2, 128)])
 @pytest.mark.parametrize(("n", "k"), [(17408, 5120), (5120, 3072), (2560, 8192)])
-def test_decoding_gives_every_sm_weights_and_prefill_takes_large_tiles(chip, operands, n, k):
+def test_decoding_spreads_the_weights_and_prefill_takes_large_tiles(chip, operands, n, k):
     plans = heuristics.Planner(chip, operands, n, k // 128, False)
     for m in (1, 3, 16):
-        assert ceil_div(n, plans.plan(m).block_n) * plans.plan(m).splits >= 0.8 * chip.sms
+        assert ceil_div(n, plans.plan(m).block_n) * plans.plan(m).splits >= chip.sms / 2  # each draws up to four shares
     assert plans.plan(4096).block_n * plans.plan(4096).block_m >= 64 * 128
+
+
+@pytest.mark.parametrize("operands", [Operands(1, 1, True), Operands(1, 128, True, True), Operands(2, 128)])
+def test_a_narrow_layer_is_split_over_the_sms(operands):
+    h100 = Chip.described((9, 0), 132, "sm_90")
+    plans = heuristics.Planner(h100, operands, 1024, 64, False)
+    for m in (1, 4, 8, 16):
+        config = plans.plan(m)
+        assert ceil_div(1024, config.block_n) * ceil_div(m, config.block_m) * config.splits >= 0.95 * h100.sms
+
+
+def test_plans_follow_the_cards_rates():
+    """Slow tensor cores make padded tokens dear, and slow memory hides them."""
+    usual = Rates.usual((8, 9))
+
+    def tokens_in_a_tile(rates):
+        chip = Chip.described((8, 9), 58, "sm_89", rates)
+        return heuristics.Planner(chip, Operands(2, 128), 24576, 32, False).plan(40).block_m
+
+    assert tokens_in_a_tile(usual._replace(bf16_clocks=64)) < tokens_in_a_tile(usual._replace(dram_bytes=1.5))
 
 
 @given(st.sampled_from(list(SCHEMES.values())), st.integers(1, 300), st.integers(1, 400), st.integers(0, 31))

@@ -108,8 +108,10 @@ class Config:
 _FOR_CODES = (
     Config(1, 1, 1, 1, 8, 2, eager=True, fused=True),
     Config(2, 1, 1, 1, 8, 1, eager=True, fused=True),
+    Config(4, 1, 1, 1, 4, 2, eager=True, fused=True),
     Config(1, 2, 1, 1, 8, 2, eager=True),
     Config(2, 2, 1, 1, 4, 2, eager=True),
+    Config(2, 2, 1, 1, 4, 3, eager=True),
     Config(2, 4, 1, 1, 4, 3, eager=True),
     Config(4, 4, 1, 1, 4, 2, eager=True),
     Config(4, 4, 1, 2, 2, 3),
@@ -119,8 +121,10 @@ _FOR_CODES = (
     Config(2, 4, 2, 2, 1, 4),
     Config(1, 2, 1, 1, 1, 8, eager=True),
 )
+_ONLY_INTEGER = (Config(4, 8, 2, 1, 1, 4),)  # two warps keep the tensor cores busy only if they have nothing to scale
 _WIDENED = (
     Config(1, 1, 1, 1, 8, 2, eager=True),
+    Config(2, 1, 1, 1, 4, 3, eager=True),
     Config(1, 2, 1, 1, 8, 2, eager=True),
     Config(2, 2, 1, 1, 4, 2, eager=True),
     Config(2, 4, 1, 1, 4, 2, eager=True),
@@ -143,13 +147,13 @@ def configs_of(chip: Chip, operands: Operands) -> tuple[Config, ...]:
         )
 
     configs = []
-    for wanted in _FOR_CODES if operands.token_bytes == 1 else _WIDENED:
+    for wanted in _FOR_CODES + _ONLY_INTEGER * operands.integer if operands.token_bytes == 1 else _WIDENED:
         blocks = range(wanted.blocks_per_sm, 0, -1)
         sizes = [*product(blocks, range(wanted.stages, 1, -1)), *product(blocks, [1] if wanted.eager else [])]
         smaller = (replace(wanted, blocks_per_sm=count, stages=stages) for count, stages in sizes)
         if (config := next(filter(fits, smaller), None)) and (operands.raw or not config.fused):
             configs.append(config)
-    return tuple(configs)
+    return tuple(dict.fromkeys(configs))
 
 
 @cache

@@ -18,23 +18,28 @@ class Constants(NamedTuple):
     """
 
     # One warp's instructions for one K block, besides `mma.sync` itself.
-    loop_overhead: float = 154
-    promotion: float = 5.1  # scaling a fragment into its FP32 total
-    copy: float = 7  # one `cp.async` of each lane
-    widening: float = 31  # converting 16 weight rows to 16 bits
-    quantizing: float = 179  # four tokens, in a kernel that quantizes them itself; rotating them costs as much again
+    loop_overhead: float = 165.7
+    integer_overhead: float = 16.12  # in its place, in the loop that scales nothing
+    promotion: float = 7.655  # scaling a fragment into its FP32 total
+    copy: float = 1.747  # one `cp.async` of each lane
+    widening: float = 42.74  # converting 16 weight rows to 16 bits
+    quantizing: float = 228.3  # four tokens, in a kernel that quantizes them itself
+    rotating: float = 243.5  # those four
     # The limits on one iteration of the main loop.
-    barrier_extra: float = 0.175  # on issue time, when all of an SM's warps wait at the same barrier
-    latency_factor: float = 1.15  # a lone warp's time over its issue time
-    load_latency: float = 220  # shared among the stages in flight
-    l2_bandwidth_factor: float = 4.3  # over that of DRAM
+    barrier_extra: float = 0.09522  # on issue time, when all of an SM's warps wait at the same barrier
+    latency_factor: float = 1.014  # a lone warp's time over its issue time
+    load_latency: float = 470.3  # shared among the stages in flight
+    dram_latency: float = 384  # likewise, and among the tiles that read the same weights
+    l2_bandwidth_factor: float = 4.268  # over that of DRAM
     # Outside the main loop.
-    launch: float = 2520
-    wave: float = 447  # filling the pipeline, and the fixed part of the epilogue
-    store: float = 58  # for each fragment of a warp
-    split_k: float = 1500  # passing sums between blocks
-    quantizer: float = 2270  # the quantizer's launch
-    quantizer_value: float = 0.099  # for each value that an SM quantizes
+    launch: float = 3995
+    wave: float = 756  # filling the pipeline, and the fixed part of the epilogue
+    store: float = 20.38  # for each fragment of a warp
+    split_k: float = 1267  # passing sums between blocks
+    message: float = 121.9  # each that a thread waits for
+    quantizer: float = 3240  # the quantizer's launch
+    dependent_quantizer: float = 1395  # the same, on a chip where kernels overlap
+    quantizer_value: float = 0.05987  # for each value that an SM quantizes
 
 
 SHIPPED = Constants()
@@ -50,27 +55,32 @@ _BASE_REGISTERS, _WEIGHT_REGISTERS, _FRAGMENT_REGISTERS, _MOST_REGISTERS = 80, 1
 def clocks(
     chip: Chip, operands: Operands, n: int, k_blocks: int, config: Config, m: int, constants: Constants = SHIPPED
 ) -> float:
-    c, blocks = constants, ceil_div(m, config.block_m) * ceil_div(n, config.block_n) * config.splits
+    c, token_tiles = constants, ceil_div(m, config.block_m)
+    blocks = token_tiles * ceil_div(n, config.block_n) * config.splits
     resident, tokens = _resident(config, chip, operands), min(m, config.block_m)
     full_waves, rest = divmod(ceil_div(blocks, chip.sms), resident)
     warp = _warp_clocks(config, chip, operands, tokens, c)
     slice_bytes = BLOCK_K * (config.block_n + tokens * (2 if config.fused else operands.token_bytes))
+    load_latency = (c.load_latency + c.dram_latency / token_tiles) / (config.stages - (not config.eager))
 
     def wave(count: int) -> float:
         """The main loops of `count` blocks on one SM."""
         slices = count * config.slices
         barriers = slices if config.warps == config.slices else count
         issue = count * config.warps / _TENSOR_CORES * warp * (1 + c.barrier_extra / barriers)
-        latency = c.latency_factor * warp + c.load_latency / (config.stages - (not config.eager))
         l2 = slices * slice_bytes / (c.l2_bandwidth_factor * chip.dram_bytes)
-        return ceil_div(k_blocks, config.slices * config.splits) * smooth_max(_SHARPNESS, issue, latency, l2)
+        iteration = smooth_max(_SHARPNESS, issue, c.latency_factor * warp + load_latency, l2)
+        return ceil_div(k_blocks, config.slices * config.splits) * iteration
 
     loop = full_waves * wave(resident) + (wave(rest) if rest else 0)
-    dram = n * k_blocks * BLOCK_K / (min(blocks, chip.sms) * chip.dram_bytes)  # an idle SM's share goes unused
+    dram = n * k_blocks * BLOCK_K / (chip.sms * chip.dram_bytes)
     ends = (full_waves + bool(rest)) * (c.wave + c.store * config.mmas_n * config.mmas_m)
-    quantizes_first = operands.raw and not config.fused
-    quantizer = (c.quantizer + c.quantizer_value * m * k_blocks * BLOCK_K / chip.sms) * quantizes_first
-    return c.launch + quantizer + ends + c.split_k * (config.splits > 1) + smooth_max(_SHARPNESS, loop, dram)
+    if config.splits > 1:
+        messages = (config.splits - 1) * config.mmas_n * ceil_div(2 * config.mmas_m, config.slices)
+        ends = ends + c.split_k + c.message * messages
+    quantizer_launch = c.dependent_quantizer if chip.dependent else c.quantizer
+    quantizer = quantizer_launch + c.quantizer_value * m * k_blocks * BLOCK_K / chip.sms
+    return c.launch + quantizer * (operands.raw and not config.fused) + ends + smooth_max(_SHARPNESS, loop, dram)
 
 
 def _warp_clocks(config: Config, chip: Chip, operands: Operands, tokens: int, c: Constants) -> float:
@@ -80,9 +90,9 @@ def _warp_clocks(config: Config, chip: Chip, operands: Operands, tokens: int, c:
     rows = config.block_n + (0 if config.fused else config.block_m * operands.token_bytes)
     copies = c.copy * rows / _ROWS_PER_COPY / slice_warps
     widening = c.widening * config.mmas_n if operands.token_bytes > 1 else 0
-    quantizing = c.quantizing * (1 + operands.rotated) * ceil_div(tokens, 4) / slice_warps if config.fused else 0
-    promotion = 0 if operands.integer else c.promotion * fragments
-    return mmas + promotion + copies + widening + quantizing + c.loop_overhead
+    passes = ceil_div(tokens, 4 * slice_warps) if config.fused else 0
+    scaling = c.integer_overhead if operands.integer else c.loop_overhead + c.promotion * fragments
+    return mmas + scaling + copies + widening + passes * (c.quantizing + c.rotating * operands.rotated)
 
 
 def _mma_clocks(chip: Chip, operands: Operands) -> int:
