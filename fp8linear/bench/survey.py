@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..cuda import rates
-from ..cuda.device import describe, resolve
+from ..cuda.device import capability_of, describe, resolve
 from ..errors import SlowPathWarning
 from ..paths import PATHS, diagnosis, select_path, self_check
 from ..quant.blocks import block_name
@@ -91,7 +91,13 @@ def _read_rates(device: str, result: Survey, name: str) -> None:
 
 
 def _check(scheme: Scheme, block: Block, experts: bool, device: str, result: Survey, name: str) -> None:
-    chosen = select_path(scheme, device=device, experts=experts and block, block=None if experts else block)
+    select = partial(select_path, scheme, device=device, experts=experts and block, block=None if experts else block)
+    chosen, capability = select(), capability_of(device)
+    while capability and not experts and chosen.name != "reference":  # until a path has passed in every config
+        path = PATHS[chosen.name]
+        self_check.verdict_on_configs(path, *path.held(scheme, block), resolve(device), capability, every=True)
+        if (chosen := select()).name == path.name:
+            break
     verdicts = [replace(verdict, detail=_scrub(verdict.detail)) for verdict in chosen.checks]
     result.checks.append(Checked(name, chosen.name, _scrub(chosen.reason), verdicts))
     result.faults += [f"{name}: {each.path}: {each.complaint}" for each in verdicts if not each.passed]

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 import torch
 
-from fp8linear.ops import expert_race, packed_experts
+from fp8linear.ops import expert_race, packed, packed_experts
 from fp8linear.paths import PATHS, diagnosis, selection, self_check
 from fp8linear.paths.self_check import experts_trial, store, trial
 from fp8linear.paths.self_check.problems import Shape
@@ -20,6 +20,7 @@ def offer(monkeypatch, tmp_path):
     monkeypatch.setattr(self_check, "_verdicts", {})
     monkeypatch.setattr(trial, "SHAPES", SMALL)
     monkeypatch.setattr(trial, "CONFIG_SHAPES", SMALL_CONFIGS)
+    monkeypatch.setattr(trial, "SAMPLE_SHAPES", SMALL_CONFIGS)
     monkeypatch.setattr(trial, "_ROUNDS", 2)
     monkeypatch.setattr(trial, "_CALLS", 1)
     monkeypatch.setattr(experts_trial, "SHAPE", SMALL_EXPERTS)
@@ -35,7 +36,8 @@ def offer(monkeypatch, tmp_path):
             monkeypatch.setattr(trial.ConfigsTrial, "_race", lambda self, shape, solved: self.verdict("passed", solved))
         for path in paths:
             monkeypatch.setitem(PATHS, path.name, path)
-        monkeypatch.setattr(packed_experts, "backend_of", cache(packed_experts.backend_of.__wrapped__))
+        for module, name in ((packed, "bind"), (packed_experts, "bind"), (packed_experts, "backend_of")):
+            monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))  # they remember the path
         monkeypatch.setattr(selection, "PATHS", {path.name: path for path in (*paths, PATHS["reference"])})
 
     return install

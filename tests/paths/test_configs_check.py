@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -187,9 +186,8 @@ def test_the_trial_launches_every_kernel_that_real_layers_compile(monkeypatch, n
     monkeypatch.setattr(problems, "_DISTINCT_TOKENS", 1)
     monkeypatch.setattr(problems.Problem, "blank", lambda self: torch.empty_like(self.low))
     scheme, block = path.held(FP8_BLOCK, block)
-    with ThreadPoolExecutor(1) as pool:
-        for problem, gemm, _ in ConfigsTrial(path, scheme, CPU, block, trial.CONFIG_SHAPES, None).runs(pool):
-            problem.call(gemm, problem.norm)
+    for problem, gemm, _ in ConfigsTrial(path, scheme, CPU, block, trial.CONFIG_SHAPES, None).runs():
+        problem.call(gemm, problem.norm)
     for n, k in ((512, 7168), (4096, 4096), (24576, 1536), (19456, 2560), (7168, 256)):
         for fused in (None, "norm", "gate"):
             gemm = path.bind(Layout(name, scheme, n, k, block), Signature(BF16, BF16, fused=fused, codes_out=True), CPU)
@@ -226,10 +224,12 @@ def test_cublaslt_is_checked_on_both_its_routes(monkeypatch):
         for kind in KINDS
     ],
 )
-def test_sound_kernels_pass(device, scheme, block):
+def test_sound_kernels_pass(request, device, scheme, block):
+    """On a GPU, every config of every kind would compile for minutes, so most kinds take the sample."""
     path, place = PATHS[fl.select_path(scheme, device=device).name], torch.empty(0, device=device).device
     path = Faulty("fusing") if path.name == "reference" else path
     held = path.held(scheme, block)
     shapes = trial.CONFIG_SHAPES if device == "cuda" else SMALL_CONFIGS
-    verdict = ConfigsTrial(path, held[0], place, held[1], shapes, None).run()
+    every = device == "cpu" or request.config.getoption("--thorough") or (scheme, block) == (FP8_BLOCK, CHANNEL)
+    verdict = ConfigsTrial(path, held[0], place, held[1], shapes if every else trial.SAMPLE_SHAPES, None, every).run()
     assert verdict.passed, verdict.detail

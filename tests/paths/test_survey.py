@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
+import fp8linear as fl
 from fp8linear.bench import cases, privacy, shapes, survey, timing
 from fp8linear.cli import main
 from fp8linear.cuda import rates
 from fp8linear.ops import packed, packed_experts
+from fp8linear.paths import self_check
 from fp8linear.paths.diagnosis import diagnose
+from fp8linear.paths.self_check import trial
 
 from .test_configs_check import Faulty
 
@@ -55,6 +58,7 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
     monkeypatch.setattr(rates, "of", lambda _: rates.Rates.usual((10, 0)))
     monkeypatch.setattr(survey, "describe", lambda _: "Card, compute capability 10.0")
+    monkeypatch.setattr(survey, "capability_of", lambda _: (10, 0))
     monkeypatch.setattr(survey, "resolve", torch.device)
     monkeypatch.setattr(shapes, "SURVEY_SHAPES", [shapes.Shape(64, 128), shapes.Shape(32, 256)])
     monkeypatch.setattr(shapes, "SURVEY_EXPERTS", [shapes.ExpertsShape(2, 1, 128, 128)])
@@ -80,6 +84,18 @@ def test_every_kind_of_weights_is_checked_and_timed(offer, doctor):
     ]
     assert [each.block for each in diagnose().devices[0].configs["int8-rotated"]] == ["1×128", "channel"]
     assert "first for channel scales: passed" in doctor()[1]
+
+
+@pytest.mark.usefixtures("card")
+def test_on_a_tested_chip_it_goes_beyond_the_sample_and_layers_heed_it(offer, doctor, monkeypatch):
+    offer(Faulty("first", lambda gemm, m: gemm.config == "wide"), Faulty("next"))
+    monkeypatch.setattr(self_check, "TIMED", {(10, 0)})
+    assert fl.select_path("mxfp8", block=(1, 32)).name == "first"
+    status, out, _ = doctor("--full", "--scheme", "mxfp8", "--no-rivals")
+    assert (status, "| mxfp8 1×32 | next | passed | 10 problems in 2 configs |" in out) == (1, True)
+    self_check._verdicts.clear()  # as in another process
+    with pytest.warns(fl.SlowPathWarning, match="in wide"):
+        assert fl.select_path("mxfp8", block=(1, 32)).name == "next"
 
 
 @pytest.mark.usefixtures("card", "someone")
@@ -143,6 +159,8 @@ def test_a_report_on_this_gpu(doctor, monkeypatch, request):
     if request.config.getoption("--twins"):
         pytest.skip("the self-check's child process would not have the twins")
     monkeypatch.setattr(shapes, "SURVEY_TOKENS", (1, 256))
+    monkeypatch.setattr(trial, "CONFIG_SHAPES", trial.CONFIG_SHAPES[:1])  # the others compile for too long
+    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "full")
     status, out, _ = doctor("--full", "--scheme", "mxfp8", "--no-rivals")
     assert status == 0, out
     assert out.count("| mxfp8 1×32") >= 6

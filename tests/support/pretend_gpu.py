@@ -32,7 +32,7 @@ def pytest_configure(config):
     Simulator(patch, tuple(map(int, capability.split("."))))
     patch.setattr(torch.version, "cuda", "13.0")
     patch.setattr(trial, "SHAPES", (trial.Shape(3, 136, 296),))
-    patch.setattr(trial, "CONFIG_SHAPES", ())  # which would build every kernel
+    patch.setattr(trial, "SAMPLE_SHAPES", ())
     patch.setenv("FP8LINEAR_SELF_CHECK", "full")
     patch.setenv("FP8LINEAR_CACHE_DIR", config.getoption("--basetemp"))  # a verdict is kept, and these are not real
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 TIMED = {(9, 0)}
-"""The compute capabilities that the kernels were tuned on. On any other, they race BF16."""
+"""The compute capabilities that the kernels were tested and tuned on. On any other, they race BF16."""
 
 _MODES = ("full", "untimed", "off")
 
@@ -65,10 +66,18 @@ def verdict_on(path: Path, scheme: Scheme, device: torch.device, rival: Callable
 
 
 def verdict_on_configs(
-    path: Path, scheme: Scheme, block: Block, device: torch.device, capability: Version
+    path: Path, scheme: Scheme, block: Block, device: torch.device, capability: Version, every: bool = False
 ) -> Verdict | None:
-    """Of every dense kernel for weights that are held in `scheme` and `block`. None if checks are switched off."""
-    return None if mode() == "off" else _remembered(_configs_trial(path, scheme, block, device, capability), _run)
+    """Of the dense kernels for weights that are held in `scheme` and `block`. None if checks are switched off.
+
+    The tests run every config on the `TIMED` chips, so there a sample will do, until someone has asked for `every` one.
+    """
+    if mode() == "off":
+        return None
+    whole, *sample = _configs_trials(path, scheme, block, device, capability)
+    if every or not sample:
+        return _remembered(whole, _run)
+    return next(iter(_so_far([whole])), None) or _remembered(sample[0], _run)
 
 
 def verdict_on_experts(path: Path, scheme: Scheme, block: Block, device: torch.device) -> Verdict | None:
@@ -82,9 +91,8 @@ def verdict_of_race(race: Race) -> Verdict | None:
 
 
 def verdicts_on_configs_so_far(path: Path, scheme: Scheme, device: torch.device, capability: Version) -> list[Verdict]:
-    return _so_far(
-        _configs_trial(path, *path.held(scheme, block), device, capability) for block in checked_blocks(scheme)
-    )
+    kinds = (path.held(scheme, block) for block in checked_blocks(scheme))
+    return _so_far(each for kind in kinds for each in _configs_trials(path, *kind, device, capability))
 
 
 def verdicts_on_experts_so_far(path: Path, scheme: Scheme, device: torch.device) -> list[Verdict]:
@@ -108,9 +116,14 @@ def _so_far(trials: Iterable[Check]) -> list[Verdict]:
     return list(filter(None, found))
 
 
-def _configs_trial(path: Path, scheme: Scheme, block: Block, device: torch.device, capability: Version) -> ConfigsTrial:
-    races = mode() == "full" and tuple(capability) not in TIMED
-    return ConfigsTrial(path, scheme, device, block, trial.CONFIG_SHAPES, trial.RACE if races else None)
+def _configs_trials(
+    path: Path, scheme: Scheme, block: Block, device: torch.device, capability: Version
+) -> list[ConfigsTrial]:
+    """That of every config, and then the sample if one will do."""
+    whole = ConfigsTrial(path, scheme, device, block, trial.CONFIG_SHAPES, None)
+    if tuple(capability) in TIMED:
+        return [whole, replace(whole, shapes=trial.SAMPLE_SHAPES, every=False)]
+    return [replace(whole, race=trial.RACE) if mode() == "full" else whole]
 
 
 def _experts_trial(path: Path, scheme: Scheme, block: Block, device: torch.device) -> ExpertsTrial:

@@ -30,6 +30,7 @@ CONFIG_SHAPES = (
     SHAPES[-1],
 )
 """Those whose N has two halves of whole blocks are for SwiGLU in the epilogue."""
+SAMPLE_SHAPES = (SHAPES[0], Shape(150, 512, 1280), SHAPES[-1])
 RACE = Shape(4096, 4096, 4096)
 
 NOISE = 1.1  # a path loses only by more than this factor
@@ -116,10 +117,11 @@ class ConfigsTrial(Check):
     block: Block
     shapes: tuple[Shape, ...]
     race: Shape | None  # against BF16
+    every: bool = True  # or only the configs that these shapes choose
 
     @property
     def subject(self) -> tuple[object, ...]:
-        return "configs", self.path.name, self.scheme.name, self.block, self.race
+        return "configs", self.path.name, self.scheme.name, self.block, self.shapes, self.race, self.every
 
     def verdict(self, outcome: Outcome, detail: str) -> Verdict:
         return Verdict(self.path.name, outcome, detail, block=block_name(self.block))
@@ -132,7 +134,7 @@ class ConfigsTrial(Check):
                 return problem.mistake_of(gemm, config)
 
         with self.threads() as pool:
-            runs = self.runs(pool)
+            runs = pool.submit(self.runs).result()
             mistakes = pool.map(lambda run: solve(*run), runs)
             if mistake := next(filter(None, mistakes), None):
                 return self.verdict("wrong", mistake)
@@ -142,22 +144,19 @@ class ConfigsTrial(Check):
             del runs
             return pool.submit(self._race, self.race, solved).result() if self.race else self.verdict("passed", solved)
 
-    def runs(self, pool: ThreadPoolExecutor) -> list[tuple[Problem, Gemm, str]]:
+    def runs(self) -> list[tuple[Problem, Gemm, str]]:
         """Each problem with each GEMM that must solve it, and the name of that GEMM's config."""
-        sizes = list(dict.fromkeys(shape[1:] for shape in self.shapes))
-        layers = dict(zip(sizes, pool.map(lambda size: self._layer(*size), sizes), strict=True))
-
-        def runs_of(shape: Shape) -> list[tuple[Problem, Gemm, str]]:
-            layer, m, gated = layers[shape[1:]], shape.m, shape.n % (2 * BLOCK_K) == 0
+        layers = {size: self._layer(*size) for size in {shape[1:] for shape in self.shapes}}
+        runs: list[tuple[Problem, Gemm, str]] = []
+        for m, n, k in self.shapes:
+            layer, gated = layers[n, k], n % (2 * BLOCK_K) == 0
             uses: list[Use] = ["plain", "norm", "gate"] if self.path.fuses(layer.layout) else ["plain"]
-            problems = [layer.problem(m, use, gated) for use in (uses[:2] if gated else uses)]
-            runs = [(each, gemm, name) for each in problems for name, gemm in each.bind().variants(m).items()]
-            if gated:
-                return [run for run in runs if run[1].with_swiglu]
-            codes = layer.problem(m, "codes")
-            return [*runs, (codes, codes.bind(), "")]
-
-        return [run for runs in pool.map(runs_of, self.shapes) for run in runs]
+            uses = uses[:2] if gated else [*uses, "codes"]
+            for use in uses:
+                problem = layer.problem(m, use, gated)
+                variants = problem.bind().variants(m) if self.every and use != "codes" else {"": problem.bind()}
+                runs += [(problem, gemm, name) for name, gemm in variants.items() if gemm.with_swiglu or not gated]
+        return runs
 
     def _layer(self, n: int, k: int) -> ExactLayer:
         return ExactLayer(self.path, self.scheme, self.block, n, k, self.device)
