@@ -11,6 +11,7 @@ from .support import chips, twins
 from .support.simulator import CHIPS, Simulator, needs_simulator
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # its vectorized CPU code takes three times as long to build
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, and so do its child processes
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
