@@ -84,6 +84,7 @@ def weight(block=None):
         (lambda gemm, m: gemm.config == "wide", None, "128×128 .*M=3, N=136, K=1192 in wide"),
         (lambda gemm, m: gemm.config == "wide" and gemm.signature.fused == "norm", None, "after a norm"),
         (lambda gemm, m: gemm.signature.fused == "gate", None, "after a gate"),
+        (lambda gemm, m: gemm.config == "wide" and gemm.calls == 1, None, "only now and then, for M=3"),
         ("halves", None, "SwiGLU of M=40, N=256"),
         (lambda gemm, m: gemm.signature.per_token, "channel", "channel .*M=70 as codes"),
         (lambda gemm, m: gemm.layout.token_block(m) == CHANNEL, "channel", "M=70, N"),

@@ -83,6 +83,15 @@ def first_mistake(right: Tensor, result: Tensor, exact: Tensor, problem: str) ->
     )
 
 
+def _within(result: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return (low <= result) & (result <= high)
+
+
+def _mistake(result: Tensor, low: Tensor, high: Tensor, problem: str) -> str | None:
+    right = _within(result, low, high)
+    return None if right.all() else first_mistake(right, result, (low + high) / 2, problem)
+
+
 class ExactLayer:
     """A weight packed for a path. A block with fewer rows than the scheme's own stands for a run of equal scales."""
 
@@ -175,20 +184,30 @@ class Problem:
             gemm.linear(self.x, *weight, out)
         return out
 
+    def solved_by(self, gemm: Gemm) -> Tensor:
+        """Whether the answer of `gemm` is right, as a tensor, so that nobody has to wait for the device yet."""
+        right = torch.ones((), dtype=torch.bool, device=self.layer.device)
+        for _, result, low, high in self._answers(gemm):
+            right &= _within(result, low, high).all()
+        return right
+
     def mistake_of(self, gemm: Gemm, config: str = "") -> str | None:
         """What is wrong with the answer of `gemm`, if anything."""
-        norm = self.norm and self.norm._replace(sum=torch.zeros_like(self.norm.sum))
-        if (out := self.call(gemm, norm)) is None:
-            return None
-        if norm and self.norm and not (right := norm.sum == self.norm.sum).all():
-            return first_mistake(right, norm.sum, self.norm.sum, f"the residual sum of {self._name(config)}")
-        return self.mistake_in(out.dequantize(_BF16) if isinstance(out, Quantized) else out, config)
+        mistakes = (_mistake(out, low, high, what + self.name(config)) for what, out, low, high in self._answers(gemm))
+        return next(filter(None, mistakes), None)
 
     def mistake_in(self, out: Tensor, config: str = "") -> str | None:
-        right = (self.low <= out) & (out <= self.high)
-        return None if right.all() else first_mistake(right, out, (self.low + self.high) / 2, self._name(config))
+        return _mistake(out, self.low, self.high, self.name(config))
 
-    def _name(self, config: str) -> str:
+    def _answers(self, gemm: Gemm) -> list[tuple[str, Tensor, Tensor, Tensor]]:
+        """Each result of a call: what it is, its values, and their bounds."""
+        norm = self.norm and self.norm._replace(sum=torch.zeros_like(self.norm.sum))
+        if (out := self.call(gemm, norm)) is None:
+            return []
+        sums = [("the residual sum of ", norm.sum, self.norm.sum, self.norm.sum)] if norm and self.norm else []
+        return [*sums, ("", out.dequantize(_BF16) if isinstance(out, Quantized) else out, self.low, self.high)]
+
+    def name(self, config: str) -> str:
         m, fused = len(self.low), self.signature.fused
         given = f" after a {fused}" if fused else " as codes" if isinstance(self.x, Quantized) else ""
         sizes = f"M={m}{given}, N={self.layer.layout.n}, K={self.layer.layout.k}"

@@ -127,16 +127,9 @@ class ConfigsTrial(Check):
         return Verdict(self.path.name, outcome, detail, block=block_name(self.block))
 
     def run(self) -> Verdict:
-        one_at_a_time = threading.Lock()
-
-        def solve(problem: Problem, gemm: Gemm, config: str) -> str | None:
-            with one_at_a_time if problem.low.numel() > _LARGE_RESULT else nullcontext():
-                return problem.mistake_of(gemm, config)
-
         with self.threads() as pool:
             runs = pool.submit(self.runs).result()
-            mistakes = pool.map(lambda run: solve(*run), runs)
-            if mistake := next(filter(None, mistakes), None):
+            if mistake := _first_mistake(runs, pool):
                 return self.verdict("wrong", mistake)
             solved = f"{len({id(problem) for problem, _, _ in runs})} problems"
             if configs := {config for _, _, config in runs if config}:
@@ -171,6 +164,22 @@ class ConfigsTrial(Check):
             return self.verdict("wrong", mistake)
         verdict = self.verdict("passed", f"{solved}; {own:.0f} µs for {shape.m} tokens, against {bf16:.0f} in BF16")
         return replace(verdict, slower_than_bf16=own > NOISE * bf16)
+
+
+def _first_mistake(runs: list[tuple[Problem, Gemm, str]], pool: ThreadPoolExecutor) -> str | None:
+    """It waits for the device once, since on a shared GPU each wait costs a time slice."""
+    one_at_a_time = threading.Lock()
+
+    def solve(problem: Problem, gemm: Gemm, _: str) -> Tensor:
+        with one_at_a_time if problem.low.numel() > _LARGE_RESULT else nullcontext():
+            return problem.solved_by(gemm)
+
+    flags = list(pool.map(lambda run: solve(*run), runs))
+    right = pool.submit(lambda: torch.stack(flags).tolist() if flags else []).result()
+    if all(right):
+        return None
+    problem, gemm, config = runs[right.index(False)]
+    return pool.submit(problem.mistake_of, gemm, config).result() or f"only now and then, for {problem.name(config)}"
 
 
 def _call_of(problem: Problem) -> Callable[[], Tensor]:
