@@ -108,7 +108,8 @@ def _run_mlp(x: Tensor, norm: Norm | None, up: tuple[Any, ...], down: tuple[Any,
     if isinstance(inner, Tensor):
         out = run_linear(inner, *down)
     else:
-        out = run_linear_quantized(inner.codes, inner.scales, *down, x.dtype)
+        codes, scales, bias, key = down
+        out = run_linear_quantized(inner.codes, inner.scales, codes, scales, bias, key, x.dtype)
     return out.view(*x.shape[:-1], -1)
 
 

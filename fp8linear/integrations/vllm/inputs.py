@@ -15,10 +15,10 @@ _UNROUNDED = "weight-only"
 
 def path_for(config: Any, encoding: Encoding, experts: bool | Block = False) -> str:
     """The `path` option, but that a W8A16 checkpoint keeps its 16-bit inputs unless some other path is forced."""
-    path, device = config.options.path, torch.get_default_device()
+    path, default = config.options.path, torch.get_default_device()
     if not encoding.weight_only or path != "auto":
         return path
-    device = None if device.type == "meta" else device  # where vLLM builds a model whose weights another process holds
+    device = None if default.type == "meta" else default  # where vLLM builds a model whose weights another process has
     with suppress(Error):  # no GPU, or one that cannot run that path
         block = None if experts else encoding.block
         select_path(encoding.scheme, device=device, path=_UNROUNDED, experts=experts, block=block)
