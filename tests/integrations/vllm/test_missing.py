@@ -149,9 +149,9 @@ def test_vllms_own_check_still_runs(checkpoint, settings):
 
 @pytest.mark.usefixtures("_restored_loader")
 def test_another_plugins_loader_keeps_its_place():
-    register_model_loader("auto")(DummyModelLoader)
+    another = register_model_loader("auto")(type("Another", (DummyModelLoader,), {}))
     install.__wrapped__()
-    assert get_model_loader_cls(LoadConfig()) is DummyModelLoader
+    assert get_model_loader_cls(LoadConfig()) is another
 
 
 @pytest.mark.usefixtures("_restored_loader")
