@@ -150,6 +150,7 @@ def test_split_k_in_graphs_on_several_streams(device, bound):
         ("ampere", "int8-rotated", "channel", 130),
         ("ada", "fp8-block", (128, 128), 5),
         ("weight-only", "int8-block", (1, 128), 20),
+        ("blackwell-rtx", "mxfp8", None, 20),
     ],
 )
 @on_each_machine
