@@ -106,10 +106,16 @@ struct Loader {
     cp_async_16(wanted, (first ^ token_place(token, 0) % 128) + token * TOKEN_BYTES, from, zeros);
   }
 
+  // Keeps what only the edges need from being worked out before the main loop. MXFP8's loop has no registers for it.
+  template <class T>
+  static INLINE T rarely(T value) {
+    return MX_TOKENS ? opaque(value) : value;
+  }
+
   // Only a tile or a K block at an EDGE pays for the checks.
   template <bool EDGE>
   INLINE void copy(int stage) const {
-    const int row_count = EDGE ? rows : BLOCK_N, token_count = EDGE ? count : BLOCK_M;
+    const int row_count = EDGE ? rarely(rows) : BLOCK_N, token_count = EDGE ? rarely(count) : BLOCK_M;
     if (EDGE && (GROUPED ? k_block >= problem.whole_k_blocks : k_block == problem.whole_k_blocks)) {
       copy_tail(stage);
     } else {
@@ -139,7 +145,7 @@ struct Loader {
   }
 
   INLINE void copy_tail(int stage) const {
-    const int column = work.thread % 8 * 16, from = column + (GROUPED ? problem.tail_column(k_block) : 0);
+    const int column = rarely(work.thread) % 8 * 16, from = column + (GROUPED ? problem.tail_column(k_block) : 0);
     const u8* first = work.tile.weights_at(problem, GROUPED ? problem.whole_k_blocks : k_block, 0) + from;
 #pragma unroll 1
     for (int row = own_row(); row < rows; row += ROW_STEP) {
