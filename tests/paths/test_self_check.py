@@ -202,6 +202,7 @@ def test_the_doctor_reports_every_verdict(offer):
 def test_a_layer_whose_kernel_is_wrong_lands_on_the_next_path(offer, monkeypatch):
     files = twins.FILES | {"mma/mainloop.cuh": twins.FILES["mma/mainloop.cuh"].replace(b"127, 127", b"128, 127")}
     Simulator(monkeypatch, (12, 1), files=files)
+    monkeypatch.setattr(trial, "CONFIG_SHAPES", ())  # which would build every kernel of the next path
     monkeypatch.setattr(child, "run", lambda trial: dataclasses.replace(trial, rival=None).run())
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "untimed")
     with pytest.warns(fl.SlowPathWarning, match="blackwell-rtx: it gave a wrong result"):
