@@ -35,9 +35,6 @@ struct Quantization {
 
   INLINE void begin() const {
     if (threadIdx.x < 32) weight_scales.prefetch(), weights.prefetch();
-#ifdef EARLY
-    release_next_kernel();
-#endif
     if (weights.bytes) release_next_kernel();  // a GEMM that prefetches for itself would do so too early
     wait_for_previous_kernel();
     release_next_kernel();

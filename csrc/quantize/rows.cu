@@ -81,7 +81,7 @@ extern "C" __global__ __launch_bounds__(1024) void quantize_rows(const __grid_co
   for (int f = 0; f < FRAGMENTS; ++f) {
     const TokenFragment<f32> fragment = stepped(arguments, token[f], second[f], row, k_block(f));
     if constexpr (PER_TOKEN) {
-      maximum = max_or_nan(maximum, fragment.measure(values[f]));
+      maximum = max_or_nan(maximum, fragment.measure<ALIGNED>(values[f]));
     } else {
       work.finish(fragment, row, k_block(f));
     }

@@ -100,9 +100,10 @@ struct TokenFragment {
 
   // The Hadamard transform of fp8linear/quant/rotation.py. A short K block is transformed in runs of powers of two, and
   // a column's run is as long as the highest bit in which the column differs from the width.
-  template <bool WHOLE>
+  // With a width that is a multiple of eight, it is the same for EIGHT neighbours.
+  template <bool WHOLE, bool EIGHT = false>
   INLINE void rotate(float (&values)[16]) const {
-    auto levels = [&](int i) { return WHOLE ? 7 : 31 - __clz(((column(i / 8) + i % 8) ^ width) | 1); };
+    auto levels = [&](int i) { return WHOLE ? 7 : 31 - __clz(((column(i / 8) + (EIGHT ? 0 : i % 8)) ^ width) | 1); };
 #pragma unroll
     for (int i = 0; i < 16; ++i) {  // by 2^(-levels / 2)
       values[i] *= __int_as_float((levels(i) % 2 ? 0x3f3504f3 : 0x3f800000) - (levels(i) / 2 << 23));
@@ -123,12 +124,13 @@ struct TokenFragment {
   }
 
   // Gives this lane's values as they are quantized, and returns their largest magnitude.
+  template <bool VECTORS = false>
   INLINE float measure(float (&values)[16]) const {
     float maxima[2] = {SMALLEST_MAXIMUM, SMALLEST_MAXIMUM};
 #pragma unroll
     for (int i = 0; i < 16; ++i) values[i] = (*this)[i];
     if constexpr (ROTATED) {  // the whole warp takes one branch, and its last lane has its shortest K block
-      __shfl_sync(~0u, width, 31) == BLOCK_K ? rotate<true>(values) : rotate<false>(values);
+      __shfl_sync(~0u, width, 31) == BLOCK_K ? rotate<true>(values) : rotate<false, VECTORS>(values);
     }
 #pragma unroll
     for (int i = 0; i < 16; ++i) maxima[i / 8] = max_or_nan(maxima[i / 8], fabsf(values[i]));

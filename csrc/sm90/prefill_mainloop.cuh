@@ -39,6 +39,16 @@ struct Mainloop {
     }
   }
 
+  // Reads the scales of a pass that has started. ptxas would put that between the wgmmas, or after the wait for them,
+  // but it moves nothing across a barrier. This one's phase is long complete.
+  INLINE void read_scales_now(Scales& scales, Stage& stage, int pass) const {
+    stage.full.wait(pipe.phase);
+    read_scales(scales, stage, pass);
+#pragma unroll
+    for (int i = 0; i < 2 * RUNS; ++i) asm volatile("" : "+f"(scales[i / 2][i % 2]));
+    if (pass < PASSES - 1) stage.full.wait(pipe.phase);
+  }
+
   // Readies the current stage for all but its last pass.
   INLINE void enter_stage() {
     tokens = describe_tile(shared.tokens[pipe.stage] + warp / 4 * 64 * BLOCK_K);
@@ -51,10 +61,11 @@ struct Mainloop {
 
   // Reads the scales of the stage's last pass, which has started, and moves on to the next stage if there is `more`.
   INLINE void leave_stage(Scales& scales, bool more) {
-    const Stage& stage = shared.stages[pipe.stage];
+    Stage& stage = shared.stages[pipe.stage];
+    if (!READS_AHEAD && CUT) read_scales_now(scales, stage, PASSES - 1);
     pipe.advance();
     if (more) shared.stages[pipe.stage].full.wait(pipe.phase);
-    read_scales(scales, stage, PASSES - 1);
+    if (READS_AHEAD || !CUT) read_scales(scales, stage, PASSES - 1);
     enter_stage();  // unused after the last K block, but inside the branch it costs 3%
   }
 
@@ -77,10 +88,12 @@ struct Mainloop {
     for (int j = 0; SCALE_ROWS == 1 && j < AHEAD; ++j) own[j] = row_scales[4 * j];
     Reads reads{zero};  // earlier passes have used up theirs
 #pragma unroll
-    for (int i = 0; i < 2 * RUNS; ++i) reads.add(scales[i / 2][i % 2]);
+    for (int i = 0; i < 2 * RUNS; ++i) {
+      if (READS_AHEAD || i / 2 % 2 == i % 2) reads.add(scales[i / 2][i % 2]);  // half of them still use every read
+    }
     wgmma_wait<LATER>();
     fence_registers(sums);
-    if (pass == PASSES - 1 && SCALE_ROWS != 1) free_stage(stage, first_peer, reads);
+    if (pass == PASSES - 1 && SCALE_ROWS != 1 && CUT != 2) free_stage(stage, first_peer, reads);
 #pragma unroll
     for (int j = 0; j < WGMMA_N / 16; ++j) {
       if (SCALE_ROWS == 1 && j + AHEAD < WGMMA_N / 16) own[j + AHEAD] = row_scales[4 * (j + AHEAD)];
@@ -97,7 +110,7 @@ struct Mainloop {
         }
       }
     }
-    if (pass == PASSES - 1 && SCALE_ROWS == 1) free_stage(stage, first_peer, reads);
+    if (pass == PASSES - 1 && (SCALE_ROWS == 1 || CUT == 2)) free_stage(stage, first_peer, reads);
   }
 
   INLINE void add_k_block(float* totals, bool more) {
@@ -106,7 +119,8 @@ struct Mainloop {
     for (int pass = 0; pass < PASSES; ++pass) {
       Sums sums;
       start(sums, pass);
-      if (!READS_AHEAD && pass < PASSES - 1) read_scales(pass_scales[pass], stage, pass);
+      if (!READS_AHEAD && pass < PASSES - 1)
+        CUT ? read_scales_now(pass_scales[pass], stage, pass) : read_scales(pass_scales[pass], stage, pass);
       if (pass == PASSES - 1) leave_stage(pass_scales[pass], more);
       finish<false>(sums, pass_scales[pass], pass, stage, totals + pass * WGMMA_N / 2);
     }

@@ -42,8 +42,6 @@ struct UnscaledMainloop {
     const float factor =
         *tile.weight_scales_at(problem, 0, weight_row<BLOCK_N>(problem, tile, 8 * lane_index() % BLOCK_N));
 
-    if (STAGGER && warp >= 4 && pipe.stage == 0 && pipe.phase == 0 && k_blocks > STAGGER)
-      shared.stages[STAGGER].full.wait(0);
     Sum<CODE> sums[VALUES];
     int previous = start<false>(sums);
 #pragma unroll 1

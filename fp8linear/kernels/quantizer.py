@@ -24,7 +24,7 @@ _WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
 WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
 """The kernel that norms holds a whole token in the registers of one thread block."""
 
-_WIDEST_SINGLE_FRAGMENTS = 8192  # wider tokens take two fragments a thread, so that an SM still holds several blocks
+_WIDEST_SINGLE_FRAGMENTS = 4096  # wider tokens take two fragments a thread, so that an SM still holds several blocks
 
 TokenScales = tuple[int, int, int]
 """An address, the stride between tokens and the stride between K blocks."""

@@ -12,7 +12,7 @@ from fp8linear.kernels.problem import Layout, Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90 import cost, heuristics, weight_scales
 from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Operands, Prefill
-from fp8linear.kernels.sm90.gemm import TARGET, source_of
+from fp8linear.kernels.sm90.gemm import TARGET, Sm90Gemm, source_of
 from fp8linear.kernels.sm90.swiglu import Sm90Swiglu
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8
@@ -110,7 +110,8 @@ def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
 @pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=["fp8", "rotated"])
 def test_the_norm_inside_the_decode_kernel_does_not_spill(monkeypatch, scheme):
     describe_card(monkeypatch, (9, 0), 132)
-    gemm = Sm90Swiglu(replace(BY_ROW, scheme=scheme), Signature(BF16, BF16, BF16, fused="norm"), 0, Decode(8, 2, 4))
+    kind = Sm90Gemm if scheme.rotated else Sm90Swiglu
+    gemm = kind(replace(BY_ROW, scheme=scheme), Signature(BF16, BF16, BF16, fused="norm"), 0, Decode(8, 2, 4))
     assert dict(gemm.sources()[0].defines)["NORMS"] == "1"
     assert_no_spills(gemm.sources()[:1])
 

@@ -65,13 +65,13 @@ class Constants(NamedTuple):
     prefill_deep_split: float = 0.156  # with more than two splits
     prefill_next_tile: float = 0.837  # between two tiles of one block, besides the epilogue
     # The same, with no scaling inside the main loop.
-    unscaled_mma_latency: float = 0.15  # for each 128 weight rows
-    unscaled_mma: float = 0.147  # for each unit of area
-    unscaled_token_load: float = 0.25
-    unscaled_weight_load: float = 0.05
-    unscaled_l2_read: float = 0.45
-    unscaled_store: float = 0.899
-    unscaled_next_tile: float = 0.837
+    unscaled_mma_latency: float = 0.106  # for each 128 weight rows
+    unscaled_mma: float = 0.1387  # for each unit of area
+    unscaled_token_load: float = 0.1523
+    unscaled_weight_load: float = 0.1791
+    unscaled_l2_read: float = 0.3868
+    unscaled_store: float = 0.5372
+    unscaled_next_tile: float = 0.2662
     # Its DRAM time.
     prefill_reread_factor: float = 1.443  # if several clusters read the same weights
 
@@ -122,8 +122,8 @@ def microseconds(
 
 
 def separate_swiglu(values: int, c: Constants) -> float:
-    """A quantizer that also does SwiGLU. It moves five bytes for each of the `values`, and a plain one three."""
-    return c.prefill_quantizer + 5 / 3 * c.prefill_quantizer_million * values / 1e6
+    """A quantizer that also does SwiGLU. Each of the `values` then moves four bytes more than a plain one's three."""
+    return c.prefill_quantizer + 7 / 3 * c.prefill_quantizer_million * values / 1e6
 
 
 def after_swiglu(config: Config, values: int, writes_codes: bool, c: Constants) -> float:

@@ -25,7 +25,7 @@ PREFETCH_BYTES = 4.5e6
 _MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves while they are quantized
 _MOST_TOKENS_NORMED = 4  # see csrc/sm90/decode_norm.cuh
 BAND_TOKENS = 4096
-STAGGER = 0
+CUT = 1
 
 
 class Route(NamedTuple):
@@ -64,7 +64,7 @@ def source_of(config: Config, layout: Layout, signature: Signature) -> Source:
     else:
         defines["BATCH"] = config.batch(operands)
         defines["UNSCALED"] = operands.unscaled
-        defines["STAGGER"] = STAGGER * operands.unscaled
+        defines["CUT"] = CUT * (1 < weight_scales.rows_of(layout) < 128)
         if not _stores_by_tma(layout, signature):
             defines["BOX_COLUMNS"] = 0
     return Source.of(config.kernel, TARGET, defines)
@@ -96,7 +96,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         if signature.fused == "norm" and not layout.batch_invariant and not signature.keeps_norm:
             plain = self._new_route(signature._replace(fused=None), 1, _MOST_TOKENS_NORMED)
             layer = plain.layer._replace(operands=plain.layer.operands._replace(norms=True))
-            if config is None or isfinite(heuristics.estimate(config, 1, layer)):
+            if isfinite(heuristics.estimate(config or heuristics.config_for(1, layer), 1, layer)):
                 self._routes.insert(0, plain._replace(layer=layer))
 
     def _new_route(self, signature: Signature, fewest: int, most: int) -> Route:

@@ -39,6 +39,8 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
     """
     suits = m <= _MOST_DECODE_TOKENS if isinstance(config, Decode) else config.multicast == 1 or m > config.tile[0]
     suits &= not layer.operands.norms or (isinstance(config, Decode) and config.block_m == 8)
+    # After the decode kernel's SwiGLU, every block of the next GEMM would rotate the same values for itself.
+    suits &= not (layer.swiglu and layer.operands.rotated and isinstance(config, Decode))
     if not suits or config.splits > (1 if layer.batch_invariant else layer.k_blocks):
         return inf
     own = cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
