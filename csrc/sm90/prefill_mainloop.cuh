@@ -17,8 +17,9 @@ static_assert(BATCH == 1 || PASSES == 1);
 struct Mainloop {
   static constexpr int RUNS = SCALE_ROWS == 1 ? 1 : INTERLEAVED ? 2 : WGMMA_N / SCALE_RUN;
   static constexpr int RUN_STEP = INTERLEAVED ? 8 : SCALE_RUN;  // from the first row of one run to that of the next
+  static constexpr bool MANY_RUNS = SCALE_ROWS < BLOCK_K && RUNS > 2;
   // The registers cannot hold two passes' scales if each has many runs, so those are read after their pass has started.
-  static constexpr bool READS_AHEAD = SCALE_ROWS == BLOCK_K || RUNS <= 2;
+  static constexpr bool READS_AHEAD = !MANY_RUNS || PASSES == 1;
   using Sums = Sum<CODE>[WGMMA_N / 2];
   using Scales = float[RUNS][2];  // for this lane's two tokens: their scale, times the weights' if a run shares one
 
@@ -62,10 +63,10 @@ struct Mainloop {
   // Reads the scales of the stage's last pass, which has started, and moves on to the next stage if there is `more`.
   INLINE void leave_stage(Scales& scales, bool more) {
     Stage& stage = shared.stages[pipe.stage];
-    if (!READS_AHEAD && CUT) read_scales_now(scales, stage, PASSES - 1);
+    if (!READS_AHEAD) read_scales_now(scales, stage, PASSES - 1);
     pipe.advance();
     if (more) shared.stages[pipe.stage].full.wait(pipe.phase);
-    if (READS_AHEAD || !CUT) read_scales(scales, stage, PASSES - 1);
+    if (READS_AHEAD) read_scales(scales, stage, PASSES - 1);
     enter_stage();  // unused after the last K block, but inside the branch it costs 3%
   }
 
@@ -89,11 +90,11 @@ struct Mainloop {
     Reads reads{zero};  // earlier passes have used up theirs
 #pragma unroll
     for (int i = 0; i < 2 * RUNS; ++i) {
-      if (READS_AHEAD || i / 2 % 2 == i % 2) reads.add(scales[i / 2][i % 2]);  // half of them still use every read
+      if (!MANY_RUNS || i / 2 % 2 == i % 2) reads.add(scales[i / 2][i % 2]);  // half of them still use every read
     }
     wgmma_wait<LATER>();
     fence_registers(sums);
-    if (pass == PASSES - 1 && SCALE_ROWS != 1 && CUT != 2) free_stage(stage, first_peer, reads);
+    if (pass == PASSES - 1 && SCALE_ROWS != 1) free_stage(stage, first_peer, reads);
 #pragma unroll
     for (int j = 0; j < WGMMA_N / 16; ++j) {
       if (SCALE_ROWS == 1 && j + AHEAD < WGMMA_N / 16) own[j + AHEAD] = row_scales[4 * (j + AHEAD)];
@@ -110,7 +111,7 @@ struct Mainloop {
         }
       }
     }
-    if (pass == PASSES - 1 && (SCALE_ROWS == 1 || CUT == 2)) free_stage(stage, first_peer, reads);
+    if (pass == PASSES - 1 && SCALE_ROWS == 1) free_stage(stage, first_peer, reads);
   }
 
   INLINE void add_k_block(float* totals, bool more) {
@@ -119,8 +120,7 @@ struct Mainloop {
     for (int pass = 0; pass < PASSES; ++pass) {
       Sums sums;
       start(sums, pass);
-      if (!READS_AHEAD && pass < PASSES - 1)
-        CUT ? read_scales_now(pass_scales[pass], stage, pass) : read_scales(pass_scales[pass], stage, pass);
+      if (!READS_AHEAD && pass < PASSES - 1) read_scales_now(pass_scales[pass], stage, pass);
       if (pass == PASSES - 1) leave_stage(pass_scales[pass], more);
       finish<false>(sums, pass_scales[pass], pass, stage, totals + pass * WGMMA_N / 2);
     }

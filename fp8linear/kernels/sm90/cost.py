@@ -34,6 +34,9 @@ class Constants(NamedTuple):
     decode_split_k: float = 0.232  # adding the partial sums
     decode_store: float = 0.0165  # for each token and 64 weight rows
     decode_quantizer: float = 0.99  # the launch that this kernel saves when it can quantize the tokens itself
+    decode_widest_factor: float = (
+        1.2  # on the whole, for tiles of over 16 tokens that share an SM or follow a quantizer
+    )
     # Its DRAM time, beyond one read of the weights.
     decode_reread_extra: float = 0.605  # for each further tile of tokens, whose weights partly hit L2
     decode_deep_split_extra: float = 0.108  # with more than two splits
@@ -126,11 +129,16 @@ def separate_swiglu(values: int, c: Constants) -> float:
     return c.prefill_quantizer + 7 / 3 * c.prefill_quantizer_million * values / 1e6
 
 
-def after_swiglu(config: Config, values: int, writes_codes: bool, c: Constants) -> float:
-    """The quantizer that remains after SwiGLU in the epilogue. So few tokens as the decode kernel's need none."""
+def after_swiglu(config: Config, values: int, writes_codes: bool, sms: int, c: Constants) -> float:
+    """The quantizer that remains after SwiGLU in the epilogue, less the half of the stores that such an epilogue saves.
+
+    One that writes codes spends that saving on them. So few tokens as the decode kernel's need no quantizer.
+    """
     if writes_codes or isinstance(config, Decode):
         return 0
-    return c.prefill_quantizer + c.prefill_quantizer_million * values / 1e6
+    return (
+        c.prefill_quantizer + c.prefill_quantizer_million * values / 1e6 - c.prefill_store * values / _UNIT_AREA / sms
+    )
 
 
 def _decode(
@@ -160,7 +168,8 @@ def _decode(
     reads = 1 + c.decode_reread_extra * (ceil_div(m, config.block_m) - 1)
     reads += c.decode_deep_split_extra * (config.splits > 2) + c.decode_waves_extra * (waves > 1)
     quantizer = c.decode_quantizer * operands.quantized
-    return quantizer + smooth_max(_DRAM_OR_SMS, reads * one_read, start + loop + epilogue)
+    widest = c.decode_widest_factor if config.block_m > 16 and (blocks > sms or operands.quantized) else 1
+    return quantizer + widest * smooth_max(_DRAM_OR_SMS, reads * one_read, start + loop + epilogue)
 
 
 def _prefill(

@@ -25,7 +25,6 @@ PREFETCH_BYTES = 4.5e6
 _MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves while they are quantized
 _MOST_TOKENS_NORMED = 4  # see csrc/sm90/decode_norm.cuh
 BAND_TOKENS = 4096
-CUT = 1
 
 
 class Route(NamedTuple):
@@ -64,7 +63,6 @@ def source_of(config: Config, layout: Layout, signature: Signature) -> Source:
     else:
         defines["BATCH"] = config.batch(operands)
         defines["UNSCALED"] = operands.unscaled
-        defines["CUT"] = CUT * (1 < weight_scales.rows_of(layout) < 128)
         if not _stores_by_tma(layout, signature):
             defines["BOX_COLUMNS"] = 0
     return Source.of(config.kernel, TARGET, defines)

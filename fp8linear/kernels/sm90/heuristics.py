@@ -45,7 +45,9 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
         return inf
     own = cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
     if layer.swiglu:
-        return own + cost.after_swiglu(config, m * layer.n // 2, writes_codes(config, layer), layer.constants)
+        return own + cost.after_swiglu(
+            config, m * layer.n // 2, writes_codes(config, layer), layer.sms, layer.constants
+        )
     return own
 
 
