@@ -18,7 +18,7 @@ from .sweep import sweep_this_gpu
 app = typer.Typer(help="Time the kernels' configs, and fit the cost models.", pretty_exceptions_enable=False)
 
 NewFile = Annotated[Path, typer.Argument(dir_okay=False, help="Where to write the timings.")]
-File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The timings that a sweep wrote.")]
+File = Annotated[Path | None, typer.Argument(exists=True, dir_okay=False, help="The timings that a sweep wrote.")]
 Seconds = Annotated[float, typer.Option(min=0, help="Stop timing after this long, compilation included.")]
 Only = Annotated[str | None, typer.Option(help=f"Time only this model's kernels: {' or '.join(MODELS)}.")]
 Within = Annotated[float, typer.Option(min=1, help="Skip configs estimated at over this many times the best.")]
@@ -31,7 +31,7 @@ def sweep(file: NewFile, seconds: Seconds = math.inf, within: Within = math.inf,
 
 
 @app.command()
-def regret(file: File = timings.COMMITTED) -> None:
+def regret(file: File = None) -> None:
     """Show how much slower than the fastest config the cost models' choices are."""
     for name, rows in timings.read(file).items():
         print(f"{name}\n\n{table(rows, {'shipped': MODELS[name].cost.SHIPPED})}\n")
@@ -39,7 +39,7 @@ def regret(file: File = timings.COMMITTED) -> None:
 
 @app.command()
 def fit(
-    file: File = timings.COMMITTED,
+    file: File = None,
     write: Annotated[bool, typer.Option(help="Put the new constants into the package's source.")] = False,
 ) -> None:
     """Fit the constants, and compare their choices with those of the shipped ones."""

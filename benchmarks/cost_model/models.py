@@ -66,7 +66,7 @@ class MmaModel(Model):
         return mma_cost.clocks(*self._layer(problem), config, problem.m, constants)
 
     def choice(self, problem: Problem, constants: Any) -> Any:
-        return planner_for(*self._layer(problem), False, constants, among=frozenset(self.configs)).plan(problem.m)
+        return planner_for(*self._layer(problem), False, constants).plan(problem.m)
 
 
 MODELS: dict[str, type[Model]] = {"sm90": Sm90Model, "mma": MmaModel}

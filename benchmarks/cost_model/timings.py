@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from .models import MODELS, Model
 from .problems import KINDS, Problem
 
-COMMITTED = Path(__file__).with_name("h100.jsonl")
+COMMITTED = [Path(__file__).with_name(name) for name in ("h100.jsonl", "h100-mma.jsonl")]
+"""Of Hopper's kernels, and of the `mma.sync` kernel."""
 
 
 class Timed(NamedTuple):
@@ -27,8 +28,10 @@ def write(file: Path, about: dict[str, Any], models: dict[str, Model], rows: lis
     file.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *lines)))
 
 
-def read(file: Path) -> dict[str, list[Timed]]:
-    """The timed problems, by the name of their cost model."""
+def read(file: Path | None = None) -> dict[str, list[Timed]]:
+    """The timed problems, by the name of their cost model. Without a file, the committed ones."""
+    if file is None:
+        return {name: rows for each in COMMITTED for name, rows in read(each).items()}
     header, *lines = map(json.loads, file.read_text().splitlines())
     models = {kind: MODELS[KINDS[kind].model](description) for kind, description in header["kinds"].items()}
     rows: dict[str, list[Timed]] = {}

@@ -82,8 +82,8 @@ struct Loader {
     }
   }
 
-  // Ends the K block's copies, and moves on to the slice's next K block. After the last DRAM is free for another
-  // kernel.
+  // Ends the K block's copies, and moves on to the slice's next K block. Once a slice has started its last copy, the
+  // next kernel may begin to prefetch.
   INLINE void commit() {
     cp_async_commit();
     k_block += work.k_step;

@@ -19,16 +19,10 @@ class Planner:
         batch_invariant: bool,
         constants: cost.Constants = cost.SHIPPED,
         tokens: range = ANY_TOKENS,
-        among: frozenset[Config] | None = None,
     ) -> None:
-        """Configs that do not split K all add the K blocks in the same order, and so give the same bits.
-
-        `among` limits the choice, as to the configs that a file of timings has.
-        """
+        """Configs that do not split K all add the K blocks in the same order, and so give the same bits."""
         self._chip, self._operands, self._shape, self._constants = chip, operands, (n, k_blocks), constants
-        self._among = among
         suitable = [config for config in configs_of(chip, operands) if config.block_m <= 2 * tokens[-1]]
-        suitable = [config for config in suitable if not among or config in among]
         self.allowed = [config for config in suitable if config.slices == 1 or not batch_invariant]
 
         def least_clocks(config: Config, m: int) -> float:
@@ -41,8 +35,7 @@ class Planner:
         return cost.clocks(self._chip, self._operands, *self._shape, config, m, self._constants)
 
     def _forms(self, config: Config, m: int) -> list[Config]:
-        forms = splits_of(config, self._chip, *self._shape, m)
-        return [form for form in forms if form in self._among] if self._among else forms
+        return splits_of(config, self._chip, *self._shape, m)
 
     def plan(self, m: int) -> Config:
         """One of `configs`, perhaps with split-K."""
