@@ -15,6 +15,7 @@ from multiprocessing import get_context
 import torch
 
 BLOCKS = 36
+SHAPES = ((6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288))
 
 
 def start() -> tuple[float, int]:
@@ -24,23 +25,21 @@ def start() -> tuple[float, int]:
     import fp8linear as fl
     from fp8linear import ops
     from fp8linear.cuda import compiler
-    from fp8linear.kernels.problem import Fused
     from fp8linear.ops import fused, packed
 
-    layers: list[tuple[int, int, Fused]] = [
-        (6144, 4096, "norm"),
-        (4096, 4096, None),
-        (24576, 4096, "norm"),
-        (4096, 12288, "gate"),
-    ]
-    for n, k, step in BLOCKS * layers:
+    def load(n: int, k: int) -> str:
         codes = torch.zeros(n, k, device=device, dtype=torch.float8_e4m3fn)
         weight = fl.Quantized(codes, torch.ones(n // 128, k // 128, device=device), (128, 128))
         weight.check_finite()
         layout = ops.pack(weight).layout
         ops.prepare(layout, device, dtype)
-        if step and fused.can_fuse(step, layout.key, dtype):
-            packed.bind(layout.key, device, dtype, dtype, None, False, fused=step).prepare()
+        return layout.key
+
+    for _ in range(BLOCKS):
+        qkv, _, gate_up, down = (load(*shape) for shape in SHAPES)
+        if fused.can_fuse_mlp(gate_up, down, dtype):
+            packed.bind(qkv, device, dtype, dtype, None, False, fused="norm").prepare()
+            fused.bind_mlp(gate_up, down, device, dtype, "norm", None, None)
     torch.cuda.synchronize()
     return time.perf_counter() - started, len(compiler.compiled)
 
