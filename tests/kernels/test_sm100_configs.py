@@ -152,6 +152,18 @@ def test_experts(monkeypatch, sample, device):
         check_experts(device, *case)
 
 
+@needs_simulator
+@pytest.mark.parametrize(("capability", "kernel"), [((10, 0), "sm100_gemm"), ((10, 3), "mma_gemm")])
+def test_int8_takes_the_kernel_that_the_chip_has(monkeypatch, capability, kernel):
+    Simulator(monkeypatch, capability)
+    path, cpu = PATHS["blackwell"], torch.device("cpu")
+    dense = ops.pack(weight_of(INT8_BY_CHANNEL, 8, 128, cpu)).layout
+    experts = pack_experts(random_experts(2, 128, 128, cpu, "int8-rotated")).layout
+    layers = path.bind(dense, Signature(BF16, BF16), cpu), path.experts(experts).bind(ExpertsSignature(BF16, 1, 2), cpu)
+    for layer in layers:
+        assert {source.name for source in layer.sources() if source.name.endswith("gemm")} == {kernel}
+
+
 BREAKAGES = [
     (BLOCKS, "producers.cuh", "shared.empty[pipe.stage].wait(pipe.phase ^ 1);\n        full", "full"),
     (BLOCKS, "producers.cuh", "shared.empty[pipe.stage].wait(pipe.phase ^ 1);\n      tokens", "tokens"),
