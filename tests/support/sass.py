@@ -105,7 +105,8 @@ def read_cubins(cubins):
             # ptxas 13.0 can fold a comparison into max(0, min(a, b)), and such a kernel took the wrong branch.
             assert not re.search(r"VIMNMX\.RELU R\d+, P\d", text), f"{source} compares with a bound of a clamp"
             # It can also give a `cp.async` with a cache hint a descriptor in an odd register: an illegal instruction.
-            assert not re.search(r"desc\[UR\d*[13579]\]", text), f"{source} has a misaligned descriptor"
+            # The instruction descriptor of `tcgen05`, idesc, is one word and may lie in any.
+            assert not re.search(r"(?<!i)desc\[UR\d*[13579]\]", text), f"{source} has a misaligned descriptor"
             usage = re.search(r"REG:(\d+) STACK:(\d+)", _tool(["cuobjdump", "-res-usage"], cubins[source]))
             machines[source] = Machine(text, int(usage[1]), int(usage[2]))
         assert next(lines, None) is None
