@@ -31,7 +31,7 @@ LARGEST = (
     Prefill(2, 256, 2),
     Prefill(2, 160, 2, 2),
 )
-OPERANDS = st.builds(Operands, *5 * [st.booleans()])
+OPERANDS = st.builds(Operands, *5 * [st.booleans()], norms=st.just(False))
 
 
 def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
