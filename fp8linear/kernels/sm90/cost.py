@@ -34,9 +34,7 @@ class Constants(NamedTuple):
     decode_split_k: float = 0.232  # adding the partial sums
     decode_store: float = 0.0165  # for each token and 64 weight rows
     decode_quantizer: float = 0.99  # the launch that this kernel saves when it can quantize the tokens itself
-    decode_widest_factor: float = (
-        1.2  # on the whole, for tiles of over 16 tokens that share an SM or follow a quantizer
-    )
+    decode_widest_factor: float = 1.2  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
     # Its DRAM time, beyond one read of the weights.
     decode_reread_extra: float = 0.605  # for each further tile of tokens, whose weights partly hit L2
     decode_deep_split_extra: float = 0.108  # with more than two splits
