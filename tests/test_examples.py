@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 
 import fp8linear as fl
 
@@ -35,7 +36,9 @@ def test_an_example_without_its_arguments_shows_them(name, monkeypatch):
 
 def test_a_lora_trains_on_smollm2_and_loads_again(tmp_path, monkeypatch, capsys):
     peft = pytest.importorskip("peft")
-    monkeypatch.setattr(sys, "argv", ["train_adapter.py", SMOL, str(tmp_path)])
+    files = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+    (folder,) = {Path(hf_hub_download(SMOL, name)).parent for name in files}
+    monkeypatch.setattr(sys, "argv", ["train_adapter.py", str(folder), str(tmp_path)])
     script = runpy.run_path(str(EXAMPLES / "train_adapter.py"))
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert losses[-1] < 0.3 * losses[0]

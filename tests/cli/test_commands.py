@@ -12,7 +12,7 @@ from fp8linear.checkpoint.shards import StoredTensor
 
 from ..checkpoint.models import write_checkpoint
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_THE_HUB = "distilbert/distilgpt2"
 CPU = ("--device", "cpu")
 
 
@@ -90,10 +90,11 @@ def test_generate_takes_either_kind_of_model_and_uses_a_chat_template(run, model
 
 
 def test_a_real_model_from_the_hub_converts_and_answers(run, tmp_path):
-    assert json.loads(run("inspect", SMOL, "--json").out)["unquantized_linear_layers"] == 210
-    assert run("convert", SMOL, tmp_path / "out").status == 0
-    reply = run("generate", tmp_path / "out", "--prompt", "What is the capital of France?", "--max-new-tokens", 7)
-    assert "Paris" in reply.out
+    assert json.loads(run("inspect", ON_THE_HUB, "--json").out)["unquantized_linear_layers"] == 24
+    assert run("convert", ON_THE_HUB, tmp_path / "out").status == 0
+    reply = run("generate", tmp_path / "out", "--prompt", "The President of the United", "--max-new-tokens", 1)
+    assert "States" in reply.out
+    assert "fp8-block" in reply.err
 
 
 def test_the_example_runs(model, tmp_path, monkeypatch, capsys):

@@ -127,6 +127,7 @@ QWEN3_NEXT = QWEN3_5_MOE | {
     "model_type": "qwen3_next",
     "intermediate_size": 384,
     "mlp_only_layers": [0],
+    "linear_num_value_heads": 4,  # with as many as key heads, vLLM passes its decode kernel a view that it refuses
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
 }
 DEEPSEEK_V3 = {key: value for key, value in LLAMA.items() if key != "head_dim"} | {

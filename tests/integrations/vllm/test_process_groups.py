@@ -14,7 +14,7 @@ import fp8linear as fl
 from fp8linear.integrations.vllm.experts import race
 from fp8linear.integrations.vllm.loader import CheckingLoader, loader_class
 
-from .harness import OneLayer, fp8_config, process_group, stored
+from .harness import OneLayer, dialect_config, process_group, stored
 from .pieces import assert_product, split_layer
 
 WIDTH, OTHER = 168, 200
@@ -67,11 +67,12 @@ def exit_codes(target, arguments):
 
 
 def test_only_a_process_that_gets_our_config_gets_our_loader():
-    assert exit_codes(check_loaders, [(pickle.dumps(fp8_config()),)]) == [0]
+    assert exit_codes(check_loaders, [(pickle.dumps(dialect_config()),)]) == [0]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, vLLM's groups want one GPU for each rank")
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_ranks_agree_with_the_unsharded_layer(size, tmp_path):
-    shared = (fp8_config(), tmp_path / "store")  # pickled, as it is for vLLM's own workers
+    # Pickled, as it is for vLLM's own workers. The cached config would bring along an earlier test's FP8LINEAR_PATH.
+    shared = (dialect_config(), tmp_path / "store")
     assert exit_codes(check_rank, [(*shared, rank, size) for rank in range(size)]) == [0] * size
