@@ -8,13 +8,15 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
+from fp8linear.kernels.sm90 import heuristics
 from fp8linear.kernels.sm90.configs import SWIGLU_CONFIGS, Decode, Prefill
 from fp8linear.kernels.sm90.swiglu import Sm90Swiglu
 from fp8linear.quant import reference
 from fp8linear.quant.schemes import CHANNEL
 
 from ..support.chips import on_each_machine, use_path
-from ..support.oracle import FP8, uneven
+from ..support.oracle import FP8, assert_product, uneven
+from ..support.simulator import needs_simulator
 
 BF16 = torch.bfloat16
 CASES = [  # with the config that the simulator runs; a GPU runs them all
@@ -62,3 +64,18 @@ def test_every_element(monkeypatch, device, scheme, block, m, quantizes, simulat
         result = gemm(x, None, codes, scales, bias)
         assert isinstance(result, fl.Quantized) == (quantizes and config.tile[1] == 256), config
         assert_swiglu(result, x, weight, bias, layout.token_block(m) == CHANNEL)
+
+
+@needs_simulator
+def test_the_down_projection_multiplies_the_epilogues_codes(monkeypatch):
+    """Only layers far too large to simulate would choose that tile by themselves."""
+    use_path(monkeypatch, "cpu", "hopper")
+    widest = Prefill(1, 256)
+    monkeypatch.setattr(heuristics, "config_for", lambda m, layer: widest if layer.swiglu else Prefill(1, 64))
+    monkeypatch.setattr(Sm90Swiglu, "serves", lambda self, m: True)
+    weights = [fl.quantize(uneven(n, k, "cpu"), "fp8-block", block="channel") for n, k in ((512, 128), (72, 256))]
+    up, down = map(ops.pack, weights)
+    x = uneven(41, 128, "cpu")
+    result = torch.ops.fp8linear.mlp(x, *up[:2], None, up.layout.key, *down[:2], None, down.layout.key)
+    inner = Sm90Swiglu(up.layout, Signature(BF16, BF16, codes_out=True), 0, widest)(x, None, *up[:2], None)
+    assert_product(result, inner, weights[1])
