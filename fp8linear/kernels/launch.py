@@ -18,6 +18,9 @@ Plan = TypeVar("Plan")
 NO_MAP = driver.TensorMap()
 """In place of a tensor map that a kernel will not use."""
 
+MOST_TOKENS_TO_PREFETCH = 512
+"""More tokens keep DRAM busy by themselves while they are quantized."""
+
 _MOST_PLANS = 16384
 
 

@@ -14,6 +14,9 @@ from .problem import Layout
 CHUNK = 16
 """The bytes that one copy moves."""
 
+OVERHANG = 256
+"""Zeros after the rows' factors, which the widest tile reads without checking for the last row."""
+
 
 def split_width(k: int, offset: int) -> tuple[int, int]:
     """How many whole K blocks a row has, and how many bytes its last, short one takes."""

@@ -8,7 +8,7 @@ from ..quant.activation import Activation
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, CHANNEL, ceil_div, round_up
 from .arguments import Quantization, RowArguments, Span, TokenArguments, Tokens
-from .problem import Fused, Norm
+from .problem import Fused, Layout, Norm
 
 C_TYPES = {
     torch.bfloat16: "bf16",
@@ -33,6 +33,11 @@ TokenScales = tuple[int, int, int]
 def is_aligned(k: int, offset: int) -> bool:
     """Whether rows of this width can be read in vectors."""
     return k % 8 == 0 and offset % 8 == 0
+
+
+def can_fuse_steps(layout: Layout) -> bool:
+    """Whether the quantizer can do a norm or SwiGLU for this weight. It takes whole, aligned rows for that."""
+    return not layout.offset and layout.inputs == layout.k and is_aligned(layout.k, layout.offset)
 
 
 def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]:

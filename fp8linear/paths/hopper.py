@@ -8,7 +8,7 @@ from ..cuda.targets import Version, oldest_nvrtc
 from ..kernels import packing
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
-from ..kernels.quantizer import Quantizer, is_aligned
+from ..kernels.quantizer import Quantizer, can_fuse_steps
 from ..kernels.sm90 import weight_scales
 from ..kernels.sm90.gemm import TARGET
 from ..kernels.sm90.swiglu import Sm90Linear
@@ -37,8 +37,7 @@ class HopperPath(Path):
         return scheme == MXFP8
 
     def fuses(self, layout: Layout) -> bool:
-        whole = not layout.offset and layout.inputs == layout.k
-        return whole and is_aligned(layout.k, layout.offset)
+        return can_fuse_steps(layout)
 
     def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
         factors = None

@@ -11,7 +11,7 @@ from ..kernels.mma.configs import Chip
 from ..kernels.mma.gemm import MmaGemm
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Layout, Signature
-from ..kernels.quantizer import Quantizer, is_aligned
+from ..kernels.quantizer import Quantizer, can_fuse_steps
 from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme
@@ -19,8 +19,6 @@ from .base import Path, compiler_refusal
 from .experts import ExpertsBackend, MmaBackend
 
 FIRST_WITH_FP8: Version = (8, 9)
-
-_OVERHANG = 256  # the widest tile, which reads the scales of its rows without checking for the last
 
 
 class MmaPath(Path):
@@ -43,8 +41,7 @@ class MmaPath(Path):
 
     def fuses(self, layout: Layout) -> bool:
         """The quantizer does the fused steps, so a GEMM in 16 bits has none."""
-        whole = not layout.offset and layout.inputs == layout.k and is_aligned(layout.k, layout.offset)
-        return whole and self.multiplies(layout.scheme)
+        return can_fuse_steps(layout) and self.multiplies(layout.scheme)
 
     def chip(self, index: int) -> Chip:
         chip, nvrtc = Chip.of(index), compiler.version()
@@ -55,7 +52,7 @@ class MmaPath(Path):
         weight = folding.as_blockwise(weight) if self.folds(weight.scheme) else weight
         codes, scales = packing.pack(weight)
         if weight.block == CHANNEL:
-            return codes, torch.nn.functional.pad(scales, (0, _OVERHANG))
+            return codes, torch.nn.functional.pad(scales, (0, packing.OVERHANG))
         return codes, exponents.interleave(scales) if weight.scheme == MXFP8 else scales
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:

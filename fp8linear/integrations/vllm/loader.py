@@ -56,7 +56,7 @@ class _Checking(_Fusing):
             _register(vllm_config.load_config.load_format, type(self).__bases__[1])
         if (config := _plugin_config(model, vllm_config, model_config)) is None:
             return model
-        _adapt(model, config, vllm_config)
+        adopt_head(model, config, vllm_config)
         methods = [(module, getattr(module, "quant_method", None)) for module in model.modules()]
         for layer in (layer for layer, method in methods if isinstance(method, OnLoadMethod)):
             initialize_online_processing(layer)  # again, since the model may have replaced the weight's loader
@@ -115,13 +115,8 @@ class AdaptingDummyLoader(_Fusing, DummyModelLoader):
         fusion.install(vllm_config)
         model = super().create_model(vllm_config, model_config, prefix)
         if (config := _plugin_config(model, vllm_config, model_config)) is not None:
-            _adapt(model, config, vllm_config)
+            adopt_head(model, config, vllm_config)
         return model
-
-
-def _adapt(model: nn.Module, config: Any, vllm_config: Any) -> None:
-    """What can only be decided once the whole model is built."""
-    adopt_head(model, config, vllm_config)
 
 
 class _FirstLoad:

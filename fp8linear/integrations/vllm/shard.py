@@ -143,7 +143,7 @@ class StoredShard(Shard):
         self.encoding, self.scale_name, self.margins, self._by_rows = encoding, storage.scale_name, (0, 0), False
         self._has_blocks, self._fine_inputs = encoding.granularity == "block", storage.fine_inputs
         self._is_dummy = is_dummy
-        height, width = encoding.block if self._has_blocks else CHANNEL
+        height, width = encoding.block
         # Decided by shapes alone, so that a reload packs to the same layout. Each part of this piece starts, both here
         # and in its stored tensor, at a sum of multiples of these widths.
         last_is_whole = n == layer.output_size or getattr(layer, "padding_size", 0)

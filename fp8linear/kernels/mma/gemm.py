@@ -14,7 +14,7 @@ from ...quant.quantized import Quantized
 from ...quant.rotation import rotate
 from ...quant.schemes import BLOCK_K, CHANNEL, MOST_TOKENS_BY_BLOCK, MXFP8, ceil_div
 from ..arguments import MmaArguments, Problem, Span, SplitK, Tokens
-from ..launch import NO_SCALES, PlannedGemm, epilogue_defines, fill_problem
+from ..launch import MOST_TOKENS_TO_PREFETCH, NO_SCALES, PlannedGemm, epilogue_defines, fill_problem
 from ..packing import CHUNK
 from ..problem import Gemm, Layout, Norm, Signature
 from ..quantizer import C_TYPES, Quantizer, TokenScales, activation_defines, readable
@@ -26,8 +26,6 @@ _NO_SPLIT = SplitK(splits=1)
 
 PREFETCH_CLOCKS = 2600
 """For which DRAM would be idle between one kernel's last load and the next one's first."""
-
-_MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves
 
 
 class Route(NamedTuple):
@@ -257,7 +255,7 @@ class MmaGemm(PlannedGemm[Plan]):
         launch = driver.Launch(kernel, *shape, dependent=chip.dependent)
 
         head = round(PREFETCH_CLOCKS * chip.sms * chip.dram_bytes / (self._n * BLOCK_K))
-        prefetched = min(max(head, 1), self._whole) if chip.dependent and m <= _MOST_TOKENS_TO_PREFETCH else 0
+        prefetched = min(max(head, 1), self._whole) if chip.dependent and m <= MOST_TOKENS_TO_PREFETCH else 0
         quantizer = None if config.fused else route.quantizer
         quantize = quantizer.launch_for(m) if quantizer else None
         template = self._template(band_bits, prefetched)

@@ -12,7 +12,7 @@ from ...quant.activation import Activation
 from ...quant.quantized import Quantized
 from ...quant.schemes import BLOCK_K, CHANNEL, MOST_TOKENS_BY_BLOCK, MXFP8, ceil_div
 from ..arguments import Problem, Span, Tokens
-from ..launch import PlannedGemm, fill_problem
+from ..launch import MOST_TOKENS_TO_PREFETCH, PlannedGemm, fill_problem
 from ..mma.configs import Chip
 from ..packing import CHUNK
 from ..problem import Gemm, Layout, Norm, Signature
@@ -22,7 +22,6 @@ from .configs import GATED, Config
 from .kernel import Gate, Launch, Variant, can_gate
 
 _IDLE_CLOCKS = 2600  # for which DRAM would rest between one kernel's last load and the next one's first
-_MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves
 
 
 class _Plan(NamedTuple):
@@ -109,7 +108,6 @@ class Sm100Gemm(PlannedGemm[_Plan]):
     ) -> Tensor | Quantized | None:
         if (gemm := self.with_swiglu) is None:
             return None
-        gemm.prepare()  # in an engine the first call is the warm-up, so no request waits for the compiler
         m, width = len(x), self._n // 2
         if not (self._forced == GATED or heuristics.gate_pays(m, self._layer)):
             return None
@@ -169,7 +167,7 @@ class Sm100Gemm(PlannedGemm[_Plan]):
         launch = Launch(variant, variant.source(chip.target), self._index, blocks)
 
         head = min(self._whole, ceil_div(round(_IDLE_CLOCKS * chip.sms * chip.dram_bytes), self._n * BLOCK_K))
-        if m > _MOST_TOKENS_TO_PREFETCH or not head:
+        if m > MOST_TOKENS_TO_PREFETCH or not head:
             by_gemm = by_quantizer = 0
         elif config.blocks_per_sm > 1 or self._takes_codes:
             # A quantizer that prefetches anything lets the GEMM start at once.

@@ -10,7 +10,15 @@ from ...cuda.compiler import Source
 from ...quant.quantized import Quantized
 from ...quant.schemes import BLOCK_K, CHANNEL, MOST_TOKENS_BY_BLOCK, MXFP8, WHOLE, ceil_div, round_up
 from ..arguments import DecodeArguments, PrefillArguments, Problem, Span, Tokens
-from ..launch import NO_MAP, NO_SCALES, PlannedGemm, TokenScales, epilogue_defines, fill_problem
+from ..launch import (
+    MOST_TOKENS_TO_PREFETCH,
+    NO_MAP,
+    NO_SCALES,
+    PlannedGemm,
+    TokenScales,
+    epilogue_defines,
+    fill_problem,
+)
 from ..problem import Gemm, Layout, Norm, Signature
 from ..quantizer import C_TYPES, Quantizer, is_aligned, readable
 from . import heuristics, weight_scales
@@ -22,7 +30,6 @@ TARGET = "sm_90a"
 PREFETCH_BYTES = 4.5e6
 """What DRAM delivers between one kernel's last load and the next one's first."""
 
-_MOST_TOKENS_TO_PREFETCH = 512  # more tokens keep DRAM busy by themselves while they are quantized
 _MOST_TOKENS_NORMED = 4  # see csrc/sm90/decode_norm.cuh
 BAND_TOKENS = 4096
 
@@ -249,7 +256,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
             grid, band_bits = (clusters * config.cluster, 1), (BAND_TOKENS // block_m).bit_length() - 1
             if not self._takes_codes:  # a block of this kernel fills an SM, so it starts too late to prefetch
                 quantizes_first, by_gemm = True, 0
-                by_quantizer = min(head, self._whole) if m <= _MOST_TOKENS_TO_PREFETCH else 0
+                by_quantizer = min(head, self._whole) if m <= MOST_TOKENS_TO_PREFETCH else 0
         launch = driver.Launch(kernel, grid, config.threads, config.shared, config.cluster)
         quantize = route.quantizer.launch_for(m) if quantizes_first else None
         return _Plan(route, config, self._template(band_bits, by_gemm), launch, quantize, by_quantizer)

@@ -11,10 +11,10 @@ from math import gcd
 import torch
 
 from ...quant.schemes import BLOCK_K, CHANNEL, MXFP8, Block, ceil_div, round_up
+from ..packing import OVERHANG
 from ..problem import Layout
 
 RUN = 16
-_OVERHANG = 256  # the widest tile, which reads its factors without checking for the last row
 
 
 def rows_of(layout: Layout) -> int:
@@ -52,10 +52,10 @@ def gather(packed: torch.Tensor, n: int, block_rows: int) -> torch.Tensor:
 
 
 def join_factors(packed: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
-    return torch.cat([packed.flatten(), factors, factors.new_zeros(_OVERHANG)])
+    return torch.cat([packed.flatten(), factors, factors.new_zeros(OVERHANG)])
 
 
 def split_factors(joined: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The inverse of `join_factors`, for scales of 128×128 blocks or none."""
-    packed, factors, _ = joined.split([len(joined) - n - _OVERHANG, n, _OVERHANG])
+    packed, factors, _ = joined.split([len(joined) - n - OVERHANG, n, OVERHANG])
     return packed.view(-1, stride(n, BLOCK_K)), factors
