@@ -24,7 +24,8 @@
 //
 // Macros
 //   types     those of common/epilogue.cuh; CODE
-//   operands  WIDENED: the codes become 16-bit values in registers, and the tokens are used as they come
+//   operands  WIDENED: the codes become 16-bit values in registers; the tokens are used as they come, or if they are
+//             INT8 codes are widened too
 //             SCALED_INPUT: the tokens come with scales, each for TOKEN_SCALE_ROWS of them
 //             FACTORS: the weights have a scale a row, and no other; PER_TOKEN: the tokens likewise
 //             INTEGER_LOOP: both, in INT8; see mma/integer_loop.cuh

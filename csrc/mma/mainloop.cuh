@@ -13,7 +13,8 @@
 #include "ptx/mma_scaled.cuh"
 #include "ptx/widen.cuh"
 
-using Operand = Conditional<same<Token, f32>, bf16, Token>;
+constexpr bool WIDENS_TOKENS = WIDENED && same<Token, s8>;
+using Operand = Conditional<same<Token, f32>, bf16, Conditional<WIDENS_TOKENS, f16, Token>>;
 using Accumulator = Conditional<same<Operand, s8>, int, float>;
 constexpr int TERMS = same<Token, f32> ? 3 : 1;     // operands that add up to a token
 constexpr int SPAN = MX && WIDENED ? 32 : BLOCK_K;  // the columns of weights that a warp holds at once
@@ -242,7 +243,10 @@ struct Mainloop {
       for (int step = 0; step < 2; ++step) {
         const u32 byte = (first_column + step * DEPTH) * sizeof(Token), place = tokens_at ^ byte % 128;
         const u8* from = stage + tile_start + byte / 128 * 128;
-        if constexpr (TERMS == 1) {
+        if constexpr (WIDENS_TOKENS) {
+          const u32 codes = *reinterpret_cast<const u32*>(from + place);
+          b[step][0][0] = widen_codes<s8, f16>(codes, 0), b[step][0][1] = widen_codes<s8, f16>(codes, 1);
+        } else if constexpr (TERMS == 1) {
           read(b[step][0], from, place);
         } else {
           float values[4];

@@ -21,6 +21,7 @@ from ..support.sass import disassemble_all, needs_compiler
 
 BF16, F16, F32 = FLOAT_DTYPES
 A100, A10, L40S = (Chip.described((8, minor), sms, f"sm_8{minor}") for minor, sms in ((0, 108), (6, 72), (9, 142)))
+B300 = Chip.described((10, 3), 148, "sm_103a")._replace(int8_clocks=64)
 RTX5090 = Chip.described((12, 0), 170, "sm_120")
 # A block's limit and an SM's total, from NVIDIA's table of compute capabilities.
 SHARED_BYTES = {"sm_80": (166_912, 167_936), "sm_86": (101_376, 102_400), "sm_89": (101_376, 102_400)}
@@ -59,6 +60,8 @@ def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096, gat
         build(A10, "ampere", INT8_ROTATED, "channel", IMMA, gated=True),
         build(L40S, "ada", FP8_BLOCK, "channel", QMMA, Signature(F16, F16, F16)),
         build(L40S, "ada", FP8_BLOCK, 128, QMMA, gated=True),
+        build(B300, "blackwell", INT8_ROTATED, 1, HMMA_F16),
+        build(B300, "blackwell", INT8_ROTATED, "channel", HMMA_F16, gated=True),
         build(RTX5090, "blackwell-rtx", INT8_BLOCK, "channel", IMMA),
         build(RTX5090, "weight-only", FP8_BLOCK, "channel", HMMA_BF16),
     ],

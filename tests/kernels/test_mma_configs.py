@@ -9,12 +9,18 @@ from torch.nn.functional import silu
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
-from fp8linear.kernels.mma.configs import Config
+from fp8linear.kernels.mma.configs import Chip, Config
+from fp8linear.kernels.mma.experts import MmaExperts
+from fp8linear.kernels.mma.gemm import MmaGemm
+from fp8linear.kernels.moe.problem import Choices, ExpertsSignature
 from fp8linear.kernels.problem import Signature
+from fp8linear.ops.packed_experts import pack_experts
 from fp8linear.paths import PATHS
-from fp8linear.quant.schemes import CHANNEL, WIDEST_TOKEN
+from fp8linear.quant.activation import Activation
+from fp8linear.quant.schemes import CHANNEL, INT8_ROTATED, WIDEST_TOKEN
 
 from ..support.chips import on_each_machine, use_path
+from ..support.experts import assert_layer, random_experts, random_routing
 from ..support.oracle import Guarded, assert_product, uneven
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -71,6 +77,43 @@ def test_a_scale_a_row(device, bound, each_of, path, scheme, m):
         forced.linear(x, *packed, bias, guarded.out)
         assert_product(guarded.out, x, weight, bias)
         guarded.assert_intact()
+
+
+def with_slow_int8(index):
+    """This card, with the rates that are reported of the B300."""
+    return Chip.of(index)._replace(int8_clocks=64, bf16_clocks=8)
+
+
+def widens(layer):
+    return {dict(source.defines)["WIDENED"] for source in layer.sources() if source.name == "mma_gemm"} == {"1"}
+
+
+@pytest.mark.parametrize(("block", "m"), [("channel", 70), ((1, 128), 20)])
+@on_each_machine
+def test_a_card_with_slow_int8_multiplies_the_same_codes_in_16_bits(monkeypatch, device, each_of, block, m):
+    use_path(monkeypatch, device, "ampere")
+    n, k = 264, 600
+    weight, x, bias = fl.quantize(uneven(n, k, device), "int8-rotated", block=block), *uneven(m + 1, k, device).split(m)
+    codes, scales, layout = ops.pack(weight)
+    gemm = MmaGemm(layout, PLAIN, False, with_slow_int8(x.device.index), x.device.index)
+    assert widens(gemm)
+    for forced in each_of(gemm, sorted(gemm.route_for(m).planner.allowed, key=lambda config: config.block_m)):
+        guarded = Guarded(m, n, BF16, device)
+        forced.linear(x, codes, scales, bias[0, :n], guarded.out)
+        assert_product(guarded.out, x, weight, bias[0, :n])
+        guarded.assert_intact()
+
+
+@on_each_machine
+def test_so_do_its_experts(monkeypatch, device):
+    use_path(monkeypatch, device, "ampere")
+    packed, x = pack_experts(random_experts(3, 136, 128, device, "int8-rotated")), uneven(21, 136, device)
+    (ids, weights), out, index = random_routing(21, 3, 2, device), torch.full_like(x, float("nan")), x.device.index
+    signature = ExpertsSignature(BF16, 2, 3, activation=Activation())
+    layer = MmaExperts(packed.layout, signature, INT8_ROTATED, with_slow_int8(index), index)
+    assert widens(layer)
+    layer.run(x, Choices(ids, weights, None), packed.up, packed.down, out)
+    assert_layer(out, x, ids, weights, packed, Activation())
 
 
 @on_each_machine

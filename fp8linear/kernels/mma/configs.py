@@ -27,6 +27,11 @@ class Chip(NamedTuple):
     dependent: bool  # a kernel can start, and prefetch, before the previous one ends
     block_scaled: bool = False  # multiply FP8 with the instruction that applies E8M0 scales
 
+    @property
+    def has_slow_int8(self) -> bool:
+        """Whether INT8 codes are multiplied faster in 16 bits, which takes two instructions for one, as on the B300."""
+        return self.int8_clocks >= 4 * self.bf16_clocks
+
     @classmethod
     def described(cls, capability: Version, sms: int, target: str, card: rates.Rates | None = None) -> "Chip":
         """Blocks on later chips are held to the limit of sm_86 and sm_89, so that they run those chips' kernels."""
@@ -54,6 +59,12 @@ class Operands(NamedTuple):
     fp8: bool = False  # the tensor cores multiply FP8
     integer: bool = False  # they keep INT8 sums over all of K, since every scale waits for the epilogue
     gated: bool = False  # half of a tile's rows are a gate's, and half an up projection's
+    widens_tokens: bool = False  # they are INT8 codes, and become 16-bit values in registers as the weights do
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of a token's value as the tensor cores take it."""
+        return 2 if self.widens_tokens else self.token_bytes
 
 
 @dataclass(frozen=True)
@@ -147,7 +158,7 @@ def configs_of(chip: Chip, operands: Operands) -> tuple[Config, ...]:
         )
 
     configs = []
-    for wanted in _FOR_CODES + _ONLY_INTEGER * operands.integer if operands.token_bytes == 1 else _WIDENED:
+    for wanted in _FOR_CODES + _ONLY_INTEGER * operands.integer if operands.operand_bytes == 1 else _WIDENED:
         blocks = range(wanted.blocks_per_sm, 0, -1)
         sizes = [*product(blocks, range(wanted.stages, 1, -1)), *product(blocks, [1] if wanted.eager else [])]
         smaller = (replace(wanted, blocks_per_sm=count, stages=stages) for count, stages in sizes)

@@ -86,10 +86,10 @@ def clocks(
 def _warp_clocks(config: Config, chip: Chip, operands: Operands, tokens: int, c: Constants) -> float:
     """One warp's clocks for one K block. On an H100 the tensor cores' time and the other instructions' add up."""
     fragments, slice_warps = config.mmas_n * config.mmas_m, config.warps_n * config.warps_m
-    mmas = fragments * _MMAS_PER_FRAGMENT[operands.token_bytes] * _mma_clocks(chip, operands)
+    mmas = fragments * _MMAS_PER_FRAGMENT[operands.operand_bytes] * _mma_clocks(chip, operands)
     rows = config.block_n + (0 if config.fused else config.block_m * operands.token_bytes)
     copies = c.copy * rows / _ROWS_PER_COPY / slice_warps
-    widening = c.widening * config.mmas_n if operands.token_bytes > 1 else 0
+    widening = c.widening * (config.mmas_n * (operands.operand_bytes > 1) + config.mmas_m / 2 * operands.widens_tokens)
     passes = ceil_div(tokens, 4 * slice_warps) if config.fused else 0
     scaling = c.integer_overhead if operands.integer else c.loop_overhead + c.promotion * fragments
     return mmas + scaling + copies + widening + passes * (c.quantizing + c.rotating * operands.rotated)
@@ -97,7 +97,7 @@ def _warp_clocks(config: Config, chip: Chip, operands: Operands, tokens: int, c:
 
 def _mma_clocks(chip: Chip, operands: Operands) -> int:
     """The block-scaled instruction runs FP8 at INT8's rate, even on cards that hold the plain one to half of that."""
-    if operands.token_bytes > 1:
+    if operands.operand_bytes > 1:
         return chip.bf16_clocks
     return chip.fp8_clocks if operands.fp8 and not chip.block_scaled else chip.int8_clocks
 

@@ -82,14 +82,17 @@ class MmaGemm(PlannedGemm[Plan]):
 
     def _route(self, per_token: bool, tokens: range) -> Route:
         layout, signature, chip, scheme = self._layout, self._signature, self._chip, self._layout.scheme
+        widens_tokens = self._token == torch.int8 and chip.has_slow_int8
+        integer = self._token == torch.int8 and not widens_tokens
         operands = Operands(
             self._token.itemsize,
             BLOCK_K if self._by_row else layout.block[0],
-            raw=self._quantizes and not (per_token or signature.fused),
+            raw=self._quantizes and not (per_token or signature.fused or widens_tokens),
             rotated=scheme.rotated,
             fp8=self._token == torch.float8_e4m3fn,
-            integer=per_token and self._token == torch.int8,  # no such token is wide enough to overflow an int32
+            integer=per_token and integer,  # no such token is wide enough to overflow an int32
             gated=self._gated,
+            widens_tokens=widens_tokens,
         )
         quantizer = None
         if self._quantizes:
@@ -108,7 +111,7 @@ class MmaGemm(PlannedGemm[Plan]):
             **epilogue_defines(layout, signature, 8),
             "INPUT": C_TYPES[signature.input if config.fused else self._token],
             "CODE": C_TYPES[layout.scheme.code_dtype],
-            "WIDENED": self._widened,
+            "WIDENED": route.operands.operand_bytes > 1,
             "SCALED_INPUT": self._takes_codes or not (self._widened or config.fused),
             "ROTATED": config.fused and layout.scheme.rotated,
             "ALIGNED": not config.fused or self._aligned,
