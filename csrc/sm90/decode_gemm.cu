@@ -14,8 +14,9 @@
 //   the others   the token producers: they load tokens, quantize them unless they are codes already, and write them to
 //                the stage. That saves the launch of a quantizer.
 //
-// full[stage] completes on the bytes of the weights and their scales, and on one arrival for each eight tokens.
-// empty[stage] completes on the four consumer warps.
+// full[stage] completes on the bytes of the weights and their scales, and on each thread that wrote tokens.
+// empty[stage] completes on the consumer's threads. One lane could arrive for its warp, but that is no faster, and
+// compute-sanitizer's racecheck does not follow it.
 //
 // A block takes at most half an SM, so the next layer's blocks start beside it and keep DRAM busy across the boundary.
 //
@@ -103,8 +104,8 @@ extern "C" __global__ __launch_bounds__(THREADS,
   }
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {
-      shared.stages[i].full.init(1 + PARTS);
-      shared.stages[i].empty.init(4);
+      shared.stages[i].full.init(1 + 32 * (NORMS && norms_in_pairs(problem) ? 2 : PARTS));
+      shared.stages[i].empty.init(128);
     }
     if (lane_index() == 0) shared.split_k.init();
     fence_barrier_init();

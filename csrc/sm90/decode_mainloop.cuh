@@ -43,13 +43,12 @@ struct Mainloop {
       reads.add(token_scales[j].x);
     }
     if constexpr (NORMS) {
-      const float2 more = reinterpret_cast<float2*>(stage.token_scales)[2 + lane % 2];
+      const float2 more = reinterpret_cast<float2*>(stage.token_scales + BLOCK_M)[lane % 4];
       squares.x += more.x, squares.y += more.y;
       reads.add(more.x);
     }
     wgmma_wait<0>();
-    __syncwarp();
-    if (lane == 0) stage.empty.arrive(reads);
+    stage.empty.arrive(reads);
 
 #pragma unroll
     for (int w = 0; w < WGMMAS; ++w) {

@@ -1,4 +1,4 @@
-// For the decode kernel with at most four tokens: the residual sum and the RMS norm before a layer, inside its GEMM.
+// For the decode kernel with at most eight tokens: the residual sum and the RMS norm before a layer, inside its GEMM.
 //
 // The norm's divisor needs the whole token, but it is one number that all the token's values share. So the token warps
 // quantize the sum times the gains, one K block at a time, and pass on each K block's sum of squares. The consumer adds

@@ -44,11 +44,10 @@ INLINE void write_token(Shared& shared, int stage, int row, const uint2 (&codes)
   if (lane_index() % FRAGMENT_LANES == 0) shared.stages[stage].token_scales[row] = scale;
 }
 
-// Hands the warp's tokens to the tensor cores.
+// Hands this lane's part of the tokens to the tensor cores.
 INLINE void publish_tokens(Stage& stage) {
   fence_proxy_async();
-  __syncwarp();
-  if (lane_index() == 0) stage.full.arrive();
+  stage.full.arrive();
 }
 
 // One warp's eight tokens of one K block, on their way from global to shared memory. They take two passes of four.
@@ -131,30 +130,32 @@ INLINE void produce_tokens(const Problem& problem, Shared& shared, const Schedul
   });
 }
 
-// The same if NORMS. The stage's other four tokens keep whatever it held, and reach only results that are never stored.
+// The same if NORMS. Tokens that no warp writes keep whatever the stage held, and reach only results that are never
+// stored.
 template <class T>
-INLINE void produce_normed_tokens(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int team) {
-  constexpr int STEP = TEAMS * K_SPLITS;
+INLINE void produce_normed_tokens(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int warp) {
   const Problem& problem = arguments.problem;
-  const int row = lane_index() / FRAGMENT_LANES;
-  const bool stores_sum = blockIdx.x < SPLITS && row < problem.tokens.rows;
-  if (team >= TEAMS) return;
+  const int bits = norms_in_pairs(problem), team = warp >> bits, teams = min(TOKEN_WARPS >> bits, STAGES);
+  const int step = teams * K_SPLITS, row = (warp - (team << bits)) * TOKENS_PER_WARP + lane_index() / FRAGMENT_LANES;
+  const int token = blockIdx.y * BLOCK_M + row;
+  const bool stores_sum = blockIdx.x < SPLITS;
+  if (team >= teams) return;
   PipelineState<STAGES> pipe{team};
   int k_block = first_k_block(scheduler) + team * K_SPLITS;
   NormInputs<T> inputs;
-  inputs.load(problem.tokens, arguments.norm, row, k_block);
-  for (; k_block < problem.k_blocks; k_block += STEP, pipe.advance(TEAMS)) {
-    if (stores_sum) inputs.sum().store(arguments.norm.sum, problem.tokens, row, k_block);
+  inputs.load(problem.tokens, arguments.norm, token, k_block);
+  for (; k_block < problem.k_blocks; k_block += step, pipe.advance(teams)) {
+    if (stores_sum) inputs.sum().store(arguments.norm.sum, problem.tokens, token, k_block);
     float squares;
     const TokenFragment<f32> weighted = inputs.weighted(arguments.norm, squares);
-    inputs.load(problem.tokens, arguments.norm, row, k_block + STEP);
+    inputs.load(problem.tokens, arguments.norm, token, k_block + step);
     uint2 codes[2];
     const float scale = weighted.quantize<CODE>(codes);
 
     Stage& stage = shared.stages[pipe.stage];
     stage.empty.wait(pipe.phase ^ 1);
     write_token(shared, pipe.stage, row, codes, scale);
-    if (lane_index() % FRAGMENT_LANES == 0) stage.token_scales[TOKENS_PER_WARP + row] = squares;
+    if (lane_index() % FRAGMENT_LANES == 0) stage.token_scales[NORMS * BLOCK_M + row] = squares;
     publish_tokens(stage);
   }
 }

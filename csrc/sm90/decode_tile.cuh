@@ -28,12 +28,15 @@ struct Arguments {
 };
 
 struct alignas(16) Stage {
-  float token_scales[BLOCK_M];  // if NORMS, four scales and then the same tokens' sums of squares
+  float token_scales[(1 + NORMS) * BLOCK_M];  // if NORMS, the tokens' sums of squares follow
   float weight_scales[WEIGHT_SCALES];
   Barrier full, empty;
 };
 
 static_assert(!NORMS || (BLOCK_M == 8 && !GROUPED));
+
+// If NORMS, a token warp has registers for only four tokens, so more take a pair of warps for each stage.
+INLINE bool norms_in_pairs(const Problem& problem) { return problem.tokens.rows > TOKENS_PER_WARP; }
 
 using SplitK = SplitKReduction<SPLITS, 4, VALUES + 4 * NORMS>;
 constexpr int STAGES =

@@ -15,6 +15,7 @@ pytestmark = on_each_machine
 
 CASES = [
     ("fp8-block", 3, 1000, torch.bfloat16),
+    ("fp8-block", 7, 2176, torch.bfloat16),
     ("fp8-block", 70, 256, torch.float16),
     ("int8-rotated", 18, 1128, torch.bfloat16),
     ("mxfp8", 141, 424, torch.bfloat16),

@@ -30,7 +30,7 @@ TARGET = "sm_90a"
 PREFETCH_BYTES = 4.5e6
 """What DRAM delivers between one kernel's last load and the next one's first."""
 
-_MOST_TOKENS_NORMED = 4  # see csrc/sm90/decode_norm.cuh
+_MOST_TOKENS_NORMED = 8  # see csrc/sm90/decode_norm.cuh; half as many if they are rotated too
 BAND_TOKENS = 4096
 
 
@@ -99,7 +99,7 @@ class Sm90Gemm(PlannedGemm[_Plan]):
                 self._new_route(many, MOST_TOKENS_BY_BLOCK + 1, WHOLE),
             ]
         if signature.fused == "norm" and not layout.batch_invariant and not signature.keeps_norm:
-            plain = self._new_route(signature._replace(fused=None), 1, _MOST_TOKENS_NORMED)
+            plain = self._new_route(signature._replace(fused=None), 1, _MOST_TOKENS_NORMED >> layout.scheme.rotated)
             layer = plain.layer._replace(operands=plain.layer.operands._replace(norms=True))
             if isfinite(heuristics.estimate(config or heuristics.config_for(1, layer), 1, layer)):
                 self._routes.insert(0, plain._replace(layer=layer))
