@@ -1,7 +1,8 @@
 // Quantizes tokens where that takes a whole token at once: for an RMS norm, or to give the token a single scale.
 //
-// A block takes one token, and holds it in registers: eight lanes for every FRAGMENTS K blocks. Nothing that is
-// quantized has been rounded to 16 bits on the way. Rows have no offset.
+// Whole warps of one block hold a token in registers: eight lanes for every FRAGMENTS K blocks. Narrow tokens share a
+// block, since only a few blocks fit beside a GEMM. Nothing that is quantized has been rounded to 16 bits on the way.
+// Rows have no offset.
 //
 // Macros: INPUT, CODE, ALIGNED, ROTATED, FRAGMENTS; PER_TOKEN, for one scale in place of one for each K block; NORMED,
 // to add the tokens to a residual stream and quantize the norm of the sum, which needs aligned rows of 16 bits; those
@@ -15,13 +16,17 @@ struct Arguments {
   const INPUT* gains;
   INPUT *sum, *normed;  // laid out like the tokens; the second may be null
   float epsilon, gain_offset;
+  int token_warps, block_tokens;
+
+  INLINE int own_token() const { return threadIdx.x / 32 / token_warps; }  // within the block
 };
 
 static_assert(!NORMED || FRAGMENTS == 1);
 
-// Combines one value of each thread, in a fixed order. `combine` must give the same for zero as for no value.
+// Combines one value of each of a token's threads, in a fixed order. `combine` must give the same for zero as for no
+// value.
 template <class Combine>
-INLINE float across_block(float value, float (&partials)[32], Combine combine) {
+INLINE float across_token(const Arguments& arguments, float value, float (&partials)[32], Combine combine) {
   auto across_warp = [&](float own) {
 #pragma unroll
     for (int step = 1; step < 32; step *= 2) own = combine(own, __shfl_xor_sync(~0u, own, step));
@@ -30,7 +35,8 @@ INLINE float across_block(float value, float (&partials)[32], Combine combine) {
   value = across_warp(value);
   if (lane_index() == 0) partials[threadIdx.x / 32] = value;
   __syncthreads();
-  return across_warp(lane_index() < blockDim.x / 32 ? partials[lane_index()] : 0.0f);
+  const int first = arguments.own_token() * arguments.token_warps;
+  return across_warp(lane_index() < arguments.token_warps ? partials[first + lane_index()] : 0.0f);
 }
 
 template <class T>
@@ -43,7 +49,7 @@ INLINE TokenFragment<f32> add_and_norm(const Arguments& arguments, const TokenFr
   const TokenFragment<f32> sum = token.replaced([&](int i) { return token[i] + residual[i]; });
   sum.store(arguments.sum, tokens, row, k_block);
 
-  const float total = across_block(sum.squares(), squares, [](float a, float b) { return a + b; });
+  const float total = across_token(arguments, sum.squares(), squares, [](float a, float b) { return a + b; });
   const float factor = inverse_rms(total, tokens.columns, arguments.epsilon);
   const auto normed = sum.replaced([&](int i) { return sum[i] * factor * (gains[i] + arguments.gain_offset); });
   if (arguments.normed) normed.store(arguments.normed, tokens, row, k_block);
@@ -64,9 +70,10 @@ INLINE TokenFragment<f32> stepped(const Arguments& arguments, const TokenFragmen
 extern "C" __global__ __launch_bounds__(1024) void quantize_rows(const __grid_constant__ Arguments arguments) {
   const Quantization& work = arguments.work;
   const Tokens<INPUT>& tokens = work.tokens;
-  const int row = blockIdx.x;
-  auto k_block = [](int f) { return int((f * blockDim.x + threadIdx.x) / FRAGMENT_LANES); };
-  if (NORMED && row == 0 && threadIdx.x * 16 < tokens.columns) prefetch_line(arguments.gains + threadIdx.x * 16);
+  const int row = blockIdx.x * arguments.block_tokens + arguments.own_token();
+  const u32 threads = 32 * arguments.token_warps, thread = threadIdx.x - arguments.own_token() * threads;
+  auto k_block = [&](int f) { return int((f * threads + thread) / FRAGMENT_LANES); };
+  if (NORMED && row == 0 && thread * 16 < tokens.columns) prefetch_line(arguments.gains + thread * 16);
   work.begin();
 
   TokenFragment<INPUT> token[FRAGMENTS], second[FRAGMENTS];
@@ -89,9 +96,10 @@ extern "C" __global__ __launch_bounds__(1024) void quantize_rows(const __grid_co
 
   if constexpr (PER_TOKEN) {
     __shared__ alignas(4) float maxima[32];
-    maximum = across_block(maximum, maxima, [](float a, float b) { return max_or_nan(a, b); });
+    maximum = across_token(arguments, maximum, maxima, [](float a, float b) { return max_or_nan(a, b); });
     const float scale = scale_for<CODE>(maximum), r = reciprocal(scale);
-    if (threadIdx.x == 0) work.scales[row] = scale;
+    if (row >= tokens.rows) return;
+    if (thread == 0) work.scales[row] = scale;
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f) {
       const uint2 made[2] = {narrow_eight<CODE>(values[f], r), narrow_eight<CODE>(values[f] + 8, r)};

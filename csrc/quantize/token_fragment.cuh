@@ -67,7 +67,8 @@ struct TokenFragment {
   // each eight columns of the matrix are followed by eight that belong to another.
   template <bool VECTORS, int EIGHTS = 1>
   INLINE void load(const Tokens<T>& tokens, int row, int k_block) {
-    if constexpr (ROTATED) width = min(BLOCK_K, tokens.columns - k_block * BLOCK_K);
+    if constexpr (ROTATED)
+      width = tokens.columns % BLOCK_K ? min(BLOCK_K, tokens.columns - k_block * BLOCK_K) : BLOCK_K;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -85,7 +86,7 @@ struct TokenFragment {
     for (int half = 0; half < 2; ++half) {
       auto pair = [&](int i) { return narrow_pair<To>((*this)[8 * half + i], (*this)[8 * half + i + 1]); };
       const int first = k_block * BLOCK_K + column(half);
-      if (first >= tokens.columns) continue;
+      if (row >= tokens.rows || first >= tokens.columns) continue;
       *reinterpret_cast<uint4*>(to + row * tokens.stride + first) = {pair(0), pair(2), pair(4), pair(6)};
     }
   }

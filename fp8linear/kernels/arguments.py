@@ -158,6 +158,7 @@ class RowArguments(Structure):
         ("work", Quantization),
         *_fields(c_void_p, "second gains sum normed"),
         *_fields(c_float, "epsilon gain_offset"),
+        *_fields(c_int32, "token_warps block_tokens"),
     ]
 
 

@@ -24,6 +24,7 @@ _WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
 WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
 """The kernel that norms holds a whole token in the registers of one thread block."""
 
+_ROWS_WARPS, _FEWEST_ROWS_BLOCKS = 8, 128
 _WIDEST_SINGLE_FRAGMENTS = 4096  # wider tokens take two fragments a thread, so that an SM still holds several blocks
 
 TokenScales = tuple[int, int, int]
@@ -102,9 +103,14 @@ class Quantizer:
     def launch_for(self, m: int) -> driver.Launch:
         (kernel,) = driver.load([self.source], self._index)
         if self._by_rows:
-            threads = round_up(_FRAGMENT_LANES * ceil_div(self._k_blocks, self._fragments), 32)
-            return driver.Launch(kernel, (m, 1), threads, dependent=self._dependent)
+            warps, tokens = self._rows_shape(m)
+            return driver.Launch(kernel, (ceil_div(m, tokens), 1), 32 * warps * tokens, dependent=self._dependent)
         return fragment_launch(kernel, m, self._k_blocks, self._dependent)
+
+    def _rows_shape(self, m: int) -> tuple[int, int]:
+        """The warps that hold a token, and the tokens in a block."""
+        warps = ceil_div(_FRAGMENT_LANES * ceil_div(self._k_blocks, self._fragments), 32)
+        return warps, max(1, min(_ROWS_WARPS // warps, m // _FEWEST_ROWS_BLOCKS))
 
     def scratch_bytes(self, m: int) -> int:
         """For the codes, [m][K blocks × 128], and then the scales, [K blocks][m rounded up to 16 bytes]."""
@@ -144,13 +150,16 @@ class Quantizer:
         return self.results(work, m)
 
     def _launch(self, launch: driver.Launch, work: Quantization, x: torch.Tensor, norm: Norm | None) -> None:
+        up = x.data_ptr() + self._k * x.element_size()  # read only with a gate
+        if not self._by_rows:
+            return launch(TokenArguments(work, up))
+        arguments = RowArguments(work, up)
         if norm:
             normed = None if norm.normed is None else norm.normed.data_ptr()
             tensors = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr(), normed
-            launch(RowArguments(work, *tensors, norm.epsilon, norm.gain_offset))
-        else:
-            up = x.data_ptr() + self._k * x.element_size()  # read only with a gate
-            launch(RowArguments(work, up) if self._by_rows else TokenArguments(work, up))
+            arguments = RowArguments(work, *tensors, norm.epsilon, norm.gain_offset)
+        arguments.token_warps, arguments.block_tokens = self._rows_shape(work.tokens.rows)
+        return launch(arguments)
 
     def __call__(self, x: torch.Tensor) -> Quantized:
         m, k, offset = len(x), self._k, self._offset
