@@ -77,7 +77,7 @@ struct Loader {
       if (i < OF_TOKENS) {
         copy_token(true, stage, i * TOKEN_STEP, tokens + i * TOKEN_STEP * problem.tokens.stride, false);
       } else {
-        copy_row(true, stage, (i - OF_TOKENS) * ROW_STEP);
+        copy_row(true, own_chunk(stage), (i - OF_TOKENS) * ROW_STEP);
       }
     }
   }
@@ -93,12 +93,17 @@ struct Loader {
     if (SLICES > 1 && k_block >= problem.k_blocks) release_next_kernel();
   }
 
+  INLINE u32 own_chunk(int stage) const { return shared_address(stages.weights[stage]) + weights_to; }
+
   // Each copies this thread's chunk of the row, or the token, that lies this far past its own.
-  INLINE void copy_row(bool wanted, int stage, int row) const {
-    const u32 first = shared_address(stages.weights[stage]) + weights_to;
+  INLINE void copy_row(bool wanted, u32 first, int row) const {
     const u32 to = (first ^ weight_place(row, row % 8 * 16) % 128) + row * BLOCK_K;
-    cp_async_16(wanted, to,
-                weights + i64(matrix_row(problem, row - row % COLUMNS)) * BLOCK_K + row % COLUMNS * BLOCK_K);
+    const u8* from = weights + i64(matrix_row(problem, row - row % COLUMNS)) * BLOCK_K + row % COLUMNS * BLOCK_K;
+    if constexpr (EAGER) {  // few tokens
+      cp_async_16_with(cache_policy(work.tile.token_tiles == 1), wanted, to, from);
+    } else {
+      cp_async_16(wanted, to, from);
+    }
   }
 
   INLINE void copy_token(bool wanted, int stage, int token, const INPUT* from, bool zeros) const {
@@ -119,8 +124,10 @@ struct Loader {
     if (EDGE && (GROUPED ? k_block >= problem.whole_k_blocks : k_block == problem.whole_k_blocks)) {
       copy_tail(stage);
     } else {
+      u32 first = own_chunk(stage);
+      if constexpr (EAGER) first = kept(first);  // see cp_async_16_with
 #pragma unroll
-      for (int row = 0; row < BLOCK_N; row += ROW_STEP) copy_row(int(own_row()) < row_count - row, stage, row);
+      for (int row = 0; row < BLOCK_N; row += ROW_STEP) copy_row(int(own_row()) < row_count - row, first, row);
     }
 #pragma unroll
     for (int first = 0; first < (FACTORS ? 0 : WEIGHT_SCALES); first += SLICE_THREADS) {

@@ -49,7 +49,10 @@ INLINE Tile own_tile(const Problem& problem, int splits) {
     return blockIdx.x < tiles.count() ? tiles[blockIdx.x] : Tile{};
   } else {
     Tile tile = GridScheduler<BLOCK_M, COLUMNS, 1>{problem}.tile();
-    if (splits > 1) tile.first_token = blockIdx.x % (1u << problem.band_bits) * BLOCK_M;
+    if (splits > 1) {
+      tile.token_tiles = 1 << problem.band_bits;
+      tile.first_token = blockIdx.x % (1u << problem.band_bits) * BLOCK_M;
+    }
     return tile;
   }
 }

@@ -13,6 +13,15 @@ INLINE void cp_async_16(bool wanted, u32 to, const void* from, bool zeros = fals
       : "memory");
 }
 
+// The same, with a policy for L2. `to` must have no part that ptxas knows to be the same in all lanes: it would put
+// that in a uniform register, and then encodes an illegal instruction.
+INLINE void cp_async_16_with(u64 policy, bool wanted, u32 to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, %3; }"
+               :
+               : "r"(int(wanted)), "r"(to), "l"(from), "l"(policy)
+               : "memory");
+}
+
 INLINE void cp_async_4(bool wanted, u32 to, const void* from) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }"
                :

@@ -24,7 +24,7 @@ from .heuristics import ANY_TOKENS, Planner, planner_for
 _TAG = secrets.randbits(64) | 1  # marks split-K's messages; no result depends on it
 _NO_SPLIT = SplitK(splits=1)
 
-PREFETCH_CLOCKS = 2600
+PREFETCH_CLOCKS = 1300
 """For which DRAM would be idle between one kernel's last load and the next one's first."""
 
 

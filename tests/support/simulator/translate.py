@@ -19,6 +19,7 @@ _MEANINGS = {
     r"mbarrier\.arrive\.shared::cluster": "sim::arrive(sim::in_block(%0, %1), 0);",
     r"mbarrier\.try_wait": "%0 = sim::wait(%1, %2);",
     r"st\.async": "sim::send(sim::in_block(%1, %0), {%3, %4, %5, %6}, sim::in_block(%2, %0));",
+    r"cp\.async\.cg.*cache_hint": "if (%0) sim::copy(%1, %2, 16, false);",
     r"cp\.async\.cg": "if (%0) sim::copy(%1, %2, 16, %3);",
     r"cp\.async\.ca": "if (%0) sim::copy(%1, %2, 4, false);",
     r"commit_group": "sim::commit_copies();",
