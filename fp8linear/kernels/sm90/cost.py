@@ -61,6 +61,7 @@ class Constants(NamedTuple):
     prefill_late_start: float = 0.775  # if it needs over half the SMs, and so cannot overlap the kernel before
     prefill_second_consumer: float = 0.574
     prefill_store: float = 0.899  # for each unit of area
+    prefill_narrow_store_extra: float = 0.2  # on that, if each TMA store takes only 32 bytes of a row
     prefill_split_k: float = 0.182  # adding the partial sums
     prefill_split_k_area: float = 0.416  # the same, for each unit of area
     prefill_deep_split: float = 0.156  # with more than two splits
@@ -207,6 +208,7 @@ def _prefill(
     loop = ceil_div(k_blocks, config.splits) * smooth_max(_PREFILL_LIMITS, latency, tensor_cores, loads, l2)
 
     split_k = (c.prefill_split_k + c.prefill_split_k_area * area) * (config.splits > 1)
+    store = store * (1 + c.prefill_narrow_store_extra * (config.box_columns == 16))
     epilogue = store * area + split_k + c.prefill_deep_split * (config.splits > 2)
     quantizer = c.prefill_quantizer + c.prefill_quantizer_million * m * k_blocks * BLOCK_K / 1e6
     late = 2 * clusters * config.cluster > sms
