@@ -19,13 +19,21 @@ from fp8linear.bench.shapes import SHAPES
 
 SLOWEST = 1.02
 
+# Trees differ in how many copies of a weight they time, which matters by more than that margin.
+_MAIN = """
+from fp8linear import cli
+from fp8linear.bench import timing
+timing.copies_needed = lambda weight_bytes, *_: max(8, 2**29 // max(weight_bytes, 2**22))
+cli.main()
+"""
+
 Times = dict[tuple[int, int, int], float]
 """Microseconds by N, K and M."""
 
 
 def bench(tree: Path, flags: list[str]) -> Times:
-    """`python -m` looks in its working folder first, so each tree runs its own package."""
-    command = [sys.executable, "-m", "fp8linear.cli", "bench", "--no-rivals", "--json", *flags]
+    """`python -c` looks in its working folder first, so each tree runs its own package."""
+    command = [sys.executable, "-c", _MAIN, "bench", "--no-rivals", "--json", *flags]
     report = json.loads(subprocess.check_output(command, cwd=tree, env=os.environ | {"PYTHONSAFEPATH": ""}))
     print(f"{tree}: path {report['path']} on {report['device']}", flush=True)
     return {(case["n"], case["k"], case["m"]): case["microseconds"] for case in report["cases"]}

@@ -25,7 +25,7 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     for side in (1024, 4096):
         x, w = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16)
-        copies, blocks = timing.copies_needed(side * side), ((128, 128), (1, 128), "channel")
+        copies, blocks = timing.copies_needed(side * side, side), ((128, 128), (1, 128), "channel")
         a, b = ({block: fl.quantize(matrix, "int8-block", block=block) for block in blocks} for matrix in (x, w))
         plain = [partial(torch._int_mm, mat2=b["channel"].codes.clone().T) for _ in range(copies)]
         times = {"torch._int_mm": timing.microseconds(plain, a["channel"].codes)}

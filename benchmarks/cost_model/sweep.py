@@ -62,7 +62,7 @@ class Timer:
 def time_problem(layers: Layers, problem: Problem, timer: Callable[..., float], within: float) -> timings.Timed:
     """Leaves out configs that the shipped constants put at more than `within` times the best."""
     (_, n, k, m), model = problem, layers.model
-    copies = min(timing.copies_needed(n * k), max(2, int(_MOST_OPERATIONS / (2 * m * n * k))))
+    copies = min(timing.copies_needed(n * k, m), max(2, int(_MOST_OPERATIONS / (2 * m * n * k))))
     calls = layers.calls(n, k, m, copies)
     estimates = {config: model.estimate(config, problem, model.cost.SHIPPED) for config in model.configs}
     limit = within * min(estimates.values())

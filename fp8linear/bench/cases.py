@@ -153,14 +153,14 @@ class Benchmark(BaseBenchmark[Case]):
     def _run_shape(self, n: int, k: int, layer: str, tokens: Sequence[int]) -> Iterator[Case]:
         generator = torch.Generator(self._device).manual_seed(0)
         weight = 0.02 * torch.randn(n, k, device=self._device, dtype=torch.bfloat16, generator=generator)
-        copies = timing.copies_needed(n * k)
+        copies = timing.copies_needed(n * k, min(tokens))
         first = layer_class(self._scheme)(quantize(weight, self._scheme, block=self.report.block), path=self._path)
         ours: list[QuantLinear] = [first, *(copy.deepcopy(first) for _ in range(copies - 1))]
         built: dict[str, list] = {}
         for m in tokens:
             x = torch.randn(m, k, device=self._device, dtype=torch.bfloat16, generator=generator)
-            exact = x.float() @ weight.float().T
-            own = _time(ours, x, exact)
+            exact, used = x.float() @ weight.float().T, timing.copies_needed(n * k, m)
+            own = _time(ours[:used], x, exact)
             moved = n * k + 2 * m * (n + k)
             tflops, gbps = 2e-6 * m * n * k / own.microseconds, 1e-3 * moved / own.microseconds
             case = Case(n, k, m, own.microseconds, own.error, tflops, gbps, layer=layer)
@@ -170,7 +170,7 @@ class Benchmark(BaseBenchmark[Case]):
                 try:
                     if name not in built:
                         built[name] = [build(weight) for _ in range(copies)]
-                    case.others[name] = _time(built[name], x, exact)
+                    case.others[name] = _time(built[name][:used], x, exact)
                 except Exception as refusal:  # each rival turns shapes and cards down in its own way
                     case.refusals[name] = reason_for(refusal)
             self.report.cases.append(case)

@@ -7,10 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import Error
+from ..kernels.launch import MOST_TOKENS_TO_PREFETCH
 from ..version import __version__
 
 Layer = Callable[[torch.Tensor], object]
 
+_FEWEST_COPIES, _MOST_COPIES = 8, 1024
+_PREFETCHES = 48  # that many overflow L2 four times
+_SHARES_OF_MEMORY = 24  # a large weight's copies stop at one, so that those of all contenders take a third of the card
 _FEWEST_SAMPLES, _MOST_SAMPLES = 3, 9
 _ENOUGH_MS = 6  # of timed work; long replays vary little, and would take most of a run
 # An H100 lowers its clock by up to a fifth after some tens of milliseconds at full load. Without rests, a contender's
@@ -32,9 +36,15 @@ def cold_bytes() -> int:
     return 4 * torch.cuda.get_device_properties().L2_cache_size
 
 
-def copies_needed(weight_bytes: int) -> int:
-    """Of a weight, to keep it cold. Tiny layers stop short of that, and are partly warm."""
-    return min(1024, max(8, cold_bytes() // weight_bytes))
+def copies_needed(weight_bytes: int, tokens: int = 1) -> int:
+    """Of a weight, to keep it cold. Tiny layers stop short of that, and are partly warm.
+
+    What our kernels prefetch stays in L2, since the rest of a weight passes through with the evict-first policy. So the
+    prefetched parts alone must overflow L2, as they do in a model, or they would never come from DRAM.
+    """
+    room = torch.cuda.get_device_properties().total_memory // _SHARES_OF_MEMORY
+    prefetching = min(_PREFETCHES, room // weight_bytes) if tokens <= MOST_TOKENS_TO_PREFETCH else 0
+    return min(_MOST_COPIES, max(_FEWEST_COPIES, prefetching, cold_bytes() // weight_bytes))
 
 
 def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:

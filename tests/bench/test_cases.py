@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ import fp8linear as fl
 from fp8linear.bench import cases, precompile, timing
 from fp8linear.bench.shapes import SHAPES, Shape
 from fp8linear.cli import main
+from fp8linear.kernels.sm90.gemm import PREFETCH_BYTES
 from fp8linear.quant.schemes import CHANNEL
 
 COMMAND = import_module("fp8linear.cli.bench")
@@ -52,7 +54,7 @@ def bench(monkeypatch, capsys):
         return TIMES[layers[0].func.__name__] if isinstance(layers[0], partial) else 10.0
 
     monkeypatch.setattr(timing, "microseconds", microseconds)
-    monkeypatch.setattr(timing, "copies_needed", lambda _: 2)
+    monkeypatch.setattr(timing, "copies_needed", lambda *_: 2)
     monkeypatch.setattr(timing, "check_gpu", lambda: None)
     monkeypatch.setattr(timing, "ceilings", lambda: (3000.0, 1500.0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
@@ -181,3 +183,12 @@ def test_two_checkouts_are_compared_on_the_same_shapes(monkeypatch, capsys, tmp_
     assert all(command == calls[0][1] for _, command in calls)
     assert {"--shape=6144x4096", "--tokens", "1,16"} <= set(calls[0][1])
     assert f"M=16: {own / 10:.3f}×" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.layer)
+def test_the_prefetched_parts_of_the_copies_overflow_l2(monkeypatch, shape):
+    l2, size = 50 * 2**20, shape.n * shape.k
+    h100 = SimpleNamespace(L2_cache_size=l2, total_memory=80 * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: h100)
+    assert timing.copies_needed(size) * min(size, PREFETCH_BYTES) > 2 * l2
+    assert 3 * l2 < timing.copies_needed(size, 4096) * size <= timing.copies_needed(size) * size < 4 * 2**30

@@ -83,7 +83,7 @@ def timed(monkeypatch):
         return 2.0 * len(results)
 
     monkeypatch.setattr(timing, "microseconds", microseconds)
-    monkeypatch.setattr(timing, "copies_needed", lambda _: 2)
+    monkeypatch.setattr(timing, "copies_needed", lambda *_: 2)
     monkeypatch.setattr(timing, "check_gpu", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
     monkeypatch.setattr(quantization, "time_square", partial(quantization.time_square, device="cpu"))

@@ -26,7 +26,7 @@ def test_each_time_is_filed_under_the_config_that_was_launched(kind, monkeypatch
     monkeypatch.setattr(driver, "Launch", lambda kernel, *_, **__: lambda _: launched.append(kernel.source))
     monkeypatch.setattr(compiler, "build", built.add)
     monkeypatch.setattr(sweep, "problems", lambda kinds: [problem])
-    monkeypatch.setattr(sweep.timing, "copies_needed", lambda size: 2)
+    monkeypatch.setattr(sweep.timing, "copies_needed", lambda *_: 2)
 
     def timer(calls):
         """Gives the number of the last launch, which is the GEMM's."""

@@ -51,7 +51,7 @@ def card(monkeypatch):
         return 10.0 if isinstance(getattr(layers[0], "args", layers)[0], torch.nn.Module) else 25.0
 
     monkeypatch.setattr(timing, "microseconds", microseconds)
-    monkeypatch.setattr(timing, "copies_needed", lambda _: 1)
+    monkeypatch.setattr(timing, "copies_needed", lambda *_: 1)
     monkeypatch.setattr(timing, "cold_bytes", lambda: 1)
     monkeypatch.setattr(timing, "check_gpu", lambda: None)
     monkeypatch.setattr(timing, "ceilings", lambda: (3000.0, 1500.0))
