@@ -17,7 +17,7 @@ struct Arguments {
 extern "C" __global__ __launch_bounds__(WARPS * 32) void moe_scatter(const __grid_constant__ Arguments arguments) {
   constexpr bool COPIES = same<CODE, none>;
   const Quantization& work = arguments.work;
-  const auto [row, k_block] = work.place<WARPS>();
+  const auto [row, k_block] = work.place();
   TokenFragment<INPUT> fragment;
   fragment.load<true>(work.tokens, row, k_block);
   uint2 codes[2];

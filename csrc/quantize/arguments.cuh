@@ -27,9 +27,8 @@ struct Quantization {
   int k_blocks, scale_stride;
 
   // This lane's token and K block, in a kernel whose warps each take one K block of four tokens.
-  template <int BLOCK_WARPS>
   INLINE int2 place() const {
-    const u32 job = blockIdx.x * BLOCK_WARPS + threadIdx.x / 32;
+    const u32 job = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
     return {int(job / k_blocks * TOKENS_PER_WARP + lane_index() / FRAGMENT_LANES), int(job % k_blocks)};
   }
 

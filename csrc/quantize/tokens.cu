@@ -3,8 +3,9 @@
 // A warp takes one K block of four tokens. Warps share nothing, so there are no barriers, and they are small enough for
 // an SM to hold its full count.
 //
-// Macros: INPUT, CODE, ALIGNED, ROTATED, WARPS; MX, for MXFP8, whose four exponents take the place of a scale; those of
-// common/activation.cuh; INTERLEAVED, if the values of the gate and of the up projection alternate in eights.
+// Macros: INPUT, CODE, ALIGNED, ROTATED; WARPS, the most in a block; MX, for MXFP8, whose four exponents take the place
+// of a scale; those of common/activation.cuh; INTERLEAVED, if the values of the gate and of the up projection alternate
+// in eights.
 #include "common/activation.cuh"
 #include "quantize/arguments.cuh"
 
@@ -17,7 +18,7 @@ struct Arguments {
 extern "C" __global__ __launch_bounds__(WARPS * 32) void quantize_tokens(const __grid_constant__ Arguments arguments) {
   constexpr int EIGHTS = INTERLEAVED ? 2 : 1;
   const Quantization& work = arguments.work;
-  const auto [row, k_block] = work.place<WARPS>();
+  const auto [row, k_block] = work.place();
   work.begin();
 
   TokenFragment<INPUT> gate, up;

@@ -20,11 +20,12 @@ C_TYPES = {
 }
 
 _WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
+_SCHEDULERS = 4  # of an SM; a block with this many warps has one for each
+_BLOCKS = 128  # about one for each SM; smaller blocks are of use only until there are this many
 
 WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
 """The kernel that norms holds a whole token in the registers of one thread block."""
 
-_ROWS_WARPS, _FEWEST_ROWS_BLOCKS = 8, 128
 _WIDEST_SINGLE_FRAGMENTS = 4096  # wider tokens take two fragments a thread, so that an SM still holds several blocks
 
 TokenScales = tuple[int, int, int]
@@ -60,7 +61,8 @@ def activation_defines(activation: Activation, gated: bool) -> dict[str, int | s
 def fragment_launch(kernel: driver.Kernel, m: int, k_blocks: int, dependent: bool) -> driver.Launch:
     """For a kernel whose warps each take one K block of four tokens."""
     jobs = ceil_div(m, _TOKENS_PER_WARP) * k_blocks
-    return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=dependent)
+    warps = _SCHEDULERS if jobs <= _SCHEDULERS * _BLOCKS else _WARPS
+    return driver.Launch(kernel, (ceil_div(jobs, warps), 1), 32 * warps, dependent=dependent)
 
 
 class Quantizer:
@@ -110,7 +112,7 @@ class Quantizer:
     def _rows_shape(self, m: int) -> tuple[int, int]:
         """The warps that hold a token, and the tokens in a block."""
         warps = ceil_div(_FRAGMENT_LANES * ceil_div(self._k_blocks, self._fragments), 32)
-        return warps, max(1, min(_ROWS_WARPS // warps, m // _FEWEST_ROWS_BLOCKS))
+        return warps, max(1, min(_WARPS // warps, m // _BLOCKS))
 
     def scratch_bytes(self, m: int) -> int:
         """For the codes, [m][K blocks × 128], and then the scales, [K blocks][m rounded up to 16 bytes]."""

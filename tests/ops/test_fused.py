@@ -20,6 +20,7 @@ CASES = [
     ("int8-rotated", 18, 1128, torch.bfloat16),
     ("mxfp8", 141, 424, torch.bfloat16),
     ("int8-rotated channel", 35, 1128, torch.bfloat16),
+    ("int8-block channel", 259, 256, torch.bfloat16),
 ]
 EPSILON = 0.01  # large enough to show
 

@@ -18,28 +18,28 @@ class Constants(NamedTuple):
     """
 
     # One warp's instructions for one K block, besides `mma.sync` itself.
-    loop_overhead: float = 165.7
-    integer_overhead: float = 16.12  # in its place, in the loop that scales nothing
-    promotion: float = 7.655  # scaling a fragment into its FP32 total
-    copy: float = 1.747  # one `cp.async` of each lane
-    widening: float = 42.74  # converting 16 weight rows to 16 bits
-    quantizing: float = 228.3  # four tokens, in a kernel that quantizes them itself
-    rotating: float = 243.5  # those four
+    loop_overhead: float = 139.4
+    integer_overhead: float = 8.867  # in its place, in the loop that scales nothing
+    promotion: float = 8.225  # scaling a fragment into its FP32 total
+    copy: float = 1.596  # one `cp.async` of each lane
+    widening: float = 50.46  # converting 16 weight rows to 16 bits
+    quantizing: float = 358.4  # four tokens, in a kernel that quantizes them itself
+    rotating: float = 180.2  # those four
     # The limits on one iteration of the main loop.
-    barrier_extra: float = 0.09522  # on issue time, when all of an SM's warps wait at the same barrier
-    latency_factor: float = 1.014  # a lone warp's time over its issue time
-    load_latency: float = 470.3  # shared among the stages in flight
-    dram_latency: float = 384  # likewise, and among the tiles that read the same weights
-    l2_bandwidth_factor: float = 4.268  # over that of DRAM
+    barrier_extra: float = 0.4254  # on issue time, when all of an SM's warps wait at the same barrier
+    latency_factor: float = 1.223  # a lone warp's time over its issue time
+    load_latency: float = 742.5  # shared among the stages in flight
+    dram_latency: float = 100.6  # likewise, and among the tiles that read the same weights
+    l2_bandwidth_factor: float = 3.126  # over that of DRAM
     # Outside the main loop.
-    launch: float = 3995
-    wave: float = 756  # filling the pipeline, and the fixed part of the epilogue
-    store: float = 20.38  # for each fragment of a warp
-    split_k: float = 1267  # passing sums between blocks
-    message: float = 121.9  # each that a thread waits for
-    quantizer: float = 3240  # the quantizer's launch
-    dependent_quantizer: float = 1395  # the same, on a chip where kernels overlap
-    quantizer_value: float = 0.05987  # for each value that an SM quantizes
+    launch: float = 5231
+    wave: float = 1043  # filling the pipeline, and the fixed part of the epilogue
+    store: float = 9.917  # for each fragment of a warp
+    split_k: float = 1630  # passing sums between blocks
+    message: float = 196.7  # each that a thread waits for
+    quantizer: float = 3328  # the quantizer's launch
+    dependent_quantizer: float = 2979  # the same, on a chip where kernels overlap
+    quantizer_value: float = 0.04763  # for each value that an SM quantizes
 
 
 SHIPPED = Constants()
