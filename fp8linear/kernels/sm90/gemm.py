@@ -131,9 +131,12 @@ class Sm90Gemm(PlannedGemm[_Plan]):
         return sources
 
     def variants(self, m: int) -> dict[str, Gemm]:
+        # After a separate norm, tiles of eight tokens meet only more tokens than that.
+        every_tile = self._signature.fused == "norm" and m <= 2 * _MOST_TOKENS_NORMED
+
         def serves(config: Config) -> bool:
             suits = (
-                m <= MOST_TOKENS_BY_BLOCK and (m > 8) == (config.block_m > 8)
+                m <= MOST_TOKENS_BY_BLOCK and (every_tile or (m > 8) == (config.block_m > 8))
                 if isinstance(config, Decode)
                 else m > (16 if config.consumers == 1 else MOST_TOKENS_BY_BLOCK)
             )
