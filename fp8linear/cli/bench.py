@@ -9,10 +9,10 @@ from ..bench.experts import ExpertsBenchmark
 from ..bench.plot import check_can_plot, save_plot
 from ..bench.shapes import EXPERTS_SHAPES, EXPERTS_TOKENS, SHAPES, TOKENS, ExpertsShape, Shape
 from ..errors import Error
-from ..quant.schemes import CHANNEL, SCHEMES
+from ..quant.schemes import SCHEMES
 from .bench_quantization import bench_quantization
 from .bench_table import print_results
-from .output import Json
+from .output import Json, parse_block
 
 
 def bench(
@@ -43,7 +43,7 @@ def bench(
     if tokens is not None and not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", tokens):
         raise Error(f"--tokens is {tokens!r}; give positive numbers with commas between, such as 1,16,256")
     counts = list(map(int, tokens.split(",")) if tokens else EXPERTS_TOKENS if experts else TOKENS)
-    scale_block = CHANNEL if block == "channel" else _pair(block, "--block", ", or channel") if block else None
+    scale_block = parse_block(block or None)
     if experts:
         if model or plot:
             flag = "--model" if model else "--plot"
@@ -52,7 +52,7 @@ def bench(
         with ExpertsBenchmark(scheme, scale_block, path, rivals) as of_experts:
             print_results(of_experts.report, of_experts.run(layers, counts), len(layers) * len(counts), True, json)
         return
-    shapes = [Shape(*_pair(text, "--shape")) for text in shape or ()]
+    shapes = [_linear_shape(text) for text in shape or ()]
     if plot:
         check_can_plot(plot)
     if model:
@@ -75,11 +75,11 @@ def _refuse_layer_options(context: typer.Context) -> None:
             raise Error(f"{flag} is for timing layers; drop it, or drop --quantization")
 
 
-def _pair(text: str, option: str, otherwise: str = "") -> tuple[int, int]:
+def _linear_shape(text: str) -> Shape:
     found = re.fullmatch(r"([1-9]\d*)[xX×]([1-9]\d*)", text)
     if not found:
-        raise Error(f"{option} is {text!r}; give two positive numbers with an x between, such as 128x128{otherwise}")
-    return int(found[1]), int(found[2])
+        raise Error(f"--shape is {text!r}; give two positive numbers with an x between, such as 4096x12288")
+    return Shape(int(found[1]), int(found[2]))
 
 
 def _experts_shape(text: str) -> ExpertsShape:
