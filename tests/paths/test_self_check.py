@@ -87,6 +87,7 @@ def trials(monkeypatch):
     ],
 )
 def test_a_flawed_path_gives_way_and_raises_if_forced(offer, monkeypatch, device, flaw, outcome, detail):
+    monkeypatch.delenv("FP8LINEAR_SELF_CHECK", raising=False)  # --twins switches it off, for the real paths' sake
     offer(Flawed("first", flaw, untried=True), Flawed("next"), device=device)
     if flaw == "hanging":
         monkeypatch.setattr(child, "TRIAL_SECONDS", 15 if device == "cuda" else 4)

@@ -1,0 +1,103 @@
+"""A workload for compute-sanitizer: dense layers, fused steps and experts on ragged shapes.
+
+compute-sanitizer --tool TOOL --report-api-errors no python -m tests.support.sanitize PATH dense|experts [--explicit]
+"""
+
+import argparse
+import hashlib
+import os
+
+import torch
+
+import fp8linear as fl
+from fp8linear import ops
+from fp8linear.cuda import compiler
+from fp8linear.kernels.problem import Signature
+from fp8linear.kernels.sm90.configs import Prefill
+from fp8linear.kernels.sm90.gemm import Sm90Gemm
+from fp8linear.nn.experts import QuantExperts
+from fp8linear.nn.experts_stacks import quantize_stack
+from fp8linear.ops import fused
+from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, INT8_ROTATED
+
+BF16 = torch.bfloat16
+WEIGHTS = (FP8_BLOCK, FP8_BLOCK.block), (INT8_ROTATED, CHANNEL)
+
+EXPLICIT = (
+    # One lane frees a stage for its whole warp, and racecheck orders only that lane's reads before the refill.
+    ("sm90/prefill_gemm.cu", "empty.init(WARPS * MULTICAST)", "empty.init(WARPS * (31 + MULTICAST))"),
+    ("sm90/prefill_tile.cuh", "if (lane_index() == 0) stage.empty.arrive(reads);", "stage.empty.arrive(reads);"),
+    (
+        "sm90/prefill_tile.cuh",
+        "if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);",
+        "stage.empty.arrive(reads); if (!lane_index()) stage.empty.arrive_at(first_peer + 1 - blockIdx.x % 2, reads);",
+    ),
+    # After a tile's last K block, the scales of a stage that may still be filling are read, and never used.
+    ("sm90/prefill_mainloop.cuh", "enter_stage();  // unused after", "if (more) enter_stage();  // unused after"),
+)
+"""Edits that take two shortcuts out of Hopper's prefill kernel, so that racecheck can judge the rest of it."""
+
+
+def explicit_files():
+    files = dict(compiler._files())
+    for name, shortcut, spelt_out in EXPLICIT:
+        assert files[name].count(shortcut.encode()) == 1, f"{name} must hold {shortcut!r} once"
+        files[name] = files[name].replace(shortcut.encode(), spelt_out.encode())
+    return files
+
+
+def random(device, *size):
+    return torch.randn(*size).to(device, BF16)
+
+
+def dense(path, device):
+    for scheme, block in WEIGHTS:
+
+        def weight(n, k, scheme=scheme, block=block):
+            codes, scales, layout = ops.pack(fl.quantize(torch.randn(n, k), scheme, block=block).to(device), path=path)
+            return (codes, scales, None, layout.key), layout
+
+        (plain, layout), (up, _), (down, _) = weight(200, 4392), weight(512, 1280), weight(136, 256)
+        for m in (3, 7, 13, 70, 259):
+            ops.run_linear(random(device, m, layout.k), *plain)
+            if fused.can_fuse("norm", up[3], BF16):
+                x, residual = random(device, 2, m, 1280)
+                torch.ops.fp8linear.norm_mlp(x, residual, x[0], 1e-5, *up, *down)
+        if path == "hopper":  # configs that refill their stages, and one whose blocks take several tiles
+            forced = [(config, plain, layout) for config in (Prefill(1, 64), Prefill(2, 128, 2, 2))]
+            for config, tensors, shape in [*forced, (Prefill(2, 256, 2), *weight(12_000, 640))]:
+                x, out = random(device, 259, shape.k), random(device, 259, shape.n)
+                Sm90Gemm(shape, Signature(BF16, BF16), x.device.index, config).linear(x, *tensors[:3], out)
+
+
+@torch.no_grad()
+def experts(path, device):
+    for scheme, block in WEIGHTS:
+        up = quantize_stack(random(device, 6, 512, 1160), 2, scheme, block)
+        down = quantize_stack(random(device, 6, 1160, 256), 1, scheme, block)
+        tensors = up.codes, up.scales, down.codes, down.scales
+        layer = QuantExperts.from_quantized(*tensors, scheme=scheme, path=path, top_k=2)
+        for m in (1, 5, 40, 300):
+            shares, ids = torch.rand(m, 6).topk(2)
+            ids[0, 1] = -1
+            layer(random(device, m, 1160), ids.to(device, torch.int32), shares.to(device))
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("path")
+    parser.add_argument("layers", choices=["dense", "experts"])
+    parser.add_argument("--explicit", action="store_true", help="without the prefill kernel's two shortcuts")
+    arguments = parser.parse_args()
+    os.environ["FP8LINEAR_SELF_CHECK"] = "off"  # which would take minutes under the sanitizer
+    if arguments.explicit:
+        files = explicit_files()
+        digest = hashlib.sha256(repr(files).encode()).hexdigest()
+        compiler._files, compiler.files_digest = lambda: files, lambda: digest
+    {"dense": dense, "experts": experts}[arguments.layers](arguments.path, "cuda")
+    torch.cuda.synchronize()
+    print("The workload ran to its end.")
+
+
+if __name__ == "__main__":
+    main()
