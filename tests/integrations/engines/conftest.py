@@ -177,3 +177,10 @@ def pytest_runtest_logreport(report):
 def engine(request, all_engines):
     need_path(SCENARIOS[request.param].path)
     return all_engines.finish(request.param)
+
+
+@pytest.fixture
+def _stored_codes(monkeypatch):
+    """For a test that compares a layer's FP8 codes with its checkpoint's. Ampere keeps them only on `weight-only`."""
+    if fl.select_path("fp8-block").name == "ampere":
+        monkeypatch.setenv("FP8LINEAR_PATH", "weight-only")

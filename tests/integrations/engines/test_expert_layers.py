@@ -49,6 +49,7 @@ def test_an_activation_with_biases(name):
 
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
+@pytest.mark.usefixtures("_stored_codes")
 def test_a_captured_graph_sees_a_reload_of_a_cut_shard(mode, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     sizes = Sizes(inner=384)

@@ -37,6 +37,7 @@ def assert_on_kernels(model):
         ("qkv", 4, 3, 576, 64, 2),
     ],
 )
+@pytest.mark.usefixtures("_stored_codes")
 def test_a_piece_that_cuts_through_blocks(kind, size, rank, k, width, kv_heads):
     assert_on_kernels(check_piece(kind, size, rank, k, width, kv_heads, "cuda", tokens=(1, 17, 300)))
 

@@ -86,10 +86,11 @@ def check_piece(kind, size, rank, k, width, kv_heads=1, device="cpu", tokens=(3,
     weight = held(model).to("cpu")
     assert torch.equal(weight.codes.view(torch.uint8), codes)
     assert torch.equal(weight.dequantize(torch.float64), values)
+    rounds_inputs = parse_layout(model.layer.quant_method.key).path != "weight-only"
     for count in tokens:
         x = torch.randn(count, values.shape[1]).bfloat16()
         inputs = reference.quantize_activations(x, weight.scheme, (columns.start or 0) % 128).dequantize(torch.float64)
-        assert_product(model(x.to(device)).cpu(), inputs, values)
+        assert_product(model(x.to(device)).cpu(), inputs if rounds_inputs else x.double(), values)
     return model
 
 
