@@ -20,8 +20,7 @@ C_TYPES = {
 }
 
 _WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
-_SCHEDULERS = 4  # of an SM; a block with this many warps has one for each
-_BLOCKS = 128  # about one for each SM; smaller blocks are of use only until there are this many
+_BLOCKS = 128  # about one for each SM; narrow tokens share a block only if that leaves this many
 
 WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
 """The kernel that norms holds a whole token in the registers of one thread block."""
@@ -61,8 +60,7 @@ def activation_defines(activation: Activation, gated: bool) -> dict[str, int | s
 def fragment_launch(kernel: driver.Kernel, m: int, k_blocks: int, dependent: bool) -> driver.Launch:
     """For a kernel whose warps each take one K block of four tokens."""
     jobs = ceil_div(m, _TOKENS_PER_WARP) * k_blocks
-    warps = _SCHEDULERS if jobs <= _SCHEDULERS * _BLOCKS else _WARPS
-    return driver.Launch(kernel, (ceil_div(jobs, warps), 1), 32 * warps, dependent=dependent)
+    return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=dependent)
 
 
 class Quantizer:

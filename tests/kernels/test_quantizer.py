@@ -17,8 +17,8 @@ from ..support.oracle import uneven
     [
         ("int8-rotated", CHANNEL, 1027, 256),  # eight tokens in a block, and three in the last
         ("fp8-block", CHANNEL, 259, 1320),  # two of three warps each
-        ("int8-rotated", (1, 128), 5, 1320),  # small blocks
-        ("fp8-block", (1, 128), 259, 1024),  # large ones
+        ("int8-rotated", (1, 128), 5, 1320),  # the last block has idle warps
+        ("fp8-block", (1, 128), 259, 1024),
     ],
 )
 def test_the_bytes_are_those_of_the_reference(monkeypatch, device, scheme, block, m, k):
