@@ -153,11 +153,12 @@ class Quantizer:
         up = x.data_ptr() + self._k * x.element_size()  # read only with a gate
         if not self._by_rows:
             return launch(TokenArguments(work, up))
-        arguments = RowArguments(work, up)
         if norm:
             normed = None if norm.normed is None else norm.normed.data_ptr()
             tensors = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr(), normed
             arguments = RowArguments(work, *tensors, norm.epsilon, norm.gain_offset)
+        else:
+            arguments = RowArguments(work, up)
         arguments.token_warps, arguments.block_tokens = self._rows_shape(work.tokens.rows)
         return launch(arguments)
 

@@ -71,6 +71,11 @@ def test_a_scale_a_row(device, bound, each_of, path, scheme, m):
     n, k = 264, 600
     weight, packed, gemm = bound(path, scheme, "channel", n, k)
     assert packed[1].numel() <= n + 256
+    assert_each_config(each_of, gemm, weight, packed, m, device)
+
+
+def assert_each_config(each_of, gemm, weight, packed, m, device):
+    n, k = weight.shape
     x, bias = uneven(m, k, device), uneven(1, n, device)[0]
     for forced in each_of(gemm, sorted(gemm.route_for(m).planner.allowed, key=lambda config: config.block_m)):
         guarded = Guarded(m, n, BF16, device)
@@ -92,16 +97,11 @@ def widens(layer):
 @on_each_machine
 def test_a_card_with_slow_int8_multiplies_the_same_codes_in_16_bits(monkeypatch, device, each_of, block, m):
     use_path(monkeypatch, device, "ampere")
-    n, k = 264, 600
-    weight, x, bias = fl.quantize(uneven(n, k, device), "int8-rotated", block=block), *uneven(m + 1, k, device).split(m)
+    weight = fl.quantize(uneven(264, 600, device), "int8-rotated", block=block)
     codes, scales, layout = ops.pack(weight)
-    gemm = MmaGemm(layout, PLAIN, False, with_slow_int8(x.device.index), x.device.index)
+    gemm = MmaGemm(layout, PLAIN, False, with_slow_int8(codes.device.index), codes.device.index)
     assert widens(gemm)
-    for forced in each_of(gemm, sorted(gemm.route_for(m).planner.allowed, key=lambda config: config.block_m)):
-        guarded = Guarded(m, n, BF16, device)
-        forced.linear(x, codes, scales, bias[0, :n], guarded.out)
-        assert_product(guarded.out, x, weight, bias[0, :n])
-        guarded.assert_intact()
+    assert_each_config(each_of, gemm, weight, (codes, scales), m, device)
 
 
 @on_each_machine

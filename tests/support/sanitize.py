@@ -4,7 +4,6 @@ compute-sanitizer --tool TOOL --report-api-errors no python -m tests.support.san
 """
 
 import argparse
-import hashlib
 import os
 
 import torch
@@ -92,8 +91,8 @@ def main():
     os.environ["FP8LINEAR_SELF_CHECK"] = "off"  # which would take minutes under the sanitizer
     if arguments.explicit:
         files = explicit_files()
-        digest = hashlib.sha256(repr(files).encode()).hexdigest()
-        compiler._files, compiler.files_digest = lambda: files, lambda: digest
+        compiler._files = lambda: files
+        compiler.files_digest.cache_clear()
     {"dense": dense, "experts": experts}[arguments.layers](arguments.path, "cuda")
     torch.cuda.synchronize()
     print("The workload ran to its end.")

@@ -12,6 +12,7 @@ from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, sta
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.kernels.problem import parse_layout
+from fp8linear.paths import PATHS
 from fp8linear.quant import reference
 from fp8linear.quant.quantized import scale_grid
 
@@ -86,7 +87,7 @@ def check_piece(kind, size, rank, k, width, kv_heads=1, device="cpu", tokens=(3,
     weight = held(model).to("cpu")
     assert torch.equal(weight.codes.view(torch.uint8), codes)
     assert torch.equal(weight.dequantize(torch.float64), values)
-    rounds_inputs = parse_layout(model.layer.quant_method.key).path != "weight-only"
+    rounds_inputs = PATHS[parse_layout(model.layer.quant_method.key).path].token_scheme(weight.scheme) is not None
     for count in tokens:
         x = torch.randn(count, values.shape[1]).bfloat16()
         inputs = reference.quantize_activations(x, weight.scheme, (columns.start or 0) % 128).dequantize(torch.float64)
