@@ -99,10 +99,12 @@ class Sm90Gemm(PlannedGemm[_Plan]):
                 self._new_route(many, MOST_TOKENS_BY_BLOCK + 1, WHOLE),
             ]
         if signature.fused == "norm" and not layout.batch_invariant and not signature.keeps_norm:
-            plain = self._new_route(signature._replace(fused=None), 1, _MOST_TOKENS_NORMED >> layout.scheme.rotated)
+            most, first = _MOST_TOKENS_NORMED >> layout.scheme.rotated, self._routes[0]
+            plain = self._new_route(signature._replace(fused=None), 1, most)
             layer = plain.layer._replace(operands=plain.layer.operands._replace(norms=True))
             if isfinite(heuristics.estimate(config or heuristics.config_for(1, layer), 1, layer)):
-                self._routes.insert(0, plain._replace(layer=layer))
+                rest = self._new_route(first.signature, most + 1, first.layer.tokens[1])
+                self._routes[:1] = plain._replace(layer=layer), rest
 
     def _new_route(self, signature: Signature, fewest: int, most: int) -> Route:
         layout, source = self._layout, torch.bfloat16 if self._takes_codes else signature.input
