@@ -257,9 +257,10 @@ class MmaGemm(PlannedGemm[Plan]):
         shape = (across, bands * config.splits), 32 * config.warps, config.shared(route.operands)
         launch = driver.Launch(kernel, *shape, dependent=chip.dependent)
 
-        head = round(PREFETCH_CLOCKS * chip.sms * chip.dram_bytes / (self._n * BLOCK_K))
-        prefetched = min(max(head, 1), self._whole) if chip.dependent and m <= MOST_TOKENS_TO_PREFETCH else 0
         quantizer = None if config.fused else route.quantizer
         quantize = quantizer.launch_for(m) if quantizer else None
+        idle = PREFETCH_CLOCKS * (2 if quantizer and config.eager else 1)  # DRAM idles through a short quantizer too
+        head = round(idle * chip.sms * chip.dram_bytes / (self._n * BLOCK_K))
+        prefetched = min(max(head, 1), self._whole) if chip.dependent and m <= MOST_TOKENS_TO_PREFETCH else 0
         template = self._template(band_bits, prefetched)
         return Plan(template, launch, quantizer, quantize, config.splits, config.workspace(across))
