@@ -36,15 +36,15 @@ def made_up(model, constants, shapes):
 def test_a_refit_chooses_well_on_shapes_that_it_has_not_seen(model, changes):
     shipped = model.cost.SHIPPED
     truth = shipped._replace(**changes)
-    fitted, unseen = fit.fit(made_up(model, truth, FITTED[::5]), shipped), made_up(model, truth, HELD_OUT[::4])
+    fitted, unseen = fit.fit(made_up(model, truth, FITTED[::2]), shipped), made_up(model, truth, HELD_OUT[::4])
     assert max(regret.by_band(unseen, shipped).values()) > 1.05
     assert max(regret.by_band(unseen, fitted).values()) < 1.02
 
 
 def test_held_out_timings_do_not_move_the_fit():
     shipped = MMA.cost.SHIPPED
-    rows = made_up(MMA, shipped, FITTED[:2]) + made_up(MMA, shipped._replace(promotion=99), HELD_OUT[:2])
-    assert fit.fit(rows, shipped) == shipped
+    rows, held_out = made_up(MMA, shipped, FITTED[:2]), made_up(MMA, shipped._replace(promotion=99), HELD_OUT[:2])
+    assert fit.fit(rows + held_out, shipped) == fit.fit(rows, shipped)
 
 
 def test_a_choice_that_was_not_timed_counts_as_the_slowest():

@@ -129,9 +129,8 @@ def test_decoding_spreads_the_weights_and_prefill_takes_large_tiles(chip, operan
 def test_a_narrow_layer_is_split_over_the_sms(operands):
     h100 = Chip.described((9, 0), 132, "sm_90")
     plans = heuristics.Planner(h100, operands, 1024, 64, False)
-    for m in (1, 4, 8, 16):
-        config = plans.plan(m)
-        assert ceil_div(1024, config.block_n) * ceil_div(m, config.block_m) * config.splits >= 0.95 * h100.sms
+    for m in range(1, 17):
+        assert plans.plan(m).blocks(m, 1024) >= 0.95 * h100.sms
 
 
 def test_plans_follow_the_cards_rates():

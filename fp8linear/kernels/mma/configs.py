@@ -85,6 +85,9 @@ class Config:
         """The same for configs that compile to one kernel."""
         return replace(self, splits=1)
 
+    def blocks(self, m: int, n: int) -> int:
+        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n) * self.splits
+
     def workspace(self, tiles: int) -> int:
         """The bytes that split-K needs: a message of 16 for every two sums."""
         return tiles * (self.splits - 1) * self.block_n * self.block_m * 8

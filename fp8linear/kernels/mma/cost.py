@@ -18,28 +18,31 @@ class Constants(NamedTuple):
     """
 
     # One warp's instructions for one K block, besides `mma.sync` itself.
-    loop_overhead: float = 139.4
-    integer_overhead: float = 8.867  # in its place, in the loop that scales nothing
-    promotion: float = 8.225  # scaling a fragment into its FP32 total
-    copy: float = 1.596  # one `cp.async` of each lane
-    widening: float = 50.46  # converting 16 weight rows to 16 bits
-    quantizing: float = 358.4  # four tokens, in a kernel that quantizes them itself
-    rotating: float = 180.2  # those four
+    loop_overhead: float = 137.9
+    integer_overhead: float = 9.086  # in its place, in the loop that scales nothing
+    promotion: float = 12.74  # scaling a fragment into its FP32 total
+    copy: float = 3.666  # one `cp.async` of each lane
+    widening: float = 53.13  # converting 16 weight rows to 16 bits
+    quantizing: float = 298.7  # four tokens, in a kernel that quantizes them itself
+    rotating: float = 88.99  # those four
     # The limits on one iteration of the main loop.
-    barrier_extra: float = 0.4254  # on issue time, when all of an SM's warps wait at the same barrier
-    latency_factor: float = 1.223  # a lone warp's time over its issue time
-    load_latency: float = 742.5  # shared among the stages in flight
-    dram_latency: float = 100.6  # likewise, and among the tiles that read the same weights
-    l2_bandwidth_factor: float = 3.126  # over that of DRAM
+    barrier_extra: float = 0.5899  # on issue time, when all of an SM's warps wait at the same barrier
+    latency_factor: float = 0.9314  # a lone warp's time over its issue time
+    quantizing_latency_factor: float = 2.813  # a lone warp's further wait, since no stage holds the tokens in advance
+    load_latency: float = 864  # shared among the stages in flight
+    dram_latency: float = 100.8  # likewise, and among the tiles that read the same weights
+    l2_bandwidth_factor: float = 3.359  # over that of DRAM
+    reread_extra: float = 0.1125  # on DRAM's time, if a config for few tokens has several tiles of them
     # Outside the main loop.
-    launch: float = 5231
-    wave: float = 1043  # filling the pipeline, and the fixed part of the epilogue
-    store: float = 9.917  # for each fragment of a warp
-    split_k: float = 1630  # passing sums between blocks
-    message: float = 196.7  # each that a thread waits for
-    quantizer: float = 3328  # the quantizer's launch
-    dependent_quantizer: float = 2979  # the same, on a chip where kernels overlap
-    quantizer_value: float = 0.04763  # for each value that an SM quantizes
+    launch: float = 3606
+    wave: float = 1070  # filling the pipeline, and the fixed part of the epilogue
+    block_start: float = 500.6  # for each block on an SM
+    store: float = 17.6  # for each fragment of a warp
+    split_k: float = 1744  # passing sums between blocks
+    message: float = 198.6  # each that a thread waits for
+    quantizer: float = 5390  # the quantizer's launch
+    dependent_quantizer: float = 3923  # the same, on a chip where kernels overlap
+    quantizer_value: float = 0.04747  # for each value that an SM quantizes
 
 
 SHIPPED = Constants()
@@ -56,12 +59,15 @@ def clocks(
     chip: Chip, operands: Operands, n: int, k_blocks: int, config: Config, m: int, constants: Constants = SHIPPED
 ) -> float:
     c, token_tiles = constants, ceil_div(m, config.block_m)
-    blocks = token_tiles * ceil_div(n, config.block_n) * config.splits
     resident, tokens = _resident(config, chip, operands), min(m, config.block_m)
-    full_waves, rest = divmod(ceil_div(blocks, chip.sms), resident)
-    warp = _warp_clocks(config, chip, operands, tokens, c)
+    blocks_per_sm = ceil_div(config.blocks(m, n), chip.sms)
+    full_waves, rest = divmod(blocks_per_sm, resident)
+    passes = ceil_div(tokens, 4 * config.warps_n * config.warps_m) if config.fused else 0
+    quantizing = passes * (c.quantizing + c.rotating * operands.rotated)
+    warp = _warp_clocks(config, chip, operands, c) + quantizing
     slice_bytes = BLOCK_K * (config.block_n + tokens * (2 if config.fused else operands.token_bytes))
     load_latency = (c.load_latency + c.dram_latency / token_tiles) / (config.stages - (not config.eager))
+    latency = c.latency_factor * warp + c.quantizing_latency_factor * quantizing + load_latency
 
     def wave(count: int) -> float:
         """The main loops of `count` blocks on one SM."""
@@ -69,12 +75,13 @@ def clocks(
         barriers = slices if config.warps == config.slices else count
         issue = count * config.warps / _TENSOR_CORES * warp * (1 + c.barrier_extra / barriers)
         l2 = slices * slice_bytes / (c.l2_bandwidth_factor * chip.dram_bytes)
-        iteration = smooth_max(_SHARPNESS, issue, c.latency_factor * warp + load_latency, l2)
-        return ceil_div(k_blocks, config.slices * config.splits) * iteration
+        return ceil_div(k_blocks, config.slices * config.splits) * smooth_max(_SHARPNESS, issue, latency, l2)
 
     loop = full_waves * wave(resident) + (wave(rest) if rest else 0)
-    dram = n * k_blocks * BLOCK_K / (chip.sms * chip.dram_bytes)
+    reads = 1 + c.reread_extra * (config.eager and token_tiles > 1)
+    dram = reads * n * k_blocks * BLOCK_K / (chip.sms * chip.dram_bytes)
     ends = (full_waves + bool(rest)) * (c.wave + c.store * config.mmas_n * config.mmas_m)
+    ends = ends + c.block_start * blocks_per_sm
     if config.splits > 1:
         messages = (config.splits - 1) * config.mmas_n * ceil_div(2 * config.mmas_m, config.slices)
         ends = ends + c.split_k + c.message * messages
@@ -83,16 +90,15 @@ def clocks(
     return c.launch + quantizer * (operands.raw and not config.fused) + ends + smooth_max(_SHARPNESS, loop, dram)
 
 
-def _warp_clocks(config: Config, chip: Chip, operands: Operands, tokens: int, c: Constants) -> float:
-    """One warp's clocks for one K block. On an H100 the tensor cores' time and the other instructions' add up."""
+def _warp_clocks(config: Config, chip: Chip, operands: Operands, c: Constants) -> float:
+    """For one K block, without quantizing. On an H100 the tensor cores' time and the other instructions' add up."""
     fragments, slice_warps = config.mmas_n * config.mmas_m, config.warps_n * config.warps_m
     mmas = fragments * _MMAS_PER_FRAGMENT[operands.operand_bytes] * _mma_clocks(chip, operands)
     rows = config.block_n + (0 if config.fused else config.block_m * operands.token_bytes)
     copies = c.copy * rows / _ROWS_PER_COPY / slice_warps
     widening = c.widening * (config.mmas_n * (operands.operand_bytes > 1) + config.mmas_m / 2 * operands.widens_tokens)
-    passes = ceil_div(tokens, 4 * slice_warps) if config.fused else 0
     scaling = c.integer_overhead if operands.integer else c.loop_overhead + c.promotion * fragments
-    return mmas + scaling + copies + widening + passes * (c.quantizing + c.rotating * operands.rotated)
+    return mmas + scaling + copies + widening
 
 
 def _mma_clocks(chip: Chip, operands: Operands) -> int:

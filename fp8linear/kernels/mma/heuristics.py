@@ -7,6 +7,7 @@ from . import cost
 from .configs import Chip, Config, Operands, configs_of, splits_of
 
 ANY_TOKENS = range(1, 2**31)
+_TIE = 1.015  # the estimates cannot tell configs apart within this factor
 
 
 class Planner:
@@ -29,7 +30,8 @@ class Planner:
             m = min(max(m, tokens[0]), tokens[-1])
             return min(self.clocks(each, m) for each in self._forms(config, m))
 
-        self.configs = shortlist(self.allowed, least_clocks, also=[1])
+        # The margin is narrow, since there are few kernels and much of every estimate is the same launch time.
+        self.configs = shortlist(self.allowed, least_clocks, also=[1], within=1.005)
 
     def clocks(self, config: Config, m: int) -> float:
         return cost.clocks(self._chip, self._operands, *self._shape, config, m, self._constants)
@@ -38,9 +40,11 @@ class Planner:
         return splits_of(config, self._chip, *self._shape, m)
 
     def plan(self, m: int) -> Config:
-        """One of `configs`, perhaps with split-K."""
-        forms = (form for config in self.configs for form in self._forms(config, m))
-        return min(forms, key=lambda config: self.clocks(config, m))
+        """One of `configs`, perhaps with split-K. In a tie, one that gives most SMs work is preferred."""
+        clocks = {form: self.clocks(form, m) for config in self.configs for form in self._forms(config, m)}
+        limit, sms = _TIE * min(clocks.values()), self._chip.sms
+        tied = (config for config in clocks if clocks[config] <= limit)
+        return min(tied, key=lambda config: (2 * config.blocks(m, self._shape[0]) <= sms, clocks[config]))
 
 
 planner_for = cache(Planner)

@@ -19,63 +19,65 @@ class Constants(NamedTuple):
     A unit of area is 64 tokens by 128 weight rows. `python -m benchmarks.cost_model fit --write` rewrites the values.
     """
 
-    dram_megabyte: float = 0.31746  # reading 10⁶ bytes of weights
+    dram_megabyte: float = 0.3191  # reading 10⁶ bytes of weights
 
     # The decode kernel's main loop, for each K block: one block's latency, and its use of an SM that blocks share.
-    decode_mma_latency: float = 0.0906
-    decode_token_latency: float = 0.0533  # for each token that one warp loads and quantizes
-    decode_mma_issue: float = 0.118  # for each 64 weight rows
-    decode_token_issue: float = 0.00628  # for each token
-    decode_rotation_factor: float = 1.75  # on the work for tokens, if the kernel also rotates them
+    decode_mma_latency: float = 0.0681
+    decode_token_latency: float = 0.0469  # for each token that one warp loads and quantizes
+    decode_mma_issue: float = 0.124  # for each 64 weight rows
+    decode_token_issue: float = 0.006025  # for each token
+    decode_rotation_factor: float = 1.848  # on the work for tokens, if the kernel also rotates them
     # Its start and its epilogue.
-    decode_launch: float = 0.685
-    decode_wave: float = 0.678  # for each wave after the first
-    decode_block_start: float = 0.561  # for each block on an SM
-    decode_split_k: float = 0.232  # adding the partial sums
-    decode_store: float = 0.0165  # for each token and 64 weight rows
-    decode_quantizer: float = 0.99  # the launch that this kernel saves when it can quantize the tokens itself
-    decode_widest_factor: float = 1.2  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
+    decode_launch: float = 0.6992
+    decode_wave: float = 0.6519  # for each wave after the first
+    decode_block_start: float = 0.5663  # for each block on an SM
+    decode_split_k: float = 0.4654  # adding the partial sums
+    decode_store: float = 0.02278  # for each token and 64 weight rows
+    decode_quantizer: float = 0.9856  # the launch that this kernel saves when it can quantize the tokens itself
+    decode_widest_factor: float = 1.109  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
     # Its DRAM time, beyond one read of the weights.
-    decode_reread_extra: float = 0.605  # for each further tile of tokens, whose weights partly hit L2
-    decode_deep_split_extra: float = 0.108  # with more than two splits
-    decode_waves_extra: float = 0.0614  # with more than one wave
+    decode_reread_extra: float = 0.6531  # for each further tile of tokens, whose weights partly hit L2
+    decode_deep_split_extra: float = 0.1153  # with more than two splits
+    decode_waves_extra: float = 0.05753  # with more than one wave
 
     # The prefill kernel's main loop, for each K block. Four limits compete. First, one consumer's latency.
-    prefill_pass_latency: float = 0.106  # for each pass over the tile's columns
-    prefill_mma_latency: float = 0.105  # for each 128 weight rows
-    prefill_promotion_extra: float = 0.663  # on that, once for INT8 and once for row scales
+    prefill_pass_latency: float = 0.09635  # for each pass over the tile's columns
+    prefill_mma_latency: float = 0.1004  # for each 128 weight rows
+    prefill_promotion_extra: float = 0.6621  # on that, once for INT8 and once for row scales
     # Second, the tensor cores, which wait while partial sums are promoted to FP32.
-    prefill_mma: float = 0.162  # for each unit of area
-    prefill_int8_extra: float = 0.219
-    prefill_row_scales_extra: float = 0.339
-    prefill_scale_run_extra: float = 0.0723  # for each run of rows with its own scale, beyond three
+    prefill_mma: float = 0.1511  # for each unit of area
+    prefill_int8_extra: float = 0.2898
+    prefill_row_scales_extra: float = 0.3778
+    prefill_scale_run_extra: float = 0.0514  # for each run of rows with its own scale, beyond three
+    prefill_overlap_extra: float = 0.09875  # for a narrow tile, whose K blocks overlap
     # Third, TMA's loads into one SM.
-    prefill_token_load: float = 0.317  # for each 128 tokens
-    prefill_weight_load: float = 0.0121  # for each 128 weight rows
-    prefill_idle_load_factor: float = 0.585  # on both, when the other SMs are idle
+    prefill_token_load: float = 0.2992  # for each 128 tokens
+    prefill_weight_load: float = 0.0124  # for each 128 weight rows
+    prefill_idle_load_factor: float = 0.555  # on both, when the other SMs are idle
     # Fourth, the bandwidth of L2.
-    prefill_l2_read: float = 0.45  # for each 128 weight rows, when every SM reads its own
+    prefill_l2_read: float = 0.4356  # for each 128 weight rows, when every SM reads its own
     # Its start and its epilogue.
-    prefill_quantizer: float = 1.74  # the quantizer's launch
-    prefill_quantizer_million: float = 0.417  # for each 10⁶ values quantized
-    prefill_late_start: float = 0.775  # if it needs over half the SMs, and so cannot overlap the kernel before
-    prefill_second_consumer: float = 0.574
-    prefill_store: float = 0.899  # for each unit of area
-    prefill_narrow_store_extra: float = 0.2  # on that, if each TMA store takes only 32 bytes of a row
-    prefill_split_k: float = 0.182  # adding the partial sums
-    prefill_split_k_area: float = 0.416  # the same, for each unit of area
-    prefill_deep_split: float = 0.156  # with more than two splits
-    prefill_next_tile: float = 0.837  # between two tiles of one block, besides the epilogue
+    prefill_quantizer: float = 2.112  # the quantizer's launch
+    prefill_quantizer_million: float = 0.4613  # for each 10⁶ values quantized
+    prefill_late_start: float = 1.01  # if it needs over half the SMs, and so cannot overlap the kernel before
+    prefill_second_consumer: float = 0.2605
+    prefill_store: float = 0.9388  # for each unit of area
+    prefill_narrow_store_extra: float = 0.3727  # on that, if each TMA store takes only 32 bytes of a row
+    prefill_split_k: float = 0.1705  # adding the partial sums
+    prefill_split_k_area: float = 0.4076  # the same, for each unit of area
+    prefill_deep_split: float = 0.1604  # with more than two splits
+    prefill_next_tile: float = 1.049  # between two tiles of one block, besides the epilogue
     # The same, with no scaling inside the main loop.
-    unscaled_mma_latency: float = 0.106  # for each 128 weight rows
-    unscaled_mma: float = 0.1387  # for each unit of area
-    unscaled_token_load: float = 0.1523
-    unscaled_weight_load: float = 0.1791
-    unscaled_l2_read: float = 0.3868
-    unscaled_store: float = 0.5372
-    unscaled_next_tile: float = 0.2662
+    unscaled_mma_latency: float = 0.1064  # for each 128 weight rows
+    unscaled_mma: float = 0.141  # for each unit of area
+    unscaled_mma_start: float = 0.01639  # for each consumer, however wide its tile
+    unscaled_token_load: float = 0.1831
+    unscaled_weight_load: float = 0.1778
+    unscaled_l2_read: float = 0.4773
+    unscaled_store: float = 0.6476
+    unscaled_next_tile: float = 0.262
     # Its DRAM time.
-    prefill_reread_factor: float = 1.443  # if several clusters read the same weights
+    prefill_reread_factor: float = 1.35  # if several clusters read the same weights
 
 
 SHIPPED = Constants()
@@ -190,7 +192,8 @@ def _prefill(
     weight_reads = ceil_div(tiles_m, config.multicast)
 
     if operands.unscaled:
-        latency, tensor_cores = c.unscaled_mma_latency * block_n / 128, c.unscaled_mma * area * card.tensor
+        latency = c.unscaled_mma_latency * block_n / 128
+        tensor_cores = c.unscaled_mma * area * card.tensor + c.unscaled_mma_start * config.consumers
         token_load, weight_load, l2_read = c.unscaled_token_load, c.unscaled_weight_load, c.unscaled_l2_read
         store, next_tile = c.unscaled_store, c.unscaled_next_tile
     else:
@@ -198,6 +201,7 @@ def _prefill(
         latency = c.prefill_pass_latency * config.passes + c.prefill_mma_latency * block_n / 128 * promotion
         scale_runs = max(0, wgmma_n // gcd(wgmma_n, BLOCK_K) - _FREE_SCALE_RUNS)  # two more multiplications each
         scaling = c.prefill_row_scales_extra if operands.row_scales else c.prefill_scale_run_extra * scale_runs
+        scaling = scaling + c.prefill_overlap_extra * (config.batch(operands) > 1)
         tensor_cores = c.prefill_mma * area * (card.tensor + c.prefill_int8_extra * operands.int8 + scaling)
         token_load, weight_load, l2_read = c.prefill_token_load, c.prefill_weight_load, c.prefill_l2_read
         store, next_tile = c.prefill_store, c.prefill_next_tile
