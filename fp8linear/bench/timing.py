@@ -20,6 +20,7 @@ _ENOUGH_MS = 6  # of timed work; long replays vary little, and would take most o
 # An H100 lowers its clock by up to a fifth after some tens of milliseconds at full load. Without rests, a contender's
 # time would depend on what ran before it.
 _REST_OVER_WORK = 3
+_CLEARED_BYTES = 1e11  # a second, at the least: the driver zeroes freed memory in the background, which occupies DRAM
 
 
 def check_gpu() -> None:
@@ -50,10 +51,11 @@ def copies_needed(weight_bytes: int, tokens: int = 1) -> int:
 def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:
     """The median time of one layer, when all of them run in a row on a card that is under its power limit."""
     layers[0](x)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
+    with torch.cuda.graph(graph):  # this frees what the allocator has cached, such as the last shape's weights
         for layer in layers:
             layer(x)
+    time.sleep(max(0, reserved - torch.cuda.memory_reserved()) / _CLEARED_BYTES)
     samples: list[float] = []
     while len(samples) < (_MOST_SAMPLES if sum(samples) < _ENOUGH_MS else _FEWEST_SAMPLES):
         before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))

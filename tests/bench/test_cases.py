@@ -192,3 +192,16 @@ def test_the_prefetched_parts_of_the_copies_overflow_l2(monkeypatch, shape):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: h100)
     assert timing.copies_needed(size) * min(size, PREFETCH_BYTES) > 2 * l2
     assert 3 * l2 < timing.copies_needed(size, 4096) * size <= timing.copies_needed(size) * size < 4 * 2**30
+
+
+def test_timing_waits_for_freed_memory_to_be_zeroed(monkeypatch):
+    """On an H100, copies were a sixth slower for 35 ms after 26 GB were freed."""
+    steps, reserved = [], iter([27 * 10**9, 10**9])
+    event = SimpleNamespace(record=lambda: None, synchronize=lambda: None, elapsed_time=lambda _: 1.0)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: next(reserved))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: steps.append("replay")))
+    monkeypatch.setattr(torch.cuda, "graph", nullcontext)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
+    monkeypatch.setattr(timing.time, "sleep", steps.append)
+    assert timing.microseconds([abs] * 4, 0) == 250
+    assert sum(steps[: steps.index("replay")]) > 0.035
