@@ -101,6 +101,17 @@ def test_a_scale_for_each_row_meets_the_kernels_that_it_replaces(bench, scheme, 
     assert others["cutlass_channel_int8"]["error"] < 0.01 < others["cutlass_channel"]["error"] < 0.04
 
 
+def test_cublaslt_is_not_timed_where_it_would_misread_the_scales(monkeypatch):
+    pytest.importorskip("vllm")
+    from fp8linear.integrations.vllm import rivals
+
+    monkeypatch.setattr(rivals, "_tokens", lambda x, **_: (x, None))
+    monkeypatch.setattr(torch, "_scaled_mm", lambda x, weight, *_, **__: x @ weight)
+    assert rivals._cublaslt(torch.ones(1, 512), torch.ones(1, 4), torch.ones(1, 512)) == 512
+    with pytest.raises(fl.Error, match="K must be a multiple of 512"):
+        rivals._cublaslt(torch.ones(1, 256), torch.ones(1, 2), torch.ones(1, 256))
+
+
 def test_children_compile_every_shape_once_and_may_fail(flashinfer, monkeypatch, tmp_path):
     started, calls = [], []
 

@@ -49,6 +49,8 @@ def _cutlass(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
 
 
 def _cublaslt(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
+    if scales.shape[1] % 4:  # it takes each row of scales to be padded to four, and `_scaled_mm` does not check
+        raise Error(f"K must be a multiple of {4 * BLOCK_K}, or its result is wrong")
     x_codes, x_scales = _tokens(x, column_major_scales=True)
     return torch._scaled_mm(x_codes, codes.T, x_scales, scales.T, out_dtype=x.dtype)
 
