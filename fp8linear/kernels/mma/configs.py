@@ -178,6 +178,6 @@ def with_splits(config: Config) -> tuple[Config, ...]:
 
 def splits_of(config: Config, chip: Chip, n: int, k_blocks: int, m: int) -> list[Config]:
     """The forms of `config` that suit a problem: with split-K every slice has a K block, and all blocks run at once."""
-    tiles = ceil_div(n, config.block_n) * ceil_div(m, config.block_m)
+    tiles = config.blocks(m, n)
     most = min(k_blocks // config.slices, config.blocks_per_sm * chip.sms // tiles) if m <= BAND_TOKENS else 1
     return [form for form in with_splits(config) if form.splits <= max(1, most)]
