@@ -21,10 +21,9 @@ from typing import NamedTuple
 
 import torch
 
-from fp8linear.checkpoint import transcode
-from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.files import locate
-from fp8linear.checkpoint.shards import ShardWriter, Spec
+from fp8linear.checkpoint.convert import convert, transcode
+from fp8linear.checkpoint.folder.files import locate
+from fp8linear.checkpoint.folder.shards import ShardWriter, Spec
 
 MATRIX = Spec(torch.bfloat16, (4096, 4096))
 

@@ -17,7 +17,7 @@ from .policy import Policy
 from .quant.schemes import Block, get_scheme
 
 if TYPE_CHECKING:
-    from .checkpoint.module_loading import Contents
+    from .checkpoint.modules.loading import Contents
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Source = str | os.PathLike[str]
@@ -79,7 +79,7 @@ def load_model(
     type of activations and of all other weights, and "auto" takes the checkpoint's. Further arguments are those of
     `from_pretrained`, such as `attn_implementation` and `token`.
     """
-    from .checkpoint.reader import open_checkpoint
+    from .checkpoint.read.reader import open_checkpoint
     from .integrations.transformers import Fp8LinearConfig, loading
 
     options = Fp8LinearConfig(
@@ -97,7 +97,7 @@ def save_model(model: torch.nn.Module, folder: Source) -> None:
 
     An earlier model in the folder is replaced, and every other file stays. No loader ever finds a mix of the two.
     """
-    from .checkpoint.module_saving import save_module, writing
+    from .checkpoint.modules.saving import save_module, writing
 
     check_model(model)
     if not is_quantized(model):
@@ -128,7 +128,7 @@ def load_weights(
     `cache_dir`, `local_files_only` and `force_download`.
     """
     from .checkpoint.devices import choose_device
-    from .checkpoint.module_loading import fill
+    from .checkpoint.modules.loading import fill
 
     check_model(module)
     check_run_options(path, batch_invariant)
@@ -143,9 +143,9 @@ def load_weights(
 
 
 def _contents(module: torch.nn.Module, source: Source, hub: dict[str, Any]) -> "Contents":
-    from .checkpoint.files import locate
-    from .checkpoint.module_loading import Contents
-    from .checkpoint.reader import open_checkpoint
+    from .checkpoint.folder.files import locate
+    from .checkpoint.modules.loading import Contents
+    from .checkpoint.read.reader import open_checkpoint
 
     place = locate(source, extras=False, **hub)
     if (contents := Contents.of_state_dict_file(place)) is not None:

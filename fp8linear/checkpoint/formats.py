@@ -11,7 +11,7 @@ from .. import policy
 from ..quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, INT8_BLOCK, MXFP8, Block, Scheme
 from . import families, roles
 from .dialects import MIXED_METHOD, ROTATED_METHOD, version_for
-from .shards import Spec
+from .folder.shards import Spec
 
 COMPRESSED_TENSORS = "compressed-tensors"
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from . import families
-from .shards import Spec, StoredTensor
+from .folder.shards import Spec, StoredTensor
 
 UNKNOWN_EXPERTS = "experts in a layout that fp8linear does not know"
 EMBEDDING = "embedding"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..api import quantize_model
-from ..checkpoint.files import locate
-from ..checkpoint.reader import open_checkpoint
+from ..checkpoint.folder.files import locate
+from ..checkpoint.read.reader import open_checkpoint
 from ..errors import Error
 from ..nn.state import is_quantized
 from ..policy import Policy

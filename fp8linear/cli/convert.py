@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from ..checkpoint.advice import some
 from ..checkpoint.convert import DEQUANTIZE, Conversion
 from ..checkpoint.convert import convert as convert_checkpoint
+from ..checkpoint.convert.advice import some
+from ..checkpoint.convert.selection import UNKNOWN
 from ..checkpoint.roles import layer_name
-from ..checkpoint.selection import UNKNOWN
 from ..quant.schemes import SCHEMES
 from .output import (
     BlockText,

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ..checkpoint.inspection import Inspection, inspect_checkpoint
+from ..checkpoint.read.inspection import Inspection, inspect_checkpoint
 from ..errors import Error
 from .output import Json, Revision, Subfolder, listed, print_json, print_rows, size
 

@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.staging import saving
+from fp8linear.checkpoint.folder.staging import saving
 
 
 def write(dest, source, save=False, **options):

@@ -5,9 +5,8 @@ import torch
 from torch import nn
 
 import fp8linear as fl
-from fp8linear.checkpoint import transcode
-from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.reader import open_checkpoint
+from fp8linear.checkpoint.convert import convert, transcode
+from fp8linear.checkpoint.read.reader import open_checkpoint
 from fp8linear.quant.schemes import CHANNEL
 
 from ..quant.test_rotation import hadamard

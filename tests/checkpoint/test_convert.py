@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.reader import open_checkpoint
-from fp8linear.checkpoint.search import quantize_searched
-from fp8linear.checkpoint.shards import ShardWriter, Spec
+from fp8linear.checkpoint.convert.search import quantize_searched
+from fp8linear.checkpoint.folder.shards import ShardWriter, Spec
+from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from .models import distance, read_config, read_tensors, same_bits, write_checkpoint
 

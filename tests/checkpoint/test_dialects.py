@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.dialects import UnreadableError, find_dialect, parse_dialect
-from fp8linear.checkpoint.reader import open_checkpoint
+from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from .models import build, layers, outputs, read_tensors, write_checkpoint
 

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.files import PLACEHOLDER
-from fp8linear.checkpoint.reader import open_checkpoint
+from fp8linear.checkpoint.folder.files import PLACEHOLDER
+from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from .folders import content, put
 from .kills import write

@@ -13,8 +13,8 @@ import pytest
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.files import INDEX, locate
-from fp8linear.checkpoint.inspection import inspect_checkpoint
+from fp8linear.checkpoint.folder.files import INDEX, locate
+from fp8linear.checkpoint.read.inspection import inspect_checkpoint
 
 from .folders import content, put
 

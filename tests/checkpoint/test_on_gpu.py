@@ -5,7 +5,7 @@ import torch
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.reader import open_checkpoint
+from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from .models import build, distance, layers, outputs, read_tensors, same_bits, write_checkpoint
 

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.inspection import inspect_checkpoint
-from fp8linear.checkpoint.reader import open_checkpoint
+from fp8linear.checkpoint.read.inspection import inspect_checkpoint
+from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from .models import build, distance, layers, read_config, read_tensors, same_bits, write_checkpoint
 from .test_dialects import BLOCK, DIALECTS, FP8, modelopt, stored_weight

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.files import INDEX
-from fp8linear.checkpoint.staging import saving
+from fp8linear.checkpoint.folder.files import INDEX
+from fp8linear.checkpoint.folder.staging import saving
 
 from .folders import content, put
 from .models import build, write_checkpoint

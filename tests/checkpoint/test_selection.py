@@ -6,9 +6,9 @@ import transformers
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.engines import vllm_architectures
-from fp8linear.checkpoint.reader import open_checkpoint
-from fp8linear.checkpoint.selection import UNKNOWN
+from fp8linear.checkpoint.convert.engines import vllm_architectures
+from fp8linear.checkpoint.convert.selection import UNKNOWN
+from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from ..support.oracle import assert_same
 from .models import layers, outputs, read_config, read_tensors, same_bits, write_checkpoint

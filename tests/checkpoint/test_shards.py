@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save, save_file
 
 import fp8linear as fl
-from fp8linear.checkpoint.reader import open_checkpoint
-from fp8linear.checkpoint.shards import DTYPES, ShardWriter, Spec, read_header
+from fp8linear.checkpoint.folder.shards import DTYPES, ShardWriter, Spec, read_header
+from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from .models import same_bits, write_checkpoint
 from .test_dialects import BLOCK, stored_weight

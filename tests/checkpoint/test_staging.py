@@ -13,7 +13,7 @@ import torch
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.staging import staged
+from fp8linear.checkpoint.folder.staging import staged
 
 from ..support.forks import run_python
 from .folders import content, put

@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import save
 
 import fp8linear as fl
-from fp8linear.checkpoint import transcode
-from fp8linear.checkpoint.convert import convert
+from fp8linear.checkpoint.convert import convert, transcode
 
 from .folders import content
 from .models import write_checkpoint

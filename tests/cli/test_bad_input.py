@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from fp8linear.checkpoint.files import INDEX, JSON_LIMIT
+from fp8linear.checkpoint.folder.files import INDEX, JSON_LIMIT
 
 from ..checkpoint.models import read_config, read_tensors, same_bits, write_checkpoint
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.checkpoint.shards import StoredTensor
+from fp8linear.checkpoint.folder.shards import StoredTensor
 
 from ..checkpoint.models import write_checkpoint
 

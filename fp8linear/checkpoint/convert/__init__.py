@@ -9,21 +9,21 @@ from pathlib import Path
 
 import torch
 
-from ..errors import Error
-from ..policy import Policy
-from ..quant.blocks import weight_block
-from ..quant.schemes import CHANNEL, SCHEMES, Block
-from . import files
+from ...errors import Error
+from ...policy import Policy
+from ...quant.blocks import weight_block
+from ...quant.schemes import CHANNEL, SCHEMES, Block
+from ..devices import choose_device
+from ..folder import files
+from ..folder.layouts import index_name
+from ..folder.shards import total_size
+from ..folder.side_files import SideFiles, find_side_files
+from ..folder.staging import staged
+from ..read.reader import Checkpoint, open_checkpoint
+from ..roles import layer_name
 from .advice import Advice
-from .devices import choose_device
-from .layouts import index_name
 from .plan import Plan, make_plan, output_specs
-from .reader import Checkpoint, open_checkpoint
-from .roles import layer_name
 from .selection import Target
-from .shards import total_size
-from .side_files import SideFiles, find_side_files
-from .staging import staged
 from .tied_head import with_tied_head
 from .transcode import Transcoder
 from .writing import Writing, choose_workers

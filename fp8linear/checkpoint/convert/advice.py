@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..policy import sensitive_role
-from ..quant.schemes import CHANNEL, FP8_BLOCK, INT8_BLOCK, MXFP8
-from . import engines, families, roles
-from .dialects import MIXED_METHOD
-from .layouts import Layout
+from ...policy import sensitive_role
+from ...quant.schemes import CHANNEL, FP8_BLOCK, INT8_BLOCK, MXFP8
+from .. import families, roles
+from ..dialects import MIXED_METHOD
+from ..folder.layouts import Layout
+from ..read.reader import Checkpoint
+from . import engines
 from .plan import Plan, Step
-from .reader import Checkpoint
 from .selection import Target
 
 

@@ -3,11 +3,11 @@
 from functools import cache
 from importlib.resources import files
 
-from ..quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
-from . import families, roles
-from .layouts import Layout
-from .reader import Checkpoint
-from .shards import StoredTensor
+from ...quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
+from .. import families, roles
+from ..folder.layouts import Layout
+from ..folder.shards import StoredTensor
+from ..read.reader import Checkpoint
 
 _QKV = ("q_proj", "k_proj", "v_proj", "wq", "wk", "wv")  # V goes with the others, since vLLM fuses the three
 _DELTA_INPUTS = ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj")  # of Kimi Delta Attention

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from ..errors import Error
-from ..policy import Policy
-from ..quant.quantized import scale_grid
-from ..quant.schemes import CHANNEL, FP8_BLOCK, Block, Scheme
-from . import families, formats, roles
-from .layouts import Layout
-from .reader import CONVERT_BASE, Checkpoint
+from ...errors import Error
+from ...policy import Policy
+from ...quant.quantized import scale_grid
+from ...quant.schemes import CHANNEL, FP8_BLOCK, Block, Scheme
+from .. import families, formats, roles
+from ..folder.layouts import Layout
+from ..folder.shards import Spec, StoredTensor, total_size
+from ..read.reader import CONVERT_BASE, Checkpoint
+from ..read.weights import StoredWeight
 from .selection import ADAPTER, Choice, Selection, Target
-from .shards import Spec, StoredTensor, total_size
-from .weights import StoredWeight
 
 _RAGGED = "not aligned to the block, or fused with a layer that is not (--aligned-only)"
 _NO_PLACE = re.compile(r"zero_point$|(?<!\.[qkv])_proj\.output_scale$")  # in the `fp8` dialect

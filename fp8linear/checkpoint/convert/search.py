@@ -13,9 +13,9 @@ from functools import cache
 
 import torch
 
-from ..quant.quantized import Quantized, from_blocks, to_blocks
-from ..quant.reference import SMALLEST_MAXIMUM, encode
-from ..quant.schemes import FP8_BLOCK, Block
+from ...quant.quantized import Quantized, from_blocks, to_blocks
+from ...quant.reference import SMALLEST_MAXIMUM, encode
+from ...quant.schemes import FP8_BLOCK, Block
 
 _CANDIDATES = 256
 _SIGNIFICAND_BITS = 10  # all that BF16 and FP16 weights have

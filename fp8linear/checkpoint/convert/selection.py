@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from ..errors import Error
-from ..policy import HEAD, TOWER, Policy
-from ..quant.schemes import CHANNEL, FLOAT_DTYPES, Block, Scheme
-from . import engines, roles
-from .reader import Checkpoint
-from .shards import StoredTensor
+from ...errors import Error
+from ...policy import HEAD, TOWER, Policy
+from ...quant.schemes import CHANNEL, FLOAT_DTYPES, Block, Scheme
+from .. import roles
+from ..folder.shards import StoredTensor
+from ..read.reader import Checkpoint
+from . import engines
 
 UNKNOWN = "not a known projection (--include quantizes it)"
 ADAPTER = "adapter"

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ..policy import Policy
-from ..quant.schemes import FLOAT_DTYPES
-from . import families
-from .reader import Checkpoint
+from ...policy import Policy
+from ...quant.schemes import FLOAT_DTYPES
+from .. import families
+from ..read.reader import Checkpoint
 
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _EMBEDDINGS = (

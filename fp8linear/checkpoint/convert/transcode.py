@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from ..errors import about
-from ..ops.functional import check_finite_weight
-from ..quant import reference
-from ..quant.blocks import as_channel
-from ..quant.quantized import Quantized, concatenate, scale_grid
-from ..quant.schemes import BLOCK_K, CHANNEL, FLOAT_DTYPES, FP8_BLOCK, Scheme, round_up
+from ...errors import about
+from ...ops.functional import check_finite_weight
+from ...quant import reference
+from ...quant.blocks import as_channel
+from ...quant.quantized import Quantized, concatenate, scale_grid
+from ...quant.schemes import BLOCK_K, CHANNEL, FLOAT_DTYPES, FP8_BLOCK, Scheme, round_up
+from ..folder.shards import ShardWriter
 from .plan import Step
 from .search import quantize_searched
-from .shards import ShardWriter
 
 _COPY_BYTES = 2**23
 

@@ -17,11 +17,11 @@ from typing import BinaryIO
 
 import torch
 
-from ..errors import Error
-from ..version import __version__
+from ...errors import Error
+from ...version import __version__
+from ..folder.shards import ShardWriter, total_size
+from ..folder.staging import Staging
 from .plan import Plan, Step, output_specs
-from .shards import ShardWriter, total_size
-from .staging import Staging
 from .transcode import Outcome, Transcoder
 
 Errors = dict[str, float]

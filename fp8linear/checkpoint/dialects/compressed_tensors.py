@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from ...errors import Error
 from ...policy import Patterns, patterns
 from ...quant.schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, MXFP8
-from ..configs import Size, validate
+from ..folder.configs import Size, validate
 from .dialect import FIX_CONFIG, Dialect, Group, group
 from .encoding import Encoding, UnreadableError, blockwise
 

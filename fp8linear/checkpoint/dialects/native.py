@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from ...policy import Patterns, patterns
 from ...quant.schemes import FP8_BLOCK, INT8_BLOCK, MXFP8
-from ..configs import Size, validate
+from ..folder.configs import Size, validate
 from .dialect import FIX_CONFIG, Dialect, Group, special_experts
 from .encoding import Encoding, UnreadableError, blockwise
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from ...errors import Error
 from ...policy import Patterns, patterns
 from ...quant.schemes import CHANNEL, INT8_ROTATED, Block, get_block, get_scheme
-from ..configs import Size, validate
+from ..folder.configs import Size, validate
 from .dialect import FIX_CONFIG, Dialect, Group
 from .encoding import blockwise
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ...errors import about
 from ...policy import Patterns, patterns
 from ...quant.schemes import FP8_BLOCK
-from ..configs import Size, validate
+from ..folder.configs import Size, validate
 from .dialect import FIX_CONFIG, Dialect, group
 from .encoding import Encoding, UnreadableError, blockwise
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from ...errors import Error
 from ...policy import Patterns, patterns
 from ...quant.schemes import FP8_BLOCK
-from ..configs import Size, validate
+from ..folder.configs import Size, validate
 from .dialect import FIX_CONFIG, Dialect, Group, group
 from .encoding import Encoding, UnreadableError, blockwise
 

@@ -4,7 +4,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from ..errors import Error
+from ...errors import Error
 
 Size = Annotated[int, Field(gt=0, strict=True)]
 Schema = TypeVar("Schema", bound=BaseModel)

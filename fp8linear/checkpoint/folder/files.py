@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..errors import Error
+from ...errors import Error
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"

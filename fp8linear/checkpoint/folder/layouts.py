@@ -5,8 +5,9 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, Field
 
-from ..errors import Error, about
-from . import families, files
+from ...errors import Error, about
+from .. import families
+from . import files
 from .configs import validate
 
 _USUAL, _DIFFUSERS, _MISTRAL = files.WEIGHT_NAMES

@@ -16,7 +16,7 @@ from typing import Annotated, Any, BinaryIO, NamedTuple
 import torch
 from pydantic import BaseModel, Field
 
-from ..errors import Error, about
+from ...errors import Error, about
 from .configs import validate
 from .files import JSON_LIMIT, file_errors, parse_json, refuse_lfs_pointer
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ..errors import Error
+from ...errors import Error
 from . import files
 from .model_files import RECORD, configs_for, weights_in
 from .publishing import JOURNAL, Changes, Publisher, can_move, spare_name, sync

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..errors import Error, UnquantizedWarning, about
-from ..nn.experts import stores_transposed
-from ..nn.hooks import check_hooks
-from ..nn.replace import disable_fused_paths, install, replacement
-from ..nn.restore import hand_back_hooks, unquantized
-from ..nn.selection import QUANTIZED, is_never_called, replaceable_weights
-from ..nn.state import plain_state, quantized_weights, transient_buffers, walk
-from ..paths import select_path
-from ..quant.quantized import Quantized, coarsen
-from ..quant.reencoding import logged_once
-from ..quant.schemes import FLOAT_DTYPES, SCHEMES, Scheme
-from .devices import choose_device
-from .reader import Checkpoint, survey
-from .shards import StoredTensor
-from .weights import StoredWeight
+from ...errors import Error, UnquantizedWarning, about
+from ...nn.experts import stores_transposed
+from ...nn.hooks import check_hooks
+from ...nn.replace import disable_fused_paths, install, replacement
+from ...nn.restore import hand_back_hooks, unquantized
+from ...nn.selection import QUANTIZED, is_never_called, replaceable_weights
+from ...nn.state import plain_state, quantized_weights, transient_buffers, walk
+from ...paths import select_path
+from ...quant.quantized import Quantized, coarsen
+from ...quant.reencoding import logged_once
+from ...quant.schemes import FLOAT_DTYPES, SCHEMES, Scheme
+from ..devices import choose_device
+from ..folder.shards import StoredTensor
+from ..read.reader import Checkpoint, survey
+from ..read.weights import StoredWeight
 
 LAYER_DTYPES = "_layer_dtypes"
 """The key in config.json for the quantized layers whose input type is not the `usual_dtype` of the other tensors."""

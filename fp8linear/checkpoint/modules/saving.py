@@ -11,17 +11,17 @@ from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from ..errors import Error, about
-from ..nn.state import Held, plain_state, quantized_weights, transient_buffers
-from ..quant.blocks import as_channel
-from ..quant.quantized import Quantized
-from ..quant.schemes import CHANNEL
-from . import files
-from .formats import Format, without_quantization
-from .module_loading import LAYER_DTYPES, usual_dtype
-from .reader import survey
-from .shards import Spec
-from .staging import saving
+from ...errors import Error, about
+from ...nn.state import Held, plain_state, quantized_weights, transient_buffers
+from ...quant.blocks import as_channel
+from ...quant.quantized import Quantized
+from ...quant.schemes import CHANNEL
+from ..folder import files
+from ..folder.shards import Spec
+from ..folder.staging import saving
+from ..formats import Format, without_quantization
+from ..read.reader import survey
+from .loading import LAYER_DTYPES, usual_dtype
 
 
 class Matrices(NamedTuple):

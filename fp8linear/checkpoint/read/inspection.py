@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..paths import select_path
-from ..policy import Policy
-from . import files
+from ...paths import select_path
+from ...policy import Policy
+from ..convert.selection import Selection
+from ..folder import files
+from ..folder.shards import DTYPE_NAMES, StoredTensor, parse_header, read_header, total_size
 from .reader import Checkpoint, survey
-from .selection import Selection
-from .shards import DTYPE_NAMES, StoredTensor, parse_header, read_header, total_size
 
 _GENERATIONS = {
     "Ampere": (8, 0),

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, about
-from . import files, layouts
-from .dialects import Dialect, find_dialect
-from .dialects.torchao import usual_name
-from .layouts import Layout
-from .shards import StoredTensor, read_header
+from ...errors import Error, about
+from ..dialects import Dialect, find_dialect
+from ..dialects.torchao import usual_name
+from ..folder import files, layouts
+from ..folder.layouts import Layout
+from ..folder.shards import StoredTensor, read_header
 from .weights import Pairing, StoredWeight
 
 CONVERT_BASE = "this is an adapter, which stays in 16 bits, so pass its base model and load the adapter onto that"

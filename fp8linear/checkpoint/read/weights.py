@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ..errors import Error, about
-from ..policy import Patterns, patterns
-from ..quant.quantized import Quantized, concatenate
-from ..quant.schemes import CHANNEL, FP8_BLOCK
-from . import families, roles
-from .dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, UnreadableError
-from .shards import StoredTensor
+from ...errors import Error, about
+from ...policy import Patterns, patterns
+from ...quant.quantized import Quantized, concatenate
+from ...quant.schemes import CHANNEL, FP8_BLOCK
+from .. import families, roles
+from ..dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, UnreadableError
+from ..folder.shards import StoredTensor
 
 _CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _UNUSED = (*ACTIVATION_SCALE_NAMES, "input_scale_ub", "weight_zero_point", "input_zero_point")

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ...checkpoint.devices import choose_device
-from ...checkpoint.files import Source, file_errors, first_line
-from ...checkpoint.reader import open_checkpoint
+from ...checkpoint.folder.files import Source, file_errors, first_line
+from ...checkpoint.read.reader import open_checkpoint
 from ...errors import Error
 from ...nn.state import plain_state, quantized_weights
 from .config import Fp8LinearConfig

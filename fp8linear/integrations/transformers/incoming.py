@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, build_glob_alternation
 
-from ...checkpoint import files
 from ...checkpoint.dialects import Dialect
-from ...checkpoint.module_loading import warn_of_dequantized
-from ...checkpoint.reader import Checkpoint, open_checkpoint
-from ...checkpoint.shards import read_header
+from ...checkpoint.folder import files
+from ...checkpoint.folder.shards import read_header
+from ...checkpoint.modules.loading import warn_of_dequantized
+from ...checkpoint.read.reader import Checkpoint, open_checkpoint
 from ...errors import Error
 from ...nn.experts import quantize_experts, stores_transposed
 from ...nn.replace import disable_fused_paths, install, quantize_in_place, replacement

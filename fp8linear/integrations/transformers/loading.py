@@ -10,11 +10,11 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from ...checkpoint import files
 from ...checkpoint.devices import choose_device
+from ...checkpoint.folder import files
 from ...checkpoint.formats import without_quantization
-from ...checkpoint.module_loading import Contents, usual_dtype
-from ...checkpoint.reader import Checkpoint
+from ...checkpoint.modules.loading import Contents, usual_dtype
+from ...checkpoint.read.reader import Checkpoint
 from ...errors import Error
 from ...nn.selection import choose_layers, replaceable_weights
 from ...paths import select_path

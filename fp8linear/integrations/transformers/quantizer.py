@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
-from ...checkpoint.reader import Checkpoint
+from ...checkpoint.read.reader import Checkpoint
 from ...errors import Error
 from ...nn.experts import QuantExperts
 from ...nn.restore import restore_layers

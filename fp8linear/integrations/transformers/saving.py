@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...checkpoint.advice import some
-from ...checkpoint.engines import transformers_reads_experts
+from ...checkpoint.convert.advice import some
+from ...checkpoint.convert.engines import transformers_reads_experts
 from ...checkpoint.families import is_conv1d
 from ...errors import Error
 from ...nn.state import is_quantized, quantized_weights

@@ -8,7 +8,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ...checkpoint.module_saving import Matrices, add_weights, unpack
+from ...checkpoint.modules.saving import Matrices, add_weights, unpack
 from ...errors import Error, about
 from ...nn.state import plain_state, quantized_weights
 from .placement import transposes

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from ...checkpoint import files
+from ...checkpoint.folder import files
 from ...errors import Error
 from .loading import read_config
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ...checkpoint.configs import validate
+from ...checkpoint.folder.configs import validate
 from ...errors import Error, about
 from ...paths import PATHS
 from ...policy import Patterns

@@ -1,0 +1,1 @@
+"""Saving any `nn.Module` as a checkpoint, and filling one from it."""
