@@ -84,6 +84,11 @@ def select_quantizer(scheme: Scheme, device: torch.device) -> Selection:
     return select_path(scheme, device=device)
 
 
+def is_timed(device: torch.device | str | None) -> bool:
+    """Whether the kernels were tested and timed on such a chip. Elsewhere nobody has measured that they are faster."""
+    return capability_of(device) in self_check.TIMED
+
+
 def _checked_block(scheme: Scheme, block: Block) -> Block:
     if block in self_check.checked_blocks(scheme):
         return block

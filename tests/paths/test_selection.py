@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.paths import select_quantizer
+from fp8linear.paths import select_quantizer, selection
 from fp8linear.quant.schemes import FP8_BLOCK, MXFP8, SCHEMES
 
 from ..support.forks import output_of
@@ -41,9 +41,9 @@ def test_every_chip_gets_code_that_it_can_load_or_a_reason(scheme, capability, n
         path = "cublaslt"
     if (scheme, capability) == ("int8-block", (10, 3)):
         path, target = "weight-only", target.removesuffix("a")
-    selection = fl.select_path(scheme, capability=capability, nvrtc=nvrtc)
-    assert (selection.name, selection.target) == (path, target)
-    assert "{}.{}".format(*capability) in selection.reason
+    chosen = fl.select_path(scheme, capability=capability, nvrtc=nvrtc)
+    assert (chosen.name, chosen.target) == (path, target)
+    assert "{}.{}".format(*capability) in chosen.reason
 
 
 @pytest.mark.parametrize(
@@ -75,9 +75,9 @@ def test_an_older_path_can_be_forced():
 
 
 def test_a_card_without_kernels_is_told_why():
-    selection = fl.select_path("fp8-block", capability=(7, 5), nvrtc=(13, 0))
-    assert selection.name == "reference"
-    assert "7.5" in selection.reason
+    chosen = fl.select_path("fp8-block", capability=(7, 5), nvrtc=(13, 0))
+    assert chosen.name == "reference"
+    assert "7.5" in chosen.reason
 
 
 def test_a_forced_path_never_falls_back(monkeypatch):
@@ -115,3 +115,9 @@ def test_importing_starts_nothing():
         "import sys, torch, fp8linear; print(torch.cuda.is_initialized(), {'vllm', 'transformers'} & set(sys.modules))"
     )
     assert output_of(code).strip() == "False set()"
+
+
+@pytest.mark.parametrize(("capability", "timed"), [((9, 0), True), ((8, 9), False), ((10, 0), False), (None, False)])
+def test_only_hopper_has_been_timed(monkeypatch, capability, timed):
+    monkeypatch.setattr(selection, "capability_of", lambda _: capability)
+    assert selection.is_timed("cuda") is timed
