@@ -1,5 +1,5 @@
-"""The two promises to users of the released commit 8975370: their programs keep working, and their files keep opening.
+"""The two promises to users of a released commit: their programs keep working, and their files keep opening.
 
-These tests stay for good. They use only released names and nothing from the rest of tests/, so a copy of this folder
-also passes against a checkout of that commit. Never rewrite `stored/` with later code.
+These tests use only names that the released docs show, and nothing from the rest of tests/. Each folder of `stored/`
+was written by the commit that it is named after. Never write one again with later code.
 """

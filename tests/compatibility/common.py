@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 import fp8linear as fl
 
-STORED = Path(__file__).parent / "stored"
+RELEASES = {commit: Path(__file__).parent / "stored" / commit for commit in ("8975370", "13a5203")}
+STORED = RELEASES["8975370"]
 CLASSES = {
     "fp8-block": fl.BlockFP8Linear,
     "int8-block": fl.BlockInt8Linear,
@@ -47,6 +48,21 @@ def qwen_moe(seed=0):
     torch.manual_seed(seed)
     config = transformers.Qwen3MoeConfig(**_SIZES, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=32)
     return transformers.Qwen3MoeForCausalLM(config).bfloat16().eval()
+
+
+def gpt_oss(seed=0):
+    """Its experts are stored K×N and have biases, and the rows of their gate and up projection alternate."""
+    torch.manual_seed(seed)
+    config = transformers.GptOssConfig(**_SIZES, num_local_experts=3, num_experts_per_tok=2, intermediate_size=32)
+    model = transformers.GptOssForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model.bfloat16().eval()
+
+
+def sequential():
+    return torch.nn.Sequential(torch.nn.Linear(160, 24), torch.nn.ReLU(), torch.nn.Linear(24, 8))
 
 
 @torch.no_grad()
@@ -110,6 +126,13 @@ def describe_layer(layer):
         "batch_invariant": layer.batch_invariant,
         "reencoded_from": layer.reencoded_from and layer.reencoded_from.name,
     }
+
+
+def describe_experts(experts):
+    matrices = {
+        name: [describe_weight(each.quantized()) for each in layers] for name, layers in experts.layers().items()
+    }
+    return matrices | {"parameters": digests(dict(experts.named_parameters())), "fused": repr(experts.fused_activation)}
 
 
 def layers_of(model):

@@ -1,6 +1,7 @@
-"""What the released commit stored gives back the same codes and scales, bit for bit, and the same results."""
+"""What a released commit stored gives back the same codes and scales, bit for bit, and the same results."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,21 +11,33 @@ from safetensors.torch import load_file
 import fp8linear as fl
 
 from . import common
-from .common import CLASSES, STORED, describe_layer, describe_weight, digests, distance, logits, ramp, read_tensors
+from .common import CLASSES, RELEASES, describe_layer, describe_weight, digests, distance, logits, ramp, read_tensors
 
-FACTS = json.loads((STORED / "facts.json").read_text())
-OUTPUTS = load_file(STORED / "outputs.safetensors")
+STORED = RELEASES["13a5203"].parent
+FACTS, OUTPUTS = {}, {}
+for commit, folder in RELEASES.items():
+    FACTS |= {f"{commit}/{name}": facts for name, facts in json.loads((folder / "facts.json").read_text()).items()}
+    OUTPUTS |= {f"{commit}/{name}": output for name, output in load_file(folder / "outputs.safetensors").items()}
+each_release = pytest.mark.parametrize("release", RELEASES)
 
 # PyTorch's order of summation may change, and a BF16 rounding that flips can flip an input's code in the next layer.
 LAYER_BOUND, MODEL_BOUND = 1e-5, 0.03
 
 
 def each(kind):
-    return pytest.mark.parametrize("name", [name for name in FACTS if name.startswith(f"{kind}/")])
+    return pytest.mark.parametrize("name", [name for name in FACTS if f"/{kind}/" in name])
 
 
 def unpickle(name, **options):
     return torch.load(STORED / f"{name}.pt", **{"weights_only": False} | options)
+
+
+def in_any_format(described):
+    """Later formats may give scales another name, and codes one more axis of length 1."""
+    return {
+        re.sub(r"(_|\.)scale\w*$", "_scale", name): re.sub(r"((?:e4m3fn|\.int8) \[\d+, .*), 1]", r"\1]", digest)
+        for name, digest in described.items()
+    }
 
 
 def assert_layer(layer, name):
@@ -36,15 +49,16 @@ def assert_model(model, name, scratch):
     """Saving shows every code and scale, however the model holds them."""
     assert distance(logits(model), OUTPUTS[name]) < MODEL_BOUND
     fl.save_model(model, scratch / "again")
-    assert digests(read_tensors(scratch / "again")) == FACTS[name]
+    assert in_any_format(digests(read_tensors(scratch / "again"))) == in_any_format(FACTS[name])
 
 
 @each("checkpoints")
 def test_a_checkpoint_loads_whole(name, tmp_path):
     model = fl.load_model(STORED / name, device="cpu")
-    assert type(model.model.layers[0].self_attn.q_proj) is CLASSES.get(
-        name.partition("/")[2], fl.RotatedInt8Linear if name.endswith("saved-experts") else fl.BlockFP8Linear
-    )
+    kind = name.rpartition("/")[2]
+    rotated = dict.fromkeys(("saved-experts", "transposed-experts", "rotated-channel"), fl.RotatedInt8Linear)
+    classes = CLASSES | rotated | {"int8-channel": fl.BlockInt8Linear}
+    assert type(model.model.layers[0].self_attn.q_proj) is classes.get(kind, fl.BlockFP8Linear)
     if name.endswith("experts"):
         assert isinstance(model.model.layers[0].mlp.experts, fl.QuantExperts)
     assert_model(model, name, tmp_path)
@@ -77,15 +91,16 @@ def test_a_pickled_layer_loads_onto_the_gpu(name):
     assert distance(layer(ramp(3, layer.in_features).cuda()), OUTPUTS[name]) < 0.06
 
 
-def test_a_reencoded_layer_still_takes_its_first_encoding():
-    layer = unpickle("layers/reencoded")
+@each_release
+def test_a_reencoded_layer_still_takes_its_first_encoding(release):
+    layer = unpickle(f"{release}/layers/reencoded")
     assert layer.reencoded_from == fl.BlockFP8Linear.scheme
-    layer.load_state_dict(unpickle("state_dicts/fp8-block"))
-    assert distance(layer.dequantize(), unpickle("layers/fp8-block").dequantize()) < 0.01
+    layer.load_state_dict(unpickle(f"{release}/state_dicts/fp8-block"))
+    assert distance(layer.dequantize(), unpickle(f"{release}/layers/fp8-block").dequantize()) < 0.01
 
 
 @each("layers")
-def test_a_layers_state_dict_loads_and_is_saved_alike(name):
+def test_a_layers_state_dict_loads_and_is_saved_with_the_same_bits(name):
     state, pickled = unpickle(name.replace("layers", "state_dicts"), weights_only=True), unpickle(name)
     weight = pickled.quantized()
     blank = replace(weight, codes=torch.zeros_like(weight.codes), scales=torch.ones_like(weight.scales))
@@ -93,7 +108,7 @@ def test_a_layers_state_dict_loads_and_is_saved_alike(name):
     layer = type(pickled)(blank, bias, dtype=pickled.dtype, batch_invariant=pickled.batch_invariant)
     layer.load_state_dict(state)
     assert describe_layer(layer) == FACTS[name] | {"reencoded_from": None}
-    assert digests(layer.state_dict()) == digests(state)
+    assert in_any_format(digests(layer.state_dict())) == in_any_format(digests(state))
 
 
 @each("tensors")
@@ -106,28 +121,64 @@ def test_a_pickled_tensor_loads(name):
         assert distance(tensor.dequantize(), OUTPUTS[name]) < LAYER_BOUND
 
 
-def test_pickled_experts_load(tmp_path):
-    experts = unpickle("models/experts")
+@each_release
+def test_pickled_experts_load(release, tmp_path):
+    experts = unpickle(f"{release}/models/experts")
     assert isinstance(experts, fl.QuantExperts)
-    assert distance(experts(*common.routed()), OUTPUTS["models/experts"]) < MODEL_BOUND
-    model = fl.load_model(STORED / "checkpoints/experts", device="cpu")
+    assert distance(experts(*common.routed()), OUTPUTS[f"{release}/models/experts"]) < MODEL_BOUND
+    model = fl.load_model(STORED / f"{release}/checkpoints/experts", device="cpu")
     model.model.layers[0].mlp.experts = experts
-    assert_model(model, "checkpoints/experts", tmp_path)
+    assert_model(model, f"{release}/checkpoints/experts", tmp_path)
 
 
-def test_a_state_dict_with_experts_loads(tmp_path):
+@each_release
+def test_a_state_dict_with_experts_loads(release, tmp_path):
     model = fl.quantize_model(common.qwen_moe(seed=1))
-    assert distance(logits(model), OUTPUTS["checkpoints/experts"]) > 1
-    model.load_state_dict(unpickle("state_dicts/experts", weights_only=True))
-    assert_model(model, "checkpoints/experts", tmp_path)
+    assert distance(logits(model), OUTPUTS[f"{release}/checkpoints/experts"]) > 1
+    model.load_state_dict(unpickle(f"{release}/state_dicts/experts", weights_only=True))
+    assert_model(model, f"{release}/checkpoints/experts", tmp_path)
 
 
-def test_a_pickled_transformers_model_loads(tmp_path):
-    assert_model(unpickle("models/transformers"), "checkpoints/experts", tmp_path)
+@each_release
+def test_a_pickled_transformers_model_loads(release, tmp_path):
+    assert_model(unpickle(f"{release}/models/transformers"), f"{release}/checkpoints/experts", tmp_path)
 
 
-def test_a_pickled_plain_model_loads():
-    model = unpickle("models/sequential")
+@each_release
+def test_a_pickled_plain_model_loads(release):
+    model = unpickle(f"{release}/models/sequential")
     layers = {name: describe_layer(layer) for name, layer in common.layers_of(model).items()}
-    assert layers == FACTS["models/sequential"]
-    assert distance(model(ramp(3, 160)), OUTPUTS["models/sequential"]) < 0.005
+    assert layers == FACTS[f"{release}/models/sequential"]
+    assert distance(model(ramp(3, 160)), OUTPUTS[f"{release}/models/sequential"]) < 0.005
+
+
+@each("experts")
+@pytest.mark.parametrize("way", ["pickle", "state dict"])
+def test_experts_of_each_kind_load(name, way):
+    experts = unpickle(name)
+    if way == "state dict":
+        experts.load_state_dict({key: torch.zeros_like(value) for key, value in experts.state_dict().items()})
+        assert not experts(*common.routed()).any()
+        experts.load_state_dict(unpickle(name.replace("experts/", "state_dicts/experts-"), weights_only=True))
+    assert common.describe_experts(experts) == FACTS[name]
+    assert distance(experts(*common.routed()), OUTPUTS[name]) < MODEL_BOUND
+
+
+def test_a_layer_that_was_taken_from_experts_loads():
+    weight = unpickle("13a5203/models/one-expert").quantized()
+    assert describe_weight(weight) == FACTS["13a5203/experts/blocks"]["gate_up_proj"][1]
+
+
+def test_a_pickled_model_that_was_quantized_in_memory_loads_and_can_be_dequantized():
+    model, expected = unpickle("13a5203/models/quantized"), OUTPUTS["13a5203/models/quantized"]
+    assert distance(logits(model), expected) < MODEL_BOUND
+    fl.dequantize_model(model)
+    assert list(map(type, model.modules())) == list(map(type, common.qwen_moe().modules()))
+    assert common.median_distance(logits(model), expected) < 0.05
+
+
+@pytest.mark.parametrize("name", ["models/sequential", "state_dicts/sequential.safetensors"])
+def test_a_plain_model_is_filled_from_its_files(name):
+    model = fl.load_weights(common.sequential(), STORED / "13a5203" / name)
+    layers = {name: describe_layer(layer) for name, layer in common.layers_of(model).items()}
+    assert layers == FACTS["13a5203/models/sequential"]
