@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
@@ -41,7 +43,7 @@ def test_converting_to_another_scheme_undoes_the_rotation(original, rotated, tmp
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "version 3.*upgrade fp8linear"),
+        ({"version": 4}, "version 4.*upgrade fp8linear"),
         ({"version": 2}, r"scales have shape \(128, 2\).*needs \(128, 1\)"),
         ({"version": None}, "version"),
         ({"quant_method": "blockwise_int8", "weight_block_size": [1, 128]}, "says int8-block.*weight_scale_rotated"),
@@ -51,3 +53,11 @@ def test_a_config_that_does_not_fit_is_refused(rotated, changes, message):
     relabel(rotated, **changes)
     with pytest.raises(fl.Error, match=message):
         fl.load_model(rotated, device="cpu")
+
+
+def test_codes_load_with_a_last_axis_of_one_and_without(rotated):
+    before, tensors = outputs(fl.load_model(rotated, device="cpu")), read_tensors(rotated)
+    guarded = {name: each[..., None] if each.dtype == torch.int8 else each for name, each in tensors.items()}
+    save_file(guarded, rotated / "model.safetensors")
+    relabel(rotated, version=3, block=[1, 128])
+    assert torch.equal(outputs(fl.load_model(rotated, device="cpu")), before)

@@ -15,11 +15,12 @@ from typing import Any
 from ...errors import Error, about
 from . import compressed_tensors, modelopt, native, ours, quark, torchao
 from .dialect import FIX_CONFIG, Dialect, Group, special_experts
-from .encoding import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Encoding, UnreadableError
+from .encoding import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Encoding, UnreadableError, is_guarded, unguarded
 from .ours import MIXED_METHOD, ROTATED_METHOD, version_for
 
 __all__ = [
     "ACTIVATION_SCALE_NAMES",
+    "CODE_DTYPES",
     "MIXED_METHOD",
     "ROTATED_METHOD",
     "SCALE_NAMES",
@@ -28,7 +29,9 @@ __all__ = [
     "Group",
     "UnreadableError",
     "find_dialect",
+    "is_guarded",
     "parse_dialect",
+    "unguarded",
     "version_for",
 ]
 

@@ -1,5 +1,6 @@
 """How one weight's codes and scales are stored, and what they mean in our schemes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +15,19 @@ SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", INT8_ROTATED
 
 ACTIVATION_SCALE_NAMES = ("input_scale", "activation_scale", "qscale_act")
 """Static scales of a layer's input. We scale inputs dynamically, so they go unused."""
+
+
+CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+
+
+def is_guarded(dtype: torch.dtype, shape: Sequence[int]) -> bool:
+    """Whether these are codes with the last axis of length 1 that keeps other loaders from taking them for weights."""
+    return dtype in CODE_DTYPES and len(shape) in (3, 4) and shape[-1] == 1
+
+
+def unguarded(tensor: torch.Tensor) -> torch.Tensor:
+    """Codes without that axis, as a view. Any other tensor is returned as it is."""
+    return tensor.squeeze(-1) if is_guarded(tensor.dtype, tensor.shape) else tensor
 
 
 class UnreadableError(Error):
@@ -75,6 +89,7 @@ class Encoding:
 
     def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         """A whole stored weight, exactly. A tensor's scale goes to each row, and a wide group's to each K block."""
+        codes = unguarded(codes)
         self.check(codes.dtype, tuple(codes.shape), scales.dtype, tuple(scales.shape))
         if self.scheme == MXFP8:
             return Quantized(codes, scales.view(torch.uint8), self.block)

@@ -18,7 +18,7 @@ ROTATED_METHOD = "fp8linear_int8_rotated"
 MIXED_METHOD = "fp8linear_mixed"
 """A model with `int8-rotated` layers beside layers in other schemes or blocks. Version 2 adds a scale a row."""
 
-_BY_BLOCK, _BY_ROW = 1, 2
+_BY_BLOCK, _BY_ROW, VERSION = 1, 2, 3
 
 
 class _Versioned(BaseModel):
@@ -26,9 +26,12 @@ class _Versioned(BaseModel):
     ignored_layers: list[str] | None = None
 
 
-class _MixedGroup(BaseModel):
-    scheme: str
+class _Blocked(BaseModel):
     block: tuple[Size, Size] | Literal["channel"]
+
+
+class _MixedGroup(_Blocked):
+    scheme: str
     layers: list[str] | None = Field(None, min_length=1)
 
 
@@ -43,7 +46,8 @@ def version_for(blocks: Iterable[Block]) -> int:
 
 def parse_rotated(method: str, data: Mapping[str, Any]) -> Dialect:
     config = _versioned(method, data)
-    block = CHANNEL if config.version == _BY_ROW else INT8_ROTATED.block
+    implied = {_BY_BLOCK: INT8_ROTATED.block, _BY_ROW: CHANNEL}
+    block = implied.get(config.version) or get_block(validate(_Blocked, data, FIX_CONFIG).block)
     encoding = blockwise(INT8_ROTATED, block, INT8_ROTATED.scale_name)
     return Dialect(method, (Group(encoding),), Patterns(config.ignored_layers))
 
@@ -62,6 +66,6 @@ def parse_mixed(method: str, data: Mapping[str, Any]) -> Dialect:
 
 def _versioned(method: str, data: Mapping[str, Any]) -> _Versioned:
     config = validate(_Versioned, data, FIX_CONFIG)
-    if config.version not in (_BY_BLOCK, _BY_ROW):
-        raise Error(f"{method} has version {config.version}, and this release reads 1 and 2; upgrade fp8linear")
+    if config.version > VERSION:
+        raise Error(f"{method} has version {config.version}, and this release reads 1 to {VERSION}; upgrade fp8linear")
     return config

@@ -23,6 +23,7 @@ from ...quant.quantized import Quantized, coarsen
 from ...quant.reencoding import logged_once
 from ...quant.schemes import FLOAT_DTYPES, SCHEMES, Scheme
 from ..devices import choose_device
+from ..dialects import unguarded
 from ..folder.shards import StoredTensor
 from ..read.reader import Checkpoint, survey
 from ..read.weights import StoredWeight
@@ -249,7 +250,7 @@ def _read(stored: StoredWeight) -> list[Quantized]:
 
 def _read_pair(scheme: Scheme, codes: StoredTensor, scales: StoredTensor) -> list[Quantized]:
     with about(codes.name):
-        weight = Quantized.from_checkpoint(scheme, codes.read(), scales.read())
+        weight = Quantized.from_checkpoint(scheme, unguarded(codes.read()), scales.read())
         weight.check_finite()
     return [weight]
 

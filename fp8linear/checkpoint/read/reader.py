@@ -107,7 +107,7 @@ def _pair_weights(checkpoint: Checkpoint) -> None:
     for name, tensor in checkpoint.tensors.items():
         try:
             if weight := pairing.weight(tensor):
-                checkpoint.weights[name] = weight
+                checkpoint.weights[name], checkpoint.tensors[name] = weight, weight.codes
                 checkpoint.companions.update(pairing.companions(weight))
         except Error as error:
             checkpoint.faults.append(f"{name}: {error}")

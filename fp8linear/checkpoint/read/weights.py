@@ -12,10 +12,9 @@ from ...policy import Patterns, patterns
 from ...quant.quantized import Quantized, concatenate
 from ...quant.schemes import CHANNEL, FP8_BLOCK
 from .. import families, roles
-from ..dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding, UnreadableError
+from ..dialects import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, UnreadableError, is_guarded
 from ..folder.shards import StoredTensor
 
-_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _UNUSED = (*ACTIVATION_SCALE_NAMES, "input_scale_ub", "weight_zero_point", "input_zero_point")
 _ONE_SCALE = Encoding(FP8_BLOCK, "tensor", None, "weight_scale")
 _STRICTEST: dict[patterns.Syntax, patterns.Syntax] = {
@@ -81,17 +80,19 @@ class Pairing:
         self._dialect = dialect
         if dialect is not None:
             # An entry that is the full name of an unquantized layer means that layer, not others that end alike.
-            plain = {roles.layer_name(name) for name, tensor in tensors.items() if tensor.dtype not in _CODE_DTYPES}
+            plain = {roles.layer_name(name) for name, tensor in tensors.items() if tensor.dtype not in CODE_DTYPES}
             entries = (entry for entry in dialect.ignore if entry not in plain)
             syntax = _STRICTEST.get(dialect.ignore.syntax, dialect.ignore.syntax)
             self._dialect = replace(dialect, ignore=Patterns(entries, syntax))
 
     def weight(self, tensor: StoredTensor) -> StoredWeight | None:
         """The weight whose codes are `tensor`, if there is one."""
+        scales = next(self._beside(tensor.name, SCALE_NAMES), None)
+        if is_guarded(tensor.dtype, tensor.shape) and (scales is None or len(scales.shape) == len(tensor.shape) - 1):
+            tensor = replace(tensor, shape=tensor.shape[:-1])
         if len(tensor.shape) not in (2, 3):
             return None
-        scales = next(self._beside(tensor.name, SCALE_NAMES), None)
-        if tensor.dtype in _CODE_DTYPES and (scales or tensor.dtype != torch.int8 or tensor.name.endswith(".weight")):
+        if tensor.dtype in CODE_DTYPES and (scales or tensor.dtype != torch.int8 or tensor.name.endswith(".weight")):
             return self._pair(tensor, scales)
         if scales is not None and self._dialect is not None:
             raise Error(f"it has scales but is stored as {tensor.dtype}, not as 8-bit codes; {_MISMATCH}")
