@@ -7,7 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from .support import chips, twins
+from .support import chips, no_skips, twins
+from .support.sampling import SHARES, sample_of, share
 from .support.simulator import CHIPS, Simulator, needs_simulator
 
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", GLOO_SOCKET_IFNAME="lo")
@@ -25,7 +26,6 @@ settings.register_profile(
 settings.load_profile("quick")
 
 SIMULATED = [name for name in CHIPS if name != "cublaslt"]  # cuBLASLt's GEMM is no kernel of ours
-SAMPLE = 3  # without --thorough, one in this many of the slow combinations runs
 MOST_WORKERS = 4  # each imports vLLM, which takes time and memory
 
 
@@ -34,10 +34,24 @@ def pytest_addoption(parser):
     parser.addoption("--twins", action="store_true", help="let an H100 run Blackwell's paths, on software twins")
     parser.addoption("--simulate", action="store_true", help="run only the tests that take a device, on the simulator")
     parser.addoption("--thorough", action="store_true", help="compile and simulate every combination, not a sample")
+    parser.addoption("--sample", type=int, help="take this sample of the slow combinations, not the commit's")
+    parser.addoption("--no-skips", action="store_true", help="fail if a test is skipped or ignored, as CI does")
     parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, if no GPU can run our kernels")
 
 
 def pytest_configure(config):
+    if config.option.sample is None:
+        config.option.sample = sample_of()
+    if config.getoption("--no-skips"):
+        config.pluginmanager.register(no_skips)
+    _refuse_kernels_that_cannot_run(config)
+
+
+def pytest_report_header(config):
+    return [] if config.getoption("--thorough") else [f"repeat this run with --sample {config.option.sample}"]
+
+
+def _refuse_kernels_that_cannot_run(config):
     """A run that asks for kernels that this machine cannot run would skip everything, and so pass."""
     chosen, lack = config.getoption("--path"), _lack_of_a_gpu()
     if config.getoption("--simulate"):
@@ -60,7 +74,7 @@ def pytest_xdist_auto_num_workers():
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _is_wanted(item, config.getoption)]
     if not (config.getoption("--thorough") or config.getoption("--simulate")):
-        left_out = _beyond_the_sample(items)
+        left_out = _beyond_the_sample(items, config.option.sample)
         items[:] = [item for item in items if item not in left_out]
     if lack := _lack_of_a_gpu():
         for item in items:
@@ -81,7 +95,7 @@ def _is_wanted(item, option):
     return simulated is None or marked
 
 
-def _beyond_the_sample(items):
+def _beyond_the_sample(items, sample):
     """The paths take a test's simulated cases in turns. Every case still runs on two paths, and every test on all."""
     cases = defaultdict(list)
     for item in filter(_simulated_path, items):
@@ -89,8 +103,8 @@ def _beyond_the_sample(items):
     return {
         item
         for (_, path), own in cases.items()
-        for index, item in enumerate(own)
-        if len(own) >= SAMPLE and (index + SIMULATED.index(path)) % SAMPLE
+        if len(own) >= SHARES
+        for item in set(own) - set(share(own, sample + SIMULATED.index(path)))
     }
 
 
@@ -125,7 +139,7 @@ def sample(request):
     """Thins a list of kernels to compile. Each case of a test takes its own share of them."""
     if request.config.getoption("--thorough"):
         return list
-    return lambda kernels: list(kernels)[zlib.crc32(request.node.name.encode()) % SAMPLE :: SAMPLE]
+    return lambda kernels: share(kernels, request.config.option.sample + zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture(autouse=True)
@@ -150,8 +164,13 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
-def path(request, device):
-    """The path that `fp8-block` layers must take on `device`."""
+def path_of(request, device):
+    """Gives the path that layers of a scheme must take on `device`."""
     if device == "cuda":
-        return chips.expected_path("fp8-block", *chips.this_gpu(), request.config.getoption("--path"))
-    return _simulated_path(request.node) or "reference"
+        return lambda scheme: chips.expected_path(scheme, *chips.this_gpu(), request.config.getoption("--path"))
+    return lambda scheme: _simulated_path(request.node) or "reference"
+
+
+@pytest.fixture
+def path(path_of):
+    return path_of("fp8-block")

@@ -64,9 +64,9 @@ def sizes(device):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_whole_layer(device, path, kind):
+def test_the_whole_layer(device, path_of, kind):
     packed = pack_experts(experts(device, **kind))
-    assert packed.layout.path == path or "scheme" in kind
+    assert packed.layout.path == path_of(kind.get("scheme", "fp8-block"))
     for m in sizes(device):
         x, ids, weights = batch(packed, m)
         guarded = Guarded(m, x.shape[1], BF16, device)
@@ -85,6 +85,29 @@ def test_each_inner_channel(device, kind):
     for m in sizes(device):
         given = batch(packed, m, top_k=1)
         Oracle(packed).layer(*given, SILU).assert_holds(whole(packed, *given))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.values[0].get("scheme") != "int8-rotated"])
+def test_inner_values_that_quantize_without_loss(device, kind):
+    """The first projection only copies, so that no code can tip over and the layer is held to its last roundings."""
+    stored = experts(device, **kind)
+    (count, n, hidden), inner = stored.up.codes.shape, stored.down.codes.shape[2]
+    rows = torch.arange(n, device=device)
+    channels = rows // 2 if stored.interleaved else rows % inner
+    is_gate = rows % 2 == 0 if stored.interleaved else rows < n - inner
+    # Gates are 32 or more, where SiLU changes nothing. The values of a K block differ only in their signs.
+    codes = torch.where(is_gate, 32.0, 32.0 * (1 + (channels + stored.down.grid.offset) // 128 % 2))
+    columns = torch.randint(1, hidden, (count, n), device=device) * ~is_gate
+    stored.up.codes.copy_(torch.nn.functional.one_hot(columns, hidden) * codes[:, None])
+    stored.up.scales.fill_(127 if kind.get("scheme") == "mxfp8" else 1)
+    packed = pack_experts(stored)
+    oracle = Oracle(packed)
+    for m in sizes(device):
+        x, ids, weights = batch(packed, m)
+        x = torch.where(x < 0, -1, 1).index_fill(1, rows[:1], 1).mul(1 << ids[:, :1] % 3).to(BF16)
+        slots = oracle.project("down", oracle.inner(x, ids, SILU).exact, ids)
+        oracle.weighted(slots, ids, weights, BF16).assert_holds(whole(packed, x, ids, weights))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -8,11 +8,11 @@ from fp8linear.ops.packed_experts import unpack_experts
 from fp8linear.paths import PATHS
 from fp8linear.quant import reference
 from fp8linear.quant.experts import WHOLE, ExpertWeights, Stack
-from fp8linear.quant.quantized import from_blocks, scale_values, to_blocks
-from fp8linear.quant.rotation import rotate
+from fp8linear.quant.quantized import from_blocks, to_blocks
 from fp8linear.quant.schemes import get_scheme
 
 from .oracle import FP8, uneven
+from .rounding import as_multiplied, rotated, scales_for
 
 BY_ROW, BY_TENSOR = (1, WHOLE), (WHOLE, WHOLE)
 SIGNS = -1, 1
@@ -94,14 +94,14 @@ class Oracle:
         on_fp8_cores = self.layout.path not in ("weight-only", "reference") and self.layout.scheme.code_dtype == FP8
         self.accumulation = 2.0**-10 if on_fp8_cores and packed.up.codes.is_cuda else 2.0**-18
 
-    def project(self, which, rows, ids, doubt=None):
+    def project(self, which, rows, ids, doubt=None, rounds=True):
         """`rows` has one for each slot, each known within `doubt`. A slot without an expert gives exactly zero."""
         stack, bias = getattr(self.weights, which), self.biases[which == "down"]
         exact, bound = rows.new_zeros((2, len(rows), stack.grid.n), dtype=torch.float64)
         for expert in range(len(stack)):
             if (own := ids.flatten() == expert).any():
                 matrix = stack.expert(expert)
-                a = reference.as_multiplied(rows[own], matrix, self.tokens, torch.float64)
+                a = as_multiplied(rows[own], matrix, self.tokens if rounds else None)
                 b = matrix.scaled_codes(torch.float64)
                 exact[own] = a @ b.T + (0 if bias is None else bias[expert].double())
                 slack = 0 if doubt is None else self._slack(rows[own], doubt[own], matrix)
@@ -113,25 +113,28 @@ class Oracle:
         rows, doubt = (torch.nn.functional.pad(each.float(), matrix.margins) for each in (rows, doubt))
         if matrix.rotated:  # which spreads the errors: five standard deviations
             spread = to_blocks(doubt, (1, 128)).square().sum(3, keepdim=True).sqrt() / 2
-            rows, doubt = rotate(rows), spread.expand(-1, -1, -1, 128).flatten(1)[:, : rows.shape[1]]
+            rows, doubt = rotated(rows), spread.expand(-1, -1, -1, 128).flatten(1)[:, : rows.shape[1]]
         if self.tokens is None:
             return doubt.double()
         tops = to_blocks(rows.abs() + doubt, (1, self.tokens.block[1]), matrix.offset)
-        scales = scale_values(reference.choose_scales(tops.amax((1, 3)), self.tokens))[:, None, :, None]
+        scales = scales_for(tops.amax((1, 3), keepdim=True), self.tokens)
         steps = tops / 8 + scales / 512 if self.tokens.code_dtype == FP8 else scales.expand_as(tops)
         return (doubt + from_blocks(steps, rows.shape, matrix.offset)).double()
 
-    def layer(self, x, ids, weights, activation):
-        """Every chain rounds at most the first projection, the activation, the second projection and the sum."""
+    def inner(self, x, ids, activation):
+        """The second projection's input. A chain may round the first projection, and the activation."""
         first = self.project("up", x.repeat_interleave(ids.shape[1], 0), ids).rounded(x.dtype)
         (gate, up), (gate_bound, up_bound) = map(self.layout.halves, first)
         inner = activation(gate, up)
         corners = [
             activation(gate + a * gate_bound, None if up is None else up + b * up_bound) for a in SIGNS for b in SIGNS
         ]
-        doubt = Bounded(inner, (torch.stack(corners) - inner).abs().amax(0) + 2.0**-18).rounded(x.dtype).bound
-        second = self.project("down", inner.flatten(0, 1), ids, doubt.flatten(0, 1))
-        return self.weighted(second, ids, weights, x.dtype)
+        doubt = (torch.stack(corners) - inner).abs().amax(0) + 2.0**-18
+        return Bounded(inner.flatten(0, 1), doubt.flatten(0, 1)).rounded(x.dtype)
+
+    def layer(self, x, ids, weights, activation):
+        inner, doubt = self.inner(x, ids, activation)
+        return self.weighted(self.project("down", inner, ids, doubt), ids, weights, x.dtype)
 
     def weighted(self, slots, ids, weights, dtype):
         shares = weights.double().where((ids >= 0) & (ids < self.layout.experts), 0)[..., None]
@@ -140,9 +143,16 @@ class Oracle:
 
 
 def assert_layer(result, x, ids, weights, packed, activation, biases=(None, None)):
-    """Every element is within its worst case. That is wide where codes may tip over, so the mean error is held too."""
-    expected = Oracle(packed, biases).layer(x, ids, weights, activation)
-    expected.assert_holds(result)
-    errors = (result.double() - expected.exact).norm(dim=1) / expected.exact.norm(dim=1).clamp(min=1e-30)
-    assert errors.max() <= 0.2  # one step of a token's largest code is an eighth of it
-    assert errors.mean() <= 0.025 + 0.05 / len(x) ** 0.5
+    """Every element is within its worst case. That is wide where codes may tip over, so each token is held too.
+
+    A token is compared with a layer that does not round its inner values. Two right roundings of a value can lie a
+    whole step apart, which is an eighth of it, and one channel may carry most of a token. Each lies within a sixteenth
+    of the value itself, and on average within 2.7%.
+    """
+    oracle = Oracle(packed, biases)
+    oracle.layer(x, ids, weights, activation).assert_holds(result)
+    slots = oracle.project("down", oracle.inner(x, ids, activation).exact, ids, rounds=False)
+    exact = oracle.weighted(slots, ids, weights, x.dtype).exact
+    errors = (result.double() - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
+    assert errors.max() <= 0.07
+    assert errors.mean() <= 0.03 + 0.04 / len(x) ** 0.5

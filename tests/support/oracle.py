@@ -4,8 +4,9 @@ import torch
 
 import fp8linear as fl
 from fp8linear.paths import PATHS
-from fp8linear.quant import reference
-from fp8linear.quant.schemes import CHANNEL, token_block
+from fp8linear.quant.schemes import CHANNEL
+
+from .rounding import as_multiplied, takes_one_scale
 
 FP8 = torch.float8_e4m3fn
 
@@ -38,8 +39,8 @@ def assert_product(result, x, weight, bias=None, start=None, path="auto", batch_
         a, per_token = x.scaled_codes(torch.float64), x.block == weight.block == CHANNEL
     else:
         x, tokens = x.reshape(-1, x.shape[-1]), PATHS[path].token_scheme(weight.scheme)
-        per_token = token_block(weight.block, len(x), weight.codes.shape[1], batch_invariant) == CHANNEL
-        a = reference.as_multiplied(x, weight, tokens, torch.float64, per_token)
+        per_token = takes_one_scale(len(x), weight, batch_invariant)
+        a = as_multiplied(x, weight, tokens, per_token)
     b = weight.scaled_codes(torch.float64)
     exact = a @ b.T + sum(term.double() for term in (bias, start) if term is not None)
     magnitude = a.abs() @ b.abs().T
