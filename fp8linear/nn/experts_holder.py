@@ -14,7 +14,6 @@ from ..ops.packed_experts import PackedExperts, backend_of, pack_experts, unpack
 from ..quant.experts import ExpertWeights, Grid, Stack
 from ..quant.quantized import Quantized
 from ..quant.schemes import FLOAT_DTYPES, SCHEMES, Scheme
-from .experts_race import warn_if_slower
 from .experts_source import is_interleaved, parts_of
 from .experts_stacks import regrid, stack_of
 from .experts_state import ExpertMatrix, LayerList, state_entries, state_keys, stored_matrix
@@ -86,7 +85,6 @@ class ExpertsHolder(nn.Module):
     def _pack(self, weights: ExpertWeights) -> PackedExperts:
         """Some paths keep the tensors that they are given, which `load_state_dict` would later overwrite in place."""
         packed = pack_experts(weights, path=self._wanted_path, batch_invariant=self._batch_invariant)
-        warn_if_slower(weights.up.scheme, packed.layout, self._top_k, packed.up.codes.device, self._wanted_path)
         return _mapped(packed, Tensor.clone) if packed.layout.path == "reference" else packed
 
     def _hold(self, packed: PackedExperts, given: Scheme) -> None:

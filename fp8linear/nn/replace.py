@@ -16,7 +16,6 @@ from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
 from ..quant.schemes import CHANNEL, Block, Scheme, check_float
 from .experts import QuantExperts
-from .experts_race import stays_unquantized
 from .experts_source import expert_weights, parts_of
 from .experts_stacks import quantize_stack
 from .hooks import check_hooks, hand_over_hooks
@@ -75,8 +74,7 @@ def replace_layers(model: nn.Module, settings: Settings, policy: Policy, base_na
         _check_already_done(model, settings, policy)
     warn_of_unknown_experts(model, policy, base_names)
     for choice in choices:
-        if not stays_unquantized(model.get_submodule(choice.names[0]), choice.scheme, settings.path):
-            quantize_in_place(model, choice, settings)
+        quantize_in_place(model, choice, settings)
     disable_fused_paths(model)
 
 
