@@ -1,8 +1,9 @@
 PYTHON ?= python3
 WORKERS ?= auto
+VLLM ?= 0.36
 BIN := .venv/bin
 
-.PHONY: demo test test-cpu lint test-gpu
+.PHONY: demo test test-cpu lint test-gpu test-vllm
 
 demo: .venv/.base
 	$(BIN)/fp8linear generate HuggingFaceTB/SmolLM2-135M-Instruct --scheme fp8-block \
@@ -25,6 +26,15 @@ lint: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu --require-gpu
 
+# The plugin's tests on any version of vLLM, in an environment of its own: make test-vllm VLLM=0.34
+test-vllm: .venvs/vllm-$(VLLM)/.done
+	.venvs/vllm-$(VLLM)/bin/pytest -m "not gpu" tests/integrations/vllm tests/compatibility/test_vllm.py
+
+.venvs/vllm-%/.done: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable ".[dev]" "vllm==$*.*"
+	touch $@
+
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
@@ -33,8 +43,8 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable .
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev,vllm]"
+.venv/.dev: pyproject.toml Makefile | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]" "vllm==0.36.*"
 	touch $@ .venv/.base
 
 # For tests alone, and apart from the environment, whose CUDA 13 they would displace.

@@ -2,7 +2,8 @@
 
 import sys
 
-from .identity import NAME, logger, unsupported
+from . import compatibility, engine
+from .identity import NAME, logger
 
 __all__ = ["NAME", "register"]
 
@@ -13,11 +14,10 @@ def register() -> None:
     It never raises, because vLLM would then fail to start for those who do not use the flag.
     """
     try:
-        from vllm.model_executor.layers.quantization import register_quantization_config
-
         from .flag import Flag
 
-        register_quantization_config(NAME)(Flag)
+        engine.register_quantization_config(NAME)(Flag)
     except Exception as error:  # vLLM will call the flag unknown, so tell those who gave it why
         asked = any(word.rpartition("=")[2] == NAME for word in sys.argv[1:])
-        (logger.error if asked else logger.debug)(unsupported(error))
+        line = compatibility.refusal(sys.modules["vllm"].__version__, f"{type(error).__name__}: {error}")
+        (logger.error if asked else logger.debug)(line)

@@ -10,9 +10,6 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
-from vllm.model_executor.models.utils import WeightsMapper
 
 from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, parse_dialect
 from ...errors import Error, about
@@ -20,6 +17,7 @@ from ...policy import Patterns, Policy
 from ...quant.blocks import weight_block
 from ...quant.schemes import FP8_BLOCK, Block, Scheme, get_scheme
 from . import headers, loader, selection, stock
+from .engine import QuantizationConfig, WeightsMapper, get_current_vllm_config_or_none
 from .identity import DROP_FLAG, NAME, logger
 from .naming import Renames
 from .options import Options, read_options

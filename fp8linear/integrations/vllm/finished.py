@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from ...errors import Error
+from .engine import QuantizedActivation
 
 
 class Finished(QuantizedActivation):

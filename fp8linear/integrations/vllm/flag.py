@@ -4,13 +4,14 @@ This module loads in every vLLM process, flag or no flag, so it needs one class 
 the plugin is imported once the flag is seen.
 """
 
+from functools import cache
 from types import ModuleType
 from typing import Any
 
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
-
 from ...errors import Error
-from .identity import NAME, VLLM_VERSIONS, unsupported, vllm_version
+from . import compatibility
+from .engine import QuantizationConfig
+from .identity import NAME, logger
 
 
 class Flag(QuantizationConfig):
@@ -39,11 +40,14 @@ class Flag(QuantizationConfig):
         return []
 
 
+@cache
 def _plugin() -> ModuleType:
-    if ".".join(vllm_version().split(".")[:2]) not in VLLM_VERSIONS:
-        raise Error(unsupported())
-    try:
-        from . import config
-    except (ImportError, AttributeError) as error:
-        raise Error(unsupported(error)) from None
+    verdict = compatibility.verdict()
+    assert verdict is not None
+    if not verdict.serves:
+        raise Error(verdict.message)
+    if not verdict.is_tested:
+        logger.warning("fp8linear: %s", verdict.message)
+    from . import config
+
     return config

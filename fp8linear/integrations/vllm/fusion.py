@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
-from vllm.config import CompilationMode
 
 from ...ops.fused import can_fuse, can_fuse_mlp
 from ...quant.schemes import FLOAT_DTYPES
 from ...version import __version__
+from .engine import CompilationMode, InductorPass, get_pass_context
 from .identity import logger
 from .options import Options
 

@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm import envs
-from vllm.config import get_current_vllm_config
-from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.vocab_parallel_embedding import (
-    ParallelLMHead,
-    UnquantizedEmbeddingMethod,
-    VocabParallelEmbedding,
-)
-from vllm.model_executor.model_loader import weight_utils
-from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 
 from ... import ops
 from ...errors import about
 from ...ops.functional import quantize_weight
 from ...paths import select_path
 from ...quant.schemes import CHANNEL, INT8_ROTATED
+from .engine import (
+    OnlineLinearBase,
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+    direct_reload_enabled,
+    envs,
+    get_current_vllm_config,
+    get_pp_group,
+    has,
+)
 from .methods import CheckpointMethod, OffloadedMethod, PackedMethod, Serving, bias_dtype
 from .report import Report
 from .shard import PartId, Storage, StoredShard
@@ -44,7 +45,7 @@ def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
     if _is_stored(config, names) and not needs_16_bits:
         encoding = config.dialect.encoding_of(*names)
         return StoredHeadMethod(serving, Storage(encoding, config.scale_name(encoding)))
-    if needs_16_bits or direct_reload_enabled():  # which writes the new weights over the old ones
+    if needs_16_bits or _must_reload_directly(engine):
         return _copy_method(config.options.path, config.report)
     return OnLoadHeadMethod(serving, INT8_ROTATED, CHANNEL)
 
@@ -84,6 +85,12 @@ def has_no_room_for_head(model: nn.Module, config: Any, engine: Any) -> bool:
     return is_shared and _was_tied(engine) and _is_stored(config, [_HEAD])
 
 
+def _must_reload_directly(engine: Any) -> bool:
+    """A direct reload writes new 16-bit weights over the old ones. Only an engine that depends on it keeps those."""
+    is_asked_for = envs.VLLM_RELOAD_MODE == "direct" or engine.weight_transfer_config is not None
+    return is_asked_for and direct_reload_enabled()
+
+
 def _is_stored(config: Any, names: Sequence[str]) -> bool:
     """Every writer of ours rotates a head."""
     encoding = config.dialect and config.dialect.encoding_of(*names)
@@ -96,7 +103,7 @@ def _is_wanted(config: Any, names: Sequence[str]) -> bool:
 
 
 def _copy_method(path: str, report: Report) -> Any:
-    if hasattr(weight_utils, "finalize_model_weights"):
+    if has("finalize_model_weights"):
         return CopiedHeadMethod(path, report)
     report.leave_head("this vLLM would not tell its 8-bit copy of a reload")
     return None
@@ -155,8 +162,10 @@ class _HeadMethod(PackedMethod):
         return _logits(x, held["weight"], held[self.scale_name], bias, self.key)
 
 
-class OnLoadHeadMethod(_HeadMethod, OffloadedMethod):
-    pass
+class OnLoadHeadMethod(_HeadMethod, OffloadedMethod, OnlineLinearBase):
+    """Its last base class tells vLLM to reload the model layer by layer."""
+
+    uses_meta_device = False
 
 
 class HeadShard(StoredShard):

@@ -7,9 +7,8 @@ Only a folder is asked, since a model from the Hub may not have been downloaded 
 from pathlib import Path
 from typing import Any
 
-from vllm.transformers_utils.config import get_safetensors_params_metadata
-
 from ...checkpoint.roles import expert_block, table_of
+from .engine import get_safetensors_params_metadata
 
 
 def has_only_16_bit_experts(source: str) -> bool:

@@ -7,22 +7,20 @@ from functools import cache, wraps
 from typing import Any, get_args
 
 from torch import Tensor, nn
-from vllm.config import LoadConfig
-from vllm.model_executor import model_loader
-from vllm.model_executor.model_loader import (
-    DefaultModelLoader,
-    DummyModelLoader,
-    RunaiModelStreamerLoader,
-    register_model_loader,
-)
-from vllm.model_executor.model_loader.reload.layerwise import (
-    initialize_online_processing,
-    record_metadata_for_reloading,
-)
 
 from ...checkpoint.roles import expert_block
 from ...errors import Error
-from . import eager, fusion
+from . import eager, engine, fusion
+from .engine import (
+    DefaultModelLoader,
+    DummyModelLoader,
+    LoadConfig,
+    LoadFormats,
+    RunaiModelStreamerLoader,
+    initialize_online_processing,
+    record_metadata_for_reloading,
+    register_model_loader,
+)
 from .experts import ExpertsMethod
 from .head import adopt_head, has_no_room_for_head
 from .identity import DROP_FLAG, logger
@@ -205,20 +203,20 @@ def install() -> None:
         RunaiModelStreamerLoader: CheckingStreamer,
         DummyModelLoader: AdaptingDummyLoader,
     }
-    for load_format in get_args(model_loader.LoadFormats):
+    for load_format in get_args(LoadFormats):
         if ours := replacements.get(loader_class(load_format)):
             _register(load_format, ours)
 
 
-def loader_class(load_format: str) -> Any:
-    if hasattr(model_loader, "get_model_loader_cls"):
-        return model_loader.get_model_loader_cls(LoadConfig(load_format=load_format))
-    return model_loader._LOAD_FORMAT_TO_MODEL_LOADER.get(load_format)  # vLLM 0.34 offers no other way to ask
+def loader_class(load_format: str) -> type:
+    if not engine.has("get_model_loader_cls"):  # vLLM 0.34 offers no public way to ask
+        return engine._LOAD_FORMAT_TO_MODEL_LOADER[load_format]
+    return engine.get_model_loader_cls(LoadConfig(load_format=load_format))
 
 
 def _register(load_format: str, loader: type) -> None:
     """Quietly, since vLLM would log two lines for each of eight formats."""
-    log = logging.getLogger(model_loader.__name__)
+    log = logging.getLogger(register_model_loader.__module__)
     was_disabled, log.disabled = log.disabled, True
     try:
         register_model_loader(load_format)(loader)

@@ -6,25 +6,35 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from vllm import envs
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, expose_input_quant_key
-from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
-from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
-from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape, kFp8Dynamic128Sym, kFp8DynamicTokenSym
-from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
-from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
-from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
 
 from ... import ops
 from ...errors import Error, about
-from ...kernels.problem import Layout, parse_layout
+from ...kernels.layout import Layout, parse_layout
 from ...ops.functional import quantize_weight
 from ...paths import PATHS, select_path
 from ...quant.quantized import Quantized, concatenate
-from ...quant.schemes import BLOCK_K, FP8_BLOCK, Block, Scheme
+from ...quant.schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, Block, Scheme
 from ...version import __version__
+from .engine import (
+    GroupShape,
+    LinearMethodBase,
+    OnlineLinearBase,
+    QuantFP8,
+    QuantizedActivation,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+    direct_reload_enabled,
+    envs,
+    expose_input_quant_key,
+    get_current_vllm_config,
+    initialize_online_processing,
+    is_weights_pre_processed,
+    kFp8Dynamic128Sym,
+    kFp8DynamicTokenSym,
+    kInt8DynamicTokenSym,
+    register_weight_loader_v2_supported_method,
+    replace_parameter,
+)
 from .finished import Finished
 from .report import Report
 from .shard import Shard, Storage, StoredShard
@@ -42,7 +52,7 @@ class Serving(NamedTuple):
     part_names: Sequence[str]
 
 
-class PackedMethod(linear.LinearMethodBase):
+class PackedMethod(LinearMethodBase):
     """Serves one layer. Once loaded, its `weight` and its scales hold the packed tensors that our operators take."""
 
     supports_pre_processed_weights = True
@@ -55,7 +65,7 @@ class PackedMethod(linear.LinearMethodBase):
         self.expects_tensors = config.load_config.load_format != "dummy"
         self.reloads_in_place = direct_reload_enabled()
         self.hf_config = config.model_config.hf_config
-        self.quantizer, self.takes_token_scales = None, False
+        self.quantizer = self.token_codes = None
         if fuse_input:
             self.quantizer = QuantFP8(False, GroupShape(1, BLOCK_K), column_major_scales=True, use_ue8m0=False)
 
@@ -98,15 +108,14 @@ class PackedMethod(linear.LinearMethodBase):
 
     def input_quant_key(self) -> Any:
         """The format in which a model may hand over an input that it has already quantized."""
-        if self.takes_token_scales:
-            return kFp8DynamicTokenSym
-        return None if self.quantizer is None else kFp8Dynamic128Sym
+        return self.token_codes if self.quantizer is None else kFp8Dynamic128Sym
 
     def accept_token_scales(self, layer: Any) -> None:
-        """Let a model hand over FP8 codes with a scale for each token, if the layer would make such codes itself."""
+        """Let a model hand over codes with a scale for each token, if the layer would make such codes itself."""
         layout = parse_layout(self.key)
-        if layout.takes_token_scales and PATHS[layout.path].token_scheme(layout.scheme) == FP8_BLOCK:
-            self.takes_token_scales = True
+        tokens = PATHS[layout.path].token_scheme(layout.scheme)
+        if layout.takes_token_scales and tokens in (FP8_BLOCK, INT8_BLOCK):
+            self.token_codes = kFp8DynamicTokenSym if tokens == FP8_BLOCK else kInt8DynamicTokenSym
             expose_input_quant_key(layer, self)
             ops.prepare(layout, self.device, self.dtype, bias_dtype(layer), quantized_input=True, per_token=True)
 
@@ -168,7 +177,7 @@ class PackedMethod(linear.LinearMethodBase):
         for name in (self.scale_name, "input_scale"):
             if hasattr(layer, name):
                 delattr(layer, name)
-        layer.quant_method = linear.UnquantizedLinearMethod()
+        layer.quant_method = UnquantizedLinearMethod()
         layer.quant_method.process_weights_after_loading(layer)
         self.report.keep_unquantized(layer)
 
@@ -192,7 +201,7 @@ class PackedMethod(linear.LinearMethodBase):
         self.hf_config.fp8linear_layouts = sorted({*entries, f"{__version__}:{layout.key}"})
 
 
-@linear.register_weight_loader_v2_supported_method
+@register_weight_loader_v2_supported_method
 class CheckpointMethod(PackedMethod):
     """For a layer that the config says is stored in 8 bits. If it turns out to be stored in 16, it stays so."""
 
@@ -218,7 +227,7 @@ class CheckpointMethod(PackedMethod):
             self._pack(layer, shard.stored())
 
 
-@linear.register_weight_loader_v2_supported_method
+@register_weight_loader_v2_supported_method
 class OffloadedMethod(PackedMethod):
     """For a 16-bit layer that needs memory before it loads: a head, or any layer of an engine that offloads weights."""
 
@@ -246,7 +255,7 @@ class OffloadedMethod(PackedMethod):
             self._pack(layer, concatenate(quantized))
 
 
-@linear.register_weight_loader_v2_supported_method
+@register_weight_loader_v2_supported_method
 class OnLoadMethod(OffloadedMethod, OnlineLinearBase):
     """For any other 16-bit layer. vLLM gives it memory when its last tensor arrives, and we quantize it at once."""
 
@@ -258,6 +267,6 @@ class OnLoadMethod(OffloadedMethod, OnlineLinearBase):
 
 def bias_dtype(layer: Any) -> torch.dtype | None:
     """The type of the bias that the layer passes to `apply`, if it passes one."""
-    left_to_rank_zero = isinstance(layer, linear.RowParallelLinear) and layer.tp_rank > 0
+    left_to_rank_zero = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
     bias = getattr(layer, "bias", None)
     return None if bias is None or getattr(layer, "skip_bias_add", False) or left_to_rank_zero else bias.dtype

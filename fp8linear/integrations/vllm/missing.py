@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import get_pp_group
-from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from ...errors import Error
+from .engine import BaseKVCacheMethod, ParallelLMHead, VocabParallelEmbedding, get_pp_group
 from .identity import logger
 from .report import listed
 

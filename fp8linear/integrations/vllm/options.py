@@ -22,7 +22,7 @@ class Options(BaseModel):
     path: str = "auto"
     fuse_inputs: tuple[str, ...] = ()  # layers whose input vLLM's norm or activation kernel quantizes
     fuse_steps: bool = True  # our kernels also do the RMSNorm or SwiGLU before a layer, or the router's top-k
-    experts: Literal["auto", "vllm"] = "auto"  # whose kernels serve routed experts
+    experts: Literal["auto", "vllm", "fp8linear"] = "auto"  # whose kernels serve routed experts
 
 
 def read_options(hf_config: Any) -> Options | None:
@@ -39,7 +39,8 @@ def read_options(hf_config: Any) -> Options | None:
         return None
     with about(f'--hf-overrides "{NAME}"'):
         cure = "pass an object with any of scheme and path (strings), block (channel, or two integers), ignore, "
-        cure += "include and fuse_inputs (lists of strings), fuse_steps (true or false), and experts (auto or vllm)"
+        cure += "include and fuse_inputs (lists of strings), fuse_steps (true or false), "
+        cure += "and experts (auto, vllm or fp8linear)"
         options = validate(Options, given, cure)
         if options.scheme is not None:
             get_scheme(options.scheme)

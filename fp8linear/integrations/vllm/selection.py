@@ -8,14 +8,10 @@ in 16 bits is dequantized as it loads, and one of ours that receives 16-bit weig
 import sys
 from typing import Any
 
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-
 from ...errors import Error
 from ...quant.schemes import CHANNEL
 from . import experts, fusion, inputs
+from .engine import LinearBase, ParallelLMHead, RoutedExperts, UnquantizedLinearMethod, get_current_vllm_config
 from .head import head_method
 from .identity import DROP_FLAG
 from .methods import CheckpointMethod, OffloadedMethod, OnLoadMethod, Serving

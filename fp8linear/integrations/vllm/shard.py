@@ -24,20 +24,36 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.model_executor import parameter
-from vllm.model_executor.layers import linear
 
 from ...checkpoint.dialects import Encoding
 from ...errors import Error, about
 from ...quant.quantized import Quantized, coarsen, scale_grid, scale_values
 from ...quant.schemes import BLOCK_K, CHANNEL, FLOAT_DTYPES, MXFP8, round_up
+from .engine import (
+    BlockQuantScaleParameter,
+    ChannelQuantScaleParameter,
+    ColumnParallelLinear,
+    GroupQuantScaleParameter,
+    MergedColumnParallelLinear,
+    ModelWeightParameter,
+    PerTensorScaleParameter,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 
 PartId = int | str | tuple[int, ...] | None
 """Which fused parts a stored tensor holds, in vLLM's terms. None is all of them."""
 
 _PLAIN_LOADERS = tuple(
-    getattr(linear, f"{kind}Linear").weight_loader
-    for kind in ("Replicated", "ColumnParallel", "MergedColumnParallel", "QKVParallel", "RowParallel")
+    kind.weight_loader
+    for kind in (
+        ReplicatedLinear,
+        ColumnParallelLinear,
+        MergedColumnParallelLinear,
+        QKVParallelLinear,
+        RowParallelLinear,
+    )
 )
 _MISMATCH = "the config and the weights disagree, so restore the config that the model was published with"
 
@@ -68,7 +84,7 @@ class Shard:
 
     def create_weight(self, dtype: torch.dtype, device: str | None = None) -> None:
         data = torch.zeros((sum(self.widths), self.k), dtype=dtype, device=device)
-        self._register("weight", parameter.ModelWeightParameter, data, load_weight, input_dim=1, output_dim=0)
+        self._register("weight", ModelWeightParameter, data, load_weight, input_dim=1, output_dim=0)
 
     def load_weight(self, param: Tensor, tensor: Tensor, part: PartId) -> None:
         if tensor.element_size() == 1:
@@ -105,7 +121,7 @@ class Shard:
         if self.parts == (None,):
             return layer.output_size
         rows = dict(zip(self.parts, layer.output_sizes, strict=False))
-        if isinstance(layer, linear.QKVParallelLinear):  # whose sizes count a KV head once for each rank holding it
+        if isinstance(layer, QKVParallelLinear):  # whose sizes count a KV head once for each rank holding it
             rows |= {kind: rows[kind] // layer.num_kv_head_replicas for kind in "kv"}
         return sum(rows[each] for each in self._expand(part))
 
@@ -158,7 +174,7 @@ class StoredShard(Shard):
             end = self.first_column + self.k
             self.margins = (self.first_column % BLOCK_K, min(round_up(end, BLOCK_K), layer.input_size) - end)
             codes = torch.zeros((n, self.k + sum(self.margins)), dtype=encoding.scheme.code_dtype)
-            self._register("weight", parameter.ChannelQuantScaleParameter, codes, load_weight, output_dim=0)
+            self._register("weight", ChannelQuantScaleParameter, codes, load_weight, output_dim=0)
         else:
             self.create_weight(encoding.scheme.code_dtype)
         scales = self._create_scales(storage)
@@ -169,7 +185,7 @@ class StoredShard(Shard):
                 self._grow(scales)
         if not self._has_blocks:
             unused = torch.ones(len(self.widths), dtype=torch.float32)
-            self._register("input_scale", parameter.PerTensorScaleParameter, unused, load_nothing)
+            self._register("input_scale", PerTensorScaleParameter, unused, load_nothing)
             layer.input_scale.weight_loader_numel = 0
 
     def _create_scales(self, storage: Storage) -> Any:
@@ -177,11 +193,11 @@ class StoredShard(Shard):
         shape = encoding.scale_shapes(sum(self.widths), self.k)[0]
         dimensions = {"output_dim": 0}
         if encoding.granularity == "tensor":
-            kind, shape, dimensions = parameter.PerTensorScaleParameter, (len(self.widths),), {}
+            kind, shape, dimensions = PerTensorScaleParameter, (len(self.widths),), {}
         elif encoding.granularity == "channel":
-            kind, shape = parameter.ChannelQuantScaleParameter, shape[: 1 if storage.flat_channels else 2]
+            kind, shape = ChannelQuantScaleParameter, shape[: 1 if storage.flat_channels else 2]
         else:
-            kind = parameter.GroupQuantScaleParameter if encoding.block[0] == 1 else parameter.BlockQuantScaleParameter
+            kind = GroupQuantScaleParameter if encoding.block[0] == 1 else BlockQuantScaleParameter
             dimensions["input_dim"] = len(shape) // 2
         data = torch.zeros(shape, dtype=encoding.scheme.scale_dtype)
         return self._register(self.scale_name, kind, data, load_scales, **dimensions)
@@ -212,7 +228,7 @@ class StoredShard(Shard):
         if self._cuts_blocks or models_loader:
             piece = encoding.decode(codes, tensor).columns(self.first_column, self.first_column + self.k)
             self._grow(param)
-            cut_by_rows = parameter.ChannelQuantScaleParameter(data=param.data, output_dim=0, weight_loader=None)
+            cut_by_rows = ChannelQuantScaleParameter(data=param.data, output_dim=0, weight_loader=None)
             cut_by_rows.tp_rank, cut_by_rows.tp_size = self.layer.tp_rank, self.layer.tp_size
             self._deliver(self.scale_name, cut_by_rows, piece.per_row().scales, part, models_loader)
             return

@@ -8,14 +8,18 @@ from contextlib import contextmanager
 from typing import Any, get_args
 
 import torch
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.quantization import QuantizationMethods, get_quantization_config
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8KVCacheMethod
 
 from ...checkpoint.dialects import Dialect
 from ...policy import Patterns
 from ...quant.schemes import FLOAT_DTYPES
+from .engine import (
+    Attention,
+    Fp8Config,
+    Fp8KVCacheMethod,
+    QuantizationConfig,
+    QuantizationMethods,
+    get_quantization_config,
+)
 from .identity import NAME
 
 _LONG = 64

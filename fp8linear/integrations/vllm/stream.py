@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from ...checkpoint import families, roles
-from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, Encoding
+from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, unguarded
 from ...checkpoint.dialects.torchao import usual_name
 from ...errors import Error, about
 
 Tensors = Iterable[tuple[str, Tensor]]
-
-CODE_DTYPES = (torch.float8_e4m3fn, torch.int8)
 
 
 def weight_of(name: str, leaves: Iterable[str] = SCALE_NAMES) -> str | None:
@@ -56,6 +54,7 @@ class Stream:
 
     def adapt(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
+            tensor = unguarded(tensor)
             name = usual_name(name) if self.dialect.method == "torchao" else name
             if self.drops_head and name.startswith("lm_head."):
                 continue

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...checkpoint.dialects import CODE_DTYPES
 from ...errors import Error
 from .report import listed
-from .stream import CODE_DTYPES, Tensors, owners_of, weight_of
+from .stream import Tensors, owners_of, weight_of
 
 _COPY = torch.ops.aten.copy_.default
 

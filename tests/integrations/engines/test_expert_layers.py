@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.paths import self_check
 
 pytest.importorskip("vllm")
 
@@ -79,12 +78,3 @@ def test_experts_take_a_byte_a_weight(on_load):
     assert_on_kernels(models[-1])
     taken = torch.cuda.memory_stats()["requested_bytes.all.current"] - before
     assert taken <= 1.02 * count * EXPERTS * 3 * sizes.hidden * sizes.inner
-
-
-def test_a_race_against_vllms_method_finishes(monkeypatch):
-    monkeypatch.setattr(self_check, "TIMED", set())
-    monkeypatch.setenv("VLLM_USE_DEEP_GEMM", "0")  # which compiles with nvcc
-    OneExperts(device="cuda")
-    (verdict,) = (verdict for key, verdict in self_check._verdicts.items() if "Fp8MoEMethod" in repr(key))
-    print(verdict)
-    assert verdict.outcome in ("passed", "slower"), verdict.detail

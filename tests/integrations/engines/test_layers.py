@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.kernels.problem import parse_layout
+from fp8linear.kernels.layout import parse_layout
 
 pytest.importorskip("vllm")
 

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+import vllm
 from vllm import distributed
 from vllm.config import (
     AttentionConfig,
@@ -27,6 +28,8 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 from fp8linear.integrations.vllm import register
 
 from ..engines.checkpoints import FP8, LLAMA
+
+RELEASE = vllm.__version_tuple__[:2]
 
 FUSED = {
     "q_proj": ("qkv_proj", "q"),

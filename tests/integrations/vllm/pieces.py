@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.reload.lifecycle import finish_reload, sta
 
 import fp8linear as fl
 from fp8linear import ops
-from fp8linear.kernels.problem import parse_layout
+from fp8linear.kernels.layout import parse_layout
 from fp8linear.paths import PATHS
 from fp8linear.quant import reference
 from fp8linear.quant.quantized import scale_grid

@@ -1,5 +1,6 @@
 """Fusion without the compiler: vLLM's own modules on the simulator's Hopper kernels, against the same ones unfused."""
 
+import importlib
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -28,13 +29,14 @@ from fp8linear.integrations.vllm.options import Options
 from ...support.chips import use_path
 from ...support.simulator import needs_simulator
 from ..engines import checkpoints
-from .harness import OneLayer, fp8_config, stored
+from .harness import RELEASE, OneLayer, fp8_config, stored
 from .models import CPU_ONLY, load
 from .pieces import as_rank, random_weight, reload
 from .whole import no_kernels
 
 pytestmark = [CPU_ONLY, needs_simulator]
 WIDTH = 256
+CODES_SINCE_0_36 = "linear_quantized" if RELEASE >= (0, 36) else "linear"
 
 
 @pytest.fixture(autouse=True)
@@ -210,7 +212,9 @@ def test_only_what_no_compiler_and_no_adapter_sees_is_fused(place, engine, optio
 @pytest.fixture
 def qwen3_5(tmp_path, monkeypatch, attention_without_a_gpu):
     """Loads the model that vLLM runs on NVIDIA GPUs, with PyTorch in place of its Triton kernels."""
-    code = pytest.importorskip(norms._MODEL, reason="this vLLM compiles Qwen3.5")
+    if RELEASE < (0, 35):
+        pytest.skip("vLLM 0.34 compiles Qwen3.5")
+    code = importlib.import_module(norms._MODEL)
 
     def add_norm(x, residual, weight, epsilon):
         total = x.float() if residual is None else x.float() + residual
@@ -220,8 +224,12 @@ def qwen3_5(tmp_path, monkeypatch, attention_without_a_gpu):
 
     def add_norm_quantize(x, residual, weight, epsilon, scale, key, write_y):
         normed = add_norm(x, residual, weight, epsilon)
-        quantized = fl.quantize(normed, "fp8-block", block="channel")
-        return quantized.codes, quantized.scales, normed if write_y else None
+        scheme, width = "int8-block" if key.dtype == torch.int8 else "fp8-block", key.scale.group_shape.col
+        quantized = fl.quantize(normed, scheme, block=(1, 128) if width == 128 else "channel")
+        return quantized.codes, quantized.scales.T.contiguous().T, normed if write_y else None
+
+    def gate_output(x, gate):
+        return (x * gate.sigmoid(), None) if RELEASE >= (0, 36) else x * gate.sigmoid()
 
     def delta_net(qkv, b, a, out, layer_name):
         out.copy_(qkv[:, -out[0].numel() :].view_as(out) * (a - b)[..., None])
@@ -232,7 +240,7 @@ def qwen3_5(tmp_path, monkeypatch, attention_without_a_gpu):
     monkeypatch.setattr(code, "fused_allreduce_gemma_rms_norm", lambda x, residual, norm: norm(2 * x, residual))
     monkeypatch.setattr(code, "fused_allreduce_gemma_rms_norm_quant", lambda *_: None)
     monkeypatch.setattr(code, "tensor_model_parallel_all_reduce", lambda part: 2 * part)
-    monkeypatch.setattr(qwen3_next, "fused_sigmoid_gate_mul", lambda x, gate: x * gate.sigmoid())
+    monkeypatch.setattr(qwen3_next, "fused_sigmoid_gate_mul", gate_output)
     monkeypatch.setattr(torch.ops.vllm, "qwen_gdn_attention_core", delta_net)
     monkeypatch.setattr(norms, "_MOST_TOKENS_OVERLAPPED", 36)
     monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
@@ -274,7 +282,8 @@ def test_the_norms_of_qwen3_5_join_the_layers_that_read_them(qwen3_5, log, optio
         ({"block": "channel"}, 40, ["linear_quantized", "linear", "mlp"]),
         ({"block": "channel", "path": "reference"}, 3, ["linear"] * 4),
         ({"block": "channel", "path": "reference"}, 40, ["linear_quantized", "linear"] * 2),
-        ({"block": "channel", "path": "reference", "scheme": "int8-block"}, 40, ["linear"] * 4),
+        ({"block": "channel", "path": "reference", "scheme": "int8-rotated"}, 40, ["linear"] * 4),
+        ({"block": "channel", "scheme": "int8-block"}, 40, [CODES_SINCE_0_36, "linear", "mlp"]),
     ],
 )
 def test_a_norm_that_also_reduces_stays_vllms_and_may_quantize_by_token(qwen3_5, options, count, expected):
@@ -282,6 +291,14 @@ def test_a_norm_that_also_reduces_stays_vllms_and_may_quantize_by_token(qwen3_5,
     for layer in (plain, fused):
         layer.input_layernorm.reduce_inputs = layer.post_attention_layernorm.reduce_inputs = True
     assert_layers_alike(fused, plain, count, expected)
+
+
+def test_a_layer_named_in_fuse_inputs_takes_the_blockwise_codes_of_vllms_norm(qwen3_5):
+    plain, fused = (qwen3_5({"fuse_steps": False, "fuse_inputs": each})[1] for each in ([], ["qkv_proj"]))
+    given = []
+    fused.self_attn.qkv_proj.register_forward_pre_hook(lambda _, inputs: given.append(type(inputs[0]).__name__))
+    assert_layers_alike(fused, plain, 40, ["linear_quantized", "linear", "linear", "linear"])
+    assert given == ["QuantizedActivation" if RELEASE >= (0, 36) else "Tensor"]
 
 
 def test_a_hook_sees_tensors(qwen3_5):

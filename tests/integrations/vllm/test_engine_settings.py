@@ -1,63 +1,23 @@
-"""Engine settings and vLLM versions under which the flag must still work, or must say why it cannot."""
+"""Engine settings under which the flag must still work, or must say why it cannot."""
 
-import logging
 import os
 import pickle
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-import vllm
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 
 import fp8linear as fl
-from fp8linear.integrations import vllm as plugin
-from fp8linear.integrations.vllm.flag import Flag
 from fp8linear.integrations.vllm.methods import PackedMethod
 from fp8linear.integrations.vllm.options import read_options
 
 from ..engines.checkpoints import FP8, FP8_BLOCK
 from .harness import OneLayer, column, dialect_config, gate_up, stored
 from .pieces import held, random_weight
-
-
-def test_another_version_starts_without_the_flag_and_gets_one_line_with_it(monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.99.1")
-    plugin.register()
-    assert dialect_config(FP8, flag=None).model_config.quantization == "fp8"
-    for dialect in (FP8, None):
-        with pytest.raises(fl.Error, match=r"^[^\n]* vLLM 0.34 and 0.35, and cannot use this vLLM 0.99.1; install.*$"):
-            dialect_config(dialect)
-
-
-def _forget(monkeypatch, *modules):
-    for module in modules:
-        monkeypatch.delitem(sys.modules, f"{plugin.__name__}.{module}")
-        monkeypatch.delattr(plugin, module)
-
-
-def test_so_does_a_version_that_has_moved_a_class(monkeypatch):
-    dialect_config(FP8)
-    _forget(monkeypatch, "config")
-    monkeypatch.delattr("vllm.model_executor.models.utils.WeightsMapper")
-    plugin.register()
-    assert Flag.override_quantization_method(FP8, None) is None
-    with pytest.raises(fl.Error, match=r"supports vLLM 0.34 and 0.35, .*\(ImportError: .*WeightsMapper"):
-        Flag.override_quantization_method(FP8, "fp8linear")
-
-
-@pytest.mark.parametrize(("words", "lines"), [(["--quantization=fp8linear"], 1), (["-q", "fp8linear"], 1), ([], 0)])
-def test_registering_never_raises(monkeypatch, caplog, log, words, lines):
-    _forget(monkeypatch, "flag")
-    monkeypatch.delattr("vllm.model_executor.layers.quantization.base_config.QuantizationConfig")
-    monkeypatch.setattr(sys, "argv", ["vllm", "serve", "model", *words])
-    plugin.register()
-    errors = {record.message for record in caplog.records if record.levelno == logging.ERROR}
-    assert ["supports vLLM 0.34 and 0.35" in error for error in errors] == [True] * lines
 
 
 def test_an_option_can_be_a_flat_override():

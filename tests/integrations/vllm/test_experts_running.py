@@ -5,19 +5,20 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import LoRAConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts, all2all_utils, eep_reconfigure, modular_kernel
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
-from fp8linear.integrations.vllm.experts import ExpertsMethod
+from fp8linear.integrations.vllm.experts import ExpertsMethod, selection
 from fp8linear.ops import packed_experts
+from fp8linear.paths.selection import Selection
 
 from ...support.experts import assert_layer
 from ...support.simulator import Simulator, needs_simulator
-from ..engines.checkpoints import FP8
+from ..engines.checkpoints import FP8, INT8
 from .expert_layers import (
     ACTIVATIONS,
     SILU,
@@ -30,7 +31,7 @@ from .expert_layers import (
     stored_experts,
     tensor_parallel,
 )
-from .harness import dialect_config
+from .harness import RELEASE, dialect_config
 
 pytestmark = pytest.mark.usefixtures("experts_workspace")
 
@@ -180,7 +181,8 @@ def _with(config, name, value):
     ("engine", "settings", "reason"),
     [
         (("kernel_config.moe_backend", "triton"), {}, "--moe-backend asks for triton"),
-        (("lora_config", mock.Mock()), {}, "our kernels take no LoRA on experts"),
+        (("lora_config", LoRAConfig()), {}, "our kernels take no LoRA on experts"),
+        (("quant_config.model_type", "ergo"), {}, "accepts only vLLM's own kernels"),
         (("load_config.load_format", "sharded_state"), {}, "--load-format sharded_state"),
         (None, {"parallel": {"all2all_backend": "passthrough"}}, "--all2all-backend passthrough"),
         (
@@ -235,3 +237,35 @@ def test_hoppers_gemms_route_a_few_tokens_and_vllms_router_the_others(m, by_vllm
 def test_other_routers_stay_vllms(settings, monkeypatch):
     Simulator(monkeypatch, (9, 0))
     assert not OneExperts(**settings).load(stored_experts()[0]).layer.quant_method.is_monolithic
+
+
+def test_adapters_for_other_layers_leave_the_experts_to_us():
+    config = _with(dialect_config(), "lora_config", LoRAConfig(target_modules=["o_proj"]))
+    with skip_checkpoint_backend_selection():
+        assert isinstance(OneExperts(config=config).layer.quant_method, ExpertsMethod) == (RELEASE >= (0, 36))
+
+
+@pytest.mark.parametrize(
+    ("dialect", "options", "is_timed", "path", "reason"),
+    [
+        (FP8, {}, True, "hopper", ""),
+        (FP8, {}, False, "ada", "ours have not been timed on this GPU"),
+        (FP8, {"experts": "fp8linear"}, False, "ada", ""),
+        (FP8, {"path": "ada"}, False, "ada", ""),
+        (INT8, {}, False, "ada", ""),  # which vLLM has no method for
+        (None, {"scheme": "int8-rotated"}, False, "ada", ""),
+        (FP8, {"experts": "fp8linear"}, False, "reference", "this GPU has no kernels of ours for fp8-block experts"),
+    ],
+)
+def test_on_an_untimed_gpu_vllm_keeps_what_it_has_a_method_for(
+    dialect, options, is_timed, path, reason, log, monkeypatch
+):
+    monkeypatch.setattr(selection, "capability_of", lambda _: (8, 9))
+    monkeypatch.setattr(selection, "is_timed", lambda _: is_timed)
+    monkeypatch.setattr(
+        selection, "select_path", lambda *_, **asked: Selection(path, None, "", asked["path"] != "auto")
+    )
+    with skip_checkpoint_backend_selection():
+        method = OneExperts(config=dialect_config(dialect, options)).layer.quant_method
+    assert type(method).__name__ == "Fp8MoEMethod" if reason else isinstance(method, ExpertsMethod)
+    assert [reason in line for line in log()] == [True] * bool(reason)

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivati
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights, kFp8Dynamic128Sym
 
 import fp8linear as fl
-from fp8linear.kernels.problem import parse_layout
+from fp8linear.kernels.layout import parse_layout
 
 from ..engines.checkpoints import FP8, INT8
 from .harness import OneLayer, column, dialect_config, row, stored

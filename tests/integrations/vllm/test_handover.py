@@ -1,6 +1,7 @@
 """What we cannot serve in 8 bits goes to vLLM's own method or is dequantized, and the log says so."""
 
 import copy
+import importlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,7 +18,7 @@ from fp8linear.integrations.vllm.methods import PackedMethod
 
 from ..engines import checkpoints
 from ..engines.checkpoints import CUT_QWEN3, FP8, FP8_BLOCK, MX, ROTATED
-from .harness import dialect_config
+from .harness import RELEASE, dialect_config
 from .models import CPU_ONLY
 from .published import encode_all, load_like_its_twin, tiny
 from .whole import load, no_kernels
@@ -66,7 +67,9 @@ def test_so_do_weights_that_a_specialized_decode_reads(model_type, monkeypatch, 
     if model_type == "llama":
         config.additional_config = {"decode_backend": "latency_specialized"}
     else:  # which decides for itself, and only on a GPU
-        runtime = pytest.importorskip(selection._GLM_DECODE, reason="vLLM 0.34 has no such model")
+        if RELEASE < (0, 35):
+            pytest.skip("vLLM 0.34 has no such model")
+        runtime = importlib.import_module(selection._GLM_DECODE)
         monkeypatch.setattr(runtime, "specialized_decode_config", lambda _: SimpleNamespace())
     assert type(method_of(config, "proj")).__name__ == "Fp8LinearMethod"
     assert "specialized decode reads their weights" in log()[0]

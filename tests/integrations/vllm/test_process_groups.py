@@ -11,7 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 import fp8linear as fl
-from fp8linear.integrations.vllm.experts import race
+from fp8linear.integrations.vllm.experts.selection import agreed
 from fp8linear.integrations.vllm.loader import CheckingLoader, loader_class
 
 from .harness import OneLayer, dialect_config, process_group, stored
@@ -41,7 +41,7 @@ def check_rank(config, store, rank, size):
 
         with set_current_vllm_config(config):  # one rank's objection to our experts is that of all
             moe = SimpleNamespace(tp_size=size, ep_size=1)
-            assert [race._agreed(moe, own) for own in ("", "slower" * (rank == 1))] == ["", "slower"]
+            assert [agreed(moe, own) for own in ("", "slower" * (rank == 1))] == ["", "slower"]
 
 
 def check_loaders(pickled_config):

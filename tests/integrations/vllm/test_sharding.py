@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fp8linear as fl
-from fp8linear.kernels.problem import parse_layout
+from fp8linear.kernels.layout import parse_layout
 
 from .harness import OneLayer, column, dialect_config, gate_up, qkv, replicated, row, stored
 from .pieces import as_rank, check_piece, held, load_dummy, ones, random_weight, reload, split_layer
@@ -61,7 +61,8 @@ def test_fused_parts_that_end_inside_a_block_keep_their_own_scales():
         ("qkv", 1, 64, (1, 128)),
     ],
 )
-def test_scales_are_held_for_each_row_only_where_a_block_is_cut(kind, size, width, block):
+def test_scales_are_held_for_each_row_only_where_a_block_is_cut(kind, size, width, block, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     model = check_piece(kind, size, size - 1, 256, width)
     assert held(model).block == block
     scales = model.layer.weight_scale_inv

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
-from vllm.config import CompilationMode
 
+from ..engine import CompilationMode
 from ..identity import logger
 from ..options import Options
 from .mlp import fuse_mlp

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from vllm.model_executor.layers.fusion.fused_act_quant import maybe_fused_act_quant
+
+from ..engine import maybe_fused_act_quant
 
 
 class Formula(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 
+from ..engine import ColumnParallelLinear, RowParallelLinear
 from ..methods import PackedMethod
 
 

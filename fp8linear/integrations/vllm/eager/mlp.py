@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.model_executor.layers.activation import SiluAndMul
 
 from ....ops.fused import can_fuse_mlp
+from ..engine import SiluAndMul, tensor_model_parallel_all_reduce
 from ..finished import Finished
 from .formula import formula_of
 from .layers import are_intercepted, is_plain_column, is_plain_row, operands

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....kernels.problem import parse_layout
+from ....kernels.layout import parse_layout
 from ....ops.fused import can_fuse, run_norm_linear
 from ....quant.schemes import CHANNEL
 from ..finished import Finished

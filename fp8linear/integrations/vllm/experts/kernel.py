@@ -10,16 +10,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe import modular_kernel
-from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, MoEActivation
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig, FusedMoEQuantDesc
-from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from ....kernels.moe.problem import ExpertsLayout, Projection
 from ....ops.moe import run_experts
 from ....ops.packed_experts import PackedExperts, prepare_experts
 from ....quant.activation import FUNCTIONS, Activation
+from ..engine import (
+    ApplyMoEActivationConfig,
+    FusedMoEActivationFormat,
+    FusedMoEConfig,
+    FusedMoEExpertsModular,
+    FusedMoEQuantConfig,
+    FusedMoEQuantDesc,
+    MoEActivation,
+    TopKWeightAndReduceNoOP,
+    make_moe_kernel,
+)
 
 STACKS = ("w13", "w2")
 """What vLLM calls the first projection and the second."""
@@ -78,7 +84,7 @@ def _always(*_: Any) -> bool:
     return True
 
 
-class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
+class GroupedExperts(FusedMoEExpertsModular):
     """Elastic expert parallelism builds a new one from these two arguments, so it may take no others."""
 
     expects_unquantized_inputs = True
@@ -86,6 +92,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
     # vLLM asks these only of the classes that it chooses among. selection.py has our limits.
     _supports_current_device = _supports_no_act_and_mul = _supports_quant_scheme = staticmethod(_always)
     _supports_activation = _supports_parallel_config = _supports_batch_invariance = staticmethod(_always)
+    _supports_expert_bias = staticmethod(_always)
 
     def __init__(self, moe_config: FusedMoEConfig, quant_config: Packing) -> None:
         super().__init__(moe_config, quant_config)
@@ -95,7 +102,7 @@ class GroupedExperts(modular_kernel.FusedMoEExpertsModular):
     @staticmethod
     def activation_format() -> Any:
         """A padding row has ids of -1, and so is never read."""
-        return modular_kernel.FusedMoEActivationFormat.PaddedStandard
+        return FusedMoEActivationFormat.PaddedStandard
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()

@@ -5,12 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
-from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
-from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
-from vllm.model_executor.utils import is_weights_pre_processed, replace_parameter
 
 from ....errors import Error, about
 from ....kernels.moe.problem import ExpertsLayout, parse_experts_layout
@@ -18,6 +12,15 @@ from ....ops.packed_experts import pack_experts
 from ....paths import select_path
 from ....quant.experts import ExpertWeights
 from ....quant.schemes import FP8_BLOCK, Block, Scheme
+from ..engine import (
+    FusedMoEMethodBase,
+    OnlineMoEMethodBase,
+    envs,
+    get_current_vllm_config,
+    initialize_online_processing,
+    is_weights_pre_processed,
+    replace_parameter,
+)
 from ..options import Options
 from ..report import Report, listed
 from ..shard import Storage

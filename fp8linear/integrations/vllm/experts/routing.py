@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 
 from ....ops.moe import run_from_logits
 from ....ops.packed_experts import prepare_routing
 from ....quant.activation import Activation
+from ..engine import FusedTopKRouter, get_current_vllm_config
 from .kernel import Packing
 
 

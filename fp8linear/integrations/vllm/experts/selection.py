@@ -4,17 +4,26 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_roundup_layer_hidden_size
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
-from vllm.model_executor.layers.quantization.online.fp8 import Fp8PerBlockOnlineMoEMethod, Fp8PtpcOnlineMoEMethod
-from vllm.model_executor.layers.quantization.online.mxfp8 import Mxfp8OnlineMoEMethod
+import torch
 
 from ....checkpoint.dialects import Encoding
-from ....quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, MXFP8, WHOLE, Scheme
+from ....cuda.device import capability_of
+from ....paths.selection import is_timed, select_path
+from ....quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, MXFP8, WHOLE, Block, Scheme
+from ..engine import (
+    Fp8Config,
+    Fp8MoEMethod,
+    Fp8PerBlockOnlineMoEMethod,
+    Fp8PtpcOnlineMoEMethod,
+    Mxfp8OnlineMoEMethod,
+    get_current_vllm_config,
+    get_ep_group,
+    get_tp_group,
+    maybe_roundup_layer_hidden_size,
+)
 from ..inputs import path_for
 from ..shard import Storage
 from .methods import CheckpointExperts, OnLoadExperts
-from .race import objection
 
 _PLAIN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
 """The classes that leave running the experts to their method."""
@@ -70,16 +79,14 @@ def _on_load_method(config: Any, layer: Any, offloads: bool) -> Any:
     if needs_memory or type(layer).__name__ not in _PLAIN_LAYERS:
         theirs = None
 
-    def their_method(layer: Any) -> Any:
-        return theirs and theirs(moe=layer.moe_config)
-
-    rival = theirs.__name__ if theirs else "16-bit method", their_method
-    reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, block, path, rival)
+    method = None
+    with suppress(ValueError, NotImplementedError):  # vLLM may have no kernel for this block on this GPU
+        method = theirs and theirs(moe=layer.moe_config)
+    reason = _why_not_ours(config, layer, scheme) or _why_not_here(config, layer, scheme, block, path, method)
     if not reason:
         return OnLoadExperts(layer.moe_config, scheme, block, config.options, config.report, needs_memory)
-    with suppress(ValueError):  # on some GPUs, vLLM has no kernel for a scale a row
-        if theirs is not None:
-            return config.report.hand_over_experts(their_method(layer), reason)
+    if method is not None:
+        return config.report.hand_over_experts(method, reason)
     return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {scheme.name}")
 
 
@@ -97,11 +104,9 @@ def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encod
     # A model may edit its config after we have read it, to leave experts out or to say that they have 4 bits.
     if "Unquantized" in name or _FOUR_BITS.search(name):
         return theirs
-    # 16 bits are no rival here: a model that was stored in 8 may not fit in them.
-    rival = theirs and (f"{name} for {encoding.describe()}", their_method)
     block = (WHOLE, WHOLE) if encoding.granularity == "tensor" else encoding.block
     path = path_for(config, encoding, block)
-    reason = _why_not_ours(config, layer, scheme) or objection(layer.moe_config, scheme, block, path, rival)
+    reason = _why_not_ours(config, layer, scheme) or _why_not_here(config, layer, scheme, block, path, theirs)
     if not reason:
         storage = Storage(encoding, config.scale_name(encoding), flat_channels=config.dialect.method == "quark")
         options = config.options.model_copy(update={"path": path})
@@ -125,6 +130,8 @@ def _why_not_ours(config: Any, layer: Any, scheme: Scheme) -> str:
         parallel.use_all2all_kernels and parallel.all2all_backend not in _ROWS_OF_TOKENS
     ):
         return f"our kernels cannot take tokens from --all2all-backend {parallel.all2all_backend}"
+    if config.model_type == "ergo":
+        return "the model accepts only vLLM's own kernels for its experts"
     if type(layer).__name__ not in _PLAIN_LAYERS:
         return f"the model runs its experts in a class of its own, {type(layer).__name__}"
     if layer.expert_map_manager.num_fused_shared_experts:
@@ -135,6 +142,34 @@ def _why_not_ours(config: Any, layer: Any, scheme: Scheme) -> str:
     if scheme.rotated and hidden % BLOCK_K and maybe_roundup_layer_hidden_size(hidden, moe.in_dtype, parallel) > hidden:
         return f"--all2all-backend {parallel.all2all_backend} pads a rotated block"
     return ""
+
+
+def _why_not_here(config: Any, layer: Any, scheme: Scheme, block: Block, path: str, theirs: Any) -> str:
+    """Empty if our kernels should serve on this GPU. Every rank that shares the layer gets the same answer."""
+    device, options, reason = torch.get_default_device(), config.options, ""
+    if device.type == "meta":  # where vLLM builds a model whose weights another process holds
+        device = torch.device(layer.moe_config.device)
+    if capability_of(device) is None:
+        return ""
+    is_asked_for = options.experts == "fp8linear" or select_path(scheme, device=device, path=options.path).forced
+    if theirs is not None and not is_timed(device) and not is_asked_for:
+        reason = 'ours have not been timed on this GPU; "experts": "fp8linear" chooses them anyway'
+    elif (chosen := select_path(scheme, device=device, path=path, experts=block)).name == "reference":
+        # That path reads the routing on the host, so no CUDA graph can hold it.
+        reason = f"this GPU has no kernels of ours for {scheme.name} experts ({chosen.reason})"
+    return agreed(layer.moe_config, reason)
+
+
+def agreed(moe: Any, own: str) -> str:
+    """The first objection of any rank. Ranks exchange tokens and experts, so they must hold both alike."""
+    ranks = moe.tp_size * moe.ep_size
+    if ranks == 1 or get_current_vllm_config().parallel_config.enable_elastic_ep:  # a later rank could not ask
+        return own
+    group = get_tp_group() if get_tp_group().world_size == ranks else get_ep_group()
+    answers = [""] * group.world_size
+    with torch.device("cpu"):
+        torch.distributed.all_gather_object(answers, own, group.cpu_group)
+    return next(filter(None, answers), "")
 
 
 def _is_mixed(config: Any, layer: Any, prefix: str) -> bool:

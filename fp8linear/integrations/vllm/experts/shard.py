@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from ....errors import Error, about
 from ....ops.functional import quantize_weight
 from ....quant.experts import ExpertWeights, Grid, Stack
 from ....quant.quantized import scale_values
 from ....quant.schemes import BLOCK_K, FLOAT_DTYPES, Block, Scheme, ceil_div, round_up
+from ..engine import MoEActivation
 from ..shard import Storage
 from .kernel import STACKS
 
