@@ -42,13 +42,12 @@ class Layout:
     @property
     def key(self) -> str:
         """The form that operators take, which therefore enters compiled graphs and their cache keys."""
-        numbers = (self.n, self.k, *self.block, self.offset, int(self.batch_invariant), *self.margins)
-        run = (self.run,) if self.run > 1 else ()
-        return ":".join((self.path, self.scheme.name, *map(str, numbers + run)))
+        numbers = (self.n, self.k, *self.block, self.offset, int(self.batch_invariant), *self.margins, self.run)
+        return ":".join((self.path, self.scheme.name, *map(str, numbers)))
 
 
 @cache
 def parse_layout(key: str) -> Layout:
     path, scheme, *numbers = key.split(":")
-    n, k, height, width, offset, batch_invariant, before, after, *run = map(int, numbers)
-    return Layout(path, SCHEMES[scheme], n, k, (height, width), offset, bool(batch_invariant), (before, after), *run)
+    n, k, height, width, offset, batch_invariant, before, after, run = map(int, numbers)
+    return Layout(path, SCHEMES[scheme], n, k, (height, width), offset, bool(batch_invariant), (before, after), run)

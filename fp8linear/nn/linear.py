@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..errors import Error, SlowPathWarning, about
-from ..kernels.problem import Layout
+from ..kernels.layout import Layout
 from ..ops.functional import check_dense, quantize_weight
 from ..paths import PATHS
 from ..quant.blocks import as_channel, block_name, weight_block, without_repeats

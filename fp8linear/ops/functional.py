@@ -1,11 +1,13 @@
 """Quantizing and multiplying tensors without a module."""
 
 import torch
+from torch.nn.functional import pad
 
 from ..errors import Error
 from ..paths import PATHS, select_path, select_quantizer
 from ..quant import reference
-from ..quant.quantized import Quantized, check_block
+from ..quant.grid import check_block
+from ..quant.quantized import Quantized
 from ..quant.schemes import (
     BLOCK_K,
     CHANNEL,
@@ -15,6 +17,7 @@ from ..quant.schemes import (
     Block,
     Scheme,
     block_argument,
+    ceil_div,
     check_float,
     get_block,
     get_scheme,
@@ -22,6 +25,8 @@ from ..quant.schemes import (
 )
 from .linear import check_input_scheme, takes_mx_input, takes_plain_input
 from .packed import pack
+
+_ELEMENTS_AT_ONCE = 2**26  # bounds the copies that padding and transposing make
 
 
 def quantize(x: torch.Tensor, scheme: str | Scheme, *, block: Block | str | None = None, offset: int = 0) -> Quantized:
@@ -52,6 +57,22 @@ def quantize_weight(weight: torch.Tensor, scheme: Scheme, block: Block | None = 
     """`quantize` for a layer's weight, which must be finite."""
     check_finite_weight(weight)
     return quantize(weight, scheme, block=block, offset=offset)
+
+
+def quantize_stack(weights: torch.Tensor, parts: int, scheme: Scheme, block: Block | None = None) -> Quantized:
+    """Quantize E×N×K weights, many experts at a time. Each of a matrix's `parts` runs of rows has blocks of its own."""
+    count, n, k = weights.shape
+    height = n // parts
+    filler = -height % (block or scheme.block)[0]  # rows of zeros change no scale
+    codes, scales = weights.new_empty(weights.shape, dtype=scheme.code_dtype), []
+    step = ceil_div(_ELEMENTS_AT_ONCE, n * k)
+    for values, place in zip(weights.detach().split(step), codes.split(step), strict=True):
+        values = values.reshape(-1, height, k)
+        rows = quantize_weight((pad(values, (0, 0, 0, filler)) if filler else values).flatten(0, 1), scheme, block)
+        place.view(-1, height, k).copy_(rows.codes.unflatten(0, (len(values), -1))[:, :height])
+        scales.append(rows.scales)
+    stacked = torch.cat(scales).unflatten(0, (count, -1))
+    return Quantized.from_checkpoint(scheme, codes, stacked, stacked=True, parts=parts, block=block)
 
 
 def check_finite_weight(weight: torch.Tensor) -> None:
@@ -91,7 +112,7 @@ def matmul(
         if a.shape[1] != b.shape[1]:
             raise Error(f"a is {tuple(a.shape)} and b is {tuple(b.shape)}; a @ b.T needs the same K")
         if any(b.margins):
-            a = torch.nn.functional.pad(a, b.margins)
+            a = pad(a, b.margins)
         if 0 in b.shape or not takes_plain_input(name, b.scheme):
             block = token_block(b.block, len(a), a.shape[1], batch_invariant)
             a = quantize(a, b.scheme.activations, block=block, offset=b.offset)

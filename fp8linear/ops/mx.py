@@ -9,7 +9,8 @@ from ..errors import Error
 from ..kernels import mx_quantizer
 from ..paths import select_quantizer
 from ..quant import reference
-from ..quant.quantized import Quantized, scale_grid
+from ..quant.grid import scale_grid
+from ..quant.quantized import Quantized
 from ..quant.schemes import MXFP8, Block
 from .functional import check_matrix
 

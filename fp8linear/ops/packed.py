@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..cuda.device import capability_of
 from ..errors import Error, SlowPathWarning
-from ..kernels.problem import Fused, Gemm, Layout, Signature, parse_layout
+from ..kernels.layout import Layout, parse_layout
+from ..kernels.problem import Fused, Gemm, Signature
 from ..paths import PATHS, Path, select_path
 from ..quant import reencoding
 from ..quant.quantized import Quantized, true_run
@@ -38,8 +39,8 @@ def pack(
         raise Error(
             f"{scheme.name} multiplies blocks of {scheme.blocks}, not {weight.block}; quantize with one of them"
         )
-    if 0 in weight.shape:
-        raise Error(f"the weight has shape {tuple(weight.shape)}; N and K must be at least 1")
+    if weight.is_stack or 0 in weight.shape:
+        raise Error(f"the weight has shape {tuple(weight.shape)}; pass a matrix whose N and K are at least 1")
     if rotate and not exact and rotates(choose_path(scheme, weight.codes, path), scheme, weight.codes, path):
         weight = reencoding.as_rotated(weight)
     block = (weight.run, BLOCK_K) if true_run(weight) > 1 else weight.block

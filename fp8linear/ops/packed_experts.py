@@ -13,7 +13,8 @@ from ..paths import PATHS
 from ..paths.experts import ExpertsBackend
 from ..quant import reencoding
 from ..quant.activation import Activation, parse_activation
-from ..quant.experts import ExpertWeights, Stack
+from ..quant.experts import ExpertWeights
+from ..quant.quantized import Quantized
 from ..quant.schemes import check_float
 from .packed import choose_path, rotates
 
@@ -36,7 +37,7 @@ def pack_experts(
     rotate: bool = False,
 ) -> PackedExperts:
     """Choose the path for the weights' device, and arrange them for it. It may re-encode them, as `pack` may."""
-    chosen = choose_path(weights.up.scheme, weights.up.codes, path, experts=weights.up.grid.block)
+    chosen = choose_path(weights.up.scheme, weights.up.codes, path, experts=weights.up.block)
     if rotate and rotates(chosen, weights.up.scheme, weights.up.codes, path, experts=True):
         up, down = (stack.with_flat(reencoding.as_rotated(stack.flat())) for stack in (weights.up, weights.down))
         weights = ExpertWeights(up, down, weights.interleaved)
@@ -68,7 +69,7 @@ def unpack_experts(packed: PackedExperts) -> ExpertWeights:
     )
 
 
-def unpack_expert(codes: Tensor, scales: Tensor, key: str, which: Which, expert: int) -> Stack:
+def unpack_expert(codes: Tensor, scales: Tensor, key: str, which: Which, expert: int) -> Quantized:
     """A stack of that one expert."""
     return backend_of(key).unpack(which, Projection(codes[expert : expert + 1], scales[expert : expert + 1]))
 

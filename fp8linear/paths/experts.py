@@ -13,7 +13,7 @@ from ..kernels.moe.packing import Arrangement, arrange
 from ..kernels.moe.problem import Choices, ExpertsLayer, ExpertsLayout, ExpertsSignature, Projection, Which
 from ..kernels.sm90.experts import Sm90Experts, Sm90RoutingExperts
 from ..quant import folding, reference
-from ..quant.experts import Stack
+from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, FP8_BLOCK, Scheme
 
 
@@ -24,11 +24,11 @@ class ExpertsBackend(ABC):
         self.layout = layout
 
     @abstractmethod
-    def pack(self, which: Which, stack: Stack) -> Projection:
+    def pack(self, which: Which, stack: Quantized) -> Projection:
         """Codes as uint8, and scales. They may share memory with `stack`."""
 
     @abstractmethod
-    def unpack(self, which: Which, packed: Projection) -> Stack:
+    def unpack(self, which: Which, packed: Projection) -> Quantized:
         """The exact inverse of `pack`."""
 
     def pack_bias(self, which: Which, bias: Tensor) -> Tensor:
@@ -57,12 +57,12 @@ class KernelBackend(ExpertsBackend):
         arrangement: Arrangement = getattr(arrange(self._held, self.for_wgmma), which)
         return arrangement
 
-    def pack(self, which: Which, stack: Stack) -> Projection:
+    def pack(self, which: Which, stack: Quantized) -> Projection:
         return self._arrangement(which).pack(
             stack.with_flat(folding.as_blockwise(stack.flat())) if self._folded else stack
         )
 
-    def unpack(self, which: Which, packed: Projection) -> Stack:
+    def unpack(self, which: Which, packed: Projection) -> Quantized:
         stack = self._arrangement(which).unpack(packed)
         return stack.with_flat(folding.from_blockwise(stack.flat())) if self._folded else stack
 
@@ -91,13 +91,13 @@ class MmaBackend(KernelBackend):
 
 
 class ReferenceBackend(ExpertsBackend):
-    def pack(self, which: Which, stack: Stack) -> Projection:
+    def pack(self, which: Which, stack: Quantized) -> Projection:
         return Projection(stack.codes.view(torch.uint8).flatten(1).contiguous(), stack.scales.flatten(1).contiguous())
 
-    def unpack(self, which: Which, packed: Projection) -> Stack:
+    def unpack(self, which: Which, packed: Projection) -> Quantized:
         scheme, grid = self.layout.scheme, self.layout.grid(which)
-        codes = packed.codes.view(scheme.code_dtype).unflatten(1, (grid.n, grid.k))
-        return Stack(codes, packed.scales.unflatten(1, grid.shape), scheme, grid)
+        codes = packed.codes.unflatten(1, (grid.n, grid.k))
+        return Quantized.on_grid(grid, scheme, codes, packed.scales.unflatten(1, grid.shape))
 
     def bind(self, signature: ExpertsSignature, device: torch.device) -> ExpertsLayer:
         return _ReferenceExperts(self, signature)

@@ -1,12 +1,12 @@
 """A weight's block: choosing one, naming it, and changing it without changing a value."""
 
-from dataclasses import replace
-
 import torch
 
 from ..errors import Error
 from .quantized import Quantized
-from .schemes import CHANNEL, WHOLE, Block, Scheme, block_argument, get_block
+from .schemes import CHANNEL, Block, Scheme, block_argument, block_name, get_block
+
+__all__ = ["as_channel", "block_name", "weight_block"]
 
 
 def weight_block(scheme: Scheme, block: Block | str | None) -> Block:
@@ -18,10 +18,6 @@ def weight_block(scheme: Scheme, block: Block | str | None) -> Block:
     return chosen
 
 
-def block_name(block: Block) -> str:
-    return {CHANNEL: "channel", (WHOLE, WHOLE): "tensor"}.get(block, f"{block[0]}×{block[1]}")
-
-
 def without_repeats(scales: torch.Tensor) -> torch.Tensor:
     """The first column of a grid of scales if the others only repeat it, and otherwise the grid itself."""
     if scales.is_meta or not torch.equal(scales, scales[:, :1].expand_as(scales)):
@@ -31,6 +27,6 @@ def without_repeats(scales: torch.Tensor) -> torch.Tensor:
 
 def as_channel(weight: Quantized) -> Quantized:
     """The same values with a scale a row, or `weight` itself if its scales differ along a row."""
-    if weight.block == CHANNEL or CHANNEL not in weight.scheme.blocks or without_repeats(weight.scales).shape[1] > 1:
+    if CHANNEL not in weight.scheme.blocks:
         return weight
-    return replace(weight, scales=weight.per_row().scales[:, :1].contiguous(), block=CHANNEL, offset=0, run=1)
+    return weight.regridded(weight.grid._replace(block=CHANNEL, parts=1, row_offset=0, offset=0))

@@ -7,7 +7,8 @@ and spend one multiplication a value on each K block instead of two.
 import torch
 
 from . import reencoding, reference
-from .quantized import Quantized, from_blocks, scale_grid, scale_values, to_blocks
+from .grid import from_blocks, scale_grid, to_blocks
+from .quantized import Quantized, scale_values
 from .schemes import BLOCK_K, MXFP8
 
 _BLOCK = (1, BLOCK_K)

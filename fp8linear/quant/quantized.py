@@ -1,4 +1,4 @@
-"""A quantized matrix as a checkpoint holds it, and the exact ways to cut and join one."""
+"""A quantized weight as a checkpoint holds it, and the exact ways to cut and join one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +7,22 @@ from math import gcd
 import torch
 
 from ..errors import Error
+from .grid import Grid, check_block, from_blocks, scale_grid, to_blocks  # noqa: F401
 from .rotation import rotate
-from .schemes import BLOCK_K, CHANNEL, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, WHOLE, Block, Scheme, ceil_div
+from .schemes import (
+    BLOCK_K,
+    CHANNEL,
+    FP8_BLOCK,
+    INT8_BLOCK,
+    INT8_ROTATED,
+    MXFP8,
+    TENSOR,
+    WHOLE,
+    Block,
+    Scheme,
+    block_name,
+    ceil_div,
+)
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
@@ -26,6 +40,9 @@ class Quantized:
 
     A cut through blocks of 128×128 leaves scales for every row. `run` then says how many rows at a time still have
     the same ones. It is a hint for the kernels, and `ops.pack` checks it.
+
+    In a *stack*, codes and scales have a first axis of experts. Its rows may be `parts` equal runs that were quantized
+    apart, as a gate and an up projection usually are, and the first block of each may lack `row_offset` rows.
     """
 
     codes: torch.Tensor
@@ -35,56 +52,100 @@ class Quantized:
     rotated: bool = False
     margins: tuple[int, int] = (0, 0)
     run: int = 1
+    parts: int = 1
+    row_offset: int = 0
 
     def __post_init__(self) -> None:
         if self.codes.dtype not in (torch.float8_e4m3fn, torch.int8):
             raise Error(f"the codes have dtype {self.codes.dtype}; pass torch.float8_e4m3fn or torch.int8 codes")
         if self.scales.dtype not in (torch.float32, torch.uint8):
             raise Error(f"the scales have dtype {self.scales.dtype}; pass torch.float32, or E8M0 as torch.uint8")
-        if self.codes.dim() != 2:
-            raise Error(f"the codes have shape {tuple(self.codes.shape)}; pass a matrix")
+        if not self.is_stack and (self.codes.dim(), self.parts, self.row_offset) != (2, 1, 0):
+            raise Error(f"the codes have shape {tuple(self.codes.shape)}; pass a matrix, or one for each expert")
         if self.scales.device != self.codes.device:
             raise Error(f"the codes are on {self.codes.device} and the scales on {self.scales.device}; move one")
         check_block(self.block, self.offset)
-        by_row = tuple(sorted(self.block)) in INT8_ROTATED.blocks
-        if self.rotated and (self.codes.dtype != torch.int8 or not by_row or self.offset):
+        if self.rotated and (
+            self.codes.dtype != torch.int8 or tuple(sorted(self.block)) not in INT8_ROTATED.stored_blocks or self.offset
+        ):
             raise Error(
                 f"rotated codes are INT8 in whole blocks of 1×{BLOCK_K} or whole rows, not {self.codes.dtype} in blocks"
                 f" of {self.block} at offset {self.offset}; quantize the whole matrix, then cut it with .columns()"
             )
         if any(self.margins) and not (
-            self.rotated and self.block[0] == 1 and min(self.margins) >= 0 and self.shape[1] >= 0
+            self.rotated and self.block[1] > 1 and min(self.margins) >= 0 and self.shape[-1] >= 0
         ):
             raise Error(f"the margins are {self.margins}; only .columns() of a rotated matrix should set them")
-        grid = scale_grid(self.codes.shape, self.block, self.offset)
-        if tuple(self.scales.shape) != grid:
+        grid = (*self.codes.shape[:-2], *self.grid.shape)
+        if self.scales.shape != grid:
             raise Error(
                 f"{tuple(self.codes.shape)} codes in blocks of {self.block} need scales of shape {grid}, "
                 f"not {tuple(self.scales.shape)}; pass the scales that belong to these codes"
             )
 
     @classmethod
-    def from_checkpoint(cls, scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor, offset: int = 0) -> "Quantized":
-        """Wrap a stored weight exactly: scales of any stored type, in whichever of the scheme's blocks fits them."""
-        scales = stored_scales(scheme, codes, scales)
-        if codes.dim() != 2:
-            raise Error(f"the weight has shape {tuple(codes.shape)}; pass an N×K matrix")
-        n = len(codes)
-        grids = {block: scale_grid(codes.shape, block, offset) for block in scheme.blocks if block != CHANNEL}
-        for block, grid in grids.items():
-            if tuple(scales.shape) == grid:
-                return cls(codes.detach(), scales.detach(), block, offset, scheme.rotated)
-        wanted = " or ".join(f"{grid} for {block[0]}×{block[1]} blocks" for block, grid in grids.items())
-        if CHANNEL in scheme.blocks:
-            if scales.shape in ((n, 1), (n,)) or scales.numel() == 1:
-                by_row = scales.detach().reshape(-1, 1).expand(n, 1).contiguous()
-                return cls(codes.detach(), by_row, CHANNEL, 0, scheme.rotated)
-            wanted += f", or {(n, 1)} for a scale a row"
-        raise Error(f"the scales have shape {tuple(scales.shape)}; a {tuple(codes.shape)} weight needs {wanted}")
+    def on_grid(cls, grid: Grid, scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor) -> "Quantized":
+        """The codes and scales may be any type of their size, as packed ones are."""
+        codes, scales = codes.view(scheme.code_dtype), scales.view(scheme.scale_dtype)
+        return cls(codes, scales, grid.block, grid.offset, scheme.rotated, grid.margins, 1, grid.parts, grid.row_offset)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        scheme: Scheme,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        offset: int = 0,
+        *,
+        stacked: bool = False,
+        parts: int = 1,
+        row_offset: int = 0,
+        margins: tuple[int, int] = (0, 0),
+        block: Block | None = None,
+    ) -> "Quantized":
+        """Wrap a stored weight exactly: N×K codes or, if `stacked`, E×N×K, with or without their guard axis.
+
+        The scales may have any stored type. Their shape tells whether they are by block, by row or by tensor; `block`
+        goes first where several mean the same, as they do if K ≤ 128. The rows are read as `parts` parts if the scales
+        allow that, and otherwise as one. The offsets are the places of a shard's first column and row in the whole
+        matrix, or in its part.
+        """
+        scales = _stored_scales(scheme, codes, scales).detach()
+        codes = unguarded(codes, 2 + stacked).detach()
+        if codes.dim() != 2 + stacked or (stacked and 0 in codes.shape):
+            cure = "E×N×K codes, each size at least 1" if stacked else "an N×K matrix"
+            raise Error(f"the weight has shape {tuple(codes.shape)}; pass {cure}")
+        *experts, n, k = codes.shape
+        grids = [
+            Grid(n, k, each, 1 if each[0] == 1 else some, *_within(each, row_offset, offset), margins)
+            for each in sorted(scheme.stored_blocks, key=lambda each: each != block)
+            for some in (parts, 1)
+            if n % some == 0
+        ]
+        filled = (*scales.shape, *[1] * (codes.dim() - scales.dim()))  # scales for whole rows may lack their last axes
+        for grid in grids:
+            if (filled if grid.block[1] == WHOLE else scales.shape) == (*experts, *grid.shape):
+                weight = cls.on_grid(grid, scheme, codes, scales.reshape(filled))
+                return weight if stacked else weight.simplified()
+        wanted = {(*experts, *grid.shape): block_name(grid.block) for grid in reversed(grids)}
+        choices = " or ".join(f"{shape} for {name} scales" for shape, name in reversed(wanted.items()))
+        raise Error(f"the scales have shape {tuple(scales.shape)}; a {tuple(codes.shape)} weight needs {choices}")
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def is_stack(self) -> bool:
+        return self.codes.dim() == 3
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self.codes.shape[0], self.codes.shape[1] - sum(self.margins)))
+        return torch.Size((*self.codes.shape[:-1], self.codes.shape[-1] - sum(self.margins)))
+
+    @property
+    def grid(self) -> Grid:
+        n, k = self.codes.shape[-2:]
+        return Grid(n, k, self.block, self.parts, self.row_offset, self.offset, self.margins)
 
     @property
     def device(self) -> torch.device:
@@ -99,6 +160,7 @@ class Quantized:
     @property
     def T(self) -> "Quantized":
         """The transpose, as a view."""
+        self._check_matrix()
         if self.offset or any(self.margins):
             raise Error("a matrix that starts inside a block has no transpose; transpose it before cutting it")
         return replace(self, codes=self.codes.T, scales=self.scales.T, block=(self.block[1], self.block[0]), run=1)
@@ -107,10 +169,12 @@ class Quantized:
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """The matrix, worked out in FP32 (in FP64 if that is `dtype`)."""
+        """The values, worked out in FP32 (in FP64 if that is `dtype`)."""
+        if self.is_stack:
+            return self.flat().dequantize(dtype).view(self.shape)
         values = self.scaled_codes(torch.promote_types(dtype, torch.float32))
         if self.rotated:
-            values = rotate(values) if self.block[0] == 1 else rotate(values.T).T
+            values = rotate(values) if self.block[1] > 1 else rotate(values.T).T
             values = values.narrow(1, self.margins[0], self.shape[1])
         return values.to(dtype).contiguous()
 
@@ -122,24 +186,75 @@ class Quantized:
 
     def check_finite(self) -> None:
         """Raise unless every code and scale is a number."""
-        check_finite(self.codes, self.scales)
+        codes = self.codes
+        if codes.is_meta or not codes.numel():
+            return
+        if not scale_values(self.scales).isfinite().all():
+            raise Error("a weight scale is NaN or infinite; quantize again from finite weights")
+        # E4M3's two NaNs are the largest int8 and the largest uint8, so finding them needs no copy.
+        if codes.is_floating_point() and (codes.view(torch.int8).max() == 127 or codes.view(torch.uint8).max() == 255):
+            raise Error("a weight code is NaN; quantize again from finite weights")
 
     def per_row(self) -> "Quantized":
         """The same values with scales of its own for every row."""
         if self.block[0] == 1:
             return self
-        scales = self.scales.repeat_interleave(_extent(self.block, self.codes.shape)[0], dim=0)[: self.shape[0]]
-        return replace(self, scales=scales, block=(1, self.block[1]))
+        scales = self.scales.index_select(-2, self.grid.scale_rows(self.device))
+        return replace(self, scales=scales, block=(1, self.block[1]), parts=1, row_offset=0)
 
     def per_k_block(self, offset: int = 0) -> "Quantized":
         """The same values, with a row's one scale repeated for each K block, of which the first lacks `offset`."""
         if self.block != CHANNEL:
             return self
-        scales = self.scales.repeat(1, ceil_div(offset + self.codes.shape[1], BLOCK_K))
+        scales = self.scales.tile(ceil_div(offset + self.codes.shape[-1], BLOCK_K))
         return replace(self, scales=scales, block=(1, BLOCK_K), offset=offset)
+
+    def simplified(self) -> "Quantized":
+        """The same values in blocks that a linear layer takes. Where those of a stack are not, each row gets scales."""
+        is_taken = self.grid.is_even and self.block != TENSOR
+        return replace(self, parts=1) if is_taken else self.per_row()
+
+    def matrices(self) -> list["Quantized"]:
+        """Each expert's matrix, or the only one. They share this weight's codes."""
+        if not self.is_stack:
+            return [self]
+        even = self.simplified()
+        return [
+            replace(even, codes=codes, scales=scales) for codes, scales in zip(even.codes, even.scales, strict=True)
+        ]
+
+    def expert(self, index: int) -> "Quantized":
+        """One of `matrices()`."""
+        return replace(self, codes=self.codes[index, None], scales=self.scales[index, None]).matrices()[0]
+
+    def flat(self) -> "Quantized":
+        """A stack's matrices as one, each under the one before, with scales for every row and K block."""
+        fine = self.per_row().per_k_block()
+        return replace(fine, codes=fine.codes.flatten(0, 1), scales=fine.scales.flatten(0, 1))
+
+    def with_flat(self, flat: "Quantized") -> "Quantized":
+        """The same experts, from a re-encoding of `flat()`."""
+        codes, scales = (tensor.unflatten(0, (len(self), -1)) for tensor in (flat.codes, flat.scales))
+        return replace(flat, codes=codes, scales=scales)
+
+    def regridded(self, grid: Grid) -> "Quantized":
+        """The same values with their scales laid out as in `grid`, if that is exact; if not, this weight itself."""
+        by_row = grid.block[1] == WHOLE
+        if grid == self.grid or not (by_row or self.block[1] == WHOLE or self.offset == grid.offset):
+            return self
+        fine = self.per_row() if by_row else self.per_row().per_k_block(grid.offset)
+        rows = grid.scale_rows(self.device)
+        firsts = torch.searchsorted(rows, torch.arange(grid.shape[0], device=self.device))
+        scales = fine.scales[..., firsts, : grid.shape[1]].contiguous()
+        if scales.is_meta:  # which has no values to compare
+            is_exact = scales.shape == self.scales.shape
+        else:
+            is_exact = torch.equal(scales.index_select(-2, rows).expand_as(fine.scales), fine.scales)
+        return self.on_grid(grid, self.scheme, self.codes, scales) if is_exact else self
 
     def rows(self, start: int, stop: int) -> "Quantized":
         """Rows `start` to `stop`. A cut inside a block gives each row its own scales."""
+        self._check_matrix()
         if self.rotated and self.block[0] > 1:
             return self.T.columns(start, stop).T
         whole = self.per_row() if start % self.block[0] else self
@@ -150,6 +265,7 @@ class Quantized:
 
     def columns(self, start: int, stop: int) -> "Quantized":
         """Columns `start` to `stop`. A cut inside a block becomes the offset, or for a rotated matrix a margin."""
+        self._check_matrix()
         if self.rotated and self.block[0] == 1:
             start, stop = start + self.margins[0], min(stop, self.shape[1]) + self.margins[0]
             first, last = start // BLOCK_K, ceil_div(stop, BLOCK_K)
@@ -163,9 +279,26 @@ class Quantized:
         scales = self.scales[:, first : ceil_div(self.offset + stop, self.block[1])]
         return replace(self, codes=self.codes[:, start:stop], scales=scales, offset=offset)
 
+    def _check_matrix(self) -> None:
+        if self.is_stack:
+            raise Error(f"the codes have shape {tuple(self.codes.shape)}; take one expert's matrix with .expert(index)")
+
+
+def stack(matrices: Sequence[Quantized], parts: int = 1) -> Quantized:
+    """The inverse of `matrices()`. Parts that end inside a block get their blocks back, if the scales allow that."""
+    if len({matrix.block for matrix in matrices}) > 1:
+        matrices = [matrix.per_row().per_k_block() for matrix in matrices]
+    if len(kinds := {(matrix.scheme, matrix.grid) for matrix in matrices}) != 1:
+        raise Error("the experts differ in scheme or shape, or there are none; quantize them alike")
+    ((scheme, grid),) = kinds
+    codes = torch.stack([matrix.codes.view(torch.uint8) for matrix in matrices])
+    result = Quantized.on_grid(grid, scheme, codes, torch.stack([matrix.scales for matrix in matrices]))
+    in_parts = grid._replace(block=scheme.block, parts=parts)
+    return result if grid.block == CHANNEL or grid.n % parts or in_parts.is_even else result.regridded(in_parts)
+
 
 def concatenate(parts: Sequence[Quantized]) -> Quantized:
-    """Stack the parts of a fused layer. Each keeps its own scales, even if it ends inside a block."""
+    """Join the rows of a fused layer's parts. Each keeps its own scales, even if it ends inside a block."""
     if any(part.block != CHANNEL for part in parts):
         offset = max(part.offset for part in parts)
         parts = [part.per_k_block(offset) for part in parts]
@@ -196,11 +329,24 @@ def coarsen(weight: Quantized) -> Quantized:
     block = weight.scheme.block
     if weight.block == block or weight.block != (1, block[1]):
         return weight
-    coarse = replace(weight, scales=weight.scales[:: block[0]].contiguous(), block=block, run=1)
-    return coarse if torch.equal(coarse.per_row().scales, weight.scales) else weight
+    return weight.regridded(weight.grid._replace(block=block))
 
 
-def stored_scales(scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def guarded(codes: torch.Tensor) -> torch.Tensor:
+    """Codes with a last axis of length 1, the guard axis. A loader that would take them for weights then raises."""
+    return codes.unsqueeze(-1)
+
+
+def unguarded(codes: torch.Tensor, axes: int) -> torch.Tensor:
+    """Stored codes without the guard axis, if they have it besides their own `axes`."""
+    return codes.squeeze(-1) if codes.dim() == axes + 1 else codes
+
+
+def _within(block: Block, row: int, column: int) -> tuple[int, int]:
+    return (0 if block[0] == WHOLE else row % block[0]), (0 if block[1] == WHOLE else column % block[1])
+
+
+def _stored_scales(scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """A checkpoint's scales in the scheme's own type, exactly. Raises unless both tensors' types suit the scheme."""
     if not isinstance(codes, torch.Tensor) or not isinstance(scales, torch.Tensor):
         raise Error(f"got {type(codes).__name__} codes and {type(scales).__name__} scales; pass two tensors")
@@ -211,36 +357,6 @@ def stored_scales(scheme: Scheme, codes: torch.Tensor, scales: torch.Tensor) -> 
     if scales.dtype not in _E8M0:
         raise Error(f"the scales have dtype {scales.dtype}; {scheme.name} needs E8M0 bytes (torch.uint8)")
     return scales.view(torch.uint8)
-
-
-def check_finite(codes: torch.Tensor, scales: torch.Tensor) -> None:
-    if codes.is_meta or not codes.numel():
-        return
-    if not scale_values(scales).isfinite().all():
-        raise Error("a weight scale is NaN or infinite; quantize again from finite weights")
-    # E4M3's two NaNs are the largest int8 and the largest uint8, so finding them needs no copy.
-    if codes.is_floating_point() and (codes.view(torch.int8).max() == 0x7F or codes.view(torch.uint8).max() == 0xFF):
-        raise Error("a weight code is NaN; quantize again from finite weights")
-
-
-def check_block(block: Block, offset: int) -> None:
-    if not (isinstance(block, tuple) and len(block) == 2 and all(isinstance(n, int) and n > 0 for n in block)):
-        raise Error(f"the block is {block!r}; pass a tuple of two positive integers, such as (1, 128)")
-    if offset and block[1] == WHOLE:
-        raise Error(f"the offset is {offset}, but a scale serves a whole row; pass no offset")
-    if not 0 <= offset < block[1]:
-        raise Error(f"the offset is {offset}; pass the first column's place in its block, 0 to {block[1] - 1}")
-
-
-def scale_grid(shape: Sequence[int], block: Block, offset: int = 0) -> tuple[int, int]:
-    """The shape of the scales of a matrix."""
-    down, across = ceil_div(shape[0], block[0]), ceil_div(offset + shape[1], block[1])
-    return 1 if block[0] == WHOLE else down, 1 if block[1] == WHOLE else across
-
-
-def _extent(block: Block, shape: Sequence[int]) -> Block:
-    """The rows and columns of a block in a matrix of this shape."""
-    return shape[0] if block[0] == WHOLE else block[0], shape[1] if block[1] == WHOLE else block[1]
 
 
 def code_values(codes: torch.Tensor) -> torch.Tensor:
@@ -260,18 +376,3 @@ def scale_values(scales: torch.Tensor) -> torch.Tensor:
     if scales.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise Error(f"the scales have dtype {scales.dtype}; pass FP32, BF16, FP16 or E8M0 scales")
     return scales.float()
-
-
-def to_blocks(matrix: torch.Tensor, block: Block, offset: int = 0) -> torch.Tensor:
-    """Zero-fill to whole blocks and index by [block row, row, block column, column]."""
-    down, across = scale_grid(matrix.shape, block, offset)
-    block = _extent(block, matrix.shape)
-    padding = (offset, across * block[1] - offset - matrix.shape[1], 0, down * block[0] - matrix.shape[0])
-    if any(padding):
-        matrix = torch.nn.functional.pad(matrix, padding)
-    return matrix.reshape(down, block[0], across, block[1])
-
-
-def from_blocks(blocks: torch.Tensor, shape: Sequence[int], offset: int = 0) -> torch.Tensor:
-    """The inverse of `to_blocks`."""
-    return blocks.flatten(2).flatten(0, 1)[: shape[0], offset : offset + shape[1]]

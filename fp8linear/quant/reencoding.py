@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import torch
 
 from . import reference
-from .quantized import Quantized, scale_grid
+from .grid import scale_grid
+from .quantized import Quantized
 from .schemes import BLOCK_K, CHANNEL, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, round_up
 
 _BLOCK = (1, BLOCK_K)  # 128×128 blocks would lose the small weights that FP8's exponent keeps

@@ -4,7 +4,8 @@ from typing import Literal
 
 import torch
 
-from .quantized import Quantized, from_blocks, scale_grid, scale_values, to_blocks
+from .grid import from_blocks, scale_grid, to_blocks
+from .quantized import Quantized, scale_values
 from .rotation import rotate
 from .schemes import BLOCK_K, CHANNEL, SCHEMES, Block, Scheme, round_up
 

@@ -17,6 +17,9 @@ WHOLE = 1 << 30
 CHANNEL: Block = (1, WHOLE)
 """One scale for each row: for each output channel of a weight, or for each token of an input."""
 
+TENSOR: Block = (WHOLE, WHOLE)
+"""One scale for a whole matrix. Experts keep that, and a linear layer repeats it for each row."""
+
 WIDEST_TOKEN = 32768
 """The most values of a token that may share one scale. The kernel that finds that scale holds them in registers."""
 
@@ -40,6 +43,11 @@ class Scheme:
     @property
     def block(self) -> Block:
         return self.blocks[0]
+
+    @property
+    def stored_blocks(self) -> tuple[Block, ...]:
+        """The blocks that stored weights can have."""
+        return (*self.blocks, TENSOR) if CHANNEL in self.blocks else self.blocks
 
     @property
     def largest_code(self) -> float:
@@ -86,6 +94,10 @@ def get_block(block: Block | str) -> Block:
 def block_argument(block: Block) -> str:
     """A block as a user would write it."""
     return repr("channel" if block == CHANNEL else block)
+
+
+def block_name(block: Block) -> str:
+    return {CHANNEL: "channel", TENSOR: "tensor"}.get(block, f"{block[0]}×{block[1]}")
 
 
 def token_block(weight_block: Block, m: int, k: int, batch_invariant: bool = False) -> Block:

@@ -21,8 +21,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...quant.experts import WHOLE, Grid, Stack
-from ...quant.schemes import BLOCK_K, MXFP8, Scheme, ceil_div, round_up
+from ...quant.grid import Grid
+from ...quant.quantized import Quantized
+from ...quant.schemes import BLOCK_K, MXFP8, WHOLE, Scheme, ceil_div, round_up
 from .. import packing
 from ..mma import exponents
 from ..sm90 import weight_scales
@@ -104,7 +105,7 @@ class Arrangement:
         whole, tail = self.widths
         return self.n * (whole * BLOCK_K + tail)
 
-    def pack(self, stack: Stack) -> Projection:
+    def pack(self, stack: Quantized) -> Projection:
         stored = stack.codes.view(torch.uint8)
         codes = stored.new_empty((len(stack), self.code_bytes))
         for some in self._batches(len(stack)):
@@ -113,7 +114,7 @@ class Arrangement:
         scales = self.scales.apply(stack.scales.flatten(1), filler=exponents.ONE if self.scheme == MXFP8 else 1)
         return Projection(codes, scales.clone(memory_format=torch.contiguous_format))
 
-    def unpack(self, packed: Projection) -> Stack:
+    def unpack(self, packed: Projection) -> Quantized:
         grid, count = self.grid, len(packed.codes)
         codes = packed.codes.new_empty((count, grid.n, grid.k))
         for some in self._batches(count):
@@ -123,7 +124,7 @@ class Arrangement:
                 ordered = packing.unpack_codes(packed.codes[some], self.n, self.k)
             codes[some] = self.rows.undo(self.columns.undo(ordered), -2)
         scales = self.scales.undo(packed.scales).unflatten(1, grid.shape)
-        return Stack(codes.view(self.scheme.code_dtype), scales, self.scheme, grid)
+        return Quantized.on_grid(grid, self.scheme, codes, scales)
 
     def _batches(self, count: int) -> Iterator[slice]:
         step = ceil_div(_BYTES_AT_ONCE, self.code_bytes)

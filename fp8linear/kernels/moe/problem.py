@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...quant.activation import Activation
-from ...quant.experts import Grid
+from ...quant.grid import Grid
 from ...quant.schemes import SCHEMES, Scheme
 
 Which = Literal["up", "down"]
