@@ -21,7 +21,7 @@ from . import precompile, timing
 from .shapes import FLASHINFER_TOKENS, ExpertsShape, Shape
 
 BY_ROW = {"fp8-block": "cutlass_channel", "int8-block": "cutlass_channel_int8"}
-"""What stock vLLM runs for each scheme with a scale for each row. The other rivals are blockwise FP8."""
+"""What stock vLLM runs for each scheme with a scale for each row. The other rivals but Humming are blockwise FP8."""
 
 Builder = Callable[[torch.Tensor], Callable[[torch.Tensor], torch.Tensor]]
 """Makes a layer with its own copy of a BF16 weight."""
@@ -44,7 +44,7 @@ class Compared:
     def speedup(self, over: str) -> float | None:
         """The time of another contender, of the "best" rival or of the best "blockwise" one, over ours."""
         if over in ("best", "blockwise"):
-            left_out = ("bf16", *(BY_ROW.values() if over == "blockwise" else ()))
+            left_out = ("bf16", *((*BY_ROW.values(), "humming") if over == "blockwise" else ()))
             rivals = [other.microseconds for name, other in self.others.items() if name not in left_out]
             return min(rivals) / self.microseconds if rivals else None
         return self.others[over].microseconds / self.microseconds if over in self.others else None
@@ -74,7 +74,7 @@ class Case(Compared):
 
 
 @dataclass
-class Report(Generic[AnyCase]):
+class Measurements(Generic[AnyCase]):
     device: str
     versions: dict[str, str]
     scheme: str
@@ -108,7 +108,7 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
         timing.check_gpu()
         experts: bool | Block
         experts, dense = (self._block, None) if self.for_experts else (False, self._block)
-        chosen = select_path(scheme, device=device, path=path, experts=experts, block=dense).name
+        self._chosen = chosen = select_path(scheme, device=device, path=path, experts=experts, block=dense).name
         versions = timing.versions()
         self._others: dict[str, Any] = {"bf16": self._baseline()}
         if rivals and find_spec("vllm"):
@@ -117,7 +117,9 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
             self._others |= self._rivals()
             versions["vllm"] = installed.VERSION
         name, others = torch.cuda.get_device_name(), list(self._others)[1:]
-        self.report: Report[AnyCase] = Report(name, versions, scheme, self._block, chosen, others, *timing.ceilings())
+        self.report: Measurements[AnyCase] = Measurements(
+            name, versions, scheme, self._block, chosen, others, *timing.ceilings()
+        )
 
     def _precompile(self, shapes: Sequence[Shape] | Sequence[ExpertsShape], tokens: Sequence[int]) -> None:
         if self._device != "cpu" and any(name in self._others for name in precompile.RIVALS):
@@ -139,8 +141,11 @@ class Benchmark(BaseBenchmark[Case]):
     def _rivals(self) -> dict[str, Builder]:
         from ..integrations.vllm import rivals
 
-        by_row = self._block == CHANNEL
-        return self.enter_context(rivals.builders(not (by_row and self._scheme.name in BY_ROW), by_row))
+        names = [] if self._block == CHANNEL and self._scheme.name in BY_ROW else list(rivals.BLOCKWISE)
+        names += ["humming"] if names or self._chosen == "weight-only" else []
+        names += BY_ROW.values() if self._block == CHANNEL else []
+        builders = self.enter_context(rivals.builders())
+        return {name: builders[name] for name in names}
 
     def run(self, shapes: Sequence[Shape], tokens: Sequence[int]) -> Iterator[Case]:
         self._precompile(shapes, tokens)

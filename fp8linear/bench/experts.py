@@ -13,16 +13,15 @@ from torch import Tensor
 
 from ..errors import Error
 from ..nn.experts import QuantExperts
-from ..nn.experts_stacks import quantize_stack
-from ..paths.self_check.race import bf16_experts
+from ..ops.functional import quantize_stack
 from ..quant.activation import Activation
 from ..quant.schemes import ceil_div, round_up
 from . import timing
 from .cases import BaseBenchmark, Compared, Timing, reason_for
 from .shapes import ExpertsShape
 
-Layer = Callable[[Tensor, Tensor, Tensor], Any]
-Builder = Callable[[Tensor, Tensor, int], Layer]
+ExpertsCall = Callable[[Tensor, Tensor, Tensor], Any]
+ExpertsBuilder = Callable[[Tensor, Tensor, int], ExpertsCall]
 """Makes a layer with its own copy of E×2I×H and E×H×I weights in BF16, for a top-k."""
 
 _POPULARITY = 0.2  # the standard deviation of the experts' logits, where that of a token's own preference is 1
@@ -58,10 +57,10 @@ class Workload(NamedTuple):
 class ExpertsBenchmark(BaseBenchmark[ExpertsCase]):
     for_experts = True
 
-    def _baseline(self) -> Builder:
+    def _baseline(self) -> ExpertsBuilder:
         return _bf16
 
-    def _rivals(self) -> dict[str, Builder]:
+    def _rivals(self) -> dict[str, ExpertsBuilder]:
         from ..integrations.vllm import expert_rivals
 
         return self.enter_context(expert_rivals.builders(self._device))
@@ -89,7 +88,7 @@ class ExpertsBenchmark(BaseBenchmark[ExpertsCase]):
         loads = [_workload(up, down, top_k, m, generator) for m in tokens]
         copies = max(load.copies for load in loads)
 
-        layers: list[Layer] = [self._ours(up, down, top_k)]
+        layers: list[ExpertsCall] = [self._ours(up, down, top_k)]
         layers += [copy.deepcopy(layers[0]) for _ in range(copies - 1)]
         cases = []
         for m, load in zip(tokens, loads, strict=True):
@@ -139,8 +138,8 @@ def _unquantized(up: Tensor, down: Tensor, x: Tensor, ids: Tensor, weights: Tens
     return total
 
 
-def _time(layers: Sequence[Layer], load: Workload) -> Timing:
-    def call(layer: Layer, routing: tuple[Tensor, Tensor], x: Tensor) -> Any:
+def _time(layers: Sequence[ExpertsCall], load: Workload) -> Timing:
+    def call(layer: ExpertsCall, routing: tuple[Tensor, Tensor], x: Tensor) -> Any:
         return layer(x, *routing)
 
     calls = [partial(call, *each) for each in zip(cycle(layers[: load.copies]), load.routings, strict=False)]
@@ -150,7 +149,18 @@ def _time(layers: Sequence[Layer], load: Workload) -> Timing:
     return Timing(timing.microseconds(calls, load.x), error.item())
 
 
-def _bf16(up: Tensor, down: Tensor, top_k: int) -> Layer:
+def _bf16(up: Tensor, down: Tensor, top_k: int) -> ExpertsCall:
+    """On PyTorch's grouped GEMM, as transformers runs unquantized experts."""
     if up.is_cuda and torch.cuda.get_device_capability(up.device)[0] not in (9, 10):
         raise Error("on this GPU PyTorch's grouped GEMM reads the routing on the host, so no CUDA graph can hold it")
-    return bf16_experts(up.clone(), down.clone())
+    up, down, experts = up.clone(), down.clone(), torch.arange(len(up), device=up.device, dtype=torch.int32)
+
+    def call(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        owners, slots = ids.flatten().sort()
+        ends = torch.searchsorted(owners, experts, right=True, out_int32=True)
+        gate, other = torch._grouped_mm(x[slots // top_k], up.mT, ends).chunk(2, 1)
+        results = torch._grouped_mm(torch.nn.functional.silu(gate) * other, down.mT, ends)
+        results = torch.empty_like(results).index_copy_(0, slots, results).unflatten(0, ids.shape)
+        return (results * weights.to(x.dtype)[..., None]).sum(1)
+
+    return call

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from .cases import Report
+from .cases import Measurements
 
 _OURS, _RIVAL, _BF16 = "#0b6bcb", "#e0782f", "#9aa0a6"
 _FORMATS = (".png", ".svg", ".pdf")
@@ -19,7 +19,7 @@ def check_can_plot(file: Path) -> None:
         raise Error(f"cannot write a plot to {file}; name a {', '.join(_FORMATS)} file in a folder that exists")
 
 
-def save_plot(report: Report, file: Path) -> None:
+def save_plot(report: Measurements, file: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4.2), dpi=110, layout="constrained")
@@ -36,7 +36,7 @@ def save_plot(report: Report, file: Path) -> None:
         raise Error(f"cannot write the plot to {file} ({error.strerror}); choose another place") from None
 
 
-def _roofline(axes: Any, report: Report) -> None:
+def _roofline(axes: Any, report: Measurements) -> None:
     cases = report.cases
     intensities = [1e3 * case.tflops / case.gbps for case in cases]
     knee = 1e3 * report.peak_tflops / report.peak_gbps
@@ -52,7 +52,7 @@ def _roofline(axes: Any, report: Report) -> None:
     axes.legend(frameon=False, loc="lower right")
 
 
-def _speedups(axes: Any, report: Report) -> None:
+def _speedups(axes: Any, report: Measurements) -> None:
     over, whose = ("best", "the best rival's") if report.mean_speedups("best") else ("bf16", "BF16 cuBLAS's")
     means = dict(sorted(report.mean_speedups(over).items()))
     places = {m: place for place, m in enumerate(means)}

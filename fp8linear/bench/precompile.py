@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache, partial
 from importlib import metadata
 from itertools import groupby
 from math import prod
@@ -18,7 +19,7 @@ import torch
 from ..cuda.cache import cache_folder, read_entry, write_entry
 from .shapes import FLASHINFER_TOKENS, ExpertsShape, Shape
 
-RIVALS = ("deepgemm", "flashinfer", "triton")
+RIVALS = ("deepgemm", "flashinfer", "triton", "humming")
 
 Job = tuple[Sequence[int], int]
 """A layer's sizes, which are two for a linear layer and four for experts; and a number of tokens."""
@@ -49,7 +50,7 @@ def in_parallel(shapes: Sequence[Shape] | Sequence[ExpertsShape], tokens: Sequen
 def _mark(job: Job) -> Path:
     """Says that the job was done, so that a second run starts no children."""
     vllm = [each.version for each in metadata.distributions(name="vllm")]
-    facts = job, torch.cuda.get_device_name(), str(torch.__version__), vllm
+    facts = job, RIVALS, torch.cuda.get_device_name(), str(torch.__version__), vllm
     return cache_folder() / "rivals" / f"compiled-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.bin"
 
 
@@ -70,10 +71,10 @@ def _call_linear(sizes: Sequence[int], tokens: Sequence[int], device: str) -> No
     weight = torch.ones(*sizes, dtype=torch.bfloat16, device=device)
     with rivals.builders() as builders:
         for name in RIVALS:
-            layer = builders[name](weight)
+            build = cache(partial(builders[name], weight))
             for m in (m for m in tokens if name != "flashinfer" or m < FLASHINFER_TOKENS):
                 with suppress(Exception):  # each rival turns shapes and cards down in its own way
-                    layer(weight.new_ones((m, sizes[1])))
+                    build()(weight.new_ones((m, sizes[1])))
 
 
 def _call_experts(sizes: Sequence[int], tokens: Sequence[int], device: str) -> None:

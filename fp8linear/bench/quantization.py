@@ -11,7 +11,7 @@ from ..ops.mx import quantize_mxfp8
 from . import timing
 
 SIDES = (256, 512, 1024, 2048, 4096, 8192)
-CONTENDERS: dict[str, timing.Layer] = {
+CONTENDERS: dict[str, timing.Call] = {
     "cast": lambda x: x.to(torch.float8_e4m3fn),
     "rows": quantize_mxfp8,
     "columns": partial(quantize_mxfp8, rows=False, columns=True),
@@ -30,7 +30,7 @@ class Square:
 
 
 @dataclass
-class QuantizationReport:
+class QuantizationMeasurements:
     device: str
     versions: dict[str, str]
     squares: list[Square] = field(default_factory=list)
@@ -41,7 +41,7 @@ class QuantizationBenchmark:
 
     def __init__(self) -> None:
         timing.check_gpu()
-        self.report = QuantizationReport(torch.cuda.get_device_name(), timing.versions())
+        self.report = QuantizationMeasurements(torch.cuda.get_device_name(), timing.versions())
 
     def run(self, sides: Iterable[int]) -> Iterator[Square]:
         for side in sides:
@@ -61,5 +61,5 @@ def time_square(side: int, device: str = "cuda") -> Square:
     return Square(side, {name: timing.microseconds(each, inputs[0]) for name, each in calls.items()})
 
 
-def _on(x: torch.Tensor, contender: timing.Layer) -> Callable[[torch.Tensor], object]:
+def _on(x: torch.Tensor, contender: timing.Call) -> Callable[[torch.Tensor], object]:
     return lambda _: contender(x)

@@ -1,5 +1,8 @@
 """The default problems: layers of real models, as vLLM fuses them and as one tensor-parallel (TP) rank holds them."""
 
+import random
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -55,6 +58,15 @@ EXPERTS_SHAPES = (
 EXPERTS_TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 
 # For `fp8linear doctor --full`. Their copies fit a card of 8 GB.
-SURVEY_SHAPES = tuple(_decoder("Qwen3-4B", hidden=2560, heads=32, kv_heads=8, intermediate=9728))
-SURVEY_TOKENS = (1, 16, 256, 4096)
-SURVEY_EXPERTS = (ExpertsShape(32, 4, 2048, 768),)
+DOCTOR_SHAPES = tuple(_decoder("Qwen3-4B", hidden=2560, heads=32, kv_heads=8, intermediate=9728))
+DOCTOR_TOKENS = (1, 16, 256, 4096)
+DOCTOR_EXPERTS = (ExpertsShape(32, 4, 2048, 768),)
+
+
+def with_drawn_counts(usual: Sequence[int], seed: int) -> list[int]:
+    """Adds a number of tokens between each two usual ones. A real batch is seldom a power of two, which fills tiles."""
+    chance, counts = random.Random(seed), list(usual)
+    for low, high in pairwise(usual):
+        others = [m for m in range(low + 1, high) if m.bit_count() > 1]
+        counts += chance.choices(others, [1 / m for m in others])  # evenly on a logarithmic axis
+    return sorted(counts)

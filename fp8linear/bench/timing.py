@@ -10,7 +10,7 @@ from ..errors import Error
 from ..kernels.launch import MOST_TOKENS_TO_PREFETCH
 from ..version import __version__
 
-Layer = Callable[[torch.Tensor], object]
+Call = Callable[[torch.Tensor], object]
 
 _FEWEST_COPIES, _MOST_COPIES = 8, 1024
 _PREFETCHES = 48  # that many overflow L2 four times
@@ -48,7 +48,7 @@ def copies_needed(weight_bytes: int, tokens: int = 1) -> int:
     return min(_MOST_COPIES, max(_FEWEST_COPIES, prefetching, cold_bytes() // weight_bytes))
 
 
-def microseconds(layers: Sequence[Layer], x: torch.Tensor) -> float:
+def microseconds(layers: Sequence[Call], x: torch.Tensor) -> float:
     """The median time of one layer, when all of them run in a row on a card that is under its power limit."""
     layers[0](x)
     graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()

@@ -1,18 +1,19 @@
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..bench.cases import Benchmark
 from ..bench.experts import ExpertsBenchmark
 from ..bench.plot import check_can_plot, save_plot
-from ..bench.shapes import EXPERTS_SHAPES, EXPERTS_TOKENS, SHAPES, TOKENS, ExpertsShape, Shape
+from ..bench.quantization import SIDES, QuantizationBenchmark
+from ..bench.shapes import EXPERTS_SHAPES, EXPERTS_TOKENS, SHAPES, TOKENS, ExpertsShape, Shape, with_drawn_counts
 from ..errors import Error
 from ..quant.schemes import SCHEMES
-from .bench_quantization import bench_quantization
-from .bench_table import print_results
-from .output import Json, parse_block
+from .bench_table import print_experts, print_layers, print_quantization, print_refusals
+from .output import Json, parse_block, print_json, progress_bar
 
 
 def bench(
@@ -22,6 +23,7 @@ def bench(
     ] = None,
     model: Annotated[str | None, typer.Option(help="Take the shapes of this model: a folder or Hub id.")] = None,
     tokens: Annotated[str | None, typer.Option(help="The values of M, such as 1,16,256.")] = None,
+    seed: Annotated[int, typer.Option(help="Without --tokens, draws the values of M that are no powers of two.")] = 0,
     scheme: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEMES)}.")] = "fp8-block",
     block: Annotated[
         str | None, typer.Option(help="The weights that share a scale, such as 1x128, or channel for a row.")
@@ -38,11 +40,13 @@ def bench(
     """Time whole layers on this GPU, beside BF16 cuBLAS and the rivals that are installed."""
     if quantization:
         _refuse_layer_options(context)
-        bench_quantization(json)
+        squares = QuantizationBenchmark()
+        _measure(squares.run(SIDES), len(SIDES), squares.report, print_json if json else print_quantization)
         return
     if tokens is not None and not re.fullmatch(r"[1-9]\d*(, ?[1-9]\d*)*", tokens):
         raise Error(f"--tokens is {tokens!r}; give positive numbers with commas between, such as 1,16,256")
-    counts = list(map(int, tokens.split(",")) if tokens else EXPERTS_TOKENS if experts else TOKENS)
+    usual = EXPERTS_TOKENS if experts else TOKENS
+    counts = list(map(int, tokens.split(","))) if tokens else with_drawn_counts(usual, seed)
     scale_block = parse_block(block or None)
     if experts:
         if model or plot:
@@ -50,7 +54,9 @@ def bench(
             raise Error(f"{flag} is for timing linear layers; drop it, or drop --experts")
         layers = [_experts_shape(text) for text in shape or ()] or EXPERTS_SHAPES
         with ExpertsBenchmark(scheme, scale_block, path, rivals) as of_experts:
-            print_results(of_experts.report, of_experts.run(layers, counts), len(layers) * len(counts), True, json)
+            cases, total = of_experts.run(layers, counts), len(layers) * len(counts)
+            _measure(cases, total, of_experts.report, print_json if json else print_experts)
+        print_refusals(of_experts.report)
         return
     shapes = [_linear_shape(text) for text in shape or ()]
     if plot:
@@ -62,9 +68,21 @@ def bench(
     shapes = shapes or list(SHAPES)
 
     with Benchmark(scheme, scale_block, path, rivals) as benchmark:
-        print_results(benchmark.report, benchmark.run(shapes, counts), len(shapes) * len(counts), False, json)
+        total = len(shapes) * len(counts)
+        _measure(benchmark.run(shapes, counts), total, benchmark.report, print_json if json else print_layers)
+    print_refusals(benchmark.report)
     if plot:
         save_plot(benchmark.report, plot)
+
+
+def _measure(cases: Iterable[object], total: int, report: Any, show: Callable[[Any], None]) -> None:
+    """Taking `cases` times them, and fills `report`. What was timed before an error is still shown."""
+    try:
+        with progress_bar("Timing") as advance:
+            for done, _ in enumerate(cases, 1):
+                advance(done, total)
+    finally:
+        show(report)
 
 
 def _refuse_layer_options(context: typer.Context) -> None:

@@ -1,14 +1,16 @@
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
-from ..bench.survey import survey
+from ..bench.diagnosis import Device, Diagnosis, Timed, diagnose
 from ..errors import Error
 from ..paths import self_check
-from ..paths.diagnosis import diagnose
 from ..quant.schemes import SCHEMES, get_scheme
-from .doctor_report import markdown
-from .output import Json, print_json, print_rows, progress_bar
+from .output import Json, print_json, progress_bar
+from .tables import literal, print_table, ratio
 
 
 def doctor(
@@ -18,44 +20,64 @@ def doctor(
     full: Annotated[
         bool, typer.Option("--full", help="Check and time every kernel, for a report with no personal details.")
     ] = False,
-    scheme: Annotated[list[str] | None, typer.Option(help="With --full, only this scheme. May repeat.")] = None,
+    scheme: Annotated[list[str] | None, typer.Option(help="Only this scheme. May repeat.")] = None,
     rivals: Annotated[bool, typer.Option(help="With --full, time vLLM's kernels too, if it is installed.")] = True,
 ) -> None:
-    """Show versions, GPUs, and each scheme's path and self-check, for a bug report. Status 1 if one has no path."""
-    if full:
-        faults = _full(scheme or list(SCHEMES), recheck, rivals, json)
-    elif scheme or not rivals:
-        raise Error(f"{'--scheme' if scheme else '--no-rivals'} is for the full report; add --full, or drop it")
-    else:
-        faults = _brief(recheck, experts, json)
-    if faults:
-        raise Error(faults[0])
-
-
-def _brief(recheck: bool, experts: bool, json: bool) -> list[str]:
-    result = diagnose(recheck, experts)
-    if json:
-        print_json(result)
-    else:
-        rows = [(name, version or "none") for name, version in result.versions.items()]
-        rows.append(("Kernel cache", result.cache))
-        for device in result.devices:
-            rows.append((device.name, device.description))
-            for scheme, path in device.paths.items():
-                rows.append((f"  {scheme}", f"{path.name} ({path.reason})"))
-                for each in (*path.checks, *device.configs.get(scheme, ()), *device.experts.get(scheme, ())):
-                    rows.append(("", f"self-check of {each.path}{each.scope}: {each.summary} ({each.detail})"))
-        print_rows(rows)
-    return [f"{device.name}: {fault}" for device in result.devices for fault in device.faults]
-
-
-def _full(names: list[str], recheck: bool, rivals: bool, json: bool) -> list[str]:
-    schemes = [get_scheme(name) for name in dict.fromkeys(names)]
-    if self_check.mode() == "off":
+    """Show versions, GPUs, whether vLLM can serve, and each scheme's path and self-check. Status 1 after a fault."""
+    schemes = [get_scheme(name) for name in dict.fromkeys(scheme or SCHEMES)]
+    if full and not self_check.is_on():
         raise Error("FP8LINEAR_SELF_CHECK=off would skip the checks that --full reports; unset it")
     if recheck:
         self_check.forget()
-    with progress_bar("Checking and timing") as advance:
-        result = survey(schemes, rivals, advance)
-    print_json(result) if json else print(markdown(result))
-    return result.faults
+    with progress_bar("Checking and timing") if full else nullcontext(lambda done, total: None) as advance:
+        result = diagnose(schemes, experts, full, rivals, advance)
+    print_json(result) if json else _print_markdown(result)
+    if result.faults:
+        raise Error(result.faults[0])
+
+
+def _print_markdown(result: Diagnosis) -> None:
+    facts = {name: version or "none" for name, version in result.versions.items()}
+    print("## fp8linear doctor\n")
+    for name, fact in (facts | {"Serving": result.vllm, "Kernel cache": result.cache}).items():
+        if fact:
+            print(f"- {name}: {literal(fact)}")
+    print("\n### Faults\n", *([f"- {literal(fault)}" for fault in result.faults] or ["None."]), "", sep="\n")
+    for device in result.devices:
+        print(f"### {device.name}: {device.description}")
+        print_table(
+            ("Weights", "Path", "Reason"), ((name, each.name, each.reason) for name, each in device.paths.items())
+        )
+        if device.verdicts:
+            print("Self-checks so far:")
+            rows = ((each.scheme + each.scope, each.path, each.outcome, each.detail) for each in device.verdicts)
+            print_table(("Scheme", "Path", "Outcome", "Detail"), rows)
+        if device.rates:
+            print(
+                "Rates:", ", ".join(f"{name}={value:.4g}" for name, value in device.rates.items() if value), end="\n\n"
+            )
+        if device.timings:
+            _print_times(device)
+
+
+def _print_times(device: Device) -> None:
+    first = device.timings[0].report
+    others = list(dict.fromkeys(name for each in device.timings for name in ("bf16", *each.report.rivals)))
+    print(f"Measured ceilings: {first.peak_gbps:.0f} GB/s, and {first.peak_tflops:.0f} TFLOPS in 8 bits.")
+    print("Times are geometric means over the shapes. Under each other kernel's name is its time over ours.")
+    rows = (row for timed in device.timings for row in _time_rows(timed, others))
+    print_table(("Weights", "Path", "M", "µs", "Error", *others), rows, words=2)
+    refusals: dict[str, str] = {}
+    for case in (case for timed in device.timings for case in timed.report.cases):
+        refusals = case.refusals | refusals
+    if refusals:
+        print_table(("Kernel", "Its first refusal"), refusals.items())
+
+
+def _time_rows(timed: Timed, others: Sequence[str]) -> Iterator[Sequence[object]]:
+    report = timed.report
+    means = [report.mean_speedups(name) for name in others]
+    for m in dict.fromkeys(case.m for case in report.cases):
+        cases = [case for case in report.cases if case.m == m]
+        time, error = statistics.geometric_mean(case.microseconds for case in cases), max(case.error for case in cases)
+        yield timed.weights, report.path, m, f"{time:.1f}", f"{error:.1%}", *(ratio(mean.get(m)) for mean in means)

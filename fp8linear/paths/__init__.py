@@ -1,6 +1,7 @@
 """The ways to run a quantized GEMM, and the choice among them."""
 
-from ..kernels.problem import Gemm, Layout, Norm, Signature, parse_layout
+from ..kernels.layout import Layout, parse_layout
+from ..kernels.problem import Gemm, Norm, Signature
 from .base import Path
 from .selection import PATHS, Selection, select_path, select_quantizer
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -26,6 +26,7 @@ _KINDS = BlackwellPath, BlackwellRtxPath, HopperPath, CublasLtPath, AdaPath, Amp
 PATHS: dict[str, Path] = {kind.name: kind() for kind in _KINDS}
 """In order of preference."""
 
+_TIMED = {(9, 0)}
 _NO_GPU = "the layer is not on an NVIDIA GPU"
 
 
@@ -47,6 +48,7 @@ def select_path(
     path: str = "auto",
     experts: bool | Block = False,
     block: Block | str | None = None,
+    every_config: bool = False,
 ) -> Selection:
     """The path that a layer of `scheme` takes, and why.
 
@@ -56,6 +58,7 @@ def select_path(
 
     With `block`, it has passed that of every kernel for weights whose scales have this block, as a layer's path has.
     For routed experts it has passed that of the grouped kernels too. `experts` is True, or the block of their scales.
+    The tests run every config on the chips that `is_timed` accepts, so there a sample will do, until `every_config`.
     """
     scheme = get_scheme(scheme)
     block = None if block is None else _checked_block(scheme, get_block(block))
@@ -71,8 +74,8 @@ def select_path(
         if path != "auto":
             raise _cannot_force(path, _NO_GPU)
         return Selection("reference", None, _NO_GPU)
-    of_experts, checked_on = scheme.block if experts is True else experts or None, resolve(device) if is_real else None
-    choice = _Choice(scheme, capability, nvrtc or compiler.version(), checked_on, of_experts, block)
+    block, checked_on = scheme.block if experts is True else experts or block, resolve(device) if is_real else None
+    choice = _Choice(scheme, capability, nvrtc or compiler.version(), checked_on, block, bool(experts), every_config)
     return choice.best() if path == "auto" else choice.forced(PATHS[path])
 
 
@@ -86,7 +89,7 @@ def select_quantizer(scheme: Scheme, device: torch.device) -> Selection:
 
 def is_timed(device: torch.device | str | None) -> bool:
     """Whether the kernels were tested and timed on such a chip. Elsewhere nobody has measured that they are faster."""
-    return capability_of(device) in self_check.TIMED
+    return capability_of(device) in _TIMED
 
 
 def _checked_block(scheme: Scheme, block: Block) -> Block:
@@ -104,23 +107,18 @@ class _Choice:
     capability: Version
     nvrtc: Version | None
     device: torch.device | None  # to check paths on
-    experts: Block | None = None  # the block of their scales, if the path is for experts
-    block: Block | None = None  # that of a dense layer's, if the path is for one
+    block: Block | None = None  # of the scales, if the path is for a known weight
+    experts: bool = False
+    every_config: bool = False
 
     def best(self) -> Selection:
-        found, obstacles, checks = self._search(list(PATHS.values()))
+        found, obstacles, checks = self._search()
         chosen = found or PATHS["reference"]
         passed_over = [f"{', '.join(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         reason = "; ".join(["the GPU has compute capability {}.{}".format(*self.capability), *passed_over])
         if not all(verdict.passed for verdict in checks):
             what = f"a layer of {self.scheme.name} experts" if self.experts else self.scheme.name
             message = f"{what} falls back to the path {chosen.name!r} ({reason}); see `fp8linear doctor`"
-            warnings.warn(message, SlowPathWarning, stacklevel=1)
-        if checks and checks[-1].slower_than_bf16:
-            message = (
-                f"with many tokens, {self.scheme.name} on the path {chosen.name!r} is slower than BF16 on this GPU "
-                f"({checks[-1].detail}); `fp8linear doctor --full` times other sizes and schemes"
-            )
             warnings.warn(message, SlowPathWarning, stacklevel=1)
         return Selection(chosen.name, self._target(chosen), reason, checks=tuple(checks))
 
@@ -132,11 +130,11 @@ class _Choice:
             raise _cannot_force(path.name, verdict.complaint, verdict.remedy)
         return Selection(path.name, self._target(path), "forced", True, (verdict,) if verdict else ())
 
-    def _search(self, paths: list[Path]) -> tuple[Path | None, dict[str, list[str]], list[self_check.Verdict]]:
-        """The first of `paths` whose kernels can serve; which paths each obstacle stopped; and the verdicts met."""
+    def _search(self) -> tuple[Path | None, dict[str, list[str]], list[self_check.Verdict]]:
+        """The first path whose kernels can serve; which paths each obstacle stopped; and the verdicts met."""
         obstacles: dict[str, list[str]] = {}
         checks: list[self_check.Verdict] = []
-        for path in paths:
+        for path in PATHS.values():
             if path.name == "reference" or not path.suits(self.scheme, self.capability):
                 continue
             if refusal := path.refusal(self.scheme, self.capability, self.nvrtc):
@@ -153,21 +151,10 @@ class _Choice:
         return path.target(self.capability, self.nvrtc) if self.nvrtc and path.name != "reference" else None
 
     def _check(self, path: Path) -> self_check.Verdict | None:
-        if self.device is None:
+        if self.device is None or not self_check.is_on():
             return None
-        verdict = self_check.verdict_on(path, self.scheme, self.device, lambda: self._next_after(path))
-        if self.experts and verdict and verdict.passed:  # the dense problems test the shared main loops more sharply
-            return self_check.verdict_on_experts(path, self.scheme, self.experts, self.device)
-        if self.block and verdict and verdict.passed:
-            return self_check.verdict_on_configs(
-                path, *path.held(self.scheme, self.block), self.device, self.capability
-            )
-        return verdict
-
-    def _next_after(self, path: Path) -> Path | None:
-        """The path that would serve if this one gave way."""
-        paths = list(PATHS.values())
-        return replace(self, experts=None, block=None)._search(paths[paths.index(path) + 1 :])[0]
+        every_config = self.every_config or not is_timed(self.device)
+        return self_check.check(path, self.scheme, self.device, self.block, self.experts, every_config)
 
 
 def _cannot_force(path: str, obstacle: str, remedy: str = "") -> Error:

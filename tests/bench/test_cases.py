@@ -16,28 +16,38 @@ import transformers
 
 import fp8linear as fl
 from fp8linear.bench import cases, precompile, timing
-from fp8linear.bench.shapes import SHAPES, Shape
+from fp8linear.bench.shapes import SHAPES, TOKENS, Shape, with_drawn_counts
 from fp8linear.cli import main
 from fp8linear.kernels.sm90.gemm import PREFETCH_BYTES
+from fp8linear.nn.linear import layer_class
 from fp8linear.quant.schemes import CHANNEL
 
 COMMAND = import_module("fp8linear.cli.bench")
 ROOT = Path(__file__).parents[2]
 TIMES = {"_deepgemm": 30.0, "_flashinfer": 20.0, "_cutlass": 15.0, "_cublaslt": 40.0, "_triton": 50.0}
-TIMES |= {"_cutlass_channel": 12.0, "_cutlass_channel_int8": 11.0}
+TIMES |= {"_cutlass_channel": 12.0, "_cutlass_channel_int8": 11.0, "apply_weights": 25.0}
 
 
 @pytest.fixture
 def flashinfer(monkeypatch):
     """vLLM's own wrapper module. Every rival's GEMM is PyTorch's, and takes its entry of `TIMES` against our 10."""
     pytest.importorskip("vllm")
+    from vllm.model_executor.kernels.linear.mxfp8.humming import HummingMxfp8LinearKernel
+
     from fp8linear.integrations.vllm import rivals
+
+    def apply_weights(self, layer, x):
+        return x @ fl.Quantized(layer.weight.data, layer.weight_scale.data, (1, 32)).dequantize(x.dtype).T
+
+    monkeypatch.setattr(HummingMxfp8LinearKernel, "is_supported", classmethod(lambda _: (True, None)))
+    monkeypatch.setattr(HummingMxfp8LinearKernel, "process_weights_after_loading", lambda self, layer: None)
+    monkeypatch.setattr(HummingMxfp8LinearKernel, "apply_weights", apply_weights)
 
     def gemm(input, weight, input_scale=None, weight_scale=None, out=None, out_dtype=None):  # FlashInfer's signature
         block = CHANNEL if weight_scale.shape == (len(weight), 1) else (128, 128)
         return (input.float() @ fl.Quantized(weight, weight_scale, block).dequantize().T).to(out_dtype)
 
-    for name in TIMES.keys() - {"_flashinfer"}:
+    for name in TIMES.keys() - {"_flashinfer", "apply_weights"}:
         stand_in = lambda codes, scales, x: gemm(x, codes, None, scales, None, x.dtype)  # noqa: E731
         stand_in.__name__ = name
         monkeypatch.setattr(rivals, name, stand_in)
@@ -61,10 +71,10 @@ def bench(monkeypatch, capsys):
     monkeypatch.setattr(COMMAND, "Benchmark", partial(cases.Benchmark, device="cpu"))
     monkeypatch.setattr(COMMAND, "SHAPES", [Shape(192, 256, "Tiny qkv_proj")])
 
-    def run(*flags):
+    def run(*flags, tokens=("--tokens", "31,32")):
         capsys.readouterr()
         with pytest.raises(SystemExit, match="0"):
-            main(["bench", "--tokens", "31,32", *flags])
+            main(["bench", *tokens, *flags])
         return capsys.readouterr()
 
     return run
@@ -76,8 +86,9 @@ def test_flashinfer_runs_where_stock_vllm_runs_it(bench):
     assert 0.02 < few["others"]["flashinfer"]["error"] < 0.04
     assert few["others"].keys() - many["others"].keys() == {"flashinfer"}
     assert (few["refusals"], many["refusals"], few["layer"]) == ({}, {}, "Tiny qkv_proj")
-    *_, row, _, stock, best = bench().out.splitlines()
-    assert row.endswith("5.00×  Tiny qkv_proj")
+    *_, row, _, _, stock, best = bench().out.splitlines()
+    cells = [cell.strip() for cell in row.split("|")]
+    assert (cells[1:5], cells[-3:-1]) == (["Tiny qkv_proj", "192", "256", "32"], ["5.00×", "2.50×"])
     assert stock.endswith("stock vLLM on Hopper: 2.00× at M=31, 3.00× at M=32")
     assert best.endswith("best rival: 1.50× at M=31, 1.50× at M=32")
 
@@ -99,6 +110,20 @@ def test_a_scale_for_each_row_meets_the_kernels_that_it_replaces(bench, scheme, 
     others = json.loads(bench(*flags, "--json").out)["cases"][0]["others"]
     assert ("deepgemm" in others) == blockwise
     assert others["cutlass_channel_int8"]["error"] < 0.01 < others["cutlass_channel"]["error"] < 0.04
+
+
+@pytest.mark.usefixtures("flashinfer")
+@pytest.mark.parametrize("flags", ["--scheme mxfp8", "--path weight-only", "--path weight-only --block channel"])
+def test_16_bit_inputs_meet_humming(bench, monkeypatch, flags):
+    monkeypatch.setattr(cases, "select_path", lambda *_, path, **__: SimpleNamespace(name=path))
+    monkeypatch.setattr(cases, "layer_class", lambda scheme: lambda weight, path: layer_class(scheme)(weight))
+    assert "Humming, as stock vLLM runs 16-bit inputs on Hopper: 2.50× at M=31" in bench(*flags.split()).out
+    assert 0.02 < json.loads(bench(*flags.split(), "--json").out)["cases"][0]["others"]["humming"]["error"] < 0.03
+
+
+def test_the_default_numbers_of_tokens_are_not_all_powers_of_two(bench):
+    cases = json.loads(bench("--no-rivals", "--json", "--seed", "3", tokens=()).out)["cases"]
+    assert [case["m"] for case in cases] == with_drawn_counts(TOKENS, 3)
 
 
 def test_cublaslt_is_not_timed_where_it_would_misread_the_scales(monkeypatch):

@@ -66,7 +66,7 @@ def test_rivals_are_printed_beside_ours_or_say_why_not(bench, monkeypatch):
         expert_rivals, "_build", lambda *given: experts._bf16(*given[2:]) if given[1] == "triton" else build(*given)
     )
     out, err = bench("--shape", "4x2x256x128", "--tokens", "3")
-    *_, heading, row, _, stock, _ = (line.split() for line in out.splitlines())
+    *_, heading, _, row, _, _, stock, _ = (line.replace("|", "").split() for line in out.splitlines())
     assert (heading[-3:], row[:6], row[-3:]) == (
         ["bf16", "triton", "deepgemm"],
         ["4", "2", "256", "128", "3", "10.0"],

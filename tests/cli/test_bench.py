@@ -1,5 +1,6 @@
 import json
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -7,9 +8,9 @@ import transformers
 
 import fp8linear as fl
 from fp8linear.bench import quantization, timing
-from fp8linear.bench.cases import Case, Report, Timing
+from fp8linear.bench.cases import Case, Measurements, Timing
 from fp8linear.bench.plot import save_plot
-from fp8linear.cli import bench_quantization
+from fp8linear.bench.shapes import EXPERTS_TOKENS, TOKENS, with_drawn_counts
 from fp8linear.integrations.transformers.loading import layer_shapes
 
 
@@ -18,7 +19,7 @@ def made_up_report():
         return Case(64, 64, m, 10.0, 0.03, m * 1.0, 900.0, {name: Timing(time, 0.03) for name, time in others.items()})
 
     cases = [case(1, bf16=5, a=20, b=30), case(1, bf16=20, b=80), case(16, bf16=30)]
-    return Report("GPU", {}, "fp8-block", (128, 128), "hopper", ["a", "b"], 3000, 1500, cases)
+    return Measurements("GPU", {}, "fp8-block", (128, 128), "hopper", ["a", "b"], 3000, 1500, cases)
 
 
 def test_means_take_the_best_rival_of_each_case():
@@ -29,6 +30,13 @@ def test_means_take_the_best_rival_of_each_case():
 def test_the_plot_shows_the_means(tmp_path):
     save_plot(made_up_report(), tmp_path / "plot.svg")
     assert "4.00×" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize("usual", [TOKENS, EXPERTS_TOKENS])
+def test_a_seed_draws_a_count_between_each_two_usual_ones(usual):
+    draws = [with_drawn_counts(usual, seed) for seed in range(50)]
+    assert all(tuple(counts[::2]) == usual and all(m & (m - 1) for m in counts[1::2]) for counts in draws)
+    assert draws[0] == with_drawn_counts(usual, 0) != draws[1]
 
 
 def test_a_models_shapes_come_from_its_config(tmp_path):
@@ -87,7 +95,7 @@ def timed(monkeypatch):
     monkeypatch.setattr(timing, "check_gpu", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
     monkeypatch.setattr(quantization, "time_square", partial(quantization.time_square, device="cpu"))
-    monkeypatch.setattr(bench_quantization, "SIDES", (32, 64))
+    monkeypatch.setattr(import_module("fp8linear.cli.bench"), "SIDES", (32, 64))
     return results
 
 
@@ -107,8 +115,8 @@ def test_quantization_contenders_do_their_own_work_on_the_same_inputs(timed):
 def test_quantization_is_printed_beside_the_cast(run):
     status, out, _ = run("bench", "--quantization")
     assert status == 0
-    assert [" ".join(line.split()) for line in out.splitlines()[2:]] == [
-        "side cast rows columns both",
+    assert [" ".join(line.replace("|", "").split()) for line in out.splitlines() if line.startswith("| ")] == [
+        "Side cast rows columns both",
         "32 2.0 (1.00×) 4.0 (2.00×) 6.0 (3.00×) 8.0 (4.00×)",
         "64 10.0 (1.00×) 12.0 (1.20×) 14.0 (1.40×) 16.0 (1.60×)",
     ]

@@ -1,8 +1,6 @@
 """Paths prove themselves before they serve, and give way if they cannot."""
 
 import ctypes
-import dataclasses
-import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,18 +11,17 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver
 from fp8linear.paths import PATHS, self_check
-from fp8linear.paths.diagnosis import diagnose
 from fp8linear.paths.reference import ReferencePath
-from fp8linear.paths.self_check import child, store, trial
+from fp8linear.paths.self_check import child, dense, store, trial
 from fp8linear.paths.self_check.problems import exact_tokens, exact_weight
-from fp8linear.paths.self_check.trial import Trial
+from fp8linear.paths.self_check.trial import SIZES, Trial
 from fp8linear.quant.schemes import FP8_BLOCK, SCHEMES
 
 from ..support import twins
 from ..support.chips import on_each_machine, use_path
+from ..support.made_up import SMALL
 from ..support.oracle import ones_layer
 from ..support.simulator import CHIPS, Simulator, needs_simulator
-from .conftest import SMALL
 
 SABOTAGE = {
     "wrong": "arguments.out[0] += 1;",
@@ -51,6 +48,8 @@ class Flawed(ReferencePath):
         return gemm
 
     def spoil(self, out):
+        if isinstance(self.flaw, Exception):
+            raise self.flaw
         if self.flaw == "slow":
             time.sleep(0.05)
         elif self.flaw and out.is_cuda:
@@ -83,7 +82,6 @@ def trials(monkeypatch):
         ("wrong", "wrong", "1 of 408 values"),
         ("faulting", "faulted", "status -11|CUDA"),
         ("hanging", "hung", "no answer in (4|15) s"),
-        ("slow", "slower", "on next"),
     ],
 )
 def test_a_flawed_path_gives_way_and_raises_if_forced(offer, monkeypatch, device, flaw, outcome, detail):
@@ -104,23 +102,33 @@ def test_a_flawed_path_gives_way_and_raises_if_forced(offer, monkeypatch, device
     assert torch.ones(1, device=device).item() == 1
 
 
-def test_a_sound_path_is_raced_against_the_next_sound_one(offer):
-    offer(Flawed("first", untried=True), Flawed("broken", "wrong"), Flawed("next", "slow"))
-    (verdict,) = fl.select_path("fp8-block").checks
-    assert (verdict.path, verdict.outcome) == ("first", "passed")
-    assert verdict.detail.endswith("on next")
-
-
-def test_the_check_can_be_relaxed(offer, monkeypatch):
-    offer(Flawed("slow", "slow", untried=True), Flawed("wrong", "wrong"))
+def test_no_clock_decides_which_path_serves(offer, monkeypatch):
+    offer(Flawed("first", "slow", untried=True), Flawed("next"))
     monkeypatch.setattr(child, "run", Trial.run)
-    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "untimed")
-    assert fl.select_path("fp8-block").checks[0].detail == "2 problems"
+    monkeypatch.setattr(dense, "_CALLS", 1)
+    assert fl.select_path("fp8-block", block="channel").name == "first"
+
+
+def test_the_check_can_be_switched_off(offer, monkeypatch):
+    offer(Flawed("wrong", "wrong"))
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
     assert fl.select_path("fp8-block", path="wrong").checks == ()
-    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "no")
-    with pytest.raises(fl.Error, match="one of full, untimed, off"):
-        fl.select_path("fp8-block")
+    for mode, message in (("untimed", "wrong result"), ("no", "choose full or off")):
+        monkeypatch.setenv("FP8LINEAR_SELF_CHECK", mode)
+        with pytest.raises(fl.Error, match=message):
+            fl.select_path("fp8-block", path="wrong")
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (torch.OutOfMemoryError("any words"), "unfinished"),
+        (MemoryError(), "unfinished"),
+        (RuntimeError("an access out of memory that is mapped"), "faulted"),
+    ],
+)
+def test_a_lack_of_memory_is_no_fault_of_the_path(error, outcome):
+    assert child.run(Trial(Flawed("first", error), FP8_BLOCK, torch.device("cpu"), sizes=SMALL)).outcome == outcome
 
 
 @pytest.mark.parametrize("python", ["/nowhere/python", "/bin/false"])
@@ -130,7 +138,7 @@ def test_a_child_that_cannot_start_is_no_verdict(offer, monkeypatch, python):
     with pytest.warns(fl.SlowPathWarning, match="could not run"):
         assert fl.select_path("fp8-block").name == "next"
     self_check._verdicts.clear()
-    monkeypatch.setattr(child, "run", lambda trial: dataclasses.replace(trial, rival=None).run())
+    monkeypatch.setattr(child, "run", Trial.run)
     assert fl.select_path("fp8-block").name == "first"
 
 
@@ -147,7 +155,7 @@ def test_an_error_in_this_process_is_judged_by_a_child(offer, monkeypatch):
 def test_ranks_share_one_trial(offer, trials):
     path = Flawed("first", "slow")
     offer(path)
-    one = Trial(path, FP8_BLOCK, torch.device("cpu"), None, SMALL, trial.RACE)
+    one = Trial(path, FP8_BLOCK, torch.device("cpu"), every_config=False)
     with ThreadPoolExecutor(8) as pool:
         verdicts = set(pool.map(lambda _: store.recall_or_run(one, Trial.run), range(8)))
     assert (len(verdicts), trials) == (1, ["first"])
@@ -192,20 +200,13 @@ def test_the_callers_modes_and_random_state_are_left_out_of_it(offer, scheme):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_the_doctor_reports_every_verdict(offer):
-    offer(Flawed("first", "wrong"), Flawed("next"))
-    report = json.loads(json.dumps(dataclasses.asdict(diagnose())))
-    checks = report["devices"][0]["paths"]["mxfp8"]["checks"]
-    assert [(each["path"], each["outcome"]) for each in checks] == [("first", "wrong"), ("next", "passed")]
-
-
 @needs_simulator
 def test_a_layer_whose_kernel_is_wrong_lands_on_the_next_path(offer, monkeypatch):
     files = twins.FILES | {"mma/mainloop.cuh": twins.FILES["mma/mainloop.cuh"].replace(b"127, 127", b"128, 127")}
     Simulator(monkeypatch, (12, 1), files=files)
-    monkeypatch.setattr(trial, "CONFIG_SHAPES", ())  # which would build every kernel of the next path
-    monkeypatch.setattr(child, "run", lambda trial: dataclasses.replace(trial, rival=None).run())
-    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "untimed")
+    monkeypatch.setattr(trial, "SIZES", SMALL._replace(every_config=(), under_load=()))  # they build many kernels
+    monkeypatch.setattr(child, "run", Trial.run)
+    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "full")
     with pytest.warns(fl.SlowPathWarning, match="blackwell-rtx: it gave a wrong result"):
         layer = ones_layer([[0.25]], 128, 128, "cpu")
     assert layer.path == "ada"
@@ -219,16 +220,16 @@ def test_a_layer_whose_kernel_is_wrong_lands_on_the_next_path(offer, monkeypatch
 )
 def test_every_path_passes(monkeypatch, device, name, scheme):
     use_path(monkeypatch, device, name)
-    shapes = trial.SHAPES if device == "cuda" else SMALL
+    sizes = SIZES if device == "cuda" else SMALL
     path, place = PATHS[name], torch.empty(0, device=device).device
-    verdict = Trial(path, path.held_scheme(SCHEMES[scheme]), place, None, shapes, trial.RACE).run()
+    verdict = Trial(path, path.held_scheme(SCHEMES[scheme]), place, every_config=False, sizes=sizes).run()
     assert verdict.passed, verdict.detail
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8"])
 def test_the_problems_are_exact_on_tensor_cores_that_keep_14_bits(scheme):
     """Which the simulator does not imitate."""
-    m, n, k = trial.SHAPES[2]
+    m, n, k = SIZES.with_bias[2]
     x, weight = exact_tokens(SCHEMES[scheme], m, k), exact_weight(SCHEMES[scheme], SCHEMES[scheme].block, n, k)
     tokens = fl.quantize(x, "fp8-block", block=(1, 128))
     assert torch.equal(tokens.dequantize(), x.float())

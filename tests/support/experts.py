@@ -7,9 +7,10 @@ import torch
 from fp8linear.ops.packed_experts import unpack_experts
 from fp8linear.paths import PATHS
 from fp8linear.quant import reference
-from fp8linear.quant.experts import WHOLE, ExpertWeights, Stack
-from fp8linear.quant.quantized import from_blocks, to_blocks
-from fp8linear.quant.schemes import get_scheme
+from fp8linear.quant.experts import ExpertWeights
+from fp8linear.quant.grid import from_blocks, to_blocks
+from fp8linear.quant.quantized import Quantized
+from fp8linear.quant.schemes import WHOLE, get_scheme
 
 from .oracle import FP8, uneven
 from .rounding import as_multiplied, rotated, scales_for
@@ -36,7 +37,7 @@ def random_experts(
 
     def stack(matrices, **options):
         codes, scales = (torch.stack(each) for each in zip(*matrices, strict=True))
-        return Stack.from_checkpoint(scheme, codes.view(scheme.code_dtype), scales, **options)
+        return Quantized.from_checkpoint(scheme, codes.view(scheme.code_dtype), scales, stacked=True, **options)
 
     def rows():
         matrix = quantized(whole, hidden)

@@ -31,8 +31,7 @@ def pytest_configure(config):
         patch.setattr(Simulator, "_launch", sabotaged)
     Simulator(patch, tuple(map(int, capability.split("."))))
     patch.setattr(torch.version, "cuda", "13.0")
-    patch.setattr(trial, "SHAPES", (trial.Shape(3, 136, 296),))
-    patch.setattr(trial, "SAMPLE_SHAPES", ())
+    patch.setattr(trial, "SIZES", trial.Sizes(with_bias=((3, 136, 296),), sample=()))
     patch.setenv("FP8LINEAR_SELF_CHECK", "full")
     patch.setenv("FP8LINEAR_CACHE_DIR", config.getoption("--basetemp"))  # a verdict is kept, and these are not real
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...nn.experts_stacks import quantize_stack
+from ...ops.functional import quantize_stack
 from ...quant.schemes import FP8_BLOCK
 
 with redirect_stdout(sys.stderr):  # vLLM logs to what it finds as standard output, where results go

@@ -21,6 +21,7 @@ with redirect_stdout(sys.stderr):  # vLLM logs to what it finds as standard outp
     from vllm.utils import flashinfer
 
 VERSION: str = vllm.__version__
+BLOCKWISE = ("deepgemm", "flashinfer", "cutlass", "cublaslt", "triton")
 
 _tokens = partial(fp8_utils.per_token_group_quant_fp8, group_size=BLOCK_K, use_ue8m0=False)
 
@@ -70,6 +71,23 @@ def _cutlass_channel_int8(codes: Tensor, scales: Tensor, x: Tensor) -> Tensor:
     return _custom_ops.cutlass_scaled_mm(x_codes, codes.T, x_scales, scales, x.dtype)
 
 
+def _humming(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """MXFP8 weights, which stock vLLM multiplies by 16-bit tokens on Hopper."""
+    from vllm.model_executor.kernels.linear.mxfp8 import humming
+
+    supported, reason = humming.HummingMxfp8LinearKernel.is_supported()
+    if not supported:
+        raise Error(reason)
+    (n, k), stored, layer = weight.shape, quantize(weight, "mxfp8"), torch.nn.Module()
+    for name, tensor in (("weight", stored.codes), ("weight_scale", stored.scales)):
+        layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+    vars(layer).update(input_size_per_partition=k, output_size_per_partition=n, output_partition_sizes=[n])
+    vars(layer).update(params_dtype=weight.dtype, orig_dtype=weight.dtype, has_bias=False)
+    kernel = humming.HummingMxfp8LinearKernel(humming.Mxfp8LinearLayerConfig(weight_shape=(n, k)))
+    kernel.process_weights_after_loading(layer)
+    return partial(kernel.apply_weights, layer)
+
+
 def _build(
     multiply: Callable[[Tensor, Tensor, Tensor], Tensor], scheme: str, block: Block | None, weight: Tensor
 ) -> Callable[[Tensor], Tensor]:
@@ -78,18 +96,13 @@ def _build(
 
 
 @contextmanager
-def builders(blockwise: bool = True, by_row: bool = False) -> Iterator[dict[str, Any]]:
-    """For each rival, a function from a BF16 weight to a layer. All but FlashInfer use vLLM's quantizer."""
-    kernels = {
-        "deepgemm": _deepgemm,
-        "flashinfer": _flashinfer,
-        "cutlass": _cutlass,
-        "cublaslt": _cublaslt,
-        "triton": _triton,
-    }
-    chosen = {name: partial(_build, multiply, "fp8-block", None) for name, multiply in kernels.items() if blockwise}
-    if by_row:
-        chosen["cutlass_channel"] = partial(_build, _cutlass_channel, "fp8-block", CHANNEL)
-        chosen["cutlass_channel_int8"] = partial(_build, _cutlass_channel_int8, "int8-block", CHANNEL)
+def builders() -> Iterator[dict[str, Any]]:
+    """For each rival, a function from a BF16 weight to a layer. All but FlashInfer and Humming use vLLM's quantizer."""
+    blockwise = zip(BLOCKWISE, (_deepgemm, _flashinfer, _cutlass, _cublaslt, _triton), strict=True)
     with set_current_vllm_config(VllmConfig()):
-        yield chosen
+        yield {
+            **{name: partial(_build, multiply, "fp8-block", None) for name, multiply in blockwise},
+            "humming": _humming,
+            "cutlass_channel": partial(_build, _cutlass_channel, "fp8-block", CHANNEL),
+            "cutlass_channel_int8": partial(_build, _cutlass_channel_int8, "int8-block", CHANNEL),
+        }

@@ -14,16 +14,17 @@ from dataclasses import astuple
 import torch
 
 from ...cuda import compiler
-from .trial import Check
+from .trial import Trial
 from .verdict import Outcome, Verdict
 
 START_SECONDS = 180.0  # to import PyTorch and open the GPU
 TRIAL_SECONDS = 120.0  # to end, or to compile one more kernel
 
+_NO_MEMORY = 2  # CUDA's error code, as a torch.AcceleratorError carries it
 _STARTED, _VERDICT = "fp8linear started", "fp8linear verdict "  # libraries print too
 
 
-def run(trial: Check) -> Verdict:
+def run(trial: Trial) -> Verdict:
     try:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
@@ -74,7 +75,7 @@ def run(trial: Check) -> Verdict:
 
 
 def main() -> None:
-    trial: Check = pickle.load(sys.stdin.buffer)
+    trial: Trial = pickle.load(sys.stdin.buffer)
     outcome: Outcome = "unfinished"
     try:
         trial.enter_device()
@@ -85,9 +86,12 @@ def main() -> None:
         verdict = trial.run()
     except Exception as error:
         words = str(error).strip().partition("\n")[0]
-        lacks_memory = isinstance(error, MemoryError) or "out of memory" in words.lower().replace("_", " ")
-        verdict = trial.verdict("unfinished" if lacks_memory else outcome, f"{type(error).__name__}: {words}")
+        verdict = trial.verdict("unfinished" if _lacks_memory(error) else outcome, f"{type(error).__name__}: {words}")
     _say(_VERDICT + json.dumps(astuple(verdict)))
+
+
+def _lacks_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or getattr(error, "error_code", 0) == _NO_MEMORY
 
 
 def _say(line: str) -> None:

@@ -14,13 +14,14 @@ from filelock import FileLock
 from ...cuda import compiler
 from ...cuda.cache import cache_folder, read_entry, write_entry
 from ...cuda.device import identify
-from .trial import Check
+from ...errors import Error
+from .trial import Trial
 from .verdict import Verdict
 
 _LOCK_SECONDS = 400  # longer than a child process may take
 
 
-def recall_or_run(trial: Check, run: Callable[[Check], Verdict]) -> Verdict:
+def recall_or_run(trial: Trial, run: Callable[[Trial], Verdict]) -> Verdict:
     """Of several ranks, one runs the trial while the others wait. A cache that cannot be written is done without."""
     entry = _entry(trial)
     if verdict := _read(entry):
@@ -37,18 +38,35 @@ def recall_or_run(trial: Check, run: Callable[[Check], Verdict]) -> Verdict:
         return verdict
 
 
-def recall(trial: Check) -> Verdict | None:
+def recall(trial: Trial) -> Verdict | None:
     return _read(_entry(trial))
 
 
+def recall_all(device: torch.device) -> list[Verdict]:
+    """Those that hold for this GPU and this software."""
+    return list(filter(None, map(_read, _folder().glob(f"*-{_setup_digest(device)}*.bin"))))
+
+
 def clear() -> None:
-    for entry in _folder().glob("*.bin"):
-        entry.unlink(missing_ok=True)
+    try:
+        for entry in _folder().glob("*.bin"):
+            entry.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(
+            f"the stored verdicts cannot be deleted ({error}); set FP8LINEAR_CACHE_DIR to a new folder"
+        ) from error
 
 
-def _entry(trial: Check) -> pathlib.Path:
-    facts = (identify(trial.device), compiler.version(), str(torch.__version__), _source_digest(), trial.subject)
-    return _folder() / f"{trial.path.name}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.bin"
+def _entry(trial: Trial) -> pathlib.Path:
+    return _folder() / f"{trial.path.name}-{_setup_digest(trial.device)}{_digest(trial.subject)}.bin"
+
+
+def _setup_digest(device: torch.device) -> str:
+    return _digest((identify(device), compiler.version(), str(torch.__version__), _source_digest()))
+
+
+def _digest(facts: tuple[object, ...]) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _folder() -> pathlib.Path:

@@ -1,214 +1,154 @@
-"""The trials that a path's dense kernels must pass, and the races that they run."""
+"""One check of a path's kernels: which problems they must solve, and how those are run."""
 
 import os
 import threading
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from math import inf
-from typing import ClassVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels.problem import Gemm
-from ...quant.blocks import block_name
-from ...quant.schemes import BLOCK_K, Block, Scheme
+from ...quant.schemes import BLOCK_K, Block, Scheme, block_name, round_up
 from ..base import Path
-from .problems import ExactLayer, Problem, Shape, Use
+from .dense import ExactLayer, Use
+from .experts import ExpertsProblem
+from .problems import Problem
 from .verdict import Outcome, Verdict
 
-# The edges are ragged. The long K goes several times round any ring of stages, and the last shape has more tiles than
-# a chip has SMs. Its N is a multiple of 16, which cuBLASLt writes directly.
-SHAPES = (Shape(3, 328, 8232), Shape(13, 328, 8232), Shape(150, 328, 8232), Shape(2100, 2320, 296))
-CONFIG_SHAPES = (
-    *(Shape(m, n, k) for n, k in ((328, 8232), (512, 1280)) for m in (3, 7, 13, 29, 61, 150, 530)),
-    Shape(2100, 512, 1280),
-    SHAPES[-1],
-)
-"""Those whose N has two halves of whole blocks are for SwiGLU in the epilogue."""
-SAMPLE_SHAPES = (SHAPES[0], Shape(150, 512, 1280), SHAPES[-1])
-RACE = Shape(4096, 4096, 4096)
+Shapes = tuple[tuple[int, int, int], ...]
+"""Each is M, N and K."""
 
-NOISE = 1.1  # a path loses only by more than this factor
-_ROUNDS, _CALLS = 5, 10
+_BY_TOKENS = [(m, n, k) for n, k in ((328, 8232), (512, 1280)) for m in (3, 7, 13, 29, 61, 150, 530)]
+
+
+class Sizes(NamedTuple):
+    """Of the problems. The edges are ragged, and the long K goes several times round any ring of stages.
+
+    M=2100 gives more tiles than a chip has SMs. N=2320 is a multiple of 16, which cuBLASLt writes directly. An N with
+    two halves of whole blocks is for SwiGLU in the epilogue.
+    """
+
+    with_bias: Shapes = ((3, 328, 8232), (13, 328, 8232), (150, 328, 8232), (2100, 2320, 296))
+    every_config: Shapes = (*_BY_TOKENS, (2100, 512, 1280), (2100, 2320, 296))
+    sample: Shapes = ((3, 328, 8232), (150, 512, 1280), (2100, 2320, 296))
+    under_load: Shapes = ((4096, 4096, 4096),)
+    experts: tuple[int, int, int, int] = (12, 4, 1160, 200)  # how many, top-k, H and I
+    # Each is at most twice the one before, so they reach every chain of launches wherever the heuristics switch.
+    experts_tokens: tuple[int, ...] = (1, 2, 4, 7, 13, 25, 49, 97, 190, 380, 750, 1500)
+    forced_experts_tokens: int = 300  # the busiest expert then fills more than any tile
+
+
+SIZES = Sizes()
 _MOST_THREADS = 16
-_LARGE_RESULT = 2**21  # values; one for each thread would take too much of a GPU that a model is filling
+
+
+class Attempt(NamedTuple):
+    problem: Problem
+    kernels: Any  # a Gemm or an ExpertsLayer
+    config: str = ""  # that they were forced to
 
 
 @dataclass(frozen=True)
-class Check(ABC):
-    """Something to find out once about a path's kernels for a scheme, on a device."""
+class Trial:
+    """Without a `block`, a few problems with a bias. With one, the kernels of dense layers or experts with such scales.
+
+    Those dense problems are in BF16 and have no bias, as most models' layers, which then find their kernels compiled.
+    """
 
     path: Path
     scheme: Scheme
     device: torch.device
-
-    for_experts: ClassVar[bool] = False
+    block: Block | None = None
+    experts: bool = False
+    every_config: bool = True  # that any layer could choose, and a long run; or only those that a few problems choose
+    sizes: Sizes = field(default_factory=lambda: SIZES)
 
     @property
-    @abstractmethod
     def subject(self) -> tuple[object, ...]:
         """What the stored verdict goes by, besides the GPU and the software."""
-
-    @abstractmethod
-    def run(self) -> Verdict: ...
+        return self.path.name, self.scheme.name, self.block, self.experts, self.every_config, self.sizes
 
     def verdict(self, outcome: Outcome, detail: str) -> Verdict:
-        return Verdict(self.path.name, outcome, detail, self.for_experts)
+        block = block_name(self.block) if self.block else ""
+        return Verdict(self.path.name, outcome, detail, self.scheme.name, self.experts, block)
 
     def enter_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def threads(self) -> ThreadPoolExecutor:
-        """They compile side by side, and leave behind the caller's stream, autocast, default device and tracers."""
-        return ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0))), initializer=self.enter_device)
-
-
-@dataclass(frozen=True)
-class Trial(Check):
-    """A few problems in the scheme's default block, on the configs that they happen to choose."""
-
-    rival: Path | None
-    shapes: tuple[Shape, ...]
-    race: Shape
-
-    @property
-    def subject(self) -> tuple[object, ...]:
-        return self.path.name, self.scheme.name, self.rival and self.rival.name
-
     def run(self) -> Verdict:
-        with self.threads() as pool:
-            if mistake := next(filter(None, pool.map(self._solve, self.shapes)), None):
-                return self.verdict("wrong", mistake)
-            if self.rival is None:
-                return self.verdict("passed", f"{len(self.shapes)} problems")
-            return pool.submit(self._race, self.rival).result()
+        """Its threads compile side by side, and are free of the caller's stream, autocast, device and tracers."""
+        batches, problems, configs = self.batches(), 0, set()
+        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        with ThreadPoolExecutor(threads, initializer=self.enter_device) as pool:
+            while (attempts := pool.submit(next, batches, None).result()) is not None:
+                if mistake := _first_mistake(attempts, pool):
+                    return self.verdict("wrong", mistake)
+                problems += sum(problem.count for problem in {each.problem for each in attempts})
+                configs |= {each.config for each in attempts if each.config}
+                attempts.clear()
+        return self.verdict("passed", f"{problems} problems" + (f" in {len(configs)} configs" if configs else ""))
 
-    def _problem(self, path: Path, shape: Shape, use: Use) -> Problem:
-        return ExactLayer(path, self.scheme, self.scheme.block, shape.n, shape.k, self.device).problem(shape.m, use)
+    def batches(self) -> Iterator[list[Attempt]]:
+        """Only one at a time is in the device's memory."""
+        if self.experts:
+            yield from self._of_experts()
+            return
+        if self.block:
+            yield self._of_each_use(self.sizes.every_config if self.every_config else self.sizes.sample)
+        else:
+            yield self._of_one_use(self.sizes.with_bias, "bias")
+        if self.every_config:
+            yield self._of_one_use(self.sizes.under_load, "repeated")
 
-    def _solve(self, shape: Shape) -> str | None:
-        problem = self._problem(self.path, shape, "bias")
-        return problem.mistake_of(problem.bind())
+    def _layer(self, n: int, k: int) -> ExactLayer:
+        return ExactLayer(self.path, self.scheme, self.block or self.scheme.block, n, k, self.device)
 
-    def _race(self, rival: Path) -> Verdict:
-        problem = self._problem(self.path, self.race, "plain")
-        own, other, mistake = _race(problem, _call_of(self._problem(rival, self.race, "plain")))
-        if mistake:
-            return self.verdict("wrong", mistake)
-        times = f"{own:.0f} µs for {self.race.m} tokens, against {other:.0f} on {rival.name}"
-        if own > NOISE * other:
-            return self.verdict("slower", times)
-        return self.verdict("passed", f"{len(self.shapes)} problems; {times}")
+    def _of_one_use(self, shapes: Shapes, use: Use) -> list[Attempt]:
+        problems = (self._layer(n, k).problem(m, use) for m, n, k in shapes)
+        return [Attempt(problem, problem.bind()) for problem in problems]
 
-
-@dataclass(frozen=True)
-class ConfigsTrial(Check):
-    """Every config that a layer with scales in `block` could choose, whatever its shape, plain and fused.
-
-    The problems are in BF16 and have no bias, as most models' layers. So those layers find their kernels compiled.
-    """
-
-    block: Block
-    shapes: tuple[Shape, ...]
-    race: Shape | None  # against BF16
-    every: bool = True  # or only the configs that these shapes choose
-
-    @property
-    def subject(self) -> tuple[object, ...]:
-        return "configs", self.path.name, self.scheme.name, self.block, self.shapes, self.race, self.every
-
-    def verdict(self, outcome: Outcome, detail: str) -> Verdict:
-        return Verdict(self.path.name, outcome, detail, block=block_name(self.block))
-
-    def run(self) -> Verdict:
-        with self.threads() as pool:
-            runs = pool.submit(self.runs).result()
-            if mistake := _first_mistake(runs, pool):
-                return self.verdict("wrong", mistake)
-            solved = f"{len({id(problem) for problem, _, _ in runs})} problems"
-            if configs := {config for _, _, config in runs if config}:
-                solved += f" in {len(configs)} configs"
-            del runs
-            return pool.submit(self._race, self.race, solved).result() if self.race else self.verdict("passed", solved)
-
-    def runs(self) -> list[tuple[Problem, Gemm, str]]:
-        """Each problem with each GEMM that must solve it, and the name of that GEMM's config."""
-        layers = {size: self._layer(*size) for size in {shape[1:] for shape in self.shapes}}
-        runs: list[tuple[Problem, Gemm, str]] = []
-        for m, n, k in self.shapes:
+    def _of_each_use(self, shapes: Shapes) -> list[Attempt]:
+        layers = {size: self._layer(*size) for size in {shape[1:] for shape in shapes}}
+        attempts: list[Attempt] = []
+        for m, n, k in shapes:
             layer, gated = layers[n, k], n % (2 * BLOCK_K) == 0
             uses: list[Use] = ["plain", "norm", "gate"] if self.path.fuses(layer.layout) else ["plain"]
             uses = uses[:2] if gated else [*uses, "codes"]
             for use in uses:
                 problem = layer.problem(m, use, gated)
-                variants = problem.bind().variants(m) if self.every and use != "codes" else {"": problem.bind()}
-                runs += [(problem, gemm, name) for name, gemm in variants.items() if gemm.with_swiglu or not gated]
-        return runs
+                gemms = problem.bind().variants(m) if self.every_config and use != "codes" else {"": problem.bind()}
+                attempts += [
+                    Attempt(problem, gemm, name) for name, gemm in gemms.items() if gemm.with_swiglu or not gated
+                ]
+        return attempts
 
-    def _layer(self, n: int, k: int) -> ExactLayer:
-        return ExactLayer(self.path, self.scheme, self.block, n, k, self.device)
-
-    def _race(self, shape: Shape, solved: str) -> Verdict:
-        problem = self._layer(shape.n, shape.k).problem(shape.m, "plain")
-        x, out = problem.x, problem.blank()
-        assert isinstance(x, Tensor)
-        weight = x[torch.arange(shape.n, device=x.device) % shape.m]
-        own, bf16, mistake = _race(problem, lambda: torch.mm(x, weight.T, out=out))
-        if mistake:
-            return self.verdict("wrong", mistake)
-        verdict = self.verdict("passed", f"{solved}; {own:.0f} µs for {shape.m} tokens, against {bf16:.0f} in BF16")
-        return replace(verdict, slower_than_bf16=own > NOISE * bf16)
+    def _of_experts(self) -> Iterator[list[Attempt]]:
+        assert self.block
+        subject, (count, top_k, hidden, inner) = (self.path, self.scheme, self.block, self.device), self.sizes.experts
+        problem = ExpertsProblem(*subject, count, top_k, hidden, inner, self.sizes.experts_tokens)
+        yield [Attempt(problem, problem.layer)]
+        if problem.layer.variants():
+            whole_blocks = round_up(inner, BLOCK_K)  # which alone some epilogues serve
+            problem = ExpertsProblem(*subject, count, top_k, hidden, whole_blocks, (self.sizes.forced_experts_tokens,))
+            yield [Attempt(problem, layer, name) for name, layer in problem.layer.variants().items()]
 
 
-def _first_mistake(runs: list[tuple[Problem, Gemm, str]], pool: ThreadPoolExecutor) -> str | None:
+def _first_mistake(attempts: list[Attempt], pool: ThreadPoolExecutor) -> str | None:
     """It waits for the device once, since on a shared GPU each wait costs a time slice."""
     one_at_a_time = threading.Lock()
 
-    def solve(problem: Problem, gemm: Gemm, _: str) -> Tensor:
-        with one_at_a_time if problem.low.numel() > _LARGE_RESULT else nullcontext():
-            return problem.solved_by(gemm)
+    def solve(attempt: Attempt) -> Tensor:
+        with one_at_a_time if attempt.problem.is_large else nullcontext():
+            return attempt.problem.solved_by(attempt.kernels)
 
-    flags = list(pool.map(lambda run: solve(*run), runs))
+    flags = list(pool.map(solve, attempts))
     right = pool.submit(lambda: torch.stack(flags).tolist() if flags else []).result()
     if all(right):
         return None
-    problem, gemm, config = runs[right.index(False)]
-    return pool.submit(problem.mistake_of, gemm, config).result() or f"only now and then, for {problem.name(config)}"
-
-
-def _call_of(problem: Problem) -> Callable[[], Tensor]:
-    gemm, x, out = problem.bind(), problem.x, problem.blank()
-    assert isinstance(x, Tensor)
-
-    def call() -> Tensor:
-        gemm.linear(x, *problem.layer.packed, None, out)
-        return out
-
-    return call
-
-
-def _race(problem: Problem, rival: Callable[[], Tensor]) -> tuple[float, float, str | None]:
-    """Each side's best round in microseconds, and any mistake in the result that a round of ours left.
-
-    They take turns, so that a busy moment costs neither the race.
-    """
-    ours, own, other, mistake = _call_of(problem), inf, inf, None
-    for _ in range(_ROUNDS):
-        microseconds, out = _time(ours)
-        mistake = mistake or problem.mistake_in(out, "the timed run")
-        own, other = min(own, microseconds), min(other, _time(rival)[0])
-    return own, other, mistake
-
-
-def _time(call: Callable[[], Tensor]) -> tuple[float, Tensor]:
-    start = time.perf_counter()
-    for _ in range(_CALLS):
-        out = call()
-    out[0, 0].item()  # waits for the device
-    return 1e6 * (time.perf_counter() - start) / _CALLS, out
+    problem, kernels, config = attempts[right.index(False)]
+    mistake = pool.submit(problem.mistake_of, kernels).result() or f"only now and then, for {problem.name}"
+    return f"{mistake} in {config}" if config else mistake

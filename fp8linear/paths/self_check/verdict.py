@@ -3,18 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Outcome = Literal["passed", "wrong", "faulted", "hung", "slower", "unfinished"]
+Outcome = Literal["passed", "wrong", "faulted", "hung", "unfinished"]
 
 _COMPLAINTS = {
     "wrong": "it gave a wrong result in its self-check",
     "faulted": "it faulted in its self-check",
     "hung": "it hung in its self-check",
-    "slower": "it was slower than the next path in its self-check",
     "unfinished": "its self-check could not run",
-}
-_REMEDIES = {
-    "slower": "set FP8LINEAR_SELF_CHECK=untimed",
-    "unfinished": "run `fp8linear doctor` once while the GPU is free",
 }
 
 
@@ -23,21 +18,17 @@ class Verdict:
     path: str
     outcome: Outcome
     detail: str
+    scheme: str  # as the path holds it
     experts: bool = False  # it is about the grouped kernels
-    block: str = ""  # it is about every config for weights whose scales have this block
-    slower_than_bf16: bool = False  # with many tokens; the path serves all the same, since it still saves memory
+    block: str = ""  # it is about the kernels for weights whose scales have this block
 
     @property
     def passed(self) -> bool:
         return self.outcome == "passed"
 
     @property
-    def summary(self) -> str:
-        return f"{self.outcome}, but slower than BF16" if self.slower_than_bf16 else self.outcome
-
-    @property
     def scope(self) -> str:
-        return " for experts" if self.experts else f" for {self.block} scales" if self.block else ""
+        return f" for {'experts with ' * self.experts}{self.block} scales" if self.block else ""
 
     @property
     def complaint(self) -> str:
@@ -45,7 +36,7 @@ class Verdict:
 
     @property
     def remedy(self) -> str:
-        remedy = _REMEDIES.get(self.outcome, "check again with `fp8linear doctor --recheck`")
-        return remedy.replace(
-            "doctor", "doctor --experts" if self.experts else "doctor --full" if self.block else "doctor"
-        )
+        command = "fp8linear doctor --full" if self.block else "fp8linear doctor"
+        if self.outcome == "unfinished":
+            return f"run `{command}` once while the GPU is free"
+        return f"check again with `{command} --recheck`"

@@ -1,25 +1,22 @@
-"""`fp8linear doctor --full`. On the CPU the paths and the clock are made up, and all else is real."""
+"""`fp8linear doctor`. On the CPU the paths and the clock are made up, and all else is real."""
 
 import getpass
 import json
 import platform
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.bench import cases, privacy, shapes, survey, timing
+from fp8linear.bench import cases, diagnosis, privacy, shapes, timing
 from fp8linear.cli import main
 from fp8linear.cuda import rates
 from fp8linear.ops import packed, packed_experts
-from fp8linear.paths import self_check
-from fp8linear.paths.diagnosis import diagnose
-from fp8linear.paths.self_check import trial
+from fp8linear.paths import selection, self_check
+from fp8linear.paths.self_check import child, trial
 
-from .test_configs_check import Faulty
+from ..support.made_up import Faulty
 
 UUID = "GPU-0b6c1f0e-9d2a-4c57-8e13-5a7f42d9c6b1"
 PERSONAL = "Grace Doe", "gdoe", "lab-box7", "example.org", UUID[4:12], "192.0.2.7", "1652522071234", "secret-project"
@@ -57,16 +54,25 @@ def card(monkeypatch):
     monkeypatch.setattr(timing, "ceilings", lambda: (3000.0, 1500.0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Card")
     monkeypatch.setattr(rates, "of", lambda _: rates.Rates.usual((10, 0)))
-    monkeypatch.setattr(survey, "describe", lambda _: "Card, compute capability 10.0")
-    monkeypatch.setattr(survey, "capability_of", lambda _: (10, 0))
-    monkeypatch.setattr(survey, "resolve", torch.device)
-    monkeypatch.setattr(shapes, "SURVEY_SHAPES", [shapes.Shape(64, 128), shapes.Shape(32, 256)])
-    monkeypatch.setattr(shapes, "SURVEY_EXPERTS", [shapes.ExpertsShape(2, 1, 128, 128)])
-    monkeypatch.setattr(shapes, "SURVEY_TOKENS", (1, 41))
+    monkeypatch.setattr(shapes, "DOCTOR_SHAPES", [shapes.Shape(64, 128), shapes.Shape(32, 256)])
+    monkeypatch.setattr(shapes, "DOCTOR_EXPERTS", [shapes.ExpertsShape(2, 1, 128, 128)])
+    monkeypatch.setattr(shapes, "DOCTOR_TOKENS", (1, 41))
     monkeypatch.setattr(packed, "capability_of", lambda _: (10, 0))
     monkeypatch.setattr(packed_experts, "capability_of", lambda _: (10, 0))
-    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "untimed")
-    monkeypatch.setattr(import_module("fp8linear.cli.doctor"), "survey", partial(survey.survey, device="cpu"))
+
+
+def rows_of(out, start):
+    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("|"))
+    return [row for row in rows if row[0].startswith(start)]
+
+
+def test_every_verdict_is_reported(offer, doctor):
+    offer(Faulty("first", lambda gemm, m: True), Faulty("next"))
+    status, out, _ = doctor("--scheme", "mxfp8", "--json")
+    checks = json.loads(out)["devices"][0]["paths"]["mxfp8"]["checks"]
+    assert [(each["path"], each["outcome"]) for each in checks] == [("first", "wrong"), ("next", "passed")]
+    rows = [row[:3] for row in rows_of(doctor("--scheme", "mxfp8")[1], "mxfp8")]
+    assert (status, rows[0][1], rows[1:]) == (0, "next", [["mxfp8", "first", "wrong"], ["mxfp8", "next", "passed"]])
 
 
 @pytest.mark.usefixtures("card")
@@ -74,25 +80,36 @@ def test_every_kind_of_weights_is_checked_and_timed(offer, doctor):
     offer(Faulty("first"))
     status, out, _ = doctor("--full", "--scheme", "int8-rotated", "--no-rivals")
     assert status == 0, out
-    rows = [line.strip("| ").split(" | ") for line in out.splitlines() if line.startswith("| int8")]
+    rows = rows_of(out, "int8")
     kinds = [
         f"int8-rotated {kind}" for kind in ("1×128", "channel", "1×128 experts", "channel experts", "tensor experts")
     ]
-    assert [row[:3] for row in rows[:5]] == [[kind, "first", "passed"] for kind in kinds]
-    assert [[*row[:4], row[5]] for row in rows[5:]] == [
+    assert [row[:2] for row in rows[:5]] == [[kind, "first"] for kind in kinds]
+    assert [row[1:3] for row in rows[5:11]] == [["first", "passed"]] * 6
+    assert [[*row[:4], row[5]] for row in rows[11:]] == [
         [kind, "first", m, "10.0", "2.50×"] for kind in kinds[:3] for m in ("1", "41")
     ]
-    assert [each.block for each in diagnose().devices[0].configs["int8-rotated"]] == ["1×128", "channel"]
-    assert "first for channel scales: passed" in doctor()[1]
+    self_check._verdicts.clear()  # as in another process
+    assert rows_of(doctor("--scheme", "int8-rotated")[1], "int8")[1:] == rows[5:11]
+
+
+@pytest.mark.usefixtures("card")
+def test_an_untried_path_is_timed_beside_the_next(offer, doctor, monkeypatch):
+    offer(first := Faulty("first"), Faulty("next"), Faulty("last"))
+    first.untried = True
+    monkeypatch.setattr(child, "run", trial.Trial.run)
+    timings = json.loads(doctor("--full", "--scheme", "mxfp8", "--no-rivals", "--json")[1])["devices"][0]["timings"]
+    assert [each["report"]["path"] for each in timings] == ["first", "next"] * 2
 
 
 @pytest.mark.usefixtures("card")
 def test_on_a_tested_chip_it_goes_beyond_the_sample_and_layers_heed_it(offer, doctor, monkeypatch):
     offer(Faulty("first", lambda gemm, m: gemm.config == "wide"), Faulty("next"))
-    monkeypatch.setattr(self_check, "TIMED", {(10, 0)})
+    monkeypatch.setattr(selection, "capability_of", lambda _: (9, 0))
     assert fl.select_path("mxfp8", block=(1, 32)).name == "first"
     status, out, _ = doctor("--full", "--scheme", "mxfp8", "--no-rivals")
-    assert (status, "| mxfp8 1×32 | next | passed | 10 problems in 2 configs |" in out) == (1, True)
+    assert status == 1
+    assert ["mxfp8 for 1×32 scales", "next", "passed", "11 problems in 2 configs"] in rows_of(out, "mxfp8")
     self_check._verdicts.clear()  # as in another process
     with pytest.warns(fl.SlowPathWarning, match="in wide"):
         assert fl.select_path("mxfp8", block=(1, 32)).name == "next"
@@ -106,12 +123,12 @@ def test_faults_are_reported_without_personal_details(offer, doctor, monkeypatch
 
     offer(Faulty("first", lambda gemm, m: gemm.config == "wide"), Faulty("next", lambda gemm, m: m == 41))
     monkeypatch.setattr(cases, "_bf16", refuse)
-    monkeypatch.setattr(survey, "ExpertsBenchmark", refuse)
+    monkeypatch.setattr(diagnosis, "ExpertsBenchmark", refuse)
     status, out, err = doctor("--full", "--scheme", "mxfp8", "--no-rivals", *flags)
     assert (status, "first: it gave a wrong result" in err) == (1, True)
     assert [word for word in (*PERSONAL, str(tmp_path)) if word in out] == []
     out = "".join(json.loads(out)["faults"]) if flags else out.replace("\\", "")
-    assert "mxfp8 1×32: the timed result for 41 tokens is off by" in out
+    assert "mxfp8 1×32: next's timed result for 41 tokens is off by" in out
     assert "experts: RuntimeError: <name> on <name> has no <path> or <path> for <id>" in out
 
 
@@ -141,10 +158,9 @@ def test_a_user_with_the_name_of_a_path_leaves_no_gap(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "mode", "message"),
     [
-        (["--full"], "full", "needs a CUDA GPU"),
         (["--full"], "off", "would skip the checks"),
         (["--full", "--scheme", "fp4"], "full", "unknown scheme"),
-        (["--scheme", "mxfp8"], "full", "add --full"),
+        (["--full"], "no", "choose full or off"),
     ],
 )
 def test_bad_input_is_one_line(doctor, monkeypatch, flags, mode, message):
@@ -158,9 +174,10 @@ def test_bad_input_is_one_line(doctor, monkeypatch, flags, mode, message):
 def test_a_report_on_this_gpu(doctor, monkeypatch, request):
     if request.config.getoption("--twins"):
         pytest.skip("the self-check's child process would not have the twins")
-    monkeypatch.setattr(shapes, "SURVEY_TOKENS", (1, 256))
-    monkeypatch.setattr(trial, "CONFIG_SHAPES", trial.CONFIG_SHAPES[:1])  # the others compile for too long
+    monkeypatch.setattr(shapes, "DOCTOR_TOKENS", (1, 256))
+    one_shape = trial.SIZES.every_config[:1]  # the others compile for too long
+    monkeypatch.setattr(trial, "SIZES", trial.SIZES._replace(every_config=one_shape))
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "full")
     status, out, _ = doctor("--full", "--scheme", "mxfp8", "--no-rivals")
     assert status == 0, out
-    assert out.count("| mxfp8 1×32") >= 6
+    assert len(rows_of(out, "mxfp8 1×32")) >= 6

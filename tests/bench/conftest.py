@@ -1,0 +1,1 @@
+from ..support.made_up import offer  # noqa: F401
