@@ -13,17 +13,19 @@ import os
 import shutil
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.folder.staging import saving
 
 
 def write(dest, source, save=False, **options):
     """Convert `source`, or with `save` write its weights alone, as for a module that has no config."""
     if not save:
         return convert(source, dest, "bf16", device="cpu", **options)
-    with saving(dest) as new:
+    from fp8linear.checkpoint.folder.staging import saving  # write_killed.py runs the rest under earlier versions
+
+    with saving(dest, **options) as new:
         for path in Path(source).glob("model*"):
             shutil.copyfile(path, new / path.name)
     return None
@@ -48,22 +50,24 @@ def die_at(step, folder):
     sys.addaudithook(hook)
 
 
-def main():
+def kill_at_each_step(folder, writer):
+    """Returns the copies of `folder/start`, in each of which `writer` was given `dest`."""
     os.fsync = lambda descriptor: None  # it is slow, and matters only when the power fails
-    for folder, options in json.loads(sys.argv[1]):
-        write(Path(folder, "warm-up"), **options)  # so that no fork has to import anything
-        gc.freeze()  # or each fork's collector would copy the whole heap
-        for step in itertools.count():
-            copy = shutil.copytree(Path(folder, "start"), Path(folder, str(step)))
-            if os.fork() == 0:
-                die_at(step, copy)
-                write(copy / "dest", **options)
-                os._exit(0)
-            status = os.waitstatus_to_exitcode(os.wait()[1])
-            if status == 0:
-                break
-            assert status == -signal.SIGKILL
+    writer(folder / "warm-up")  # so that no fork has to import anything
+    gc.freeze()  # or each fork's collector would copy the whole heap
+    copies = []
+    while True:
+        copies.append(shutil.copytree(folder / "start", folder / str(len(copies))))
+        if os.fork() == 0:
+            die_at(len(copies) - 1, copies[-1])
+            writer(copies[-1] / "dest")
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.wait()[1])
+        if status == 0:
+            return copies
+        assert status == -signal.SIGKILL
 
 
 if __name__ == "__main__":
-    main()
+    for name, settings in json.loads(sys.argv[1]):
+        kill_at_each_step(Path(name), partial(write, **settings))
