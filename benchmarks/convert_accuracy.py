@@ -13,7 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.folder.files import locate
+from fp8linear.checkpoint.folder.sources import locate
 from fp8linear.integrations.transformers.comparison import (
     causal_windows,
     compare_models,

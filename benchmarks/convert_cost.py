@@ -22,8 +22,8 @@ from typing import NamedTuple
 import torch
 
 from fp8linear.checkpoint.convert import convert, transcode
-from fp8linear.checkpoint.folder.files import locate
 from fp8linear.checkpoint.folder.shards import ShardWriter, Spec
+from fp8linear.checkpoint.folder.sources import locate
 
 MATRIX = Spec(torch.bfloat16, (4096, 4096))
 

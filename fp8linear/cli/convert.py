@@ -1,4 +1,6 @@
+import os
 import re
+import shlex
 import statistics
 from typing import Annotated
 
@@ -18,6 +20,7 @@ from .output import (
     listed,
     parse_block,
     print_rows,
+    printable,
     progress_bar,
     scheme_label,
     size,
@@ -88,11 +91,24 @@ def _summary(result: Conversion) -> list[tuple[str, str]]:
         *listed("Unquantized", left),
         *listed("Weight error", _errors(result.errors)),
         *([("Unused scales", f"dropped: {_kinds(result.dropped_scales)}")] if result.dropped_scales else []),
+        *listed("Copied", result.copied_files),
         *listed("Not copied", result.skipped_files),
         *listed("Removed", result.removed_files),
         *listed("Renamed", (f"{name} to {kept}" for name, kept in result.renamed_files.items())),
-        *([("Serve", result.serve_command)] if result.serve_command else listed("Load", result.load_code)),
+        *(
+            [("Serve", _pasteable(result.serve_command, str(result.dest)))]
+            if result.serve_command
+            else listed("Load", result.load_code)
+        ),
     ]
+
+
+def _pasteable(command: str, dest: str) -> str:
+    """A name that cannot be printed as it is gets the shell's own escapes, so that the command still names it."""
+    if printable(dest) == dest:
+        return command
+    escaped = os.fsencode(dest).decode("latin-1").encode("unicode_escape").decode().replace("'", r"\'")
+    return command.replace(shlex.quote(dest), f"$'{escaped}'")
 
 
 def _errors(errors: dict[str, float]) -> list[str]:

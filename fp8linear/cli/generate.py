@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ..api import load_model
-from ..checkpoint.folder.files import locate
+from ..checkpoint.folder.sources import locate
 from ..nn.state import quantized_weights
 from ..quant.schemes import SCHEMES
 from .output import BlockText, Device, Revision, Subfolder, parse_block, warn

@@ -25,6 +25,8 @@ BlockText = Annotated[
     str | None, typer.Option(help="channel gives each weight row one scale. The default is the scheme's own block.")
 ]
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")  # and bytes that are not UTF-8
+
 
 def parse_block(text: str | None) -> Block | None:
     """The value of a --block option."""
@@ -44,7 +46,7 @@ def scheme_label(scheme: str, block: Block | None) -> str:
 
 def printable(text: str) -> str:
     """Names come from files that anyone may have written, so their control characters are shown and not obeyed."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def warn(message: str) -> None:
@@ -70,20 +72,9 @@ def listed(label: str, values: Iterable[str]) -> list[tuple[str, str]]:
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A function to call with what is done and the total. A log gets a line for each quarter in place of a bar."""
+    """A function to call with what is done and the total."""
     console = Console(stderr=True)
-    quarters = 0
-
-    def log(done: int, total: int) -> None:
-        nonlocal quarters
-        if 4 * done // max(total, 1) > quarters:
-            quarters = 4 * done // max(total, 1)
-            print(f"{label}: {25 * quarters}%", file=sys.stderr)
-
-    if not console.is_terminal:
-        yield log
-        return
-    with Progress(console=console, transient=True) as bar:
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

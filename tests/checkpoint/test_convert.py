@@ -169,7 +169,7 @@ def test_other_tensors_and_side_files_arrive_unchanged(tmp_path):
     written = read_tensors(tmp_path / "out")
     assert same_bits({name: written[name] for name in others}, others)
     assert {name: (tmp_path / "out" / name).read_bytes() for name in side} == side
-    assert result.skipped_files == ["pytorch_model.bin"]
+    assert result.skipped_files == [".git/", "pytorch_model.bin"]
     assert not (tmp_path / "out" / ".git").exists()
     assert result.warnings == ["norm.weight holds NaN, and was copied as it is."]
 

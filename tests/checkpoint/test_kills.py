@@ -1,6 +1,7 @@
 """A kill at any step leaves the old model, the new one, or a folder that no loader accepts and a rerun completes."""
 
 import json
+import lzma
 import os
 import shutil
 import subprocess
@@ -20,8 +21,10 @@ from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.folder.files import PLACEHOLDER
 from fp8linear.checkpoint.read.reader import open_checkpoint
 
-from .folders import content, put
+from . import write_killed
+from .folders import content, put, visible
 from .kills import write
+from .models import same_bits
 
 USERS = {"README.md": b"mine", "optimizer.pt": b"state", "model_ema.safetensors": b"average", "runs/log": b"1"}
 SHARDED = {"shard_bytes": 150_000}
@@ -48,7 +51,7 @@ def cases(tmp_path_factory, config):
         transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(root / f"{name}-16")
         put(root / f"{name}-16", {"tokenizer.json": name.encode()})
         convert(root / f"{name}-16", root / name, device="cpu", search=False)
-    put(root / "new", {"README.md": b"theirs", "pooling/config.json": b"{}"})
+    put(root / "new", {"README.md": b"theirs", "1_Pooling/config.json": b"{}"})
     write(root / "new-shards", root / "new", **SHARDED)
 
     new = {"source": str(root / "new")}
@@ -57,7 +60,10 @@ def cases(tmp_path_factory, config):
         "empty folder": (None, new),
         "shards by one file": (SHARDED, new | {"force": True}),
         "one file by shards": ({}, new | SHARDED | {"force": True}),
-        "shards by shards, with no config": (SHARDED, {"source": str(root / "new-shards"), "save": True}),
+        "shards by shards, with no config": (
+            SHARDED,
+            {"source": str(root / "new-shards"), "save": True, "force": True},
+        ),
     }
     for name, (earlier, _) in setups.items():
         dest = root / name / "start" / "dest"
@@ -88,10 +94,6 @@ def states(cases, tmp_path_factory):
                 is_whole = seen in (visible(case.before), visible(case.after))
                 copies[key] = shutil.copytree(dest, tmp_path_factory.mktemp("state") / "dest"), is_whole
     return list(copies.values())
-
-
-def visible(files):
-    return {name: data for name, data in files.items() if not name.startswith(".")}
 
 
 def ours(folder, config):
@@ -129,9 +131,9 @@ def test_a_folder_that_is_neither_model_has_no_config_that_loads(states):
     unfinished = [folder for folder, is_whole in states if not is_whole]
     assert unfinished
     for folder in unfinished:
-        with pytest.raises(OSError, match="not a valid JSON"):
+        with pytest.raises((OSError, ValueError), match=r"not a valid JSON|model_type"):
             transformers.AutoConfig.from_pretrained(folder)
-        with pytest.raises(fl.Error, match=r"not finished.*again"):
+        with pytest.raises(fl.Error, match=r"not finished.*again|config.json: the file is missing"):
             open_checkpoint(folder)
 
 
@@ -154,10 +156,10 @@ def test_the_same_command_completes_the_folder(cases, tmp_path, monkeypatch):
                 assert "config.json" in result.removed_files
 
 
-@pytest.mark.parametrize("meddling", ["deletes all", "saves a model", "edits the README"])
+@pytest.mark.parametrize("meddling", ["deletes all", "saves a model", "restores a backup", "edits the README"])
 def test_what_the_user_does_between_the_kill_and_the_rerun_is_respected(cases, tmp_path, meddling):
     case = cases["one file by shards"]
-    unfinished = [dest for dest in case.killed if (dest / "config.json").read_bytes() == PLACEHOLDER]
+    unfinished = [dest for dest in case.killed if content(dest).get("config.json") == PLACEHOLDER]
     assert unfinished
     for killed in unfinished:
         dest = copy_of(killed, tmp_path)
@@ -166,12 +168,49 @@ def test_what_the_user_does_between_the_kill_and_the_rerun_is_respected(cases, t
                 (dest / name).unlink()
         elif meddling == "saves a model":
             put(dest, {name: b"other" for name in case.after if name.startswith(("model-", "config"))})
+        elif meddling == "restores a backup":
+            for name in ("config.json", "model.safetensors"):
+                shutil.copy2(killed.parents[1] / "start" / "dest" / name, dest / name)
         else:
             put(dest, {"README.md": b"edited"})
         write(dest, **case.options)
         found = content(dest)
         assert all(found[name] == case.after[name] for name in case.after.keys() - {*USERS, "README.md.kept"})
+        assert "model.safetensors" not in found
         assert meddling != "edits the README" or b"edited" in found.values()
+
+
+@pytest.mark.parametrize("job", write_killed.jobs(None))
+def test_every_folder_that_13a5203_left_is_completed_or_opens(tmp_path, monkeypatch, job):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    trees = json.loads(lzma.decompress((Path(__file__).parent / "stored/killed-13a5203.json.xz").read_bytes()))[job]
+    run = write_killed.jobs(write_killed.write_source(tmp_path / "source", 1))[job]
+    run(expected := unpack(trees[0], tmp_path / "expected"))
+    finished = unpack(trees[-1], tmp_path / "finished")
+    loaded, wanted = (fl.load_weights(write_killed.network(2), folder) for folder in (finished, expected))
+    assert same_bits(loaded.state_dict(), wanted.state_dict())
+    for step, tree in enumerate(trees):
+        dest = unpack(tree, tmp_path / str(step))
+        is_moving = any(name.endswith("journal.json") for name in tree)
+        if job.endswith("folder") and not is_moving and visible(content(dest)) == visible(content(finished)):
+            with pytest.raises(fl.Error, match="not empty"):  # a record holds only for the very files that were read
+                run(dest)
+            assert content(dest) == content(finished)
+        else:
+            run(dest)
+            assert content(dest) == content(expected), step
+        assert list(dest.parent.iterdir()) == [dest]
+
+
+def unpack(tree, folder):
+    folder.mkdir()
+    for name, file in tree.items():
+        if file is None:
+            (folder / name).mkdir()
+        else:
+            (folder / name).write_bytes(file[1].encode("latin-1"))
+            os.utime(folder / name, ns=(file[0], file[0]))
+    return folder / "dest"
 
 
 def copy_of(dest, parent):

@@ -10,13 +10,18 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub.constants
 import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.folder.files import INDEX, locate
+from fp8linear.checkpoint.folder.files import INDEX
+from fp8linear.checkpoint.folder.sources import locate
 from fp8linear.checkpoint.read.inspection import inspect_checkpoint
 
 from .folders import content, put
+from .models import read_config, read_tensors
 
 MODEL = "someone/model"
 
@@ -32,6 +37,8 @@ class Hub(BaseHTTPRequestHandler):
         route, revision, *name = unquote(urlsplit(self.path).path).partition(f"{MODEL}/")[2].split("/", 2)
         commits = {digest(branch.encode()): files for branch, files in self.server.branches.items()}
         commit = revision if revision in commits else digest(revision.encode())
+        if self.server.is_down:
+            return self.reply(403, b"", {})
         if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             return self.reply(401, b"", {"X-Error-Code": "GatedRepo"})
         if commit not in commits:
@@ -59,7 +66,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.branches, server.token = {}, None
+        server.branches, server.token, server.is_down = {}, None, False
         endpoint = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": endpoint,
@@ -77,7 +84,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def named(*names):
-    return {name: name.encode() for name in names}
+    return {name: json.dumps({"name": name}).encode() for name in names}
 
 
 def index_of(*shards):
@@ -104,6 +111,16 @@ MISTRAL = named("consolidated.safetensors")
         ),
         (named("diffusion_pytorch_model.safetensors"), named("diffusion_pytorch_model.fp16.safetensors")),
         (MISTRAL | named("params.json"), {}),
+        (
+            {"config.json": b'{"transformers_weights": "a.safetensors"}'} | named("a.safetensors"),
+            named("model.safetensors"),
+        ),
+        (
+            {"config.json": b'{"transformers_weights": "a.safetensors.index.json"}'}
+            | {"a.safetensors.index.json": index_of("model-a.safetensors")}
+            | named("model-a.safetensors"),
+            named("model.safetensors"),
+        ),
     ],
 )
 def test_only_what_is_needed_is_downloaded(hub, weights, copies):
@@ -113,6 +130,13 @@ def test_only_what_is_needed_is_downloaded(hub, weights, copies):
     assert content(locate(MODEL, weights=False)) == config | described
     assert content(locate(MODEL, extras=False)) == config | tokenizer | weights
     assert content(locate(MODEL)) == config | tokenizer | weights | EXTRAS
+
+
+def test_an_index_that_omits_a_shard_is_refused_before_the_download(hub):
+    shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    hub.branches["main"] = named("config.json", *shards) | {INDEX: index_of(shards[0])}
+    with pytest.raises(fl.Error, match=f"omits {shards[1]}"):
+        locate(MODEL)
 
 
 def test_weights_of_an_unusual_name_are_downloaded(hub):
@@ -148,6 +172,9 @@ def test_convert_and_inspect_take_a_revision_and_a_subfolder(hub, original, tmp_
     assert not list((tmp_path / "cache").rglob("*.safetensors"))
     convert(MODEL, tmp_path / "out", device="cpu", **where)
     assert inspect_checkpoint(tmp_path / "out").model_type == "qwen3"
+    assert (tmp_path / "out" / "generation_config.json").read_bytes() == hub.branches["v2"][
+        "text/generation_config.json"
+    ]
 
 
 def test_the_hubs_own_arguments_arrive(hub, tmp_path):
@@ -172,17 +199,39 @@ def test_a_model_that_is_cached_without_its_readme_opens_offline(hub, original, 
         locate("someone/else")
 
 
+def test_a_cached_model_opens_when_the_hub_is_out_of_reach(hub):
+    hub.branches["main"] = named("config.json", "model.safetensors")
+    folder = locate(MODEL)
+    hub.is_down = True
+    assert locate(MODEL) == folder
+
+
 @pytest.mark.parametrize(
     "error",
     [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), RuntimeError("IO Error: No space left on device (os error 28)")],
 )
-def test_a_full_disk_is_not_blamed_on_the_name(monkeypatch, error):
+def test_a_full_disk_is_named(monkeypatch, error):
     def download(*_, **__):
         raise error
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(fl.Error, match=r"cannot be stored.*No space left.*HF_HOME"):
+    with pytest.raises(fl.Error, match=r"not downloaded.*No space left.*HF_HOME"):
         locate(MODEL)
+
+
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_read_as_in_transformers(original, tmp_path, name):
+    source = put(tmp_path / "source", content(original("llama")))
+    tuned = {key: -tensor for key, tensor in read_tensors(source).items()}
+    save_file(tuned, source / "tuned.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(tuned, "tuned.safetensors")}
+    (source / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    (source / "config.json").write_text(json.dumps(read_config(source) | {"transformers_weights": name}))
+    result = convert(source, tmp_path / "out", device="cpu")
+    assert "transformers_weights" not in read_config(result.dest)
+    assert result.copied_files == ["generation_config.json"]
+    for model in (AutoModelForCausalLM.from_pretrained(source), *map(fl.load_model, (source, result.dest))):
+        assert torch.equal(model.lm_head.weight.cpu(), tuned["lm_head.weight"])
 
 
 def test_a_lone_file_is_found_and_never_taken_for_a_hub_id(tmp_path, monkeypatch):

@@ -1,23 +1,26 @@
 """In a folder that exists, only the earlier model's files are replaced."""
 
+import errno
+import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.folder.files import INDEX
 from fp8linear.checkpoint.folder.staging import saving
 
-from .folders import content, put
+from .folders import content, put, visible
 from .models import build, write_checkpoint
 
 USERS = {
@@ -51,7 +54,7 @@ def identities(folder, names):
 
 
 def test_the_earlier_model_goes_and_all_else_stays_as_it_is(source, dest, tmp_path):
-    earlier = ["hf_quant_config.json", "pytorch_model-00001-of-00002.bin", "tokenizer.model", "chat_template.jinja"]
+    earlier = ["hf_quant_config.json", "model-00001-of-00002.safetensors", "tokenizer.model", "chat_template.jinja"]
     put(dest, USERS | dict.fromkeys(earlier, b""))
     before = identities(dest, USERS)
     result = replace(source, dest)
@@ -65,18 +68,25 @@ def test_the_earlier_model_goes_and_all_else_stays_as_it_is(source, dest, tmp_pa
 
 
 def test_files_in_the_way_are_kept_under_another_name(source, dest, tmp_path):
-    put(source, {"README.md": b"new", "LICENSE": b"same", "notes": b"new", "art/a": b"new", "shared/a": b"new"})
-    put(source, {"pooling/config.json": b"new"})
-    mine = {"README.md": b"1", "README.md.kept": b"2", "notes/a": b"3", "art": b"4", "pooling/config.json": b"5"}
-    put(dest, mine | {"LICENSE": b"same", "pooling/other": b"6", "consolidated_ema.safetensors": b"7"})
-    (dest / "shared").symlink_to(put(tmp_path / "elsewhere", {"a": b"8"}))
+    put(source, dict.fromkeys(["README.md", "NOTICE", *(f"{n}_Part/config.json" for n in (1, 2, 3))], b"new"))
+    put(source, {"LICENSE": b"same"})
+    mine = {"README.md": b"1", "README.md.kept": b"2", "NOTICE/a": b"3", "1_Part": b"4", "2_Part/config.json": b"5"}
+    put(dest, mine | {"LICENSE": b"same", "2_Part/other": b"6", "old/consolidated_ema.safetensors": b"7"})
+    (dest / "3_Part").symlink_to(put(tmp_path / "elsewhere", {"config.json": b"8"}))
     result = replace(source, dest)
-    renamed = ("art", "notes", "shared", "pooling/config.json", "consolidated_ema.safetensors")
+    renamed = ("1_Part", "NOTICE", "3_Part", "2_Part/config.json", "old/consolidated_ema.safetensors")
     assert result.renamed_files == {name: f"{name}.kept" for name in renamed} | {"README.md": "README.md.kept-2"}
-    kept = ("README.md.kept-2", "README.md.kept", "notes.kept/a", "art.kept", "pooling/config.json.kept")
-    kept += ("pooling/other", "consolidated_ema.safetensors.kept", "shared.kept/a")
+    kept = ("README.md.kept-2", "README.md.kept", "NOTICE.kept/a", "1_Part.kept", "2_Part/config.json.kept")
+    kept += ("2_Part/other", "old/consolidated_ema.safetensors.kept", "3_Part.kept/config.json")
     assert b"".join((dest / name).read_bytes() for name in kept) == b"12345678"
     assert content(dest).items() >= {name: data for name, data in content(source).items() if data == b"new"}.items()
+
+
+def test_a_name_that_is_not_utf_8_is_ordinary(source, dest):
+    name = os.fsdecode(b"LICENSE-caf\xe9")
+    put(source, {name: b"new"}), put(dest, {name: b"mine"})
+    assert replace(source, dest).renamed_files == {name: f"{name}.kept"}
+    assert (dest / name).read_bytes() == b"new"
 
 
 def test_where_there_are_no_weights_nothing_is_a_models(source, tmp_path, monkeypatch):
@@ -100,11 +110,74 @@ def test_an_index_identifies_only_weights_inside_the_folder(source, dest, tmp_pa
     assert (dest / "notes.txt").exists()
 
 
-def test_an_earlier_model_in_mistrals_format_goes_with_its_config(source, tmp_path):
-    earlier = ["consolidated.safetensors", "params.json", "tekken.json"]
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        ["consolidated.safetensors", "params.json", "tekken.json"],
+        ["pytorch_model-00001-of-00001.bin", "pytorch_model.bin.index.json", "config.json"],
+        ["diffusion_pytorch_model.safetensors", "config.json"],
+        ["adapter_config.json", "adapter_model.safetensors"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_weights_in_another_format_are_renamed_with_their_config_and_never_deleted(source, tmp_path, earlier):
     dest = put(tmp_path / "dest", dict.fromkeys(earlier, b"old"))
-    assert replace(source, dest).removed_files == earlier
-    assert not content(dest).keys() & earlier
+    result = replace(source, dest)
+    assert (result.removed_files, result.renamed_files) == ([], {name: f"{name}.kept" for name in earlier})
+    assert {name for name, data in content(dest).items() if data == b"old"} == set(result.renamed_files.values())
+
+
+def save(source, dest, force=False):
+    with saving(dest, force) as new:
+        put(new, content(source))
+
+
+@pytest.mark.parametrize("original", ["model.safetensors", "model-00001-of-00001.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize("beside_a_quantized_model", [False, True])
+def test_a_save_replaces_unquantized_weights_only_when_asked(
+    source, dest, tmp_path, original, beside_a_quantized_model
+):
+    folder = put(tmp_path / "folder", content(dest) if beside_a_quantized_model else {})
+    before = content(put(folder, {original: (source / "model.safetensors").read_bytes()}))
+    with pytest.raises(fl.Error, match=rf"{original}: .*unquantized.*force=True"):
+        fl.save_model(fl.quantize_model(torch.nn.Sequential(torch.nn.Linear(128, 128))), folder)
+    assert content(folder) == before
+    with pytest.warns(UserWarning, match="in the way") if original.endswith(".bin") else nullcontext():
+        save(dest, folder, force=True)
+    assert content(folder).items() >= content(dest).items()
+    assert (before[original] in content(folder).values()) == original.endswith(".bin")
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EBUSY, "busy"), KeyboardInterrupt()])
+def test_a_rename_that_fails_undoes_those_before_it(source, dest, monkeypatch, error):
+    put(source, {"README.md": b"new", "1_Part/config.json": b"new"})
+    before, rename = content(put(dest, USERS | {"README.md": b"mine"})), os.rename
+    for failing in itertools.count():
+        steps = itertools.count()
+
+        def fail(*paths, steps=steps, failing=failing):
+            if next(steps) == failing:
+                raise error
+            rename(*paths)
+
+        monkeypatch.setattr(os, "rename", fail)
+        try:
+            result = replace(source, dest)
+            break
+        except (fl.Error, KeyboardInterrupt):
+            assert {name: data for name, data in content(dest).items() if ".partial/" not in name} == before
+            assert not (dest / "1_Part").exists()
+    assert failing > 8
+    assert (result.resumed_shards, result.renamed_files) == (1, {"README.md": "README.md.kept"})
+
+
+def test_a_name_too_long_to_be_kept_is_named_and_the_model_stays(source, dest):
+    name = "LICENSE".ljust(255, "y")
+    put(source, {name: b"new"})
+    before = visible(content(put(dest, {name: b"mine"})))
+    with pytest.raises(fl.Error, match=f"{name}: cannot be replaced.*left as it was"):
+        replace(source, dest)
+    assert visible(content(dest)) == before
 
 
 def test_replacing_a_link_leaves_what_it_points_at(source, dest, tmp_path):
@@ -130,74 +203,60 @@ def test_another_program_can_go_on_writing_in_dest(source, dest, monkeypatch):
     assert content(dest / "runs") == written != {}
 
 
-def test_save_model_keeps_the_tokenizer_and_warns_of_an_adapter_and_of_renames(dest):
-    mine = USERS | {"tokenizer.json": b"{}", "adapter_config.json": b"{}", "adapter_model.safetensors": b"lora"}
-    put(dest, mine | {"consolidated_ema.safetensors": b""})
-    with pytest.warns(UserWarning, match="adapter|in the way") as caught:
+def test_save_model_keeps_the_tokenizer_and_warns_of_renames(dest):
+    mine = USERS | {"tokenizer.json": b"{}"}
+    put(dest, mine | {"adapter_config.json": b"{}"})
+    with pytest.warns(UserWarning, match="adapter_config.json was in the way, and is now adapter_config.json.kept"):
         fl.save_model(fl.quantize_model(build("llama")), dest)
-    text = " ".join(str(warning.message) for warning in caught)
-    assert "adapter_config.json" in text
-    assert "consolidated_ema.safetensors.kept" in text
-    assert content(dest).items() >= mine.items()
+    assert content(dest).items() >= (mine | {"adapter_config.json.kept": b"{}"}).items()
     assert (dest / INDEX).exists()
 
 
-def test_linked_subfolders_are_copied_and_the_rest_is_listed(source, tmp_path):
-    put(source, {"optimizer.pt": b"", "checkpoint-500/model.safetensors": b"", "mtp.safetensors": b"draft"})
-    (source / "pooling").symlink_to(put(tmp_path / "shared", {"config.json": b"{}"}))
-    (tmp_path / "out").mkdir()
-    for name, target in {"loop": source, "pooling/loop": ".", "up": "..", "out": "../out", "broken": "no"}.items():
-        (source / name).symlink_to(target)
-    result = convert(source, tmp_path / "out" / "dest", device="cpu")
-    left = ["broken", "checkpoint-500/", "loop/", "optimizer.pt", "out/", "pooling/loop/", "up/"]
-    assert result.skipped_files == left
-    assert content(result.dest).keys() >= {"pooling/config.json", "mtp.safetensors", INDEX}
-
-
-def test_read_only_folders_in_and_around_dest_do_not_stop_a_save():
-    def save(dest):
-        with saving(dest) as new:
-            save_file({"weight": torch.ones(1)}, put(new, {"data/new": b"new"}) / "model.safetensors")
-
+def test_a_read_only_folder_stops_a_save_only_if_the_model_has_files_for_it(source):
     user = os.geteuid()
     with tempfile.TemporaryDirectory() as name:  # since another user cannot reach pytest's folders
         root = Path(name)
-        save(root / "first")  # which imports what is needed, from where only this user may read
+        plain, with_data = put(root / "a", content(source)), put(root / "b", content(source) | {"data/new": b"new"})
+        save(plain, root / "first")  # which imports what is needed, from where only this user may read
         root.chmod(0o777)
         os.seteuid(user or 65534)  # root could write anywhere
         try:
             dest = put(root / "parent" / "dest", {"data/mine": b"mine"})
-            shutil.copytree(dest, root / ".jammed.partial" / "new")  # as version 0.1 left it
-            for folder in (dest / "data", dest.parent, root / ".jammed.partial/new/data"):
+            for folder in (dest / "data", dest.parent):
                 folder.chmod(0o555)
-            save(root / "jammed")
-            with pytest.warns(UserWarning, match="data/new was not copied"):
-                save(dest)
+            save(plain, dest)
+            with pytest.raises(fl.Error, match="data/new: cannot be replaced"):
+                save(with_data, dest, force=True)
         finally:
             os.seteuid(user)
-        assert content(dest).keys() == {"data/mine", "model.safetensors"}
+        assert content(dest) == content(source) | {"data/mine": b"mine"}
 
 
 _MOUNTED = """
 mount --bind "$1/volume" "$1/dest"
-mount --bind "$1/data" "$1/dest/data"
-"$0" -m fp8linear.cli convert "$1/source" "$1/dest" --force --device cpu
+mount --bind "$1/template" "$1/dest/chat_template.jinja"
+exec "$0" -c "$2" "$1"
+"""
+_CONVERT_TWICE = """
+import os, subprocess, sys
+import fp8linear as fl
+from fp8linear.checkpoint.convert import convert
+os.chdir(sys.argv[1])
+try:
+    convert("source", "dest", force=True, device="cpu")
+except fl.Error as error:
+    print(error, open("dest/model.safetensors").read())
+subprocess.run(["umount", "dest/chat_template.jinja"], check=True)
+print(convert("source", "dest", force=True, device="cpu").resumed_shards)
 """
 
 
-def test_dest_may_be_a_mount_point_and_hold_another(source, tmp_path):
+def test_dest_may_be_a_mount_point_and_a_mounted_file_in_the_way_is_named(source, tmp_path):
     isolated = ["unshare", "--mount", "--map-root-user"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
         pytest.skip("this system allows no mount namespace")
-    put(tmp_path, {"dest/hidden": b"", "data/mine": b"mine", "volume/data/hidden": b"", "volume/README.md": b"mine"})
-    put(tmp_path / "volume", {"model.safetensors": b"old"})
-    put(source, {"data/new": b"new", "README.md": b"new"})
-    output = subprocess.check_output(
-        [*isolated, "sh", "-ec", _MOUNTED, sys.executable, tmp_path], stderr=subprocess.STDOUT
-    )
-    summary = " ".join(output.decode().split())
-    for words in ("data/new was not copied", "Removed model.safetensors", "Renamed README.md to README.md.kept"):
-        assert words in summary
-    assert content(tmp_path / "data") == {"mine": b"mine"}
-    fresh = content(replace(source, tmp_path / "fresh").dest)
-    assert content(tmp_path / "volume").keys() == fresh.keys() - {"data/new"} | {"data/hidden", "README.md.kept"}
+    put(tmp_path, {"dest/hidden": b"", "template": b"mine"})
+    put(tmp_path / "volume", {"model.safetensors": b"old", "chat_template.jinja": b""})
+    command = [*isolated, "sh", "-ec", _MOUNTED, sys.executable, tmp_path, _CONVERT_TWICE]
+    assert re.search(r"chat_template.jinja: cannot be replaced.* old\n1\n", subprocess.check_output(command, text=True))
+    assert visible(content(tmp_path / "volume")) == visible(content(replace(source, tmp_path / "fresh").dest))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save, save_file
 
 import fp8linear as fl
@@ -59,15 +60,18 @@ def test_a_file_cut_anywhere_is_refused(file, tensors, data):
 
 
 @given(tensors=TENSORS, data=st.data())
-def test_a_damaged_header_is_refused_or_stays_inside_the_file(file, tensors, data):
-    content = bytearray(save(tensors))
-    content[data.draw(st.integers(0, 7 + int.from_bytes(content[:8], "little")))] = data.draw(st.integers(0, 255))
-    file.write_bytes(content)
-    try:
-        found = read_header(file)
-    except fl.Error:
-        return
-    assert all(tensor.start + tensor.read().nbytes <= len(content) for tensor in found.values())
+def test_a_damaged_header_is_refused_only_if_the_library_refuses_it(file, tensors, data):
+    whole = save(tensors)
+    place = data.draw(st.integers(0, 7 + int.from_bytes(whole[:8], "little")))
+    for byte in (data.draw(st.integers(0, 255)), whole[place], ord("z")):
+        file.write_bytes(whole[:place] + bytes([byte]) + whole[place + 1 :])
+        try:
+            expected = load_file(file)
+        except SafetensorError:
+            with pytest.raises(fl.Error, match=r"model\.safetensors"):
+                read_header(file)
+        else:
+            assert same_bits({name: tensor.read() for name, tensor in read_header(file).items()}, expected)
 
 
 @given(shards=st.lists(st.integers(0, 2), min_size=4, max_size=4))

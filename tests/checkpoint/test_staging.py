@@ -6,6 +6,7 @@ import shutil
 import signal
 import stat
 import time
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.folder.staging import staged
 
 from ..support.forks import run_python
-from .folders import content, put
+from .folders import content, put, visible
 from .models import build, write_checkpoint
 
 OPTIONS = {"device": "cpu", "shard_bytes": 20_000}
@@ -68,7 +69,7 @@ def test_a_write_that_fails_keeps_the_old_dest_and_the_finished_shards(source, t
             convert(source, dest, force=True, **OPTIONS)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert content(dest) == before
+    assert visible(content(dest)) == visible(before)
     assert convert(source, dest, force=True, **OPTIONS).resumed_shards == 3
 
 
@@ -104,17 +105,74 @@ def test_dest_may_not_overlap_the_source(source, tmp_path, place):
     assert content(source) == before
 
 
-def test_dest_may_not_hold_the_files_that_the_source_links_to(source, tmp_path):
-    (tmp_path / "links").mkdir()
-    for path in source.iterdir():
-        (tmp_path / "links" / path.name).symlink_to(path)
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize("through", [False, True])
+def test_dest_may_not_hold_a_file_or_a_link_that_the_source_depends_on(source, tmp_path, name, through):
+    dest = put(tmp_path / "dest", content(put(source, {"tokenizer.json": b"{}"})))
+    if through:
+        (dest / name).rename(tmp_path / name)
+        (dest / name).symlink_to(tmp_path / name)
+    (source / name).unlink()
+    (source / name).symlink_to(dest / name)
     with pytest.raises(fl.Error, match="holds the source"):
-        convert(tmp_path / "links", source, force=True, **OPTIONS)
+        convert(source, dest, force=True, **OPTIONS)
 
 
-def test_two_writers_do_not_share_a_dest(source, tmp_path):
-    with staged(tmp_path / "dest", force=False), pytest.raises(fl.Error, match="another process"):
-        convert(source, tmp_path / "dest", **OPTIONS)
+def test_the_source_may_not_lie_in_the_work_folder(source, tmp_path):
+    inner = put(tmp_path / ".dest.partial" / "new", content(source))
+    with pytest.raises(fl.Error, match="holds the source"):
+        convert(inner, tmp_path / "dest", **OPTIONS)
+    assert content(inner) == content(source)
+
+
+@pytest.mark.parametrize("work", [".dest.partial", "dest/.fp8linear.partial"])
+@pytest.mark.parametrize("part", ["", "new", "receipts", "lock"])
+def test_a_link_in_place_of_the_work_folder_is_not_followed(source, tmp_path, work, part):
+    mine = {"new/a": b"1", "receipts/a": b"2", "lock": b"3", "a": b"4"}
+    link = tmp_path / work / part
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(put(tmp_path / "elsewhere", mine) / part)
+    with pytest.raises(fl.Error, match="this is a link"):
+        convert(source, tmp_path / "dest", force=True, **OPTIONS)
+    assert content(tmp_path / "elsewhere") == mine
+
+
+@pytest.mark.parametrize("made", ["never", "before", "between"])
+def test_two_writers_do_not_share_a_dest(source, tmp_path, made):
+    dest = tmp_path / "dest"
+    if made == "before":
+        dest.mkdir()
+    with staged(dest, force=False):
+        if made == "between":
+            dest.mkdir()
+        with pytest.raises(fl.Error, match="another process"):
+            convert(source, dest, **OPTIONS)
+
+
+def test_a_writer_that_is_cleaning_up_leaves_the_next_ones_work_alone(source, tmp_path, monkeypatch):
+    dest, unlink, begun = put(tmp_path / "dest", {"notes": b""}), os.unlink, []
+    with ExitStack() as second:
+
+        def let_the_next_in(path, **options):
+            unlink(path, **options)
+            if Path(path).name == "lock" and not begun:
+                begun.append(second.enter_context(staged(dest, force=True)))
+                put(begun[0].new, content(source))
+
+        monkeypatch.setattr(os, "unlink", let_the_next_in)
+        convert(source, dest, force=True, **OPTIONS)
+        begun[0].publish()
+    assert content(dest) == content(source) | {"notes": b""}
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_dest_that_appears_during_the_run_is_treated_like_any_other(source, tmp_path, force):
+    dest = tmp_path / "dest"
+    with nullcontext() if force else pytest.raises(fl.Error, match="not empty"):
+        convert(source, dest, force=force, progress=lambda *_: put(dest, {"log": b"1"}), **OPTIONS)
+    assert (dest / "log").exists()
+    assert (dest / "config.json").exists() == force
+    assert not (tmp_path / ".dest.partial").exists()
 
 
 def test_files_get_ordinary_permissions(source, tmp_path):
@@ -164,24 +222,8 @@ def test_the_same_command_again_is_done_unless_something_changed(source, tmp_pat
     assert content(dest) == before
 
 
-@pytest.mark.parametrize("since", ["nothing", "mkdir", "cd", "a log", "the swap ended"])
-def test_nothing_is_lost_of_a_swap_in_which_version_0_1_was_killed(source, tmp_path, monkeypatch, since):
-    dest, work = tmp_path / "dest", tmp_path / ".dest.partial"
-    mine = {"notes.txt": b"mine", "optimizer.pt": b"state", "runs/log": b"1"}
-    convert(source, work / "old", "mxfp8", device="cpu")
-    put(work / "old", mine)
-    # It linked the user's files into the new folder, but for those that matched its globs.
-    new = dest if since == "the swap ended" else work / "new"
-    shutil.copytree(work / "old", new, copy_function=os.link, ignore=shutil.ignore_patterns("*.pt"))
-    if since != "nothing":
-        dest.mkdir(exist_ok=True)
-    if since == "cd":
-        monkeypatch.chdir(dest)
-    if since == "a log":
-        put(dest, {"notes.txt": b"newer"})
-        mine["earlier.kept/notes.txt"], mine["notes.txt"] = b"mine", b"newer"
-    result = convert(source, dest, force=True, **OPTIONS)
-    convert(source, tmp_path / "fresh", **OPTIONS)
-    assert content(dest).items() >= (content(tmp_path / "fresh") | mine).items()
-    assert any("earlier.kept" in warning for warning in result.warnings) == (dest / "earlier.kept").exists()
-    assert not work.exists()
+def test_what_version_0_1_set_aside_is_named_and_left_alone(source, tmp_path):
+    old = put(tmp_path / ".dest.partial" / "old", {"notes.txt": b"mine"})
+    with pytest.raises(fl.Error, match=r"\.dest\.partial/old: .*move what you need"):
+        convert(source, tmp_path / "dest", force=True, **OPTIONS)
+    assert content(old) == {"notes.txt": b"mine"}

@@ -2,8 +2,8 @@
 
     PYTHONPATH=CHECKOUT python tests/checkpoint/write_killed.py tests/checkpoint/stored/killed-COMMIT.json.xz
 
-For each job the record has one tree for each step. A tree gives each file's time in nanoseconds, which a journal depends
-on and git does not keep, and its bytes as Latin-1. A folder is null.
+For each job the record has one tree for each step. A tree gives each file's time in nanoseconds, which a journal
+depends on and git does not keep, and its bytes as Latin-1. A folder is null.
 """
 
 import json

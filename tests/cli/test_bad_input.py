@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from fp8linear.checkpoint.folder.files import INDEX, JSON_LIMIT
+from fp8linear.checkpoint.folder.files import CONFIG_LIMIT, INDEX
 
 from ..checkpoint.models import read_config, read_tensors, same_bits, write_checkpoint
 
@@ -18,7 +18,7 @@ LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
 
 def refused(outcome, pattern):
-    lines = [line for line in outcome.err.splitlines() if not line.startswith("Converting")]
+    lines = outcome.err.splitlines()
     assert (outcome.status, len(lines)) == (1, 1), outcome
     assert re.match(f"error: .*{pattern}.*; .+", lines[0]), lines[0]
 
@@ -37,7 +37,40 @@ def _config(content):
     return lambda folder: (folder / "config.json").write_bytes(content)
 
 
+def _pipe(name):
+    def spoil(folder):
+        (folder / name).unlink()
+        os.mkfifo(folder / name)
+
+    return spoil
+
+
+def _omit_a_shard(folder):
+    places = json.loads((folder / INDEX).read_text())["weight_map"]
+    (folder / INDEX).write_text(json.dumps({"weight_map": {k: v for k, v in places.items() if v != SHARD}}))
+
+
+def _misplace(folder):
+    places = json.loads((folder / INDEX).read_text())["weight_map"]
+    (folder / INDEX).write_text(json.dumps({"weight_map": places | {"absent.weight": SHARD}}))
+
+
+def _spoil_metadata(folder):
+    (folder / SHARD).write_bytes((folder / SHARD).read_bytes().replace(b'"format":"pt"', b'"format":1234'))
+
+
 DAMAGE = {
+    "metadata": (_spoil_metadata, f"{SHARD}: .*header"),
+    "index omits a shard": (_omit_a_shard, f"{INDEX}: it omits {SHARD}"),
+    "shard a pipe": (_pipe(SHARD), f"{SHARD}: .*not a regular file"),
+    "index a pipe": (_pipe(INDEX), f"{INDEX}: .*not a regular file"),
+    "config a pipe": (_pipe("config.json"), "config.json: .*not a regular file"),
+    "config of too many values": (_config(b'{"a": [' + b"1," * 500_000 + b"1]}"), "config.json: .*500,000 values"),
+    "config 33 deep": (_config(b'{"a":' + b"[" * 32 + b"]" * 32 + b"}"), "config.json: .*32 levels"),
+    "weights named outside": (
+        _config(b'{"model_type": "llama", "transformers_weights": "../a.safetensors"}'),
+        "transformers_weights: it points outside",
+    ),
     "missing shard": (lambda folder: (folder / SHARD).unlink(), f"{SHARD}: the file is missing"),
     "truncated shard": (lambda folder: os.truncate(folder / SHARD, 5000), f"{SHARD}: truncated"),
     "empty shard": (lambda folder: os.truncate(folder / SHARD, 0), f"{SHARD}: truncated"),
@@ -48,12 +81,15 @@ DAMAGE = {
     "index upwards": (_index(f"../model/{SHARD}"), f"{INDEX}: it points outside"),
     "index absolute": (_index(f"/{SHARD}"), f"{INDEX}: it points outside"),
     "index of numbers": (_index(3), f"{INDEX}: weight_map"),
-    "index misplaces": (_index(SHARD), f"{SHARD}: the index places absent.weight here"),
+    "index misplaces": (_misplace, f"{SHARD}: the index places absent.weight here"),
     "no config": (lambda folder: (folder / "config.json").unlink(), "config.json: the file is missing"),
     "broken config": (_config(b'{"model_type": "llama",}'), "config.json: not valid JSON.*line 1"),
     "config a list": (_config(b"[]"), "config.json: holds a list"),
-    "config nested deeply": (_config(b"[" * 100_000), "config.json: not valid JSON"),
-    "config too large": (lambda folder: os.truncate(folder / "config.json", JSON_LIMIT + 1), "config.json: .*limit"),
+    "config nested deeply": (_config(b"[" * 100_000), "config.json: .*32 levels"),
+    "config too large": (
+        lambda folder: os.truncate(folder / "config.json", CONFIG_LIMIT.bytes + 1),
+        "config.json: .*limit",
+    ),
     "AWQ": (_config(b'{"quantization_config": {"quant_method": "awq"}}'), "config.json: .*'awq'"),
     "no 8-bit weight": (_config(b'{"quantization_config": {"quant_method": "fp8"}}'), "config.json: it says fp8"),
 }
@@ -143,6 +179,12 @@ def test_settings_that_a_conversion_does_not_need_are_carried_over_as_they_are(r
     source = write_checkpoint(tmp_path / "in", {f"{UP}.weight": torch.ones(8, 8)}, config={"model_type": "llama"} | odd)
     assert run("inspect", source).status == run("convert", source, tmp_path / "out").status == 0
     assert read_config(tmp_path / "out").items() >= odd.items()
+
+
+def test_a_config_at_the_limits_converts(run, tmp_path):
+    config = {"model_type": "llama", "deep": json.loads("[" * 31 + "]" * 31), "long": [0] * 499_000}
+    source = write_checkpoint(tmp_path / "in", {f"{UP}.weight": torch.ones(8, 8)}, config=config)
+    assert run("convert", source, tmp_path / "out").status == run("inspect", tmp_path / "out").status == 0
 
 
 def test_control_characters_in_a_name_never_reach_the_terminal(run, tmp_path):

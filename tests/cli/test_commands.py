@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,13 +18,23 @@ ON_THE_HUB = "distilbert/distilgpt2"
 CPU = ("--device", "cpu")
 
 
-def test_convert_shows_progress_and_a_summary(run, model, tmp_path):
+def test_convert_shows_progress_and_a_summary(run, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # by which rich takes any stream for a terminal
     status, out, err = run("convert", model, tmp_path / "8 bit", "--ignore", "down_proj", "--ignore", "o_proj")
     assert status == 0
-    assert "100%" in err
+    assert "Converting" in err
+    assert re.search(r"Copied +generation_config.json\n +tokenizer.json", out)
     for text in ("10 tensors", "embedding: model.embed_tokens", "output head: lm_head", "--ignore", "median layer"):
         assert text in out
     assert f"vllm serve '{tmp_path / '8 bit'}' --quantization fp8linear" in out
+
+
+@pytest.mark.parametrize(
+    "name", ["モデル\u3000v2", "a\xa0b", "a\u200cb", "it's\t\\n", os.fsdecode(b"caf\xe9")], ids=ascii
+)
+def test_a_shell_reads_the_serve_command_as_naming_dest(run, model, tmp_path, name):
+    command = re.search(r"^Serve +vllm serve (.+) --quantization", run("convert", model, tmp_path / name).out, re.M)
+    assert subprocess.check_output(["bash", "-c", f"printf %s {command[1]}"]) == os.fsencode(tmp_path / name)
 
 
 def test_the_summary_names_only_the_layers_whose_error_stands_out_and_all_that_are_unknown(run, tmp_path):

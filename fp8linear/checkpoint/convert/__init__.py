@@ -15,7 +15,7 @@ from ...quant.blocks import weight_block
 from ...quant.schemes import CHANNEL, SCHEMES, Block
 from ..devices import choose_device
 from ..folder import files
-from ..folder.layouts import index_name
+from ..folder.kinds import NAMED_WEIGHTS, index_name, named_weights
 from ..folder.shards import total_size
 from ..folder.side_files import SideFiles, find_side_files
 from ..folder.staging import staged
@@ -51,7 +51,7 @@ class Conversion:
     converted_tensors: int
     errors: dict[str, float]  # each quantized layer's ‖new − source‖ / ‖source‖, the worst first
     left: list[Left]  # the largest first
-    skipped_files: list[str]  # other copies of the weights, training state, and links that lead nowhere or in a circle
+    skipped_files: list[str]  # the source's that are no part of the model
     resumed_shards: int
     warnings: list[str]
     serve_command: str | None  # None if vLLM cannot load the result
@@ -61,6 +61,7 @@ class Conversion:
     renamed_files: dict[str, str] = field(default_factory=dict)  # the user's that were in the way, with their new names
     already_done: bool = False  # an earlier run wrote this very result, so `errors` is empty
     block: Block | None = None  # None if the model was dequantized
+    copied_files: list[str] = field(default_factory=list)  # the tokenizer, the licence, the model's code and so on
 
 
 def convert(
@@ -91,9 +92,9 @@ def convert(
     checkpoint = open_checkpoint(source, revision=revision, subfolder=subfolder)
     plan = make_plan(with_tied_head(checkpoint, policy), target, policy, aligned_only, shard_bytes)
     writing = Writing(plan, Transcoder(search, place, workers), progress)
-    side = _side_files(checkpoint, dest)
+    side = _side_files(checkpoint)
     job = hashlib.sha256(repr((writing.fingerprints, plan.config, side.copied)).encode()).hexdigest()
-    sources = [checkpoint.lone_file or checkpoint.folder, *checkpoint.shards]
+    sources = [checkpoint.lone_file or checkpoint.folder, *checkpoint.shards, *side.linked]
     with staged(dest, force=force, sources=sources, job=job) as staging:
         if not staging.done:
             try:
@@ -124,7 +125,7 @@ def convert(
         left=_left(plan),
         skipped_files=side.left,
         resumed_shards=writing.resumed,
-        warnings=advice.warnings + notes + staging.changes.warnings,
+        warnings=advice.warnings + notes + side.warnings,
         serve_command=advice.serve_command(staging.dest),
         load_code=advice.load_code(staging.dest),
         dropped_scales=plan.dropped,
@@ -132,6 +133,7 @@ def convert(
         renamed_files=staging.changes.renamed,
         already_done=staging.done,
         block=target.block if target else None,
+        copied_files=list(side.copied),
     )
 
 
@@ -149,17 +151,17 @@ def _target(name: str, block: Block | str | None) -> Target | None:
     return Target(scheme, chosen)
 
 
-def _side_files(checkpoint: Checkpoint, dest: files.Source) -> SideFiles:
+def _side_files(checkpoint: Checkpoint) -> SideFiles:
     if checkpoint.lone_file:
         return SideFiles(checkpoint.folder)
-    rewritten = [shard.relative_to(checkpoint.folder).as_posix() for shard in checkpoint.shards]
-    rewritten += [files.CONFIG, checkpoint.layout.config_name, files.MODELOPT_CONFIG]
-    rewritten += map(index_name, files.WEIGHT_NAMES)
-    return find_side_files(checkpoint.folder, rewritten, dest)
+    rewritten = [files.CONFIG, checkpoint.layout.config_name, files.MODELOPT_CONFIG]
+    rewritten += [named_weights(checkpoint.config) or files.INDEX, *map(index_name, files.WEIGHT_NAMES)]
+    return find_side_files(checkpoint.folder, checkpoint.shards, rewritten)
 
 
 def _write_config_and_index(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
-    (folder / checkpoint.layout.config_name).write_bytes(files.json_bytes(plan.config))
+    config = {key: value for key, value in plan.config.items() if key != NAMED_WEIGHTS}
+    (folder / checkpoint.layout.config_name).write_bytes(files.json_bytes(config))
     if len(plan.shards) > 1:
         places = {name: shard for shard, steps in plan.shards.items() for name in output_specs(steps)}
         index = {"metadata": {"total_size": total_size(plan.specs.values())}, "weight_map": places}

@@ -1,11 +1,16 @@
-"""Which of a folder's files belong to the model in it. Only these may ever be deleted, so no name here is a glob."""
+"""Which of a folder's files are a model's weights and configs. These may be deleted, so no name here is a glob."""
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from . import files
+import torch
+
+from ...errors import Error
+from . import files, kinds
+from .shards import StoredTensor, read_header
 
 RECORD = ".fp8linear.json"
 """Says which conversion wrote the folder, so that the same command can tell that it is done."""
@@ -20,21 +25,37 @@ _WEIGHTS = re.compile(
     """,
     re.VERBOSE,
 )
+_CODES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 
 
-def weights_in(folder: Path) -> set[str]:
-    """The weight files of standard names, their indexes, and the shards that those list, by relative path."""
-    found = set()
-    for path in folder.iterdir():
-        stem = path.name.removesuffix(".index.json")
-        if _WEIGHTS.fullmatch(stem) and not path.is_dir():
-            found.add(path.name)
-            if stem != path.name:
-                found.update(name for name in files.indexed_shards(path) if _is_own_file(folder, name))
-    return found
+def weights_in(folder: Path) -> dict[str, str]:
+    """Weight files of standard names, their indexes and the shards that those list, each with a name for its save."""
+    saves = {
+        path.name: kinds.series(path.name)
+        for path in sorted(folder.iterdir())
+        if _WEIGHTS.fullmatch(path.name.removesuffix(".index.json")) and not path.is_dir()
+    }
+    for index in [name for name in saves if kinds.is_index(name)]:
+        shards = (name for name in _indexed_shards(folder / index) if is_own_file(folder, name))
+        saves = dict.fromkeys(shards, index) | saves
+    return saves
 
 
-def configs_for(weights: set[str]) -> set[str]:
+def file_format(save: str) -> str:
+    """What a save would be called if it were one file, which tells whose loader reads it."""
+    return re.sub(r"-of-\d+", "", save.removesuffix(".index.json"))
+
+
+def is_quantized(shards: Iterable[Path]) -> bool:
+    """Whether these files are known to hold 8-bit matrices with scales."""
+    tensors: list[StoredTensor] = []
+    for shard in shards:
+        with suppress(Error):
+            tensors += read_header(shard).values()
+    return any(t.dtype in _CODES and len(t.shape) > 1 for t in tensors) and any("scale" in t.name for t in tensors)
+
+
+def configs_for(weights: Iterable[str]) -> set[str]:
     """The names of the files that tell a loader how to read `weights`."""
     names = {files.CONFIG, files.MODELOPT_CONFIG, files.GENERATION_CONFIG}
     names |= {"quantize_config.json", "quant_config.json", "quantization_config.json"}
@@ -43,9 +64,19 @@ def configs_for(weights: set[str]) -> set[str]:
     return names
 
 
-def _is_own_file(folder: Path, name: str) -> bool:
-    """Whether `name` exists, and is reached through no link to another folder."""
+def is_own_file(folder: Path, name: str) -> bool:
+    """Whether `name` exists inside `folder`, and is reached through no link to another folder."""
     path = folder / name
     with suppress(OSError, RuntimeError):
-        return os.path.lexists(path) and not path.is_dir() and path.parent.resolve() == path.parent
+        inside = files.stays_inside(name) and os.path.lexists(path) and path.parent.resolve() == path.parent
+        return inside and not path.is_dir()
     return False
+
+
+def _indexed_shards(index: Path) -> set[str]:
+    """The weight files that an index lists. A damaged index lists none."""
+    suffix = Path(index.name.removesuffix(".index.json")).suffix
+    with suppress(Error, KeyError, AttributeError, TypeError):
+        names = set(files.read_json(index)["weight_map"].values())
+        return {Path(name).as_posix() for name in names if name.endswith(suffix)}
+    return set()

@@ -1,36 +1,35 @@
 """Moving a finished model into a folder that exists, and touching nothing there but the earlier model's files.
 
+The move is a list of renames, each onto a free name. It deletes nothing: the earlier model goes to the work folder, and
+a file of the user's that is in the way gets another name. If a rename fails, those before it are undone.
+
 Many files cannot change in one step. So the files that loaders open first, the gates, are replaced by placeholders that
-no loader can parse, and get their real contents last:
+no loader can parse, and get their real contents last.
 
-    1. Write a journal of what is to be done. From here on, the next run finishes the job.
-    2. Close the gates: the config, then model.safetensors, then the index.
-    3. Rename the user's files that are in the way, delete the earlier model's, and move the new ones in.
-    4. Open the gates, in the opposite order.
-
-A file is moved from the work folder only once, and is deleted only if its size and time are those in the journal.
-That makes every step safe to repeat, and spares whatever the user put in the folder between two runs.
+A killed move is never continued. The next run builds what its work folder lacks, and plans afresh from what it then
+finds. All that it takes from the journal is which of those files the killed run had brought, or was about to remove.
 """
 
 import errno
 import filecmp
 import itertools
 import os
-import uuid
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from pathlib import Path
-from typing import Annotated, Literal
+from pathlib import Path, PurePosixPath
 
-from pydantic import AfterValidator, BaseModel, ValidationError
+from ...errors import Error
+from . import files, journal, kinds
+from .journal import Journal, stamp
+from .model_files import RECORD, configs_for, file_format, is_own_file, is_quantized, weights_in
 
-from . import files
-from .model_files import RECORD, configs_for, weights_in
+WORK_INSIDE = ".fp8linear.partial"
 
-JOURNAL = "journal.json"
-
-_State = tuple[int, int]  # size, and time of modification
+_ADAPTER = (files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS, "adapter_model.bin")
+_WEIGHT_GATES = (files.SINGLE_SHARD, files.INDEX)
 
 
 @dataclass
@@ -39,205 +38,145 @@ class Changes:
 
     removed: list[str] = field(default_factory=list)  # the earlier model's, whether or not a new file took the name
     renamed: dict[str, str] = field(default_factory=dict)  # the user's, each with its new name
-    warnings: list[str] = field(default_factory=list)
 
 
-def _inside(name: str) -> str:
-    if not files.stays_inside(name):
-        raise ValueError(f"{name!r} leaves the folder")
-    return name
+class Destination:
+    """A folder that exists, as it is when this object is made. The caller holds the lock of its work folder."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._work, self._new = folder, folder / WORK_INSIDE, folder / WORK_INSIDE / "new"
+        gates = (files.CONFIG, files.MISTRAL_CONFIG, *_WEIGHT_GATES)
+        self._placeholders = {gate for gate in gates if _is_placeholder(folder / gate)}
+        self._killed = Journal.read(self._work)
+        if (folder / files.CONFIG).exists() and files.CONFIG not in self._placeholders:  # perhaps the user restored it
+            self._killed.removed = {}
+        noted = (*self._killed.placed.items(), *self._killed.removed.items())
+        self._leftovers = {name for name, was in noted if is_own_file(folder, name) and stamp(folder / name) == was}
+        self._leftovers |= self._placeholders
+        self._weights = {name: save for name, save in weights_in(folder).items() if name not in self._leftovers}
 
-_Name = Annotated[str, AfterValidator(_inside)]
+    def is_vacant(self) -> bool:
+        return all(name == RECORD or name in self._leftovers for name in self._files())
 
+    def unquantized_weights(self) -> str | None:
+        """A weight file that is not known to belong to a quantized model, if there is one."""
+        saves = defaultdict(list)
+        for name, save in self._weights.items():
+            if not kinds.is_index(name):
+                saves[save].append(name)
+        return next((names[0] for names in saves.values() if not is_quantized(self._folder / n for n in names)), None)
 
-class _Journal(BaseModel):
-    version: Literal[1] = 1
-    gates: list[_Name]
-    placed: dict[_Name, _State]
-    removed: dict[_Name, _State]
-    renamed: dict[_Name, tuple[_State, _Name]]
-    warnings: list[str]
+    def receive(self, *, keep_tokenizer: bool) -> Changes:
+        """Make the files of the work folder's `new` the model of this folder."""
+        folder, new_weights = self._folder, weights_in(self._new)
+        configs = configs_for([*self._weights, *new_weights, *self._leftovers])
+        tokenizer = set() if keep_tokenizer else set(files.TOKENIZER_FILES)
+        # A gate is absent for a moment while it closes, so one that is absent anyway closes first.
+        gates = [name for name in (files.CONFIG, files.MISTRAL_CONFIG) if name in configs | self._leftovers]
+        gates += sorted(_WEIGHT_GATES, key=lambda name: os.path.lexists(folder / name))
 
-
-class Publisher:
-    """Moves the files of `work/new` into `dest`, on the same file system, and notes the effect in `changes`."""
-
-    def __init__(self, work: Path, dest: Path, changes: Changes) -> None:
-        self.work, self.new, self.placeholders = work, work / "new", work / "placeholders"
-        self.dest, self.changes = dest, changes
-
-    def publish(self, *, keep_tokenizer: bool) -> None:
-        journal = self._plan(keep_tokenizer)
-        self.placeholders.mkdir(exist_ok=True)
-        for gate in journal.gates:
-            _write(self.placeholders / gate, files.PLACEHOLDER)
-        sync(self.placeholders)
-        _write(self.work / "draft", journal.model_dump_json().encode())
-        (self.work / "draft").replace(self.work / JOURNAL)
-        sync(self.work)
-        self._carry_out(journal)
-
-    def resume(self) -> bool:
-        """Finish what a killed run began, unless some of its files have since been deleted or overwritten."""
-        try:
-            journal = _Journal.model_validate_json((self.work / JOURNAL).read_bytes())
-        except FileNotFoundError:
-            return False
-        except ValidationError:
-            journal = None
-        if journal and all(
-            state in (_state(self.new / name), _state(self.dest / name)) for name, state in journal.placed.items()
-        ):
-            self._carry_out(journal)
-            return True
-        (self.work / JOURNAL).unlink()
-        return False
-
-    def _plan(self, keep_tokenizer: bool) -> _Journal:
-        weights, new_weights = weights_in(self.dest), weights_in(self.new)
-        configs = configs_for(weights | new_weights)
-        gates = [name for name in (files.CONFIG, files.MISTRAL_CONFIG) if name in configs]
-        gates += [files.SINGLE_SHARD, files.INDEX]
-        companions = set() if keep_tokenizer else set(files.TOKENIZER_FILES)
-        # With no weights there is no earlier model, and a config.json may be any program's.
-        own = weights | (configs_for(weights) | companions if weights else set()) | {RECORD}
+        formats = set(map(file_format, new_weights.values()))
+        earlier = {name for name, save in self._weights.items() if file_format(save) in formats}
+        # Weights that are kept need their config. Where there are none, a config.json may be any program's.
+        if earlier and earlier == self._weights.keys():
+            earlier |= configs_for(earlier) | tokenizer
+        earlier |= self._leftovers | {RECORD}
 
         # In the way are the files that a loader would take for the new model's, and those whose names it needs.
-        in_the_way = weights | configs | companions | {RECORD, *gates}
-        in_the_way |= {name for name in os.listdir(self.dest) if fnmatchcase(name, "consolidated*.safetensors")}  # noqa: PTH208
-        placed, warnings = [], []
-        for name in sorted(path.relative_to(self.new).as_posix() for path in self.new.rglob("*") if path.is_file()):
-            obstacle = self._obstacle(name)
-            if obstacle == name and name not in {RECORD, *gates} | new_weights and self._is_there_already(name):
+        in_the_way = {*earlier, *self._weights, *configs, *tokenizer, *gates, *_ADAPTER}
+        if not any(map(_means_mistral, new_weights)):
+            in_the_way.update(filter(_means_mistral, self._files()))
+        placed = {}
+        for name in sorted(files.walk(self._new)):
+            if name not in {*gates, *new_weights, *earlier} and self._is_there_already(name):
                 in_the_way.discard(name)
-            elif not self._can_change(obstacle):
-                warnings.append(f"{name} was not copied, as its folder in {self.dest} is read-only or another volume.")
             else:
-                placed.append(name)
-                in_the_way.add(obstacle)
+                placed[name] = stamp(self._new / name)
+        arriving = sorted(set(map(self._first_new_part, placed)))
+        leaving = sorted(name for name in {*in_the_way, *arriving} if os.path.lexists(folder / name))
+        removed = {name: stamp(folder / name) for name in leaving if name in earlier and is_own_file(folder, name)}
+        renamed = {name: (stamp(folder / name), self._spare_name(name)) for name in leaving if name not in removed}
 
-        journal = _Journal(gates=gates, placed={}, removed={}, renamed={}, warnings=warnings)
-        journal.placed = {name: state for name in placed if (state := _state(self.new / name))}
-        for name in sorted(in_the_way):
-            path = self.dest / name
-            if (state := _state(path)) and self._can_change(name):
-                if not path.is_dir() and (name in own or _is_placeholder(path)):
-                    journal.removed[name] = state
-                else:
-                    journal.renamed[name] = state, self._relative(spare_name(path, self.new / name))
-        return journal
+        done = {name: entry for name, entry in self._killed.renamed.items() if os.path.lexists(folder / entry[1])}
+        noted = Journal(placed, self._killed.removed | removed, done | renamed)
+        noted.write(self._work)
+        self._swap(gates, arriving, list(removed), {name: kept for name, (_, kept) in renamed.items()})
+        (self._work / journal.NAME).unlink()
+        gone = {*self._killed.removed, *(removed.keys() - self._leftovers)} - {RECORD}
+        return Changes(sorted(gone), {name: kept for name, (_, kept) in noted.renamed.items()})
 
-    def _obstacle(self, name: str) -> str:
-        """The first part of the path `name` that is not a real folder in the destination, or else all of it."""
+    def _swap(self, gates: list[str], arriving: list[str], removed: list[str], renamed: dict[str, str]) -> None:
+        folder, aside = self._folder, Path(tempfile.mkdtemp(prefix="replaced-", dir=self._work))
+        exits = {name: folder / kept for name, kept in renamed.items()}
+        exits |= {name: aside / f"{name.replace('/', '%')}.old" for name in removed}
+        moves = []
+        for gate in gates:
+            files.write_synced(placeholder := aside / f"{gate}.placeholder", files.PLACEHOLDER)
+            moves += [(folder / gate, exits.pop(gate))] if gate in exits else []
+            moves.append((placeholder, folder / gate))
+        closing = len(moves)
+        moves += [(folder / name, target) for name, target in exits.items()]
+        moves += [(self._new / name, folder / name) for name in arriving if name not in (*gates, RECORD)]
+
+        begun = []
+        try:
+            for step in (moves[:closing], moves[closing:]):
+                for source, target in step:
+                    if os.path.lexists(target):  # another program has just written it
+                        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+                    begun.append((source, target))
+                    source.rename(target)
+                for parent in {target.parent for _, target in step}:
+                    files.sync(parent)
+        except BaseException as error:
+            culprit = source if target.is_relative_to(self._work) or not source.is_relative_to(self._work) else target
+            for old, new in reversed(begun):
+                if not os.path.lexists(old):
+                    new.rename(old)
+            if not self._placeholders:
+                (self._work / journal.NAME).unlink()
+            if not isinstance(error, OSError):
+                raise
+            raise Error(
+                f"{culprit}: cannot be replaced ({error.strerror}), so {folder} is left as it was; "
+                "move that file or make it writable and run again, or choose another folder"
+            ) from None
+
+        for gate in (*reversed(gates), RECORD):
+            if gate in arriving:
+                (self._new / gate).replace(folder / gate)
+            elif gate != RECORD:
+                (folder / gate).unlink()
+        files.sync(folder)
+
+    def _files(self) -> Iterator[str]:
+        return (name for name in files.walk(self._folder) if not name.startswith(f"{WORK_INSIDE}/"))
+
+    def _first_new_part(self, name: str) -> str:
+        """The first part of the path `name` that is not a real folder here, or else all of it."""
         for parent in reversed(Path(name).parents[:-1]):
-            if (self.dest / parent).is_symlink() or not (self.dest / parent).is_dir():
+            if (self._folder / parent).is_symlink() or not (self._folder / parent).is_dir():
                 return parent.as_posix()
         return name
 
     def _is_there_already(self, name: str) -> bool:
         with suppress(OSError):
-            return filecmp.cmp(self.new / name, self.dest / name, shallow=False)
+            is_real = self._first_new_part(name) == name and not (self._folder / name).is_symlink()
+            return is_real and filecmp.cmp(self._new / name, self._folder / name, shallow=False)
         return False
 
-    def _can_change(self, name: str) -> bool:
-        return can_move(self.work, (self.dest / name).parent)
-
-    def _carry_out(self, journal: _Journal) -> None:
-        for gate in journal.gates:
-            self._place(self.placeholders, gate, journal)
-        sync(self.dest)
-
-        for name, (state, _) in list(journal.renamed.items()):
-            if _state(self.dest / name) == state and name not in journal.placed:
-                self._move_aside(name, journal)
-        # An index goes after its shards, so that no loader takes some of the shards for all of them.
-        for name in sorted(journal.removed, key=lambda name: name.endswith(".index.json")):
-            if _state(self.dest / name) == journal.removed[name] and name not in (*journal.placed, *journal.gates):
-                (self.dest / name).unlink()
-        for name in journal.placed:
-            if name not in (RECORD, *journal.gates):
-                self._place(self.new, name, journal)
-        for folder in {(self.dest / name).parent for name in journal.placed}:
-            sync(folder)
-
-        for gate in reversed(journal.gates):
-            if gate in journal.placed:
-                self._place(self.new, gate, journal)
-            elif _is_placeholder(self.dest / gate):
-                (self.dest / gate).unlink()
-        self._place(self.new, RECORD, journal)
-        sync(self.dest)
-        (self.work / JOURNAL).unlink()
-
-        self.changes.removed = sorted({*self.changes.removed, *journal.removed} - {RECORD})
-        self.changes.renamed |= {name: kept for name, (_, kept) in journal.renamed.items()}
-        self.changes.warnings += journal.warnings
-
-    def _place(self, folder: Path, name: str, journal: _Journal) -> None:
-        if not (folder / name).exists():  # a killed run has moved it
-            return
-        obstacle = self._obstacle(name)
-        state = _state(self.dest / obstacle)
-        if state and state != journal.removed.get(obstacle) and not _is_placeholder(self.dest / obstacle):
-            self._move_aside(obstacle, journal)
-        elif state and obstacle != name:
-            (self.dest / obstacle).unlink()
-        (self.dest / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).replace(self.dest / name)
-
-    def _move_aside(self, name: str, journal: _Journal) -> None:
-        kept = spare_name(self.dest / name, self.new / name)
-        (self.dest / name).rename(kept)
-        journal.renamed[name] = (0, 0), self._relative(kept)
-
-    def _relative(self, path: Path) -> str:
-        return path.relative_to(self.dest).as_posix()
+    def _spare_name(self, name: str) -> str:
+        """`name` with an ending that no loader looks for, and that neither the folder nor the new model has."""
+        spares = itertools.chain([f"{name}.kept"], (f"{name}.kept-{number}" for number in itertools.count(2)))
+        return next(s for s in spares if not os.path.lexists(self._folder / s) and not os.path.lexists(self._new / s))
 
 
-def can_move(source: Path, target: Path) -> bool:
-    """Whether files can be renamed from one folder into the other."""
-    # Linux refuses a rename across mounts before it looks for the file. Unlike st_dev, that shows bind mounts too.
-    absent = uuid.uuid4().hex
-    try:
-        (source / absent).rename(target / absent)
-    except OSError as error:
-        if error.errno != errno.ENOENT:
-            return False
-    return all(os.access(folder, os.W_OK | os.X_OK, effective_ids=True) for folder in (source, target))
-
-
-def spare_name(*paths: Path) -> Path:
-    """The first path with an ending that no loader looks for, and that is free beside each of `paths`."""
-    endings = itertools.chain([".kept"], (f".kept-{number}" for number in itertools.count(2)))
-    ending = next(ending for ending in endings if not any(os.path.lexists(f"{path}{ending}") for path in paths))
-    return Path(f"{paths[0]}{ending}")
-
-
-def sync(path: Path) -> None:
-    # Some systems cannot open or sync a folder. A file's failure is a failure to write.
-    with suppress(*([OSError] if path.is_dir() else [])):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.write_bytes(content)
-    sync(path)
-
-
-def _state(path: Path) -> _State | None:
-    try:
-        status = path.lstat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
+def _means_mistral(name: str) -> bool:
+    """vLLM reads a folder in Mistral's format if it has such a file at any depth."""
+    return PurePosixPath(name).match("consolidated*.safetensors")
 
 
 def _is_placeholder(path: Path) -> bool:
     with suppress(OSError):
-        return path.stat().st_size == len(files.PLACEHOLDER) and path.read_bytes() == files.PLACEHOLDER
+        return path.lstat().st_size == len(files.PLACEHOLDER) and path.read_bytes() == files.PLACEHOLDER
     return False

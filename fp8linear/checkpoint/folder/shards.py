@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 
 from ...errors import Error, about
 from .configs import validate
-from .files import JSON_LIMIT, file_errors, parse_json, refuse_lfs_pointer
+from .files import TENSOR_LIST_LIMIT, file_errors, parse_json, reading, refuse_lfs_pointer
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -100,7 +100,7 @@ class StoredTensor:
 
     def read_flat(self, first: int, count: int) -> torch.Tensor:
         values = torch.empty(count, dtype=self.dtype, device="cpu")
-        with file_errors(self.file), self.file.open("rb") as file:
+        with reading(self.file) as file:
             file.seek(self.start + first * self.dtype.itemsize)
             whole = not count or file.readinto(_memory(values)) == values.nbytes
             self.check_unchanged(file.fileno())  # after reading, so that a write at any earlier time is seen
@@ -117,7 +117,7 @@ class StoredTensor:
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """The tensors of a file, after checking that all their bytes are there."""
-    with file_errors(path), path.open("rb") as file:
+    with reading(path) as file:
         state = FileState.of(file.fileno())
         size = state.size
         start = file.read(32)
@@ -125,12 +125,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         length = int.from_bytes(start[:8], "little")
         if size > 8 and start[8:9] != b"{":
             raise Error(f"{path}: this is not a safetensors file; {_DOWNLOAD}")
-        if length > JSON_LIMIT:
-            raise Error(f"{path}: a header of {length:,} bytes is past the limit of {JSON_LIMIT:,}; {_DOWNLOAD}")
+        if length > (limit := TENSOR_LIST_LIMIT.bytes):
+            raise Error(f"{path}: a header of {length:,} bytes is past the limit of {limit:,}; {_DOWNLOAD}")
         if size < 8 + max(length, 1):
             raise Error(f"{path}: truncated inside its header, at {size:,} bytes; {_DOWNLOAD}")
         file.seek(8)
-        header = parse_json(file.read(length), f"{path}, header")
+        header = parse_json(file.read(length), f"{path}, header", TENSOR_LIST_LIMIT)
     tensors = parse_header(path, header, 8 + length, state)
     needed = 8 + length + sum(tensor.size for tensor in tensors.values())
     if size != needed:
@@ -145,6 +145,8 @@ def parse_header(
     tensors = []
     for name, fields in header.items():
         if name == "__metadata__":
+            if not isinstance(fields, dict | None) or not all(isinstance(v, str) for v in (fields or {}).values()):
+                raise Error(f"{path}: the header's metadata is not all text; {_DOWNLOAD}")
             continue
         with about(f"{path}: {name}"):
             entry = validate(_Entry, fields, _DOWNLOAD)

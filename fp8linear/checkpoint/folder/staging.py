@@ -1,9 +1,8 @@
 """Building a model's folder out of sight, so that a failure loses neither the finished shards nor what DEST held.
 
-The work folder is `.DEST.partial`, beside DEST. It is `.fp8linear.partial`, inside DEST, if DEST is a mount point or
-its parent is read-only, and while files are moved into a DEST that exists. It holds:
+The work folder is `DEST/.fp8linear.partial`. While there is no DEST it is `.DEST.partial`, beside it. It holds:
 
-    lock        held by the one process that writes here
+    lock        held by the one process that writes here, and deleted last
     new/        the model being built, which one rename turns into DEST, or publishing.py moves in file by file
     receipts/   one file for each finished shard, written after the shard is on disk
 """
@@ -14,104 +13,139 @@ import os
 import shutil
 import stat
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from ...errors import Error
-from . import files
-from .model_files import RECORD, configs_for, weights_in
-from .publishing import JOURNAL, Changes, Publisher, can_move, spare_name, sync
+from . import files, journal
+from .model_files import RECORD, weights_in
+from .publishing import WORK_INSIDE, Changes, Destination
 from .shards import read_header, total_size
 
-_WORK_INSIDE = ".fp8linear.partial"
+_LOCK = "lock"
 
 _log = logging.getLogger("fp8linear")
 
 
 class Staging:
-    def __init__(self, dest: Path, force: bool, job: str | None) -> None:
-        self.dest, self.force, self.job = dest, force, job
-        self.root = dest.parent / f".{dest.name}.partial"
+    """Without `force`, DEST must be vacant, or with `over_quantized` hold no weights but quantized ones."""
+
+    def __init__(self, dest: Path, job: str | None, force: bool, over_quantized: bool, locks: ExitStack) -> None:
+        self.dest, self._job, self._force, self._over_quantized = dest, job, force, over_quantized
+        self._locks, self._held = locks, set[Path]()
         self.changes = Changes()
-        self.done = False
+        self._root = _beside(dest)
+        self._claim_root()
+        self.done = not force and self._holds_result()
         """Whether DEST already holds the result of this job. If so there is nothing to write or publish."""
+        if self.done:
+            _empty(self._root, keep=[_LOCK])
+        else:
+            self._check_dest()
+            self.new.mkdir(exist_ok=True)
+            self.receipts.mkdir(exist_ok=True)
 
     @property
     def new(self) -> Path:
-        return self.root / "new"
+        return self._root / "new"
 
     @property
     def receipts(self) -> Path:
-        return self.root / "receipts"
+        return self._root / "receipts"
 
     def keep_only(self, shards: Iterable[str]) -> None:
-        """Delete all that an earlier run left, but for these shards and their receipts."""
+        """Delete all that an earlier run built, but for these shards and their receipts."""
         kept = set(shards)
-        for path in (*self.receipts.iterdir(), *self.new.iterdir()):
-            if path.name not in kept:
-                _delete(path)
+        _empty(self.receipts, kept)
+        _empty(self.new, kept)
 
     def check_room(self, needed: int) -> None:
-        if needed > (free := shutil.disk_usage(self.root).free):
+        if needed > (free := shutil.disk_usage(self._root).free):
             raise Error(f"{self.dest}: {needed:,} more bytes are needed and {free:,} are free; make room and run again")
 
     def publish(self, *, keep_tokenizer: bool = False) -> None:
         """Make `new` the model of DEST, and note in `changes` what became of the files there."""
-        self._check_vacant()
+        built_in = self.new
+        self._claim_root()  # DEST may have appeared since
+        if built_in != self.new and built_in.exists():
+            raise Error(f"{self.dest}: another program made it while this one was working; run again")
         self._add_index()
-        if self.job is not None:
+        if self._job is not None:
             sizes = {path.name: path.stat().st_size for path in sorted(self.new.iterdir()) if path.is_file()}
-            (self.new / RECORD).write_bytes(files.json_bytes({"version": 1, "job": self.job, "files": sizes}))
+            (self.new / RECORD).write_bytes(files.json_bytes({"version": 1, "job": self._job, "files": sizes}))
         for path in (*self.new.rglob("*"), self.new):
-            sync(path)
-        if self.dest.exists():
-            self.root = self.root.rename(self.dest / _WORK_INSIDE)  # so that the journal stays with DEST
-            Publisher(self.root, self.dest, self.changes).publish(keep_tokenizer=keep_tokenizer)
+            files.sync(path)
+        if destination := self._check_dest():
+            self.changes = destination.receive(keep_tokenizer=keep_tokenizer)
         else:
             self.new.rename(self.dest)
-            sync(self.dest.parent)
-        self._finish()
+            files.sync(self.dest.parent)
+        _empty(self.receipts)
 
-    def _open(self) -> None:
-        resumed = Publisher(self.root, self.dest, self.changes).resume()
-        self.done = (resumed or not self.force) and self._holds_result()
-        if self.done:
-            self._finish()
-            return
-        self._check_vacant()
-        self.new.mkdir(exist_ok=True)
-        self.receipts.mkdir(exist_ok=True)
-
-    def _finish(self) -> None:
-        _delete(self.receipts)
-        if (self.dest / "adapter_config.json").exists():
-            self.changes.warnings.append(
-                f"{self.dest} holds an adapter, which transformers will apply to the new model; "
-                "if you do not want that, move adapter_config.json and its weights to another folder."
+    def _claim_root(self) -> None:
+        """Lock the work folder. Once DEST exists that is the one inside, which takes over from any beside it."""
+        beside, inside, exists = _beside(self.dest), self.dest / WORK_INSIDE, self.dest.exists()
+        if os.path.lexists(beside / "old"):
+            raise Error(
+                f"{beside / 'old'}: a killed run of fp8linear 0.1 left here what {self.dest} held; "
+                "move what you need out of that folder, delete it, and run again"
             )
+        if not exists or os.path.lexists(beside):
+            self._claim(beside)
+        if exists:
+            self._claim(inside)
+            self._root = inside
+        if exists and beside in self._held and not (inside / "new").exists():
+            with suppress(OSError):  # DEST may be another volume
+                for part in ("new", "receipts"):
+                    (beside / part).rename(inside / part)
 
-    def _close(self) -> None:
-        """Delete the work folder, unless it holds something for the next run."""
+    def _claim(self, work: Path) -> None:
+        if work in self._held:
+            return
+        for path in (work, *(work / part for part in (_LOCK, "new", "receipts"))):
+            if path.is_symlink():
+                raise Error(f"{path}: this is a link, where fp8linear keeps its work; delete the link and run again")
+        work.mkdir(parents=True, exist_ok=True)
+        self._locks.enter_context(FileLock(work / _LOCK, timeout=0))
+        self._locks.callback(self._clear, work)
+        self._held.add(work)
+
+    def _clear(self, work: Path) -> None:
+        """Delete a work folder, unless it holds something for the next run."""
         with suppress(OSError):
-            has_shards = any((self.new / receipt.name).exists() for receipt in self.receipts.glob("*"))
-            if not has_shards and not (self.root / JOURNAL).exists():
-                _delete(self.root)
+            has_shards = any((work / "new" / receipt.name).exists() for receipt in work.glob("receipts/*"))
+            if work != self._root or not (has_shards or (work / journal.NAME).exists()):
+                _empty(work, keep=[_LOCK])
+                (work / _LOCK).unlink()  # from here on the next writer may be in, and then the folder is not empty
+                work.rmdir()
 
-    def _check_vacant(self) -> None:
-        present = {path.name for path in self.dest.iterdir()} if self.dest.exists() else set()
-        if present - {_WORK_INSIDE, RECORD, "lost+found"} and not self.force:  # a new volume has a lost+found
+    def _check_dest(self) -> Destination | None:
+        if self._root.parent != self.dest:
+            return None
+        destination = Destination(self.dest)
+        if self._force or destination.is_vacant():
+            return destination
+        if not self._over_quantized:
             raise Error(f"{self.dest}: the folder is not empty; choose another, or replace its model with --force")
+        if name := destination.unquantized_weights():
+            raise Error(
+                f"{self.dest / name}: these weights may be the unquantized original; "
+                "choose another folder, or replace its model with force=True"
+            )
+        return destination
 
     def _holds_result(self) -> bool:
         """Whether this job wrote the record in DEST, and no file that it lists has changed since."""
-        with suppress(Error, OSError, KeyError, AttributeError):
+        with suppress(Error, OSError, KeyError, AttributeError, ValueError):
             record, written = files.read_json(self.dest / RECORD), (self.dest / RECORD).stat().st_ctime_ns
             found = ((size, (self.dest / name).stat()) for name, size in record["files"].items())
             whole = all(status.st_size == size and status.st_ctime_ns <= written for size, status in found)
-            return whole and self.job is not None and record["job"] == self.job
+            return whole and self._job is not None and record["job"] == self._job
         return False
 
     def _add_index(self) -> None:
@@ -119,7 +153,7 @@ class Staging:
         single, index = self.new / files.SINGLE_SHARD, self.new / files.INDEX
         others = {path.name for path in self.new.glob("*.safetensors")}
         if self.dest.exists():
-            others |= {path.name for path in self.dest.glob("*.safetensors")} - weights_in(self.dest)
+            others |= {path.name for path in self.dest.glob("*.safetensors")} - weights_in(self.dest).keys()
         if single.exists() and not index.exists() and others != {single.name}:
             tensors = read_header(single)
             metadata = {"total_size": total_size(tensors.values())}
@@ -127,60 +161,28 @@ class Staging:
                 files.json_bytes({"metadata": metadata, "weight_map": dict.fromkeys(tensors, single.name)})
             )
 
-    def _choose_root(self) -> None:
-        beside, inside = self.root, self.dest / _WORK_INSIDE
-        if inside.exists() or (self.dest.exists() and not can_move(self.dest.parent, self.dest)):
-            self.root = inside
-        if beside.exists():
-            with FileLock(beside / "lock", timeout=0):
-                if (beside / "old").exists():
-                    self._restore(beside / "old")
-                if self.root != beside:
-                    _delete(beside)
-
-    def _restore(self, old: Path) -> None:
-        """Version 0.1 swapped folders whole. If it was killed then, `old` is what DEST was, with the user's files."""
-        if self.dest != Path.cwd():
-            with suppress(OSError):
-                old.rename(self.dest)  # which succeeds if DEST is absent or empty
-                return
-        weights = weights_in(old)
-        model = weights | configs_for(weights) | set(files.TOKENIZER_FILES)  # these must not mix with DEST's model
-        for path in list(old.iterdir()):
-            if path.name not in model and not os.path.lexists(self.dest / path.name):
-                with suppress(OSError):
-                    path.rename(self.dest / path.name)
-        try:
-            kept = old.rename(spare_name(self.dest / "earlier"))
-        except OSError:  # DEST is on another volume
-            kept = old.rename(spare_name(self.dest))
-        self.changes.warnings.append(
-            f"A killed run had set aside what {self.dest} held. What is left of it is in {kept}."
-        )
-
 
 @contextmanager
 def staged(
-    destination: files.Source, *, force: bool, sources: Iterable[Path] = (), job: str | None = None
+    destination: files.Source,
+    *,
+    force: bool,
+    over_quantized: bool = False,
+    sources: Iterable[Path] = (),
+    job: str | None = None,
 ) -> Iterator[Staging]:
     """A place to build `destination` in. After a failure its finished shards stay for the next run.
 
-    `job` is a digest of all that the result depends on. With it, a second run finds `done` set, and is not refused.
+    `sources` are the files and folders that must not change. `job` is a digest of all that the result depends on. With
+    it, a second run finds `done` set, and is not refused.
     """
     if not isinstance(destination, str | os.PathLike) or not os.fspath(destination):
         raise Error(f"the destination is {destination!r:.60}; pass the path of a folder")
     try:
         dest = Path(os.path.realpath(files.expand(destination)))
         _check_place(dest, sources)
-        staging = Staging(dest, force, job)
-        staging._choose_root()
-        staging.root.mkdir(parents=True, exist_ok=True)
-        with FileLock(staging.root / "lock", timeout=0):
-            try:
-                staging._open()
-                yield staging
-            finally:
-                staging._close()
+        with ExitStack() as locks:
+            yield Staging(dest, job, force, over_quantized, locks)
     except Timeout:
         raise Error(f"{destination}: another process is writing it; wait for that one, or choose another") from None
     except OSError as error:
@@ -192,40 +194,59 @@ def staged(
 
 
 @contextmanager
-def saving(destination: files.Source) -> Iterator[Path]:
-    """An empty folder to save a model in, which then replaces the model of `destination` and leaves its tokenizer."""
-    with staged(destination, force=True) as staging:
+def saving(destination: files.Source, force: bool = False) -> Iterator[Path]:
+    """An empty folder to save a model in, which then replaces the model of `destination` and leaves its tokenizer.
+
+    Unquantized weights are replaced only with `force`.
+    """
+    with staged(destination, force=force, over_quantized=True) as staging:
         staging.keep_only(())
-        yield staging.new
+        try:
+            yield staging.new
+        except SafetensorError as error:  # how that library reports a full disk
+            raise OSError(files.first_line(error)) from None
         ordinary = stat.S_IMODE(staging.new.stat().st_mode) & 0o666  # safetensors can leave its files private
         for shard in staging.new.glob("*.safetensors"):
             shard.chmod(ordinary)
         staging.publish(keep_tokenizer=True)
-    changes = staging.changes
-    if changes.removed:
-        _log.info("%s: replaced or removed the earlier model's %s", staging.dest, ", ".join(changes.removed))
-    renamed = (f"{staging.dest / name} was in the way, and is now {kept}." for name, kept in changes.renamed.items())
-    for text in (*renamed, *changes.warnings):
-        warnings.warn(text, stacklevel=3)
+    if staging.changes.removed:
+        _log.info("%s: replaced or removed the earlier model's %s", staging.dest, ", ".join(staging.changes.removed))
+    for name, kept in staging.changes.renamed.items():
+        warnings.warn(f"{staging.dest / name} was in the way, and is now {kept}.", stacklevel=3)
+
+
+def _beside(dest: Path) -> Path:
+    return dest.parent / f".{dest.name}.partial"
 
 
 def _check_place(dest: Path, sources: Iterable[Path]) -> None:
-    for source in (path.resolve() for path in sources):
+    for source in (place for path in sources for place in _link_chain(path)):
         if dest.is_relative_to(source):
             raise Error(f"{dest}: this is the source or lies inside it; choose a folder outside {source}")
-        if source.is_relative_to(dest):
-            raise Error(f"{dest}: it holds the source, {source}; choose a folder of its own")
+        for written in (dest, _beside(dest)):
+            if source.is_relative_to(written):
+                raise Error(f"{written}: it holds the source, {source}; choose a folder of its own")
     if dest.exists() and not dest.is_dir():
         raise Error(f"{dest}: this is a file; choose a folder")
 
 
-def _delete(path: Path) -> None:
-    """Delete a part of the work folder, if it is there."""
-    if path.is_dir() and not path.is_symlink():
-        if not os.access(path, os.W_OK, effective_ids=True):  # version 0.1 copied the user's read-only folders here
-            path.chmod(0o700)
-        for child in list(path.iterdir()):
-            _delete(child)
-        path.rmdir()
-    else:
-        path.unlink(missing_ok=True)
+def _link_chain(path: Path) -> list[Path]:
+    """Where `path` leads, and every link on the way there. Replacing any of them would change what it reads."""
+    chain, waiting = [Path(os.path.realpath(path))], [path.absolute()]
+    while waiting:
+        step = waiting.pop()
+        for part in (step, *step.parents):
+            if part.is_symlink() and (link := Path(os.path.realpath(part.parent), part.name)) not in chain:
+                chain.append(link)
+                waiting.append(link.parent / link.readlink())
+    return chain
+
+
+def _empty(folder: Path, keep: Container[str] = ()) -> None:
+    for path in list(folder.iterdir()):
+        if path.name in keep:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
