@@ -55,9 +55,11 @@ struct Mainloop {
       fence_registers(sums[w]);
 #pragma unroll
       for (int i = 0; i < BLOCK_M / 2; ++i) {
-        const float scale = (i % 2 ? token_scales[i / 4].y : token_scales[i / 4].x) * weight_scales[w][i / 2 % 2];
+        const float sum = float(sums[w][i]), of_token = i % 2 ? token_scales[i / 4].y : token_scales[i / 4].x;
+        const float of_row = weight_scales[w][i / 2 % 2];
         float& total = totals[w * BLOCK_M / 2 + i];
-        total = fmaf(float(sums[w][i]), scale, total);
+        // These round as the prefill kernel's do, so that a token's result is the same in any batch.
+        total = SCALE_ROWS == 1 ? fmaf(sum * of_token, of_row, total) : fmaf(sum, of_token * of_row, total);
       }
     }
     pipe.advance();
