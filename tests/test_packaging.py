@@ -16,10 +16,11 @@ import sys, torch, fp8linear as fl
 from fp8linear.cuda import compiler
 from fp8linear.paths import Layout, Signature
 from fp8linear.kernels.sm90.configs import CONFIGS
-from fp8linear.kernels.sm90.gemm import source_of
+from fp8linear.kernels.sm90.kernel import kernel_of
 assert fl.__file__.startswith(sys.argv[1]), fl.__file__
 layout = Layout("hopper", fl.BlockFP8Linear.scheme, 256, 256, (128, 128))
-assert compiler.build(source_of(CONFIGS[-1], layout, Signature(torch.bfloat16, torch.bfloat16))).startswith(b"\\x7fELF")
+kernel = kernel_of(CONFIGS[-1], layout, Signature(torch.bfloat16, torch.bfloat16), 0)
+assert compiler.build(kernel.source).startswith(b"\\x7fELF")
 assert compiler.compiled
 """
 

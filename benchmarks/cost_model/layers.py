@@ -8,12 +8,15 @@ import torch
 
 from fp8linear.cuda import rates
 from fp8linear.cuda.compiler import Source
+from fp8linear.kernels.gemm import KernelGemm
+from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import with_splits
-from fp8linear.kernels.mma.gemm import MmaGemm
-from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.kernels.mma.dense import MmaRoute, mma_gemm
+from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm90.configs import CONFIGS
 from fp8linear.kernels.sm90.cost import Card
-from fp8linear.kernels.sm90.gemm import Sm90Gemm, operands_of
+from fp8linear.kernels.sm90.dense import sm90_gemm
+from fp8linear.kernels.sm90.kernel import operands_of
 from fp8linear.paths import PATHS
 from fp8linear.paths.mma import MmaPath
 from fp8linear.quant.quantized import Quantized, scale_grid
@@ -36,9 +39,8 @@ class Layers:
 
     def _description(self) -> dict[str, Any]:
         """What the cost model needs to be evaluated without this GPU."""
-        gemm = self.gemm(BLOCK_K, BLOCK_K, None)
-        if self._chip and isinstance(gemm, MmaGemm):
-            route = gemm.routes[-1]
+        route = self.gemm(BLOCK_K, BLOCK_K, None).routes[-1]
+        if self._chip and isinstance(route, MmaRoute):
             forms = [form for config in route.planner.allowed for form in with_splits(config)]
             configs = [name_of(config) for config in forms]
             return {"chip": self._chip._asdict(), "operands": route.operands._asdict(), "configs": configs}
@@ -52,12 +54,12 @@ class Layers:
     def _layout(self, n: int, k: int) -> Layout:
         return Layout(self._kind.path, self._scheme, n, k, self._block)
 
-    def gemm(self, n: int, k: int, config: Any) -> MmaGemm | Sm90Gemm:
+    def gemm(self, n: int, k: int, config: Any) -> KernelGemm:
         if self._chip is None:
-            return Sm90Gemm(self._layout(n, k), self._signature, self._index, config)
+            return sm90_gemm(self._layout(n, k), self._signature, self._index, config)
         assert isinstance(self._path, MmaPath)
         widened = not self._path.multiplies(self._scheme)
-        return MmaGemm(self._layout(n, k), self._signature, widened, self._chip, self._index, config)
+        return mma_gemm(self._layout(n, k), self._signature, widened, self._chip, self._index, config)
 
     def sources(self) -> list[Source]:
         return [source for config in self.model.configs for source in self.gemm(BLOCK_K, BLOCK_K, config).sources()]

@@ -24,6 +24,13 @@ struct Experts {
   Activation activation;
 };
 
+// The residual sum and RMS norm before a layer, for a GEMM that does them itself.
+struct Norm {
+  const INPUT *residual, *gains;  // the first is laid out like the tokens, as is `sum`
+  INPUT* sum;
+  float epsilon, gain_offset;
+};
+
 struct Problem {
   Tokens<INPUT> tokens;
   const float* token_scales;  // only for tokens that arrive as codes; against MX codes, four E8M0 bytes each
@@ -32,6 +39,7 @@ struct Problem {
   const float* weight_scales;  // with MX, four E8M0 bytes each
   const BIAS* bias;
   OUTPUT* out;  // [tokens.rows][n]
+  u8* workspace;
   int n, k_blocks, whole_k_blocks;
   int tail_bytes;  // in one row of the tail
   int weight_scale_stride;
@@ -39,6 +47,7 @@ struct Problem {
   int band_bits;          // see scheduler.cuh
   int prefetch_k_blocks;  // how many of its K blocks a thread block pulls into L2 while the previous kernel finishes
   Experts experts;
+  Norm norm;
 
   // For a grouped GEMM: where a K block that is not whole starts in the tail.
   INLINE int tail_column(int k_block) const { return (k_block - whole_k_blocks) * BLOCK_K - experts.weight_offset; }

@@ -53,7 +53,8 @@ struct Epilogue {
       }
       if (arguments.splits() > 1) {
         using Box = Mailbox<MMAS_N, SLICE_THREADS, BLOCK_N * BLOCK_M / 2>;
-        const Box box{arguments.split_k, int(slot * MMAS_N * SLICE_THREADS + work.thread)};
+        const Box box{reinterpret_cast<uint4*>(arguments.problem.workspace), arguments.split_k,
+                      int(slot * MMAS_N * SLICE_THREADS + work.thread)};
         if (work.split + 1 < arguments.splits()) {
           box.send(work.split, sums);
           continue;

@@ -106,7 +106,10 @@ INLINE void run(const Arguments& arguments, const Work& work, Shared& shared) {
 extern "C" __global__ __launch_bounds__(THREADS,
                                         BLOCKS_PER_SM) void mma_gemm(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) u8 memory[];
-  if constexpr (GROUPED) wait_for_previous_kernel();  // an earlier kernel lists the tiles
+  if constexpr (GROUPED) {
+    wait_for_previous_kernel();  // an earlier kernel lists the tiles
+    if (is_first_block()) pass_on_to_next_kernel();
+  }
   const Work work(arguments);
   if (work.tile.first_token >= work.tile.end_token) return;
   if constexpr (!GROUPED && __CUDA_ARCH__ >= 900) prefetch_weights(arguments, work);

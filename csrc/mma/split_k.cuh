@@ -10,7 +10,6 @@
 #include "ptx/relaxed.cuh"
 
 struct SplitK {
-  uint4* workspace;  // [tile][splits - 1][messages of a block]
   u64 tag;
   int splits;
 };
@@ -19,11 +18,12 @@ struct SplitK {
 template <int COUNT, int STRIDE, int MESSAGES>
 struct Mailbox {
   static constexpr int AT_ONCE = COUNT > 2 ? 2 : 4;  // splits whose messages are awaited together
+  uint4* workspace;                                  // [tile][splits - 1][messages of a block]
   const SplitK& split_k;
   int first;
 
   INLINE uint4* place(int split, int i) const {
-    return split_k.workspace + (blockIdx.x * (split_k.splits - 1) + split) * MESSAGES + first + i * STRIDE;
+    return workspace + (blockIdx.x * (split_k.splits - 1) + split) * MESSAGES + first + i * STRIDE;
   }
 
   INLINE void send(int split, const float (&sums)[2 * COUNT]) const {

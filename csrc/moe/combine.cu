@@ -21,7 +21,7 @@ extern "C" __global__ __launch_bounds__(128) void moe_combine(const __grid_const
   float sums[8] = {};
   release_next_kernel();
   for (int first = 0; first < top_k; first += AT_ONCE) {
-    // The routing was complete before the GEMM that precedes this kernel could start.
+    // The GEMM that precedes this kernel has passed the routing on.
     int positions[AT_ONCE];
     float weights[AT_ONCE];
 #pragma unroll

@@ -10,6 +10,7 @@ struct Arguments {
   Routing routing;
   Sorting sorting;
   int block_m;
+  int scatters;  // scatter.cu follows, and reads the tokens early
 };
 
 // Calls `visit(slot, expert)` for this thread's slots in a range, with several loads in flight.
@@ -56,7 +57,7 @@ extern "C" __global__ __launch_bounds__(1024, 1) void moe_route(const __grid_con
   for (int i = threadIdx.x; i < 2 * routing.experts; i += blockDim.x) earlier[i] = 0;
   __syncthreads();
   wait_for_previous_kernel();
-  release_next_kernel();
+  arguments.scatters ? pass_on_to_next_kernel() : release_next_kernel();
   auto count = [&](int slot, int expert) {
     if (expert >= 0) atomicAdd(earlier + (slot < first ? 0 : routing.experts) + expert, 1);
   };

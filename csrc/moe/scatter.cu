@@ -1,8 +1,8 @@
 // Quantizes each token once, and writes it to the position of each of its slots, so that an expert's tokens lie side by
 // side. For a GEMM that GATHERS its tokens, each keeps its own row instead.
 //
-// It always follows route.cu, which has waited for the kernel that wrote the tokens. So it reads them before its own
-// wait, and with GATHERS it runs wholly beside the routing.
+// It always follows route.cu, which has waited for the kernel that wrote the tokens, and passes them on. So it reads
+// them before its own wait, and with GATHERS it runs wholly beside the routing.
 //
 // Macros: GATHERS; those of quantize/tokens.cu, but no activation. CODE is `none` for a GEMM that takes tokens
 // unquantized.
@@ -24,7 +24,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32) void moe_scatter(const __gri
   float scale;
   if constexpr (!COPIES) scale = work.encode<Conditional<COPIES, s8, CODE>>(fragment, codes);
   if (!GATHERS || blockIdx.x == 0) wait_for_previous_kernel();  // one block's wait holds back the next kernel
-  release_next_kernel();
+  pass_on_to_next_kernel();
   if (row >= work.tokens.rows) return;
   if constexpr (GATHERS) return work.store(codes, scale, row, k_block);
 

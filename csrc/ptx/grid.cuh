@@ -13,6 +13,18 @@ INLINE void release_next_kernel() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;" : : : "memory");
 }
 
+INLINE bool is_first_block() { return blockIdx.x == 0 && blockIdx.y == 0; }
+
+// The same, for a next kernel that reads, before its own wait, what earlier kernels wrote and this thread can already
+// see. PTX orders that only by a fence before the release. One block's is enough, since the next kernel needs every
+// block's release, but no thread of that block may release in another way before it.
+INLINE void pass_on_to_next_kernel() {
+  if constexpr (__CUDA_ARCH__ >= 900) {
+    if (is_first_block()) asm volatile("fence.acq_rel.gpu;" : : : "memory");
+  }
+  release_next_kernel();
+}
+
 // A barrier for only some whole warps of the block. Name 0 is that of __syncthreads.
 INLINE void sync_threads_at(int name, int threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(name), "r"(threads) : "memory");

@@ -6,6 +6,11 @@
 #include "ptx/tma.cuh"
 #include "quantize/token_fragment.cuh"
 
+// Defined and true between two grouped GEMMs. The second reads the routing before its own wait.
+#ifndef PASSES_ON
+#define PASSES_ON false
+#endif
+
 struct Span {
   const u8* start;
   i64 bytes;  // a multiple of 16
@@ -36,7 +41,7 @@ struct Quantization {
     if (threadIdx.x < 32) weight_scales.prefetch(), weights.prefetch();
     if (weights.bytes) release_next_kernel();  // a GEMM that prefetches for itself would do so too early
     wait_for_previous_kernel();
-    release_next_kernel();
+    PASSES_ON ? pass_on_to_next_kernel() : release_next_kernel();
   }
 
   template <class Code, class T>

@@ -80,6 +80,7 @@ extern "C" __global__ __launch_bounds__(32 * (MMA_WARP + 1),
   __syncthreads();
   if constexpr (SPLITS > 1) cluster_arrive(), cluster_wait();
   wait_for_previous_kernel();
+  if (GROUPED && is_first_block()) pass_on_to_next_kernel();
 
   const Scheduler scheduler(problem);
   if (warp == CODE_WARP) {

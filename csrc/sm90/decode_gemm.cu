@@ -30,8 +30,7 @@
 
 // The scheduler is a template parameter so that each branch is compiled only for the schedulers that it suits.
 template <class AnyScheduler>
-INLINE void consume(const Arguments& arguments, Shared& shared, const AnyScheduler& scheduler, int warp) {
-  const Problem& problem = arguments.problem;
+INLINE void consume(const Problem& problem, Shared& shared, const AnyScheduler& scheduler, int warp) {
   Mainloop mainloop{shared, warp};
   auto reduce = [&](float (&values)[VALUES]) {
     if constexpr (SPLITS > 1) cluster_wait();  // every block has started, and its inbox is ready
@@ -43,7 +42,7 @@ INLINE void consume(const Arguments& arguments, Shared& shared, const AnySchedul
 #pragma unroll
     for (int v = 0; v < VALUES; ++v) {
       values[v] = all[v];
-      if (NORMS) values[v] *= inverse_rms(all[VALUES * NORMS + v % 2], problem.tokens.columns, arguments.norm.epsilon);
+      if (NORMS) values[v] *= inverse_rms(all[VALUES * NORMS + v % 2], problem.tokens.columns, problem.norm.epsilon);
     }
     return true;
   };
@@ -100,7 +99,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
     prefetch_weights<BLOCK_N>(problem, scheduler.tile(0), scheduler.split, SPLITS);
   }
   if (NORMS && warp == 5 && blockIdx.x == 0) {
-    for (int i = 64 * lane_index(); i < problem.tokens.columns; i += 64 * 32) prefetch_line(arguments.norm.gains + i);
+    for (int i = 64 * lane_index(); i < problem.tokens.columns; i += 64 * 32) prefetch_line(problem.norm.gains + i);
   }
   if (warp == 0) {
     for (int i = lane_index(); i < STAGES; i += 32) {
@@ -117,15 +116,15 @@ extern "C" __global__ __launch_bounds__(THREADS,
   // producers wait, and the weights start to load at once. Under SORTED the first fills every SM, and lets the second
   // take each place as soon as it is free.
   if (!GROUPED || ACTIVATES) wait_for_previous_kernel();
-  if (SCHEDULE == SORTED && ACTIVATES) release_next_kernel();
   const Scheduler scheduler = scheduler_for<Scheduler>(problem, shared.top_k, warp);
 
-  if (warp < 4) {
-    consume(arguments, shared, scheduler, warp);
+  if (warp < 4) {  // the consumers idle until the first loads land, so a fence costs them nothing
+    if (PASSES_ROUTING_ON && (is_first_block() || (SCHEDULE == SORTED && ACTIVATES))) pass_on_to_next_kernel();
+    consume(problem, shared, scheduler, warp);
   } else if (warp == 4) {
     if (elect_one()) produce_weights(arguments, shared, scheduler);
   } else if constexpr (NORMS) {
-    produce_normed_tokens<INPUT>(arguments, shared, scheduler, warp - 5);
+    produce_normed_tokens<INPUT>(problem, shared, scheduler, warp - 5);
   } else {
     produce_tokens(problem, shared, scheduler, warp - 5);
   }

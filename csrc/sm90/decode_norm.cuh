@@ -4,18 +4,13 @@
 // quantize the sum times the gains, one K block at a time, and pass on each K block's sum of squares. The consumer adds
 // those up beside its totals, and divides at the end.
 #pragma once
+#include "common/problem.cuh"
 #include "quantize/token_fragment.cuh"
 
 // Defined and true if the kernel does this. Its tokens are then aligned, have 16 bits and no offset.
 #ifndef NORMS
 #define NORMS false
 #endif
-
-struct Norm {
-  const INPUT *residual, *gains;  // the first is laid out like the tokens, as is `sum`
-  INPUT* sum;
-  float epsilon, gain_offset;
-};
 
 // One warp's four tokens of one K block.
 template <class T>

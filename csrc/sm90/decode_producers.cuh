@@ -31,7 +31,7 @@ INLINE void produce_weights(const Arguments& arguments, Shared& shared, const Sc
         load_slabs(stage.weight_scales, scales, scale_bytes, 4 * problem.weight_scale_stride, stage.full, policy);
     }
   });
-  release_next_kernel();  // DRAM is about to fall idle
+  if (!(PASSES_ROUTING_ON && is_first_block())) release_next_kernel();  // DRAM is about to fall idle
 }
 
 // This lane's part of one token's K block.
@@ -133,8 +133,7 @@ INLINE void produce_tokens(const Problem& problem, Shared& shared, const Schedul
 // The same if NORMS. Tokens that no warp writes keep whatever the stage held, and reach only results that are never
 // stored.
 template <class T>
-INLINE void produce_normed_tokens(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int warp) {
-  const Problem& problem = arguments.problem;
+INLINE void produce_normed_tokens(const Problem& problem, Shared& shared, const Scheduler& scheduler, int warp) {
   const int bits = norms_in_pairs(problem), team = warp >> bits, teams = min(TOKEN_WARPS >> bits, STAGES);
   const int step = teams * K_SPLITS, row = (warp - (team << bits)) * TOKENS_PER_WARP + lane_index() / FRAGMENT_LANES;
   const int token = blockIdx.y * BLOCK_M + row;
@@ -143,12 +142,12 @@ INLINE void produce_normed_tokens(const Arguments& arguments, Shared& shared, co
   PipelineState<STAGES> pipe{team};
   int k_block = first_k_block(scheduler) + team * K_SPLITS;
   NormInputs<T> inputs;
-  inputs.load(problem.tokens, arguments.norm, token, k_block);
+  inputs.load(problem.tokens, problem.norm, token, k_block);
   for (; k_block < problem.k_blocks; k_block += step, pipe.advance(teams)) {
-    if (stores_sum) inputs.sum().store(arguments.norm.sum, problem.tokens, token, k_block);
+    if (stores_sum) inputs.sum().store(problem.norm.sum, problem.tokens, token, k_block);
     float squares;
-    const TokenFragment<f32> weighted = inputs.weighted(arguments.norm, squares);
-    inputs.load(problem.tokens, arguments.norm, token, k_block + step);
+    const TokenFragment<f32> weighted = inputs.weighted(problem.norm, squares);
+    inputs.load(problem.tokens, problem.norm, token, k_block + step);
     uint2 codes[2];
     const float scale = weighted.quantize<CODE>(codes);
 

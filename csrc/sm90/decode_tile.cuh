@@ -16,6 +16,7 @@ using Scheduler = Conditional<
     Conditional<SCHEDULE == SORTED, PersistentScheduler<GroupedTiles<BLOCK_M, BLOCK_N>>,
                 Conditional<SCHEDULE == SLOTS, SlotScheduler<BLOCK_N, SPLITS>, SlotSumScheduler<BLOCK_N, SPLITS>>>>;
 constexpr int K_SPLITS = Scheduler::K_SPLITS;
+constexpr bool PASSES_ROUTING_ON = GROUPED && SCHEDULE != SLOT_SUM;  // which is the last of its chain
 static_assert(SCHEDULE != SORTED || SPLITS == 1);
 static_assert(!HALVES || (WGMMAS == 2 && !GROUPED));
 
@@ -24,7 +25,6 @@ INLINE int first_k_block(const Scheduler& scheduler) { return K_SPLITS > 1 ? sch
 struct Arguments {
   TensorMap tail;
   Problem problem;
-  Norm norm;
 };
 
 struct alignas(16) Stage {

@@ -91,11 +91,11 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
   if (warp < WARPS) {
     grow_registers<CONSUMER_REGISTERS>();
     wait_for_previous_kernel();
-    if constexpr (GROUPED) release_next_kernel();  // its blocks then take each SM as soon as it is free, and prefetch
+    if constexpr (GROUPED) pass_on_to_next_kernel();  // whose blocks then take each SM as soon as it is free
     consume<Conditional<UNSCALED, UnscaledMainloop, Mainloop>>(arguments, shared, Scheduler(problem), warp);
   } else {
     shrink_registers<PRODUCER_REGISTERS>();
-    // A grouped GEMM follows a kernel that has waited for the routing, so the tiles are known before its own wait.
+    // A grouped GEMM follows a kernel that has passed the routing on, so the tiles are known before its own wait.
     const Scheduler scheduler(problem);
     if (warp == WARPS + 3 && scheduler.has(scheduler.first())) {
       const Tile first = scheduler.tile(scheduler.first());

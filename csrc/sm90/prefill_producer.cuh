@@ -76,7 +76,7 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
     }
     k_block -= own_k_blocks(problem, scheduler) * SPLITS;  // the producers keep their turns from one tile to the next
   });
-  release_next_kernel();
+  if constexpr (!GROUPED) release_next_kernel();
   if constexpr (MULTICAST > 1) {  // the peer still arrives at these barriers, so this block must outlive that
 #pragma unroll 1
     for (int i = k_block / SPLITS; i < STAGES; i += PRODUCERS, pipe.advance(PRODUCERS)) {

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -119,7 +119,7 @@ class Kernel:
 
 
 class Launch:
-    """A kernel with its grid. Calling it queues the kernel on PyTorch's current stream for the kernel's device."""
+    """A kernel with its grid."""
 
     def __init__(
         self,
@@ -131,19 +131,36 @@ class Launch:
         dependent: bool = True,
     ) -> None:
         """A `dependent` launch may start before its predecessor ends. It needs sm_90, and only it can have clusters."""
-        self._handle, self._index, self._name = kernel.handle, kernel.index, kernel.name
-        self._shape = (*grid, 1, threads, 1, 1, shared)
-        self._attributes = (ctypes.addressof(_ATTRIBUTES[cluster]), (1 if cluster == 1 else 2) if dependent else 0)
-        self._launch = _library().cuLaunchKernelEx
+        self.kernel, self.grid, self.threads, self.shared = kernel, grid, threads, shared
+        self.cluster, self.dependent = cluster, dependent
+        attributes = ctypes.addressof(_ATTRIBUTES[cluster]), (1 if cluster == 1 else 2) if dependent else 0
+        self.config_on = cache(lambda stream: _CONFIG.pack(*grid, 1, threads, 1, 1, shared, stream, *attributes))
+
+    def with_arguments(self, arguments: ctypes.Structure) -> "Call":
+        return Call(self, arguments, ctypes.byref(ctypes.c_void_p(ctypes.addressof(arguments))))
 
     def __call__(self, arguments: ctypes.Structure) -> None:
-        index = self._index
-        config = _CONFIG.pack(*self._shape, torch._C._cuda_getCurrentRawStream(index), *self._attributes)
-        pointer = ctypes.byref(ctypes.c_void_p(ctypes.addressof(arguments)))
+        queue([self.with_arguments(arguments)], self.kernel.index)
+
+
+class Call(NamedTuple):
+    """A launch with its arguments. Nothing changes them, so any thread may queue it, any number of times."""
+
+    launch: Launch
+    arguments: ctypes.Structure
+    pointers: Any  # the list of arguments as the driver takes it
+
+
+def queue(calls: Iterable[Call], index: int) -> None:
+    """Queue kernels on PyTorch's current stream for their device."""
+    stream, is_current = torch._C._cuda_getCurrentRawStream(index), torch._C._cuda_getDevice() == index
+    start = _library().cuLaunchKernelEx
+    for launch, _, pointers in calls:
+        config, kernel = launch.config_on(stream), launch.kernel
         # A thread that has not used CUDA yet has no context, although PyTorch names a current device for it.
-        if torch._C._cuda_getDevice() != index or self._launch(config, self._handle, pointer, None):
+        if not is_current or start(config, kernel.handle, pointers, None):
             with _on_device(index):
-                _check(self._launch(config, self._handle, pointer, None), f"launching {self._name}")
+                _check(start(config, kernel.handle, pointers, None), f"launching {kernel.name}")
 
 
 _loaded: dict[tuple[Source, int], Kernel] = {}

@@ -1,5 +1,7 @@
 """Which code a GPU can load."""
 
+from dataclasses import dataclass
+
 Version = tuple[int, int]
 
 OLDEST_NVRTC = (12, 6)
@@ -40,3 +42,12 @@ def native_target(capability: Version) -> tuple[str, Version]:
     if (major, minor) in _KNOWN_FROM:
         return f"sm_{major}{minor}a", _KNOWN_FROM[major, minor]
     return f"sm_{major}0f", max(_FAMILIES_FROM, _KNOWN_FROM[major, 0])
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where kernels run."""
+
+    name: str  # for the compiler
+    index: int  # of the device
+    dependent: bool = True  # a kernel can start before the previous one ends

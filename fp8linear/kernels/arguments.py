@@ -61,6 +61,13 @@ class Experts(Structure):
     ]
 
 
+class Norm(Structure):
+    """csrc/common/problem.cuh."""
+
+    __slots__ = ()
+    _fields_ = [*_fields(c_void_p, "residual gains sum"), *_fields(c_float, "epsilon gain_offset")]
+
+
 class Problem(Structure):
     """csrc/common/problem.cuh."""
 
@@ -69,10 +76,11 @@ class Problem(Structure):
         ("tokens", Tokens),
         ("token_scales", c_void_p),
         *_fields(c_int64, "token_scale_row_stride token_scale_k_stride"),
-        *_fields(c_void_p, "weights weight_scales bias out"),
+        *_fields(c_void_p, "weights weight_scales bias out workspace"),
         *_fields(c_int32, "n k_blocks whole_k_blocks tail_bytes weight_scale_stride"),
         *_fields(c_int32, "token_scale_bits band_bits prefetch_k_blocks"),
         ("experts", Experts),
+        ("norm", Norm),
     ]
 
 
@@ -80,7 +88,7 @@ class SplitK(Structure):
     """csrc/mma/split_k.cuh."""
 
     __slots__ = ()
-    _fields_ = [("workspace", c_void_p), ("tag", c_uint64), ("splits", c_int32)]
+    _fields_ = [("tag", c_uint64), ("splits", c_int32)]
 
 
 class MmaArguments(Structure):
@@ -96,18 +104,11 @@ def _maps_and_problem(maps: str, **others: Any) -> _Fields:
     return [*_fields(TensorMap, maps), ("problem", Problem), *others.items(), ("padding", padding)]
 
 
-class Norm(Structure):
-    """csrc/sm90/decode_norm.cuh."""
-
-    __slots__ = ()
-    _fields_ = [*_fields(c_void_p, "residual gains sum"), *_fields(c_float, "epsilon gain_offset")]
-
-
 class DecodeArguments(Structure):
     """csrc/sm90/decode_tile.cuh."""
 
     __slots__ = ()
-    _fields_ = _maps_and_problem("tail", norm=Norm)
+    _fields_ = _maps_and_problem("tail")
 
 
 class PrefillArguments(Structure):
@@ -180,7 +181,7 @@ class RouteArguments(Structure):
     """csrc/moe/route.cu."""
 
     __slots__ = ()
-    _fields_ = [("routing", Routing), ("sorting", Sorting), ("block_m", c_int32)]
+    _fields_ = [("routing", Routing), ("sorting", Sorting), *_fields(c_int32, "block_m scatters")]
 
 
 class ScatterArguments(Structure):

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ..quant.activation import Activation
 from ..quant.quantized import Quantized
 from .layout import Layout, parse_layout  # noqa: F401
 
@@ -35,6 +36,7 @@ class Signature(NamedTuple):
     per_token: bool = False  # codes arrive with one scale a token, for a layout that `takes_token_scales`
     codes_out: bool = False  # the next layer takes codes of this one's type in 1×128, so `swiglu` may return those
     keeps_norm: bool = False  # the fused norm is also written to `Norm.normed`
+    activation: Activation | None = None  # that the epilogue applies; a dense layer's joins its product's two halves
 
 
 class Gemm(ABC):

@@ -1,14 +1,18 @@
 """Launches csrc/quantize/tokens.cu and csrc/quantize/rows.cu, and readies tokens for any kernel that reads them."""
 
+from typing import NamedTuple
+
 import torch
 
 from ..cuda import driver
 from ..cuda.compiler import Source
+from ..cuda.targets import Target
 from ..quant.activation import Activation
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, CHANNEL, ceil_div, round_up
-from .arguments import Quantization, RowArguments, Span, TokenArguments, Tokens
-from .problem import Fused, Layout, Norm
+from .arguments import Quantization, RowArguments, TokenArguments, Tokens
+from .layout import Layout
+from .problem import Fused, Norm
 
 C_TYPES = {
     torch.bfloat16: "bf16",
@@ -29,6 +33,24 @@ _WIDEST_SINGLE_FRAGMENTS = 4096  # wider tokens take two fragments a thread, so 
 
 TokenScales = tuple[int, int, int]
 """An address, the stride between tokens and the stride between K blocks."""
+
+
+class NormAt(NamedTuple):
+    """A `Norm` by its tensors' addresses."""
+
+    residual: int
+    gains: int
+    sum: int
+    normed: int
+    epsilon: float
+    gain_offset: float
+
+
+def norm_at(norm: Norm | None) -> NormAt | None:
+    if norm is None:
+        return None
+    addresses = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr()
+    return NormAt(*addresses, 0 if norm.normed is None else norm.normed.data_ptr(), norm.epsilon, norm.gain_offset)
 
 
 def is_aligned(k: int, offset: int) -> bool:
@@ -68,14 +90,12 @@ class Quantizer:
 
     def __init__(
         self,
-        target: str,
+        target: Target,
         source: torch.dtype,
         code: torch.dtype,
         k: int,
         offset: int,
-        index: int,
         rotated: bool = False,
-        dependent: bool = True,
         mx: bool = False,
         fused: Fused = None,
         per_token: bool = False,
@@ -83,8 +103,8 @@ class Quantizer:
         """With `mx`, each scale that a launch writes is a word of four exponents. `per_token` writes one a token."""
         self._per_token, self._by_rows = per_token, per_token or fused == "norm"
         self._fragments = 2 if fused != "norm" and k > _WIDEST_SINGLE_FRAGMENTS else 1
-        self._rotated, self._dependent, self._fused = rotated, dependent, fused
-        self._code, self._k, self._offset, self._index = code, k, offset, index
+        self._rotated, self._target, self._item = rotated, target, source.itemsize
+        self._code, self._k, self._offset = code, k, offset
         self._k_blocks = ceil_div(offset + k, BLOCK_K)
         defines: dict[str, int | str] = {
             "INPUT": C_TYPES[source],
@@ -98,77 +118,41 @@ class Quantizer:
         }
         if self._by_rows:
             defines |= {"NORMED": fused == "norm", "PER_TOKEN": per_token, "FRAGMENTS": self._fragments}
-        self.source = Source.of("quantize_rows" if self._by_rows else "quantize_tokens", target, defines)
-
-    def launch_for(self, m: int) -> driver.Launch:
-        (kernel,) = driver.load([self.source], self._index)
-        if self._by_rows:
-            warps, tokens = self._rows_shape(m)
-            return driver.Launch(kernel, (ceil_div(m, tokens), 1), 32 * warps * tokens, dependent=self._dependent)
-        return fragment_launch(kernel, m, self._k_blocks, self._dependent)
-
-    def _rows_shape(self, m: int) -> tuple[int, int]:
-        """The warps that hold a token, and the tokens in a block."""
-        warps = ceil_div(_FRAGMENT_LANES * ceil_div(self._k_blocks, self._fragments), 32)
-        return warps, max(1, min(_WARPS // warps, m // _BLOCKS))
+        self.source = Source.of("quantize_rows" if self._by_rows else "quantize_tokens", target.name, defines)
 
     def scratch_bytes(self, m: int) -> int:
         """For the codes, [m][K blocks × 128], and then the scales, [K blocks][m rounded up to 16 bytes]."""
         return round_up(m, 4) * self._k_blocks * (BLOCK_K + 4)
 
-    def arguments(self, x: int, stride: int, m: int, scratch: int) -> Quantization:
-        """For `m` tokens at the address `x`, whose codes and scales go to the address `scratch`."""
-        return Quantization(
-            tokens=Tokens(values=x, stride=stride, rows=m, columns=self._k, offset=self._offset),
-            codes=scratch,
-            scales=scratch + m * self._k_blocks * BLOCK_K,
-            k_blocks=self._k_blocks,
-            scale_stride=round_up(m, 4),
-        )
+    def work(self, tokens: Tokens, scratch: int) -> Quantization:
+        """For tokens whose codes and scales go to the address `scratch`."""
+        scales = scratch + tokens.rows * self._k_blocks * BLOCK_K
+        return Quantization(tokens, scratch, scales, k_blocks=self._k_blocks, scale_stride=round_up(tokens.rows, 4))
 
-    def results(self, work: Quantization, m: int) -> tuple[Tokens, TokenScales]:
-        """What a launch with these arguments writes, as a GEMM is told about it."""
+    def results(self, work: Quantization) -> tuple[Tokens, TokenScales]:
+        """What a launch for this work writes, as a GEMM is told about it."""
         width = self._k_blocks * BLOCK_K
-        tokens = Tokens(values=work.codes, stride=width, rows=m, columns=width)
+        tokens = Tokens(values=work.codes, stride=width, rows=work.tokens.rows, columns=width)
         return tokens, (work.scales, 1, 0 if self._per_token else work.scale_stride)
 
-    def run(
-        self,
-        launch: driver.Launch,
-        x: torch.Tensor,
-        stride: int,
-        scratch: torch.Tensor,
-        m: int,
-        norm: Norm | None = None,
-        prefetch: tuple[Span, Span] | None = None,
-    ) -> tuple[Tokens, TokenScales]:
-        """Quantize `m` tokens into `scratch_bytes(m)` of `scratch`. `prefetch` is of weights and of their scales."""
-        work = self.arguments(x.data_ptr(), stride, m, scratch.data_ptr())
-        if prefetch:
-            work.weights, work.weight_scales = prefetch
-        self._launch(launch, work, x, norm)
-        return self.results(work, m)
-
-    def _launch(self, launch: driver.Launch, work: Quantization, x: torch.Tensor, norm: Norm | None) -> None:
-        up = x.data_ptr() + self._k * x.element_size()  # read only with a gate
+    def call(self, work: Quantization, norm: NormAt | None = None) -> driver.Call:
+        (kernel,) = driver.load([self.source], self._target.index)
+        m, dependent = work.tokens.rows, self._target.dependent
+        up = work.tokens.values + self._k * self._item  # read only with a gate
         if not self._by_rows:
-            return launch(TokenArguments(work, up))
-        if norm:
-            normed = None if norm.normed is None else norm.normed.data_ptr()
-            tensors = norm.residual.data_ptr(), norm.gains.data_ptr(), norm.sum.data_ptr(), normed
-            arguments = RowArguments(work, *tensors, norm.epsilon, norm.gain_offset)
-        else:
-            arguments = RowArguments(work, up)
-        arguments.token_warps, arguments.block_tokens = self._rows_shape(work.tokens.rows)
-        return launch(arguments)
+            return fragment_launch(kernel, m, self._k_blocks, dependent).with_arguments(TokenArguments(work, up))
+        warps = ceil_div(_FRAGMENT_LANES * ceil_div(self._k_blocks, self._fragments), 32)  # that hold a token
+        tokens = max(1, min(_WARPS // warps, m // _BLOCKS))  # in a block
+        launch = driver.Launch(kernel, (ceil_div(m, tokens), 1), 32 * warps * tokens, dependent=dependent)
+        return launch.with_arguments(RowArguments(work, *(norm or (up,)), token_warps=warps, block_tokens=tokens))
 
     def __call__(self, x: torch.Tensor) -> Quantized:
         m, k, offset = len(x), self._k, self._offset
         x, stride = readable(x, k, is_aligned(k, offset))
         codes = x.new_empty((m, self._k_blocks * BLOCK_K), dtype=self._code)
         scales = x.new_empty((1 if self._per_token else self._k_blocks, m), dtype=torch.float32)
-        work = self.arguments(x.data_ptr(), stride, m, codes.data_ptr())
+        work = self.work(Tokens(x.data_ptr(), stride, m, k, offset), codes.data_ptr())
         work.scales, work.scale_stride = scales.data_ptr(), m
-        self._launch(self.launch_for(m), work, x, None)
+        driver.queue([self.call(work)], self._target.index)
         block = CHANNEL if self._per_token else (1, BLOCK_K)
         return Quantized(codes[:, offset : offset + k], scales.T, block, offset, self._rotated)

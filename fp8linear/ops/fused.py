@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..kernels.problem import Fused, Gemm, Norm, parse_layout
+from ..kernels.layout import parse_layout
+from ..kernels.problem import Fused, Gemm, Norm
 from ..kernels.quantizer import WIDEST_NORM
 from ..paths import PATHS
 from . import packed

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..kernels.problem import Layout, parse_layout
+from ..kernels.layout import Layout, parse_layout
 from ..paths import PATHS
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, CHANNEL, MXFP8, SCHEMES, Scheme, check_float

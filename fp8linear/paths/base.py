@@ -6,8 +6,9 @@ import torch
 
 from ..cuda.compiler import INSTALL_HINT
 from ..cuda.targets import Version, portable_target
+from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.problem import Gemm, Signature
 from ..quant import folding, reference
 from ..quant.experts import ExpertWeights
 from ..quant.quantized import Quantized

@@ -3,10 +3,11 @@
 import torch
 
 from ..cuda.targets import Version, native_target
+from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayer, ExpertsLayout, ExpertsSignature
-from ..kernels.problem import Gemm, Layout, Signature
-from ..kernels.sm100.experts import Sm100Experts
-from ..kernels.sm100.gemm import Sm100Gemm
+from ..kernels.problem import Gemm, Signature
+from ..kernels.sm100.dense import sm100_gemm
+from ..kernels.sm100.experts import sm100_experts
 from ..kernels.sm100.kernel import has_instruction
 from ..quant.schemes import MXFP8, Scheme
 from .base import compiler_refusal
@@ -50,7 +51,7 @@ class BlackwellPath(NativePath):
         mixed = layout.scheme == MXFP8 and signature.input.itemsize == 1  # the tokens' scales are FP32
         if mixed or not has_instruction(layout.scheme, chip.target):
             return super().bind(layout, signature, device)
-        return Sm100Gemm(layout, signature, chip, device.index)
+        return sm100_gemm(layout, signature, chip, device.index)
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         return _Backend(layout, False, layout.scheme, self.chip)
@@ -63,4 +64,4 @@ class _Backend(MmaBackend):
         chip = self._chip(device.index)
         if not has_instruction(self.layout.scheme, chip.target):
             return super().bind(signature, device)
-        return Sm100Experts(self.layout, signature, chip, device.index)
+        return sm100_experts(self.layout, signature, chip, device.index)

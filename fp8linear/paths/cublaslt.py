@@ -8,9 +8,10 @@ from torch.nn.functional import pad
 from ..cuda import driver
 from ..cuda.targets import Version, oldest_nvrtc
 from ..kernels import mx_quantizer
+from ..kernels.layout import Layout
 from ..kernels.mma.configs import Chip
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.problem import Gemm, Signature
 from ..quant.quantized import Quantized, scale_grid
 from ..quant.schemes import MXFP8, Scheme, round_up
 from .base import Path, compiler_refusal

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from ..cuda.targets import Version, oldest_nvrtc
+from ..cuda.targets import Target, Version, oldest_nvrtc
 from ..kernels import packing
+from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.problem import Gemm, Signature
 from ..kernels.quantizer import Quantizer, can_fuse_steps
 from ..kernels.sm90 import weight_scales
-from ..kernels.sm90.gemm import TARGET
-from ..kernels.sm90.swiglu import Sm90Linear
+from ..kernels.sm90.dense import sm90_gemm
+from ..kernels.sm90.kernel import TARGET
 from ..quant import folding
 from ..quant.quantized import Quantized
 from ..quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
@@ -66,10 +67,10 @@ class HopperPath(Path):
         return WgmmaBackend(layout, self.folds(layout.scheme))
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
-        return Sm90Linear(layout, signature, device.index)
+        return sm90_gemm(layout, signature, device.index)
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int, block: Block) -> Quantized:
         if type(x) is not torch.Tensor or torch.compiler.is_compiling():  # a tracer's tensors have no address
             return super().quantize_activations(x, scheme, offset, block)
-        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index, scheme.rotated
-        return Quantizer(TARGET, *tokens, per_token=block == CHANNEL)(x)
+        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, scheme.rotated
+        return Quantizer(Target(TARGET, x.device.index), *tokens, per_token=block == CHANNEL)(x)

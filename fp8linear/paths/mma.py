@@ -4,13 +4,14 @@ import torch
 
 from ..cuda import compiler
 from ..cuda.device import capability_of
-from ..cuda.targets import Version, oldest_nvrtc
+from ..cuda.targets import Target, Version, oldest_nvrtc
 from ..kernels import packing
+from ..kernels.layout import Layout
 from ..kernels.mma import exponents
 from ..kernels.mma.configs import Chip
-from ..kernels.mma.gemm import MmaGemm
+from ..kernels.mma.dense import mma_gemm
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.problem import Gemm, Signature
 from ..kernels.quantizer import Quantizer, can_fuse_steps
 from ..quant import folding
 from ..quant.quantized import Quantized
@@ -69,12 +70,12 @@ class MmaPath(Path):
         layout = layout.blockwise if self.folds(layout.scheme) else layout
         mixed = layout.scheme == MXFP8 and signature.input.itemsize == 1  # the tokens' scales are FP32
         widened = mixed or not self.multiplies(layout.scheme)
-        return MmaGemm(layout, signature, widened, self.chip(device.index), device.index)
+        return mma_gemm(layout, signature, widened, self.chip(device.index), device.index)
 
     def quantize_activations(self, x: torch.Tensor, scheme: Scheme, offset: int, block: Block) -> Quantized:
         converts = scheme.code_dtype == torch.int8 or (capability_of(x.device) or (0, 0)) >= FIRST_WITH_FP8
         if not converts or type(x) is not torch.Tensor or torch.compiler.is_compiling():
             return super().quantize_activations(x, scheme, offset, block)
         chip = Chip.of(x.device.index)
-        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, x.device.index, scheme.rotated
-        return Quantizer(chip.target, *tokens, chip.dependent, per_token=block == CHANNEL)(x)
+        tokens = x.dtype, scheme.code_dtype, x.shape[1], offset, scheme.rotated
+        return Quantizer(Target(chip.target, x.device.index, chip.dependent), *tokens, per_token=block == CHANNEL)(x)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from ..cuda.targets import Version
+from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
-from ..kernels.problem import Gemm, Layout, Signature
+from ..kernels.problem import Gemm, Signature
 from ..quant import reference
 from ..quant.quantized import Quantized
 from ..quant.schemes import Scheme
@@ -24,7 +25,9 @@ class ReferencePath(Path):
         return weight.codes.view(torch.uint8).contiguous(), weight.scales.contiguous()
 
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
-        return Quantized(codes.view(layout.scheme.code_dtype), scales, layout.block, layout.offset)
+        return Quantized(
+            codes.view(layout.scheme.code_dtype), scales.view(layout.scheme.scale_dtype), layout.block, layout.offset
+        )
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         return ReferenceBackend(layout)

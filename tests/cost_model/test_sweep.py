@@ -23,7 +23,7 @@ def test_held_out_shapes_are_not_fitted():
 def test_each_time_is_filed_under_the_config_that_was_launched(kind, monkeypatch, tmp_path):
     Simulator(monkeypatch, CHIPS[KINDS[kind].path])
     launched, built, problem = [], set(), Problem(kind, 256, 512, 40 if kind == "ampere int8-rotated by row" else 24)
-    monkeypatch.setattr(driver, "Launch", lambda kernel, *_, **__: lambda _: launched.append(kernel.source))
+    monkeypatch.setattr(driver, "queue", lambda calls, _: launched.extend(call.launch.kernel.source for call in calls))
     monkeypatch.setattr(compiler, "build", built.add)
     monkeypatch.setattr(sweep, "problems", lambda kinds: [problem])
     monkeypatch.setattr(sweep.timing, "copies_needed", lambda *_: 2)
@@ -40,4 +40,4 @@ def test_each_time_is_filed_under_the_config_that_was_launched(kind, monkeypatch
     assert row.model.choice(problem, row.model.cost.SHIPPED) in row.times
     assert set(launched) <= built
     for config, number in row.times.items():
-        assert launched[int(number) - 1] == layers.gemm(256, 512, config).sources()[0]
+        assert launched[int(number) - 1] == layers.gemm(256, 512, None).route_for(problem.m).kernel(config).source

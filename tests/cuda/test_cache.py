@@ -1,5 +1,6 @@
 """The compiler's cache under concurrent, damaged, full and unwritable conditions."""
 
+import hashlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler
 from fp8linear.cuda.cache import cache_folder, read_entry, write_entry
+from fp8linear.cuda.targets import Target
 from fp8linear.kernels.quantizer import Quantizer
 
 from ..support.forks import output_of
@@ -19,18 +21,19 @@ from ..support.sass import needs_compiler
 
 pytestmark = needs_compiler
 
-SOURCE = Quantizer("sm_90a", torch.bfloat16, FP8, 256, 0, 0).source
+SOURCE = Quantizer(Target("sm_90a", 0), torch.bfloat16, FP8, 256, 0).source
 
 # Each worker is a fork, so the package is imported once. It builds a kernel, and on a GPU runs it too.
 WORKERS = """
 import hashlib, os, sys, torch, fp8linear as fl
 from fp8linear.cuda import compiler
+from fp8linear.cuda.targets import Target
 from fp8linear.kernels.quantizer import Quantizer
 device, count, user = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 def work():
     if device == "cpu":
-        cubin = compiler.build(Quantizer("sm_90a", torch.bfloat16, torch.float8_e4m3fn, 256, 0, 0).source)
+        cubin = compiler.build(Quantizer(Target("sm_90a", 0), torch.bfloat16, torch.float8_e4m3fn, 256, 0).source)
         return hashlib.sha256(cubin).hexdigest()
     if count > 1:  # one kernel is enough to race for
         return fl.quantize(torch.full((1, 128), 32 * 448.0).to(device), "fp8-block", block=(1, 128)).scales.item()
@@ -61,11 +64,15 @@ def run_workers(cache, device, count, user=0):
     return set(results), sum(map(int, compiled))
 
 
+def right_result(device):
+    return hashlib.sha256(compiler.build(SOURCE)).hexdigest() if device == "cpu" else "32.0"
+
+
 def test_workers_share_an_empty_cache_and_then_a_damaged_one(tmp_path, device):
     results, compiled = run_workers(tmp_path, device, 8)
     assert compiled > 0
     assert len(results) == 1
-    assert device == "cpu" or results == {"32.0"}
+    assert results == {right_result(device)}
     assert not list(tmp_path.rglob("*.part"))
     for entry in tmp_path.rglob("*.bin"):
         entry.write_bytes(entry.read_bytes()[:1000])
@@ -91,7 +98,7 @@ def test_a_layer_runs_without_a_cache(tmp_path, device):
     (tmp_path / "file").touch()
     results, compiled = run_workers(tmp_path / "file" / "cache", device, 1)
     assert compiled > 0
-    assert device == "cpu" or results == {"32.0"}
+    assert results == {right_result(device)}
 
 
 def test_a_change_of_source_misses_the_cache(tmp_path, monkeypatch):

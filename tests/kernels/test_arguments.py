@@ -8,15 +8,17 @@ import pytest
 import torch
 
 from fp8linear.cuda import rates
+from fp8linear.cuda.targets import Target
 from fp8linear.kernels import arguments, mx_quantizer
+from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.kernels.mma.gemm import MmaGemm
+from fp8linear.kernels.mma.dense import mma_gemm
 from fp8linear.kernels.moe.steps import Steps
-from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90.configs import Decode, Prefill
-from fp8linear.kernels.sm90.gemm import source_of
-from fp8linear.kernels.sm100.gemm import Sm100Gemm
+from fp8linear.kernels.sm90.kernel import kernel_of
+from fp8linear.kernels.sm100.dense import sm100_gemm
 from fp8linear.quant.schemes import FP8_BLOCK
 
 from ..support.oracle import FP8
@@ -29,14 +31,14 @@ ROOT = Path(__file__).parents[2]
 BF16 = torch.bfloat16
 DENSE = Layout("", FP8_BLOCK, 256, 256, (128, 128)), Signature(BF16, BF16, BF16)
 CHIP = Chip.described((10, 0), 148, "sm_100a")
-ROUTE, SCATTER, COMBINE = Steps("sm_90a", 0, BF16, FP8_BLOCK, False, True).sources()
+ROUTE, SCATTER, COMBINE = Steps(Target("sm_90a", 0), BF16, FP8_BLOCK, False).sources()
 KERNELS = {
-    arguments.DecodeArguments: source_of(Decode(8, 1, 1), *DENSE),
-    arguments.PrefillArguments: source_of(Prefill(1, 64), *DENSE),
-    arguments.MmaArguments: MmaGemm(*DENSE, False, CHIP, 0).sources()[0],
-    arguments.Sm100Arguments: Sm100Gemm(*DENSE, CHIP, 0).sources()[0],
-    arguments.TokenArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0).source,
-    arguments.RowArguments: Quantizer("sm_90a", BF16, FP8, 256, 0, 0, fused="norm").source,
+    arguments.DecodeArguments: kernel_of(Decode(8, 1, 1), *DENSE, 0).source,
+    arguments.PrefillArguments: kernel_of(Prefill(1, 64), *DENSE, 0).source,
+    arguments.MmaArguments: mma_gemm(*DENSE, False, CHIP, 0).sources()[0],
+    arguments.Sm100Arguments: sm100_gemm(*DENSE, CHIP, 0).sources()[0],
+    arguments.TokenArguments: Quantizer(Target("sm_90a", 0), BF16, FP8, 256, 0).source,
+    arguments.RowArguments: Quantizer(Target("sm_90a", 0), BF16, FP8, 256, 0, fused="norm").source,
     arguments.RouteArguments: ROUTE,
     arguments.ScatterArguments: SCATTER,
     arguments.CombineArguments: COMBINE,

@@ -6,7 +6,7 @@ import torch
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.kernels.mma.configs import configs_of
-from fp8linear.kernels.mma.gemm import MmaGemm
+from fp8linear.kernels.mma.dense import mma_gemm
 from fp8linear.kernels.problem import Signature
 from fp8linear.paths import PATHS
 
@@ -32,11 +32,13 @@ def test_every_rtx_config_on_ragged_edges(monkeypatch, sample, device, scheme, b
     index = None if device == "cpu" else torch.cuda.current_device()
     chip = PATHS["blackwell-rtx"].chip(index)
     layout = ops.pack(fl.quantize(uneven(1, 1, device), scheme, block=block)).layout
-    configs = configs_of(chip, MmaGemm(layout, Signature(torch.bfloat16, torch.bfloat16), False, chip, 0).operands)
+    configs = configs_of(
+        chip, mma_gemm(layout, Signature(torch.bfloat16, torch.bfloat16), False, chip, 0).routes[0].operands
+    )
     for config in sample(configs) if device == "cpu" else configs:
 
         def bind(layout, signature, index, config=config):
-            return MmaGemm(layout, signature, False, chip, index, config)
+            return mma_gemm(layout, signature, False, chip, index, config)
 
         check_gemm(bind, device, scheme, block, config.block_m + 5, 136, 1101)
 

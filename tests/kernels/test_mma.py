@@ -10,7 +10,7 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.mma.configs import Chip, configs_of
-from fp8linear.kernels.mma.gemm import MmaGemm
+from fp8linear.kernels.mma.dense import mma_gemm
 from fp8linear.kernels.problem import Signature
 
 from ..support.chips import need_path
@@ -137,7 +137,7 @@ def test_every_config_on_ragged_edges(path, scheme, block, n, k, dtype):
     weight, bias = fl.quantize(uneven(n, k, "cuda"), scheme, block=block), torch.randn(n, device="cuda", dtype=dtype)
     codes, scales, layout = ops.pack(weight, path=path)
     index, room = codes.device.index, torch.cuda.get_device_properties(codes.device).shared_memory_per_block_optin
-    bind = partial(MmaGemm, layout, Signature(dtype, dtype, dtype), path == "weight-only", Chip.of(index), index)
+    bind = partial(mma_gemm, layout, Signature(dtype, dtype, dtype), path == "weight-only", Chip.of(index), index)
     operands, chips = bind().operands, [Chip.described(capability, 1, "") for capability in ((8, 0), (8, 6))]
     configs = {config for chip in (*chips, Chip.of(index)) for config in configs_of(chip, operands)}
     gemms = {config: bind(config) for config in configs if config.shared(operands) <= room}
@@ -163,7 +163,7 @@ def test_every_config_with_a_scale_for_128_tokens(block, widened):
     x = fl.quantize(uneven(301, 1104, "cuda"), "int8-block")
     codes, scales, layout = ops.pack(weight, path=path)
     signature = Signature(torch.int8, torch.float32, scale_rows=128)
-    bind = partial(MmaGemm, layout, signature, widened, chip, codes.device.index)
+    bind = partial(mma_gemm, layout, signature, widened, chip, codes.device.index)
     for config in configs_of(chip, bind().operands):
         out = scales.new_full((301, 333), float("nan"))
         bind(config).linear_quantized(x, codes, scales, None, out)

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda.rates import Rates
+from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma import heuristics
 from fp8linear.kernels.mma.configs import Chip, Operands, configs_of
-from fp8linear.kernels.mma.gemm import MmaGemm
-from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.kernels.mma.dense import mma_gemm
+from fp8linear.kernels.problem import Signature
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, SCHEMES, ceil_div
 
@@ -67,14 +68,15 @@ def build(chip, path, scheme, rows, opcode, signature=PLAIN, n=4096, k=4096, gat
     ],
 )
 def test_every_config_holds_its_instruction_without_spilling(sample, chip, layout, signature, gated, opcode):
-    gemm = MmaGemm(layout, signature, layout.path == "weight-only", chip, 0, gated=gated)
+    gemm = mma_gemm(layout, signature, layout.path == "weight-only", chip, 0)
+    gemm = gemm.with_swiglu if gated else gemm
     kernels = sample([(config, route) for route in gemm.routes for config in route.planner.allowed])
     if gated or layout.block == CHANNEL:  # most of their code is in the other cases too
         kernels = sample(kernels) or kernels[-1:]
-    quantizers = [route.quantizer.source for route in gemm.routes if route.quantizer]
-    machines = disassemble_all([*(gemm.source_of(*kernel) for kernel in kernels), *quantizers])
+    quantizers = [source for source in gemm.sources() if source.name.startswith("quantize")]
+    machines = disassemble_all([*(route.kernel(config).source for config, route in kernels), *quantizers])
     for config, route in kernels:
-        machine = machines[gemm.source_of(config, route)]
+        machine = machines[route.kernel(config).source]
         assert machine.count(opcode) == machine.count("[A-Z]MMA") >= 4 * config.mmas_n * config.mmas_m, config
         assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128")) > 0, config
         assert machine.count("(ATOM[SG]?|REDG?)") == 0, config

@@ -10,8 +10,8 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.mma.configs import Chip, Config
-from fp8linear.kernels.mma.experts import MmaExperts
-from fp8linear.kernels.mma.gemm import MmaGemm
+from fp8linear.kernels.mma.dense import mma_gemm
+from fp8linear.kernels.mma.experts import mma_experts
 from fp8linear.kernels.moe.problem import Choices, ExpertsSignature
 from fp8linear.kernels.problem import Signature
 from fp8linear.ops.packed_experts import pack_experts
@@ -43,11 +43,14 @@ def bound(monkeypatch, device):
 
 @pytest.fixture
 def each_of(request, device):
-    """Yields a GEMM forced to each config. The simulator takes only the last of them, unless the run is thorough."""
+    """Yields a GEMM forced to each config. The simulator takes one of them, unless the run is thorough."""
 
     def gemms(gemm, configs):
         everything = device == "cuda" or request.config.getoption("--thorough")
-        forced = [gemm.forced(config) for config in (configs if everything else configs[-1:])]
+        forced = [
+            gemm.forced(config)
+            for config in (configs if everything else [configs[request.config.option.sample % len(configs)]])
+        ]
         if device == "cuda":
             compiler.build_all(source for each in forced for source in each.sources())
         assert forced
@@ -99,7 +102,7 @@ def test_a_card_with_slow_int8_multiplies_the_same_codes_in_16_bits(monkeypatch,
     use_path(monkeypatch, device, "ampere")
     weight = fl.quantize(uneven(264, 600, device), "int8-rotated", block=block)
     codes, scales, layout = ops.pack(weight)
-    gemm = MmaGemm(layout, PLAIN, False, with_slow_int8(codes.device.index), codes.device.index)
+    gemm = mma_gemm(layout, PLAIN, False, with_slow_int8(codes.device.index), codes.device.index)
     assert widens(gemm)
     assert_each_config(each_of, gemm, weight, (codes, scales), m, device)
 
@@ -110,7 +113,7 @@ def test_so_do_its_experts(monkeypatch, device):
     packed, x = pack_experts(random_experts(3, 136, 128, device, "int8-rotated")), uneven(21, 136, device)
     (ids, weights), out, index = random_routing(21, 3, 2, device), torch.full_like(x, float("nan")), x.device.index
     signature = ExpertsSignature(BF16, 2, 3, activation=Activation())
-    layer = MmaExperts(packed.layout, signature, INT8_ROTATED, with_slow_int8(index), index)
+    layer = mma_experts(packed.layout, signature, INT8_ROTATED, with_slow_int8(index), index)
     assert widens(layer)
     layer.run(x, Choices(ids, weights, None), packed.up, packed.down, out)
     assert_layer(out, x, ids, weights, packed, Activation())
@@ -205,7 +208,7 @@ def test_swiglu_in_the_epilogue(device, bound, each_of, path, scheme, block, m):
     assert_product(product, x, weight, bias)
     gate, up = product.double().chunk(2, dim=1)
     exact, doubt = silu(gate) * up, 2.0**-18 * product.abs().max()  # configs add their sums in different orders
-    configs = gemm.forced(None, gated=True).route_for(m).planner.allowed
+    configs = gemm.with_swiglu.route_for(m).planner.allowed
     for forced in each_of(gemm, [*configs, replace(SLICED, splits=2)]):
         error = (forced.swiglu(x, None, *packed, bias) - exact).abs()
         assert (error <= 2.0**-8 * exact.abs() + doubt * (gate.abs() + up.abs() + 1)).all()

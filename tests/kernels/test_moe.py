@@ -1,21 +1,25 @@
 """The parts of a layer of experts: packing, sorting, each chain of launches, and the machine code."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp8linear as fl
+from fp8linear.cuda import driver
+from fp8linear.cuda.targets import Target
 from fp8linear.kernels.arguments import Routing, Sorting
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.kernels.mma.experts import MmaExperts
+from fp8linear.kernels.mma.experts import mma_experts
+from fp8linear.kernels.moe.chains import Chain, Gathered, Prequantized, Unsorted
 from fp8linear.kernels.moe.packing import arrange
 from fp8linear.kernels.moe.problem import Choices, ExpertsLayout, ExpertsSignature
 from fp8linear.kernels.moe.steps import Sizes, Steps
 from fp8linear.kernels.sm90 import expert_heuristics as heuristics
 from fp8linear.kernels.sm90.configs import Decode, Prefill
-from fp8linear.kernels.sm90.expert_heuristics import Gathered, Prequantized, Unsorted
-from fp8linear.kernels.sm90.experts import Sm90Experts
+from fp8linear.kernels.sm90.experts import sm90_experts
 from fp8linear.ops import moe
 from fp8linear.ops.packed_experts import pack_experts, prepare_routing
 from fp8linear.quant.activation import Activation
@@ -64,7 +68,12 @@ def test_a_shard_that_cuts_blocks_is_not_padded(inner, rank):
     weights = random_experts(1, 256, inner, "cpu", start=inner * rank)
     up, down = arrange(layout_of(weights), True)
     assert (up.code_bytes, down.code_bytes) == (weights.up.codes.numel(), weights.down.codes.numel())
-    assert inner != 192 or up.scale_rows == down.scale_rows == 128
+
+
+@pytest.mark.parametrize("start", [0, 192])
+def test_a_shard_of_a_block_and_a_half_keeps_one_scale_for_each_tile(start):
+    up, down = arrange(layout_of(random_experts(1, 256, 192, "cpu", start=start)), True)
+    assert up.scale_rows == down.scale_rows == 128
 
 
 @needs_simulator
@@ -83,9 +92,8 @@ def test_sorting_gives_each_slot_a_place_in_its_experts_tiles(m, top_k, experts,
         routing = Routing(
             ids.data_ptr(), slots=len(ids), top_k=top_k, experts=experts, known_ids=experts, wide_ids=wide
         )
-        Steps("sm_90a", 0, BF16, FP8_BLOCK, False, True).route(
-            routing, Sorting(*map(torch.Tensor.data_ptr, buffers)), block_m
-        )
+        steps = Steps(Target("sm_90a", 0), BF16, FP8_BLOCK, False)
+        driver.queue([steps.route(routing, Sorting(*map(torch.Tensor.data_ptr, buffers)), block_m)], 0)
 
     served = (ids >= 0) & (ids < experts)
     assert (position_of[~served] == -1).all()
@@ -108,7 +116,7 @@ def test_sorting_gives_each_slot_a_place_in_its_experts_tiles(m, top_k, experts,
         (Gathered(Decode(24, 2, 1, 6), Decode(24, 2, 1, 6)), 11, True),
         (Prequantized(Prefill(2, 256, 2), Prefill(2, 256, 2)), 50, False),
     ],
-    ids=lambda value: type(value).__name__ if isinstance(value, tuple) else None,
+    ids=lambda value: type(value).__name__ if isinstance(value, Chain) else None,
 )
 def test_hoppers_other_chains(monkeypatch, device, chain, m, gathers):
     """With repeated ids, so that experts have several tiles, on a shard whose last K block is short."""
@@ -117,7 +125,7 @@ def test_hoppers_other_chains(monkeypatch, device, chain, m, gathers):
     packed = pack_experts(random_experts(3, 520, 192, device, start=192))
     x, (_, weights) = uneven(m, 520, device), random_routing(m, 10, 10, device)
     ids, out = torch.randint(3, (m, 10), device=device), torch.full_like(x, float("nan"))
-    layer = Sm90Experts(packed.layout, ExpertsSignature(BF16, 10, 3, activation=SILU), 0, chain)
+    layer = sm90_experts(packed.layout, ExpertsSignature(BF16, 10, 3, activation=SILU), 0).forced(chain)
     layer.run(x, Choices(ids, weights, None), packed.up, packed.down, out)
     assert_layer(out, x, ids, weights, packed, SILU)
 
@@ -165,7 +173,7 @@ def qwen3(scheme):
 @pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=lambda scheme: scheme.name)
 def test_hoppers_grouped_gemms_neither_spill_nor_add_into_memory(monkeypatch, sample, scheme):
     describe_card(monkeypatch, (9, 0), 132)
-    layer = Sm90Experts(qwen3(scheme), ExpertsSignature(BF16, 8, 128, activation=SILU), 0)
+    layer = sm90_experts(qwen3(scheme), ExpertsSignature(BF16, 8, 128, activation=SILU), 0)
     sources = [each for each in layer.sources() if not scheme.rotated or ("ROTATED", "1") in each.defines]
     for source, machine in disassemble_all(sample(sources) if scheme.rotated else sources).items():
         assert machine.stack_bytes == 0, source
@@ -177,7 +185,20 @@ def test_hoppers_grouped_gemms_neither_spill_nor_add_into_memory(monkeypatch, sa
 @needs_compiler
 def test_amperes_grouped_gemms_do_not_spill():
     chip, signature = Chip.described((8, 6), 84, "sm_86"), ExpertsSignature(BF16, 8, 128, activation=SILU)
-    sources = MmaExperts(qwen3(INT8_BLOCK), signature, INT8_BLOCK, chip, 0).sources()
+    sources = mma_experts(qwen3(INT8_BLOCK), signature, INT8_BLOCK, chip, 0).sources()
     for source, machine in disassemble_all(sources[:4] + sources[-2:]).items():  # with the smallest and largest GEMM
         assert machine.stack_bytes == 0, source
         assert (machine.count(r"IMMA\S*") > 0) == (source.name == "mma_gemm"), source
+
+
+@needs_compiler
+@pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=lambda scheme: scheme.name)
+def test_a_kernel_whose_successor_reads_early_fences_before_it_releases(monkeypatch, sample, scheme):
+    """All but the last of a chain. PREEXIT is the release."""
+    chips.describe_card(monkeypatch, (9, 0), 132)
+    signature, chip = ExpertsSignature(BF16, 8, 128, activation=SILU), Chip.described((12, 0), 170, "sm_120")
+    sources = sm90_experts(qwen3(scheme), signature, 0).sources()
+    sources += mma_experts(qwen3(scheme), signature, scheme, chip, 0).sources()[-1:]
+    last = [each for each in sources if each.name == "moe_combine" or ("SCHEDULE", "SLOT_SUM") in each.defines]
+    for source, machine in disassemble_all(sample(each for each in sources if each not in last)).items():
+        assert re.search(r"MEMBAR\.ALL\.GPU.*PREEXIT", machine.code, re.DOTALL), source

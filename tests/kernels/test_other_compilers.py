@@ -9,8 +9,9 @@ from collections import defaultdict
 import pytest
 import torch
 
+from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.moe.problem import ExpertsLayout, ExpertsSignature
-from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.kernels.problem import Signature
 from fp8linear.paths import PATHS
 from fp8linear.quant.activation import Activation
 from fp8linear.quant.experts import Grid
@@ -54,7 +55,10 @@ def test_each_kind_of_kernel_compiles(request, version, paths, spill):
             Simulator(patch, CHIPS[name], sms=108)
             for source in kernels_of(name):
                 kinds[source.name, source.name.endswith("gemm") and source.target][source] = None
-    count, chance = 20 if request.config.getoption("--thorough") else 1, random.Random(version)
+    count, chance = (
+        20 if request.config.getoption("--thorough") else 1,
+        random.Random(f"{version} {request.config.option.sample}"),
+    )
     sources = [source for kind in kinds.values() for source in chance.sample(list(kind), min(count, len(kind)))]
     for source, machine in disassemble_with(version, sources).items():
         assert machine.stack_bytes <= spill, source

@@ -6,7 +6,7 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm90.configs import Prefill
-from fp8linear.kernels.sm90.gemm import Sm90Gemm
+from fp8linear.kernels.sm90.dense import sm90_gemm
 
 from ..support import sanitize
 from ..support.oracle import assert_product, uneven
@@ -20,5 +20,5 @@ def test_the_prefill_kernel_is_right_without_its_shortcuts(monkeypatch):
     codes, scales, layout = ops.pack(weight)
     for config in (Prefill(2, 256, 2), Prefill(2, 192)):
         out = torch.full((130, 264), float("nan"), dtype=x.dtype)
-        Sm90Gemm(layout, Signature(x.dtype, x.dtype), None, config).linear(x, codes, scales, None, out)
+        sm90_gemm(layout, Signature(x.dtype, x.dtype), None, config).linear(x, codes, scales, None, out)
         assert_product(out, x, weight)

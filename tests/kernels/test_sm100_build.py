@@ -7,14 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fp8linear.cuda import compiler
+from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.moe.problem import ExpertsLayout, ExpertsSignature
-from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm100 import heuristics
 from fp8linear.kernels.sm100.configs import CONFIGS, GATED, Config
-from fp8linear.kernels.sm100.experts import Sm100Experts
-from fp8linear.kernels.sm100.gemm import Sm100Gemm
-from fp8linear.kernels.sm100.kernel import Gate, Variant, has_instruction
+from fp8linear.kernels.sm100.dense import sm100_gemm
+from fp8linear.kernels.sm100.experts import sm100_experts
+from fp8linear.kernels.sm100.kernel import Sm100Kernel, has_instruction
 from fp8linear.quant.activation import Activation
 from fp8linear.quant.experts import Grid
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8, ceil_div
@@ -28,7 +29,12 @@ PLAIN, BIASED, ODD = Signature(BF16, BF16), Signature(F16, F16, F16), Signature(
 
 
 def kind(scheme, block, signature=PLAIN, per_token=False, n=4096, run=1):
-    return Variant(GATED, Layout("blackwell", scheme, n, 4096, block, run=run), signature, per_token)
+    return Layout("blackwell", scheme, n, 4096, block, run=run), signature._replace(per_token=per_token)
+
+
+def source_of(name, config=GATED, target="sm_100a", **changes):
+    layout, signature = KINDS[name]
+    return Sm100Kernel(config, layout, signature._replace(**changes), B200._replace(target=target), 0).source
 
 
 KINDS = {
@@ -51,7 +57,8 @@ def some(request):
 
     def take(items, every):
         case = sum(request.node.callspec.indices.values()) if hasattr(request.node, "callspec") else 0
-        return list(items) if request.config.getoption("--thorough") else list(items)[-1 - 3 * case % every :: -every]
+        case += request.config.option.sample
+        return list(items) if request.config.getoption("--thorough") else list(items)[-1 - case % every :: -every]
 
     return take
 
@@ -96,7 +103,7 @@ def check_all(sources):
 @needs_compiler
 @pytest.mark.parametrize("name", KINDS)
 def test_every_config_keeps_ahead_of_the_tensor_cores_without_spilling(some, name):
-    check_all([KINDS[name]._replace(config=config).source("sm_100a") for config in some(CONFIGS, len(CONFIGS))])
+    check_all([source_of(name, config) for config in some(CONFIGS, len(CONFIGS))])
 
 
 @needs_compiler
@@ -105,21 +112,21 @@ def test_every_config_keeps_ahead_of_the_tensor_cores_without_spilling(some, nam
 )
 def test_the_other_chips_too(some, target, name):
     configs = CONFIGS if target == "sm_103a" else (CONFIGS[3], GATED)
-    check_all([KINDS[name]._replace(config=config).source(target) for config in some(configs, len(configs))])
+    check_all([source_of(name, config, target) for config in some(configs, len(configs))])
 
 
 @needs_compiler
 def test_a_gate_does_not_spill(some):
     gates = {"blocks": True, "rows": True, "int8-blocks": True, "int8-rows": False, "mx": False, "per-token": False}
-    variants = [KINDS[name]._replace(gate=Gate(Activation(), quantizes)) for name, quantizes in gates.items()]
-    check_all([variant.source("sm_100a") for variant in some(variants[::-1], 6)])
+    sources = [source_of(name, activation=Activation(), codes_out=quantizes) for name, quantizes in gates.items()]
+    check_all(some(sources[::-1], 6))
 
 
 @needs_compiler
 @pytest.mark.parametrize("scheme", [FP8_BLOCK, MXFP8, INT8_BLOCK], ids=lambda scheme: scheme.name)
 def test_the_grouped_gemms_too(some, scheme):
     layout = ExpertsLayout("", scheme, 128, Grid(1536, 2048, scheme.block, 2), Grid(2048, 768, scheme.block))
-    layer = Sm100Experts(layout, ExpertsSignature(BF16, 8, 128, activation=Activation()), B200, 0)
+    layer = sm100_experts(layout, ExpertsSignature(BF16, 8, 128, activation=Activation()), B200, 0)
     sources = list(dict.fromkeys(source for source in layer.sources() if source.name == "sm100_gemm"))
     check_all(some(sources, len(sources)))
 
@@ -130,23 +137,21 @@ def test_int8_is_left_to_mma_sync_only_where_the_compiler_refuses_it(target):
     assert not has_instruction(INT8_BLOCK, target)
     assert has_instruction(FP8_BLOCK, target)
     with pytest.raises(compiler.Error, match="i8"):
-        compiler.build(KINDS["int8-blocks"]._replace(config=CONFIGS[0]).source(target))
+        compiler.build(source_of("int8-blocks", CONFIGS[0], target))
 
 
 @needs_compiler
 @needs_nvrtc("12.8")
 def test_nvrtc_12_8_compiles_it(some):
-    variants = [
-        each._replace(config=config) for each in KINDS.values() for config in (CONFIGS[7], Config(128, 64), GATED)
-    ]
-    for source, machine in disassemble_with("12.8", [each.source("sm_100a") for each in some(variants, 16)]).items():
+    sources = [source_of(name, config) for name in KINDS for config in (CONFIGS[7], Config(128, 64), GATED)]
+    for source, machine in disassemble_with("12.8", some(sources, 16)).items():
         check_machine_code(source, machine)
 
 
 @needs_compiler
 def test_the_twins_compile_for_hopper(monkeypatch):
     twins.compile_with_twins(monkeypatch)
-    source = KINDS["mx"]._replace(config=CONFIGS[3]).source("sm_90")
+    source = source_of("mx", CONFIGS[3], "sm_90")
     assert compiler.build(source).count(twins.POOL_MARK) == 1
     assert min(map(disassemble(source).count, ("HMMA", "IMMA"))) > 0
 
@@ -169,16 +174,19 @@ def test_many_tokens_take_the_widest_tile_and_few_the_narrowest():
 
 @given(st.integers(1, 40000), st.integers(1, 40000), st.sampled_from([(128, 128), CHANNEL]), st.booleans())
 def test_every_kernel_that_can_serve_is_compiled_at_load(n, k, block, invariant):
-    layout = replace(KINDS["blocks"].layout, n=n, k=k, block=block, batch_invariant=invariant)
-    gemm = Sm100Gemm(layout, PLAIN, B200, 0)
+    layout = replace(KINDS["blocks"][0], n=n, k=k, block=block, batch_invariant=invariant)
+    gemm = sm100_gemm(layout, PLAIN, B200, 0)
     sources = gemm.sources()
     for m in (1, 17, 32, 33, 100, 300, 5000):
-        config = gemm.config_for(m)
-        assert Variant(config, layout, PLAIN, layout.token_block(m) == CHANNEL).source("sm_100a") in sources
+        config = gemm.route_for(m).config_for(m)
+        assert (
+            Sm100Kernel(config, layout, PLAIN._replace(per_token=layout.token_block(m) == CHANNEL), B200, 0).source
+            in sources
+        )
         assert config.splits <= (1 if invariant else ceil_div(k, 128))
         assert not (invariant and config.swapped)
 
 
 def test_the_self_check_reaches_every_config():
-    gemm = Sm100Gemm(KINDS["blocks"].layout, PLAIN, B200, 0)
-    assert {each.config_for(m) for m in (13, 150) for each in gemm.variants(m).values()} == set(CONFIGS)
+    gemm = sm100_gemm(KINDS["blocks"][0], PLAIN, B200, 0)
+    assert {name for m in (13, 150) for name in gemm.variants(m)} == set(map(str, CONFIGS))

@@ -5,11 +5,12 @@ import torch
 
 import fp8linear as fl
 from fp8linear import ops
+from fp8linear.kernels.moe.chains import Prequantized
 from fp8linear.kernels.moe.problem import Choices, ExpertsSignature
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm100.configs import CONFIGS, FOR_EXPERTS, GATED, Config
-from fp8linear.kernels.sm100.experts import Sm100Experts
-from fp8linear.kernels.sm100.gemm import Sm100Gemm
+from fp8linear.kernels.sm100.dense import sm100_gemm
+from fp8linear.kernels.sm100.experts import sm100_experts
 from fp8linear.ops.packed_experts import pack_experts
 from fp8linear.paths import PATHS
 from fp8linear.quant import reference
@@ -41,7 +42,7 @@ def bound(weight, config, dtype):
     codes, scales, layout = ops.pack(weight)
     index = codes.device.index
     return (
-        Sm100Gemm(layout, Signature(dtype, dtype, dtype, codes_out=True), small_chip(index), index, config),
+        sm100_gemm(layout, Signature(dtype, dtype, dtype, codes_out=True), small_chip(index), index, config),
         codes,
         scales,
     )
@@ -71,7 +72,7 @@ def test_every_config_on_ragged_edges(request, monkeypatch, device, kind):
     use_path(monkeypatch, device, "blackwell")
     turn, every = WEIGHTS.index(kind), device == "cuda" or request.config.getoption("--thorough")
     for i, config in enumerate(CONFIGS):
-        if every or i == (3, 16, 10, 26, 7, 21)[turn]:
+        if every or i == (request.config.option.sample + 5 * turn) % len(CONFIGS):
             extra, dtype = [(72, BF16), (8, F16), (77, BF16), (40, F32)][(i + turn) % 4]
             m = config.block_m + (22 if config.block_m > 16 or turn % 2 else 5)
             check_gemm(config, weight_of(kind, config.block_n + extra, 1101, device), m, dtype)
@@ -125,9 +126,9 @@ def check_experts(device, config, scheme, block, inner, start):
     m, index = config.block_m + 9, packed.up.codes.device.index
     x, (ids, weights) = uneven(m, 136, device), random_routing(m, 3, 2, device)
     ids[:, 0], ids[:, 1] = 1, 2 * (torch.arange(m, device=device) % 3 == 0)
-    layer = Sm100Experts(
-        packed.layout, ExpertsSignature(BF16, 2, 3, activation=Activation()), small_chip(index), index, config
-    )
+    layer = sm100_experts(
+        packed.layout, ExpertsSignature(BF16, 2, 3, activation=Activation()), small_chip(index), index
+    ).forced(Prequantized(config, config))
     assert any(("QUANTIZES", "1") in source.defines for source in layer.sources()) == (config == GATED)
     out = torch.full_like(x, float("nan"))
     layer.run(x, Choices(ids, weights, None), packed.up, packed.down, out)

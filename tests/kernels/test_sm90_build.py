@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fp8linear as fl
-from fp8linear.kernels.problem import Layout, Signature
+from fp8linear.cuda.targets import Target
+from fp8linear.kernels.layout import Layout
+from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90 import cost, heuristics, weight_scales
 from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Operands, Prefill
-from fp8linear.kernels.sm90.gemm import TARGET, Sm90Gemm, source_of
-from fp8linear.kernels.sm90.swiglu import Sm90Swiglu
+from fp8linear.kernels.sm90.dense import sm90_gemm
+from fp8linear.kernels.sm90.kernel import TARGET, kernel_of
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8
 
@@ -60,10 +62,14 @@ BY_ROW = replace(layout(), block=CHANNEL)
 )
 def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
     configs = [config for config in configs if config in (*LARGEST, *sample(CONFIGS))]  # the largest spill first
-    machines = disassemble_all([source_of(config, layout, signature) for config in configs]).values()
+    machines = disassemble_all([kernel_of(config, layout, signature, 0).source for config in configs]).values()
     opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
     for config, machine in zip(configs, machines, strict=True):
-        batch = 1 if isinstance(config, Decode) else int(dict(source_of(config, layout, signature).defines)["BATCH"])
+        batch = (
+            1
+            if isinstance(config, Decode)
+            else int(dict(kernel_of(config, layout, signature, 0).source.defines)["BATCH"])
+        )
         waits = 1 if isinstance(config, Decode) else config.passes + batch * (batch > 1)
         wgmmas = config.wgmmas if isinstance(config, Decode) else waits
         if signature.per_token and isinstance(config, Prefill):
@@ -79,7 +85,7 @@ def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
 @needs_compiler
 def test_the_quantizer_loads_vectors_without_spilling():
     sources = [
-        Quantizer(TARGET, dtype, code, 4096, 0, 0, code == torch.int8, fused=fused).source
+        Quantizer(Target(TARGET, 0), dtype, code, 4096, 0, code == torch.int8, fused=fused).source
         for dtype, fused in [(BF16, None), (F16, None), (F32, None), (BF16, "gate"), (F16, "norm")]
         for code in (FP8, torch.int8)
     ]
@@ -92,7 +98,7 @@ def test_the_quantizer_loads_vectors_without_spilling():
 def test_the_quantizer_of_whole_tokens_does_not_spill():
     widest = {None: 32768, "gate": 32768, "norm": 16384}
     assert_no_spills(
-        Quantizer(TARGET, BF16, torch.int8, k, 0, 0, True, fused=fused, per_token=True).source
+        Quantizer(Target(TARGET, 0), BF16, torch.int8, k, 0, True, fused=fused, per_token=True).source
         for fused, k in widest.items()
     )
 
@@ -102,7 +108,7 @@ def test_the_quantizer_of_whole_tokens_does_not_spill():
 def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
     describe_card(monkeypatch, (9, 0), 132)
     configs = {Decode(24, 2, 2, 6), Prefill(2, 256, 2), Prefill(1, 256), *sample(SWIGLU_CONFIGS)[::4]}
-    gemms = [Sm90Swiglu(layout, Signature(BF16, BF16, codes_out=True), 0, config) for config in configs]
+    gemms = [sm90_gemm(layout, Signature(BF16, BF16, codes_out=True), 0, config).with_swiglu for config in configs]
     assert_no_spills(source for gemm in gemms for source in gemm.sources())
 
 
@@ -110,8 +116,8 @@ def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
 @pytest.mark.parametrize("scheme", [FP8_BLOCK, INT8_ROTATED], ids=["fp8", "rotated"])
 def test_the_norm_inside_the_decode_kernel_does_not_spill(monkeypatch, scheme):
     describe_card(monkeypatch, (9, 0), 132)
-    kind = Sm90Gemm if scheme.rotated else Sm90Swiglu
-    gemm = kind(replace(BY_ROW, scheme=scheme), Signature(BF16, BF16, BF16, fused="norm"), 0, Decode(8, 2, 4))
+    gemm = sm90_gemm(replace(BY_ROW, scheme=scheme), Signature(BF16, BF16, BF16, fused="norm"), 0, Decode(8, 2, 4))
+    gemm = gemm if scheme.rotated else gemm.with_swiglu
     assert dict(gemm.sources()[0].defines)["NORMS"] == "1"
     assert_no_spills(gemm.sources()[:1])
 

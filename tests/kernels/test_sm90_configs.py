@@ -8,7 +8,7 @@ from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm90.configs import CONFIGS, Decode, Prefill
-from fp8linear.kernels.sm90.gemm import Sm90Gemm
+from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.paths import PATHS
 
 from ..support.oracle import FP8, Guarded, assert_product, uneven
@@ -24,11 +24,11 @@ pytestmark = [
 def check_configs(configs, weight, tokens, dtype, bias):
     codes, scales, layout = ops.pack(weight, path="hopper")
     signature = Signature(dtype, dtype, None if bias is None else bias.dtype)
-    compiler.build_all(source for config in configs for source in Sm90Gemm(layout, signature, 0, config).sources())
+    compiler.build_all(source for config in configs for source in sm90_gemm(layout, signature, 0, config).sources())
     for config in configs:
         for m in tokens:
             x, guarded = uneven(m, layout.k, "cuda", dtype), Guarded(m, layout.n, dtype, "cuda")
-            Sm90Gemm(layout, signature, x.device.index, config).linear(x, codes, scales, bias, guarded.out)
+            sm90_gemm(layout, signature, x.device.index, config).linear(x, codes, scales, bias, guarded.out)
             try:
                 assert_product(guarded.out, x, weight, bias, path="hopper")
                 guarded.assert_intact()
@@ -77,7 +77,7 @@ def test_a_stage_is_not_refilled_before_its_scales_are_read(config):
     """Crowded SMs and scalar loads of tokens hold up reads of shared memory, while TMA is not held up."""
     codes, scales, layout = ops.pack(fl.quantize(uneven(584, 2349, "cuda"), "fp8-block", block=(1, 128)), path="hopper")
     x, bias = uneven(301, 2349, "cuda", torch.float32), torch.randn(584, device="cuda")
-    gemm = Sm90Gemm(layout, Signature(x.dtype, x.dtype, bias.dtype), x.device.index, config)
+    gemm = sm90_gemm(layout, Signature(x.dtype, x.dtype, bias.dtype), x.device.index, config)
     results = x.new_empty(200, 301, 584)
     for out in results:
         gemm.linear(x.clone(), codes, scales, bias.clone(), out)

@@ -10,12 +10,12 @@ from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm90 import heuristics
 from fp8linear.kernels.sm90.configs import SWIGLU_CONFIGS, Decode, Prefill
-from fp8linear.kernels.sm90.swiglu import Sm90Swiglu
-from fp8linear.quant import reference
+from fp8linear.kernels.sm90.dense import Sm90Route, sm90_gemm
 from fp8linear.quant.schemes import CHANNEL
 
 from ..support.chips import on_each_machine, use_path
 from ..support.oracle import FP8, assert_product, uneven
+from ..support.rounding import as_multiplied
 from ..support.simulator import needs_simulator
 
 BF16 = torch.bfloat16
@@ -30,7 +30,7 @@ CASES = [  # with the config that the simulator runs; a GPU runs them all
 
 def assert_swiglu(result, x, weight, bias, per_token):
     a, b = (
-        reference.as_multiplied(x, weight, weight.scheme, torch.float64, per_token),
+        as_multiplied(x, weight, weight.scheme, per_token),
         weight.scaled_codes(torch.float64),
     )
     gate, up = (a @ b.T + bias).chunk(2, dim=1)
@@ -57,11 +57,11 @@ def test_every_element(monkeypatch, device, scheme, block, m, quantizes, simulat
     weight = fl.quantize(uneven(n, k, device), scheme, block=block)
     codes, scales, layout = ops.pack(weight)
     x, bias = uneven(m, k, device), uneven(1, n, device)[0]
-    gemms = [Sm90Swiglu(layout, Signature(BF16, BF16, BF16, codes_out=quantizes), 0, config) for config in configs]
+    gemms = [sm90_gemm(layout, Signature(BF16, BF16, BF16, codes_out=quantizes), 0, config) for config in configs]
     if device == "cuda":
-        compiler.build_all(source for gemm in gemms for source in gemm.sources())
+        compiler.build_all(source for gemm in gemms for source in gemm.with_swiglu.sources())
     for config, gemm in zip(configs, gemms, strict=True):
-        result = gemm(x, None, codes, scales, bias)
+        result = gemm.swiglu(x, None, codes, scales, bias)
         assert isinstance(result, fl.Quantized) == (quantizes and config.tile[1] == 256), config
         assert_swiglu(result, x, weight, bias, layout.token_block(m) == CHANNEL)
 
@@ -72,10 +72,10 @@ def test_the_down_projection_multiplies_the_epilogues_codes(monkeypatch):
     use_path(monkeypatch, "cpu", "hopper")
     widest = Prefill(1, 256)
     monkeypatch.setattr(heuristics, "config_for", lambda m, layer: widest if layer.swiglu else Prefill(1, 64))
-    monkeypatch.setattr(Sm90Swiglu, "serves", lambda self, m: True)
+    monkeypatch.setattr(Sm90Route, "activation_pays", lambda self, m: True)
     weights = [fl.quantize(uneven(n, k, "cpu"), "fp8-block", block="channel") for n, k in ((512, 128), (72, 256))]
     up, down = map(ops.pack, weights)
     x = uneven(41, 128, "cpu")
     result = torch.ops.fp8linear.mlp(x, *up[:2], None, up.layout.key, *down[:2], None, down.layout.key)
-    inner = Sm90Swiglu(up.layout, Signature(BF16, BF16, codes_out=True), 0, widest)(x, None, *up[:2], None)
+    inner = sm90_gemm(up.layout, Signature(BF16, BF16, codes_out=True), 0, widest).swiglu(x, None, *up[:2], None)
     assert_product(result, inner, weights[1])

@@ -10,6 +10,7 @@ from fp8linear.ops import fused
 
 from ..support.chips import on_each_machine, use_path
 from ..support.oracle import uneven
+from ..support.sampling import share
 
 pytestmark = on_each_machine
 
@@ -28,7 +29,10 @@ EPSILON = 0.01  # large enough to show
 def pytest_generate_tests(metafunc):
     """The paths share these steps' kernels, so one path is enough for a quick run on the simulator."""
     everything = torch.cuda.is_available() or metafunc.config.getoption("--thorough")
-    metafunc.parametrize("_on_path", ["hopper", *["ada", "blackwell-rtx"] * everything], indirect=True)
+    paths = ["hopper", "ada", "blackwell-rtx"]
+    metafunc.parametrize(
+        "_on_path", paths if everything else share(paths, metafunc.config.option.sample), indirect=True
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm90.configs import Prefill
-from fp8linear.kernels.sm90.gemm import Sm90Gemm
+from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.nn.experts import QuantExperts
 from fp8linear.nn.experts_stacks import quantize_stack
 from fp8linear.ops import fused
@@ -66,7 +66,7 @@ def dense(path, device):
             forced = [(config, plain, layout) for config in (Prefill(1, 64), Prefill(2, 128, 2, 2))]
             for config, tensors, shape in [*forced, (Prefill(2, 256, 2), *weight(12_000, 640))]:
                 x, out = random(device, 259, shape.k), random(device, 259, shape.n)
-                Sm90Gemm(shape, Signature(BF16, BF16), x.device.index, config).linear(x, *tensors[:3], out)
+                sm90_gemm(shape, Signature(BF16, BF16), x.device.index, config).linear(x, *tensors[:3], out)
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""A layer of experts as a chain of launches. A kernel family supplies the grouped GEMM, and chooses its configs.
+"""A layer of experts on any family of our kernels, as a chain of launches.
 
     route     sorts the slots by expert, and lists the tiles
     scatter   quantizes each token, and writes it to its slots' positions unless the GEMM can gather it
@@ -7,13 +7,14 @@
     GEMM      the down projection
     combine   adds up each token's slots
 
-The host never reads the routing. Every grid and buffer is sized for the worst case, so a CUDA graph can replay a call.
+Chains for few tokens leave steps out. The host never reads the routing. Every grid and buffer is sized for the worst
+case, so a CUDA graph can replay a call. Calls are planned, and their arguments kept, as in kernels/gemm.py.
 """
 
-from abc import abstractmethod
-from collections.abc import Callable
-from functools import cached_property, lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,247 +22,266 @@ from torch.nn.functional import pad
 
 from ...cuda import driver
 from ...cuda.compiler import Source
+from ...cuda.driver import Call
 from ...quant.rotation import rotate
-from ...quant.schemes import BLOCK_K, Scheme, round_up
+from ...quant.schemes import BLOCK_K, round_up
 from ..arguments import Experts, Problem, Routing, Sorting, Tokens
-from ..problem import Layout, Signature
+from ..family import GemmKernel, Grouping
+from ..gemm import MOST_CALLS, MOST_PLANS
+from ..layout import Layout
+from ..problem import Signature
 from ..quantizer import readable
-from .packing import ALIGNMENT, Arrangement, Arrangements
-from .problem import Choices, ExpertsLayer, ExpertsLayout, ExpertsSignature, Projection, Which
+from .chains import Chain, GroupedFamily, Prequantized, Unsorted
+from .packing import ALIGNMENT, Arrangement
+from .problem import Choices, ExpertsLayer, Logits, Projection, Which
 from .steps import Input, Scratch, Sizes, Steps, parameters_of
 
-MOST_PLANS = 4096
+_At = tuple[int, ...]
+"""The fields of a struct, or the addresses of a projection's codes, scales and bias."""
+
+_Gemm = Callable[..., Call]
+"""A grouped GEMM with its grid. It takes its input, its weights, its output's address, the routing and the sorting."""
 
 
-GroupedGemm = Callable[[Problem], None]
-"""One kernel with its grid, for one projection and one number of slots."""
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All that a call needs for one number of tokens."""
 
-Config = TypeVar("Config")
-
-
-class SortedPlan(NamedTuple):
-    sizes: Sizes
     scratch: Scratch
-    up: GroupedGemm
-    down: GroupedGemm
-    activates: bool  # the first GEMM's epilogue applies the activation and quantizes
-    gathers: bool  # the first GEMM finds its tokens by their indices
+    calls: Callable[..., Iterator[Call]]  # takes the scratch's buffers, tokens, routing, output and then the weights
 
 
-class GroupedLayer(ExpertsLayer, Generic[Config]):
-    def __init__(
-        self,
-        layout: ExpertsLayout,
-        signature: ExpertsSignature,
-        arrangements: Arrangements,
-        tokens: Scheme | None,
-        target: str,
-        index: int,
-        dependent: bool,
-    ) -> None:
-        """`tokens` is the scheme that the GEMMs' inputs are quantized in, if they are."""
-        super().__init__(layout, signature)
-        self._arrangements, self._index, self._quantizes = arrangements, index, tokens is not None
-        self._steps = Steps(target, index, signature.dtype, tokens, layout.scheme.rotated, dependent)
-        self._templates = {which: self._template(self._arrangement(which)) for which in ("up", "down")}
-        self._runner: Callable[[int], Callable[..., None]] = lru_cache(MOST_PLANS)(self._plan)
-        self._projector = lru_cache(MOST_PLANS)(self._plan_projection)
+class GroupedLayer(ExpertsLayer):
+    def __init__(self, family: GroupedFamily[Any], chain: Chain | None = None) -> None:
+        """`chain` overrides the family's choice, for tests and tuning."""
+        super().__init__(family.layout, family.signature)
+        self._family, self._forced, self._index = family, chain, family.target.index
+        self._up, self._down = family.arrangements
+        self._steps = Steps(family.target, self.signature.dtype, family.tokens, self.layout.scheme.rotated)
+        # If it is not whole, `run` calls `project` twice.
+        self._is_whole = family.tokens is not None and self.signature.activation is not None
+        self.most_routed_tokens = family.most_routed_tokens if self.signature.logits else 0
+        self._whole_plan = lru_cache(MOST_PLANS)(self._plan)
+        self._projection_plan = lru_cache(MOST_PLANS)(self._plan_projection)
 
-    # What a kernel family supplies
+    # Compiling
 
-    @abstractmethod
-    def _plain_config(self, m: int) -> Config:
-        """For sorted slots that arrive as `self._steps` scatters them, and results that are stored as they are."""
+    def forced(self, chain: Chain) -> "GroupedLayer":
+        return GroupedLayer(self._family, chain)
 
-    @abstractmethod
-    def _block_m(self, config: Config) -> int: ...
-
-    @abstractmethod
-    def _plain_gemm(self, which: Which, config: Config, sizes: Sizes) -> GroupedGemm: ...
-
-    @abstractmethod
-    def _plain_sources(self) -> list[Source]:
-        """The kernels of every config that `_plain_config` can return, for both projections."""
-
-    # Compiling and planning
-
-    @property
-    def _is_whole(self) -> bool:
-        """Whether `run` has a chain of its own. If not, it calls `project` twice."""
-        return self._quantizes and self.signature.activation is not None
+    def variants(self) -> dict[str, ExpertsLayer]:
+        return {str(chain.up): self.forced(chain) for chain in self._family.all_chains()}
 
     def sources(self) -> list[Source]:
         """Every kernel that some number of tokens needs."""
-        return [*self._steps.sources(), *self._plain_sources(), *([self._activator] if self._is_whole else [])]
+        if self.signature.logits:
+            chains = [self._chain_for(m + 1, True) for m in range(self.most_routed_tokens)]
+            return [kernel.source for chain in chains for kernel in self._kernels(chain, True)]
+        chains = [self._forced] if self._forced else list(self._family.chains(self._is_whole))
+        kernels = [self._kernels(chain, self._is_whole) for chain in chains]
+        sources = self._steps.sources(self._is_whole and self._family.gathers)
+        if self._is_whole and not all(up.signature.activation for up, _ in kernels):
+            sources.append(self._activator())
+        return sources + [kernel.source for pair in kernels for kernel in pair]
 
     def prepare(self) -> None:
         driver.load(self.sources(), self._index)
 
-    @cached_property
+    def _chain_for(self, m: int, whole: bool) -> Chain:
+        return self._forced or self._family.chain_for(m, whole)
+
     def _activator(self) -> Source:
         assert self.signature.activation
-        return self._steps.activator(self.signature.activation, self.layout.gated, self._arrangements.up.interleaved)
+        return self._steps.activator(self.signature.activation, self.layout.gated, self._up.interleaved)
 
-    def _arrangement(self, which: Which) -> Arrangement:
-        return self._arrangements.up if which == "up" else self._arrangements.down
+    def _kernels(self, chain: Chain, whole: bool) -> tuple[GemmKernel[Any], GemmKernel[Any]]:
+        """For the `whole` layer, or for each projection alone."""
+        family, (dtype, _, known_ids, biases, activation, logits) = self._family, self.signature
+        takes_codes = isinstance(chain, Prequantized) and family.tokens is not None
+        source = self._steps.token_dtype if takes_codes else dtype
+        up, down = (Signature(source, dtype, torch.float32 if biased else None) for biased in biases)
+        # No epilogue rotates, or quantizes K blocks that start at an offset.
+        quantizes = family.can_activate(chain.up) and not (self.layout.scheme.rotated or self._down.offset)
+        if whole and (quantizes or not takes_codes):
+            up = up._replace(activation=activation, codes_out=takes_codes)
 
-    def _as_dense(self, which: Which, source: torch.dtype) -> tuple[Layout, Signature]:
-        """One expert's projection, as the dense kernels' macros describe it."""
-        matrix, biased = self._arrangement(which), self.signature.biases[which == "down"]
-        layout = Layout(self.layout.path, matrix.scheme, matrix.n, matrix.k, (matrix.scale_rows, BLOCK_K))
-        return layout, Signature(source, self.signature.dtype, torch.float32 if biased else None)
+        first, second = (
+            Grouping(self.layout.experts, matrix.factors, matrix.interleaved, self.layout.gated)
+            for matrix in family.arrangements
+        )
+        first = first._replace(gathers=whole and takes_codes and family.gathers)
+        if isinstance(chain, Unsorted):
+            choice = (logits, known_ids) if logits else None
+            first = first._replace(schedule="SLOTS", logits=choice)
+            second = second._replace(schedule="SLOT_SUM", logits=choice)
+        return (
+            family.kernel(chain.up, as_dense(self._up), up, first),
+            family.kernel(chain.down, as_dense(self._down), down, second),
+        )
 
-    def _template(self, matrix: Arrangement) -> Problem:
-        """The fields that are the same in every call."""
-        whole, tail = matrix.widths
-        words = matrix.scales.size * matrix.scheme.scale_dtype.itemsize // 4
-        experts = Experts(
+    # Planning
+
+    def _sizes(self, m: int, kernel: GemmKernel[Any]) -> Sizes:
+        return Sizes(m * self.signature.top_k, self.layout.experts, kernel.block_m)
+
+    def _gemm(self, kernel: GemmKernel[Any], matrix: Arrangement, token_tiles: int, rows: int, **fields: int) -> _Gemm:
+        """The output has so many `rows`. `fields` are those of `Experts` that this chain needs."""
+        launcher, (whole, tail) = kernel.launcher(kernel.grouped(token_tiles), rows), matrix.widths
+        template = Problem(n=matrix.n, k_blocks=matrix.k_blocks, whole_k_blocks=whole, tail_bytes=tail)
+        template.weight_scale_stride = matrix.scale_stride
+        template.experts = Experts(
             weight_stride=matrix.code_bytes,
-            scale_stride=words,
+            scale_stride=matrix.scales.size * matrix.scheme.scale_dtype.itemsize // 4,
             weight_offset=matrix.offset,
             activation=parameters_of(self.signature.activation),
-        )
-        return Problem(
-            n=matrix.n,
-            k_blocks=matrix.k_blocks,
-            whole_k_blocks=whole,
-            tail_bytes=tail,
-            weight_scale_stride=matrix.scale_stride,
-            experts=experts,
+            **fields,
         )
 
-    def _sizes(self, m: int, block_m: int) -> Sizes:
-        return Sizes(m * self.signature.top_k, self.layout.experts, block_m)
+        def call(x: Input, weight: _At, out: int, routing: Routing, sorting: Sorting, out_scales: int = 0) -> Call:
+            problem = Problem.from_buffer_copy(template)
+            problem.tokens, problem.token_scales, problem.out = x.tokens, x.scales, out
+            problem.token_scale_row_stride, problem.token_scale_k_stride = 1, x.tokens.rows
+            problem.weights, problem.weight_scales, problem.bias = weight
+            problem.experts.routing, problem.experts.sorting, problem.experts.out_scales = routing, sorting, out_scales
+            return launcher(problem)
 
-    def _plan(self, m: int) -> Callable[..., None]:
-        """The function that runs the layer on `m` tokens, with the arguments of `_run_sorted` after the plan."""
-        config = self._plain_config(m)
-        sizes = self._sizes(m, self._block_m(config))
-        return self._sorted(sizes, self._plain_gemm("up", config, sizes), self._plain_gemm("down", config, sizes))
+        return call
 
-    def _sorted(
-        self, sizes: Sizes, first: GroupedGemm, second: GroupedGemm, activates: bool = False, gathers: bool = False
-    ) -> Callable[..., None]:
-        up, down = self._arrangements
-        rows, item = sizes.positions, self.signature.dtype.itemsize
+    def _plan(self, m: int) -> Plan:
+        chain = self._chain_for(m, True)
+        if isinstance(chain, Prequantized):
+            return self._plan_prequantized(m, *self._kernels(chain, True))
+        return self._plan_decoding(m, *self._kernels(chain, True), sorts=not isinstance(chain, Unsorted))
+
+    def _plan_prequantized(self, m: int, first: GemmKernel[Any], second: GemmKernel[Any]) -> Plan:
+        steps, up, down, sizes = self._steps, self._up, self._down, self._sizes(m, first)
+        rows, item, gathers = sizes.positions, self.signature.dtype.itemsize, self._family.gathers
+        multiply_up = self._gemm(first, up, sizes.token_tiles, rows, out_scale_stride=rows)
+        multiply_down = self._gemm(second, down, sizes.token_tiles, rows)
         scratch = Scratch(
             *sizes.sorting_bytes,
             rows * max(up.k_blocks * BLOCK_K, down.n * item),  # the first GEMM's input, and then the second's output
             rows * up.k_blocks * 4,
-            0 if activates else rows * up.n * item,
+            0 if first.writes_codes else rows * up.n * item,
             rows * down.k_blocks * BLOCK_K,
             rows * down.k_blocks * 4,
         )
-        plan = SortedPlan(sizes, scratch, first, second, activates, gathers)
-        return lambda *arguments: self._run_sorted(plan, *arguments)
 
-    def _plan_projection(self, which: Which, m: int) -> tuple[Sizes, Scratch, GroupedGemm]:
-        matrix, config = self._arrangement(which), self._plain_config(m)
-        sizes = self._sizes(m, self._block_m(config))
-        widths = (
-            BLOCK_K * matrix.k_blocks * self._steps.token_dtype.itemsize,
-            4 * matrix.k_blocks,
+        def calls(buffers: _At, tokens: Tokens, routing: Routing, out: int, *weights: _At) -> Iterator[Call]:
+            *places, wide, x_scales, values, inner_codes, inner_scales = buffers
+            sorting, x = Sorting(*places), Input.at(wide, x_scales, m if gathers else rows, up.k_blocks)
+            inner = Input.at(inner_codes, inner_scales, rows, down.k_blocks)
+            yield steps.route(routing, sorting, sizes.block_m)
+            yield steps.scatter(tokens, x, sorting, routing.top_k, gathers)
+            if first.writes_codes:
+                yield multiply_up(x, weights[0], inner_codes, routing, sorting, inner_scales)
+            else:
+                yield multiply_up(x, weights[0], values, routing, sorting)
+                results = Tokens(values, up.n, rows, down.k, down.offset)
+                yield steps.activate(self._activator(), self.signature.activation, results, up, item, inner)
+            yield multiply_down(inner, weights[1], wide, routing, sorting)
+            yield steps.combine(wide, sorting, routing.weights, routing.top_k, out, (m, down.n))
+
+        return Plan(scratch, calls)
+
+    def _plan_decoding(self, m: int, first: GemmKernel[Any], second: GemmKernel[Any], sorts: bool) -> Plan:
+        """Both GEMMs quantize their own tokens, so the activation's results pass between them unquantized."""
+        steps, down, item, sizes = self._steps, self._down, self.signature.dtype.itemsize, self._sizes(m, first)
+        rows, stride = sizes.positions if sorts else sizes.slots, round_up(down.k, ALIGNMENT)
+        multiply_up = self._gemm(first, self._up, sizes.token_tiles if sorts else sizes.slots, rows, gathers=True)
+        multiply_down = self._gemm(second, down, sizes.token_tiles if sorts else m, rows)
+        scratch = Scratch(rows * stride * item, *((rows * down.n * item, *sizes.sorting_bytes) if sorts else ()))
+
+        def calls(buffers: _At, tokens: Tokens, routing: Routing, out: int, *weights: _At) -> Iterator[Call]:
+            inner, results, sorting = buffers[0], buffers[1] if sorts else out, Sorting(*buffers[2:])
+            if sorts:
+                yield steps.route(routing, sorting, sizes.block_m, scatters=False)
+            yield multiply_up(Input(tokens), weights[0], inner, routing, sorting)
+            activated = Input(Tokens(inner, stride, rows, down.k, down.offset))
+            yield multiply_down(activated, weights[1], results, routing, sorting)
+            if sorts:
+                yield steps.combine(results, sorting, routing.weights, routing.top_k, out, (m, down.n))
+
+        return Plan(scratch, calls)
+
+    def _plan_projection(self, which: Which, m: int, summed: int) -> Plan:
+        """Each row of the result is the weighted sum of `summed` slots."""
+        steps, matrix = self._steps, self._up if which == "up" else self._down
+        kernel = self._kernels(self._chain_for(m, False), False)[which == "down"]
+        sizes = self._sizes(m, kernel)
+        multiply = self._gemm(kernel, matrix, sizes.token_tiles, sizes.positions)
+        inputs, results = (
+            BLOCK_K * matrix.k_blocks * steps.token_dtype.itemsize,
             matrix.n * self.signature.dtype.itemsize,
         )
-        scratch = Scratch(*sizes.sorting_bytes, *(sizes.positions * width for width in widths))
-        return sizes, scratch, self._plain_gemm(which, config, sizes)
+        widths = inputs, 4 * matrix.k_blocks, results
 
-    # Running
+        def calls(buffers: _At, tokens: Tokens, routing: Routing, out: int, weight: _At) -> Iterator[Call]:
+            *places, codes, scales, values = buffers
+            sorting, x = Sorting(*places), Input.at(codes, scales, sizes.positions, matrix.k_blocks)
+            tokens.offset = matrix.offset
+            yield steps.route(routing, sorting, sizes.block_m)
+            yield steps.scatter(tokens, x, sorting, routing.top_k if which == "up" else 1)
+            yield multiply(x, weight, values, routing, sorting)
+            yield steps.combine(values, sorting, routing.weights, summed, out, (sizes.slots // summed, matrix.n))
+
+        return Plan(Scratch(*sizes.sorting_bytes, *(sizes.positions * width for width in widths)), calls)
+
+    # Calling
 
     def run(self, x: Tensor, choices: Choices, up: Projection, down: Projection, out: Tensor) -> None:
         if not self._is_whole:
             return super().run(x, choices, up, down, out)
-        self._run(x, self._routing(choices), up, down, out)
+        self._run_whole(x, self._routing(len(x), *choices), up, down, out)
 
-    def _run(self, x: Tensor, routing: Routing, up: Projection, down: Projection, out: Tensor) -> None:
-        width = self._arrangements.down.n
-        direct = out.shape[1] == width and out.data_ptr() % 16 == 0
-        result = out if direct else out.new_empty((len(out), width))
-        x, tokens = _aligned(x)
-        self._runner(len(x))(tokens, routing, up, down, result)
+    def run_from_logits(self, x: Tensor, logits: Logits, up: Projection, down: Projection, out: Tensor) -> None:
+        routing = *self._routing(len(x), None, None, logits.expert_map), logits.renormalize, logits.values.data_ptr()
+        self._run_whole(x, routing, up, down, out)
+
+    def project(self, which: Which, x: Tensor, choices: Choices, weight: Projection) -> Tensor:
+        matrix, (ids, weights, expert_map) = self._up if which == "up" else self._down, choices
+        if weights is None:
+            weights = x.new_ones((ids.numel(), 1), dtype=torch.float32)
+        out = x.new_empty((len(weights), matrix.n))
+        x = matrix.columns.apply(pad(x, matrix.grid.margins) if any(matrix.grid.margins) else x, keep=True)
+        if matrix.scheme.rotated and not self._family.tokens:
+            x = rotate(x.float())
+        plan = self._projection_plan(which, len(ids), weights.shape[1])
+        self._run(plan, x, self._routing(len(ids), ids, weights, expert_map), out, weight)
+        return matrix.rows.undo(out, keep=True)
+
+    def _run_whole(self, x: Tensor, routing: _At, up: Projection, down: Projection, out: Tensor) -> None:
+        direct = out.shape[1] == self._down.n and out.data_ptr() % 16 == 0
+        result = out if direct else out.new_empty((len(out), self._down.n))
+        self._run(self._whole_plan(len(x)), x, routing, result, up, down)
         if not direct:
             out.copy_(result[:, : out.shape[1]])
 
-    def _run_sorted(
-        self,
-        plan: SortedPlan,
-        tokens: Tokens,
-        routing: Routing,
-        up: Projection,
-        down: Projection,
-        out: Tensor,
-    ) -> None:
-        steps, rows, (first, second) = self._steps, plan.sizes.positions, self._arrangements
-        _memory, (*places, wide, x_scales, values, inner_codes, inner_scales) = plan.scratch.allocate(out)
-        sorting = Sorting(*places)
-        x = Input.at(wide, x_scales, tokens.rows if plan.gathers else rows, first.k_blocks)
-        inner = Input.at(inner_codes, inner_scales, rows, second.k_blocks)
+    def _run(self, plan: Plan, x: Tensor, routing: _At, out: Tensor, *weights: Projection) -> None:
+        rows, columns = x.shape
+        width = round_up(columns, ALIGNMENT)  # rows are read in whole vectors
+        x, stride = readable(x if width == columns else pad(x, (0, width - columns)), width, True)
+        scratch = weights[0].codes.new_empty(plan.scratch.size)
+        at = (tuple(map(_address, projection)) for projection in weights)
+        tokens = x.data_ptr(), stride, rows, columns
+        driver.queue(_calls(plan, scratch.data_ptr(), tokens, routing, out.data_ptr(), *at), self._index)
 
-        steps.route(routing, sorting, plan.sizes.block_m)
-        steps.scatter(tokens, x, sorting, routing.top_k, plan.gathers)
-        problem = self._problem("up", x, up, inner_codes if plan.activates else values, routing, sorting)
-        problem.experts.out_scales, problem.experts.out_scale_stride = inner_scales, rows
-        plan.up(problem)
-        if not plan.activates:
-            assert self.signature.activation
-            results = Tokens(values, first.n, rows, second.k, second.offset)
-            steps.activate(self._activator, self.signature.activation, results, first, out.element_size(), inner)
-        plan.down(self._problem("down", inner, down, wide, routing, sorting))
-        steps.combine(wide, sorting, routing.weights, routing.top_k, out)
-
-    def project(self, which: Which, x: Tensor, choices: Choices, weight: Projection) -> Tensor:
-        matrix, steps, (m, top_k) = self._arrangement(which), self._steps, choices.ids.shape
-        weights = x.new_ones((m * top_k, 1), dtype=torch.float32) if choices.weights is None else choices.weights
-        out = x.new_empty((len(weights), matrix.n))
-        x = matrix.columns.apply(pad(x, matrix.grid.margins) if any(matrix.grid.margins) else x, keep=True)
-        if matrix.scheme.rotated and not self._quantizes:
-            x = rotate(x.float())
-        x, tokens = _aligned(x)
-        tokens.offset = matrix.offset
-
-        sizes, scratch, gemm = self._projector(which, m)
-        _memory, (*places, codes, scales, values) = scratch.allocate(x)
-        routing, sorting, sorted_x = (
-            self._routing(choices),
-            Sorting(*places),
-            Input.at(codes, scales, sizes.positions, matrix.k_blocks),
-        )
-        steps.route(routing, sorting, sizes.block_m)
-        steps.scatter(tokens, sorted_x, sorting, top_k if which == "up" else 1)
-        gemm(self._problem(which, sorted_x, weight, values, routing, sorting))
-        steps.combine(values, sorting, weights.data_ptr(), weights.shape[1], out)
-        return matrix.rows.undo(out, keep=True)
-
-    def _routing(self, choices: Choices) -> Routing:
-        ids, weights, expert_map = choices
-        return Routing(
-            ids=ids.data_ptr(),
-            weights=None if weights is None else weights.data_ptr(),
-            expert_map=None if expert_map is None else expert_map.data_ptr(),
-            slots=ids.numel(),
-            top_k=self.signature.top_k,
-            experts=self.layout.experts,
-            known_ids=self.signature.known_ids,
-            wide_ids=ids.dtype == torch.int64,
-        )
-
-    def _problem(
-        self, which: Which, x: Input, weight: Projection, out: int, routing: Routing, sorting: Sorting
-    ) -> Problem:
-        problem = Problem.from_buffer_copy(self._templates[which])
-        problem.tokens, problem.out = x.tokens, out
-        problem.token_scales, problem.token_scale_row_stride, problem.token_scale_k_stride = x.scales, 1, x.tokens.rows
-        problem.weights, problem.weight_scales = weight.codes.data_ptr(), weight.scales.data_ptr()
-        if weight.bias is not None:
-            problem.bias = weight.bias.data_ptr()
-        experts = problem.experts
-        experts.routing, experts.sorting = routing, sorting
-        return problem
+    def _routing(self, m: int, ids: Tensor | None, weights: Tensor | None, expert_map: Tensor | None) -> _At:
+        top_k, wide_ids = self.signature.top_k, ids is not None and ids.dtype == torch.int64
+        sizes = m * top_k, top_k, self.layout.experts, self.signature.known_ids
+        return _address(ids), _address(weights), _address(expert_map), *sizes, wide_ids
 
 
-def _aligned(x: Tensor) -> tuple[Tensor, Tokens]:
-    """`x`, or a zero-filled copy if its rows cannot be read in whole vectors; and its description."""
-    rows, columns = x.shape
-    width = round_up(columns, ALIGNMENT)
-    x, stride = readable(x if width == columns else pad(x, (0, width - columns)), width, True)
-    return x, Tokens(x.data_ptr(), stride, rows, columns)
+def as_dense(matrix: Arrangement) -> Layout:
+    """One expert's projection, as the kernels' macros describe it."""
+    return Layout("", matrix.scheme, matrix.n, matrix.k, (matrix.scale_rows, BLOCK_K))
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@lru_cache(MOST_CALLS)
+def _calls(plan: Plan, scratch: int, tokens: _At, routing: _At, out: int, *weights: _At) -> tuple[Call, ...]:
+    """The plan's launches for tensors at these addresses."""
+    return tuple(plan.calls(plan.scratch.buffers(scratch), Tokens(*tokens), Routing(*routing), out, *weights))

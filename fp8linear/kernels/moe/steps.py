@@ -4,10 +4,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ...cuda import driver
 from ...cuda.compiler import Source
+from ...cuda.driver import Call
+from ...cuda.targets import Target
 from ...quant.activation import Activation
 from ...quant.schemes import BLOCK_K, MXFP8, Scheme, ceil_div, round_up
 from ..arguments import (
@@ -55,13 +56,11 @@ class Scratch:
     """The places of several buffers in one allocation."""
 
     def __init__(self, *sizes: int) -> None:
-        *self._offsets, self._total = accumulate((round_up(size, 256) for size in sizes), initial=0)
+        *self._offsets, self.size = accumulate((round_up(size, 256) for size in sizes), initial=0)
 
-    def allocate(self, like: Tensor) -> tuple[Tensor, list[int]]:
-        """The memory, which the caller holds until its last launch, and each buffer's address."""
-        memory = like.new_empty(self._total, dtype=torch.uint8)
-        start = memory.data_ptr()
-        return memory, [start + offset for offset in self._offsets]
+    def buffers(self, start: int) -> tuple[int, ...]:
+        """Each buffer's address, given the allocation's."""
+        return tuple(start + offset for offset in self._offsets)
 
 
 class Input(NamedTuple):
@@ -90,66 +89,64 @@ def parameters_of(activation: Activation | None) -> ActivationParameters:
 
 
 class Steps:
-    """Launches them for one type of input on one device."""
+    """Gives their launches for one type of input on one device."""
 
-    def __init__(
-        self, target: str, index: int, dtype: torch.dtype, tokens: Scheme | None, rotated: bool, dependent: bool
-    ) -> None:
+    def __init__(self, target: Target, dtype: torch.dtype, tokens: Scheme | None, rotated: bool) -> None:
         """`tokens` is the scheme that the GEMMs want their input in. Without one it is copied, in FP32 if `rotated`."""
-        self._index, self._dependent = index, dependent
+        self._target = target
         self.token_dtype = tokens.code_dtype if tokens else torch.float32 if rotated else dtype
-        source = dtype if tokens else self.token_dtype
-        self._quantize = Quantizer(
-            target, source, self.token_dtype, BLOCK_K, 0, index, rotated and bool(tokens), mx=tokens == MXFP8
-        ).source
-        scatter = Source("moe_scatter", target, self._quantize.defines).with_defines({"GATHERS": False})
+        types = dtype if tokens else self.token_dtype, self.token_dtype
+        self._quantize = Quantizer(target, *types, BLOCK_K, 0, rotated and bool(tokens), tokens == MXFP8).source
+        scatter = Source("moe_scatter", target.name, self._quantize.defines).with_defines({"GATHERS": False})
         self._scatter = scatter if tokens else scatter.with_defines({"CODE": C_TYPES[None]})
         self._in_place = scatter.with_defines({"GATHERS": True})
-        self._route, self._combine = (
-            Source("moe_route", target, ()),
-            Source.of("moe_combine", target, {"OUTPUT": C_TYPES[dtype]}),
-        )
+        self._route = Source("moe_route", target.name, ())
+        self._combine = Source.of("moe_combine", target.name, {"OUTPUT": C_TYPES[dtype]})
 
     def sources(self, gathers: bool = False) -> list[Source]:
         return [self._route, self._in_place if gathers else self._scatter, self._combine]
 
     def activator(self, activation: Activation, gated: bool, interleaved: bool) -> Source:
         """The kernel that applies the activation to the first GEMM's output, and quantizes the result."""
-        return self._quantize.with_defines({**activation_defines(activation, gated), "INTERLEAVED": interleaved})
+        defines = {**activation_defines(activation, gated), "INTERLEAVED": interleaved, "PASSES_ON": True}
+        return self._quantize.with_defines(defines)
 
-    def route(self, routing: Routing, sorting: Sorting, block_m: int) -> None:
+    def route(self, routing: Routing, sorting: Sorting, block_m: int, scatters: bool = True) -> Call:
         slots, experts = routing.slots, routing.experts
         threads = min(_MOST_THREADS, round_up(max(slots, experts), 32))
         blocks = min(_MOST_ROUTING_BLOCKS, ceil_div(slots, 2 * threads))
-        self._launch(self._route, (blocks, 1), threads, 256 + 8 * experts)(RouteArguments(routing, sorting, block_m))
+        launch = self._launch(self._route, (blocks, 1), threads, 256 + 8 * experts)
+        return launch.with_arguments(RouteArguments(routing, sorting, block_m, scatters))
 
-    def scatter(self, source: Tokens, to: Input, sorting: Sorting, copies: int, gathers: bool = False) -> None:
+    def scatter(self, source: Tokens, to: Input, sorting: Sorting, copies: int, gathers: bool = False) -> Call:
         """Each row of `source` belongs to `copies` consecutive slots. It must come straight after `route`.
 
         For a GEMM that `gathers`, the rows are only quantized, and keep their order.
         """
         work, kernel = to.filled_from(source), self._in_place if gathers else self._scatter
-        self._by_fragments(kernel, work)(ScatterArguments(work, sorting.position_of, copies))
+        return self._by_fragments(kernel, work).with_arguments(ScatterArguments(work, sorting.position_of, copies))
 
     def activate(
-        self, kernel: Source, activation: Activation, values: Tokens, up: Arrangement, item: int, to: Input
-    ) -> None:
+        self, kernel: Source, activation: Activation | None, values: Tokens, up: Arrangement, item: int, to: Input
+    ) -> Call:
         """`values` has the inner size as its columns, and `item` bytes in each."""
         work = to.filled_from(values)
         second = values.values + item * (ALIGNMENT if up.interleaved else up.n // 2)
-        self._by_fragments(kernel, work)(TokenArguments(work, second, parameters_of(activation)))
+        return self._by_fragments(kernel, work).with_arguments(TokenArguments(work, second, parameters_of(activation)))
 
-    def combine(self, values: int, sorting: Sorting, weights: int, count: int, out: Tensor) -> None:
+    def combine(
+        self, values: int, sorting: Sorting, weights: int, count: int, out: int, shape: tuple[int, int]
+    ) -> Call:
         """Each row of `out` is the sum of `count` consecutive slots, times their weights."""
-        rows, width = out.shape
+        rows, width = shape
         launch = self._launch(self._combine, (rows, ceil_div(width, ALIGNMENT * _COMBINE_THREADS)), _COMBINE_THREADS)
-        launch(CombineArguments(values, sorting.position_of, weights, out.data_ptr(), width, count))
+        return launch.with_arguments(CombineArguments(values, sorting.position_of, weights, out, width, count))
 
     def _launch(self, source: Source, grid: tuple[int, int], threads: int, shared: int = 0) -> driver.Launch:
-        return driver.Launch(self._kernel(source), grid, threads, shared, dependent=self._dependent)
+        return driver.Launch(self._kernel(source), grid, threads, shared, dependent=self._target.dependent)
 
     def _by_fragments(self, source: Source, work: Quantization) -> driver.Launch:
-        return fragment_launch(self._kernel(source), work.tokens.rows, work.k_blocks, self._dependent)
+        return fragment_launch(self._kernel(source), work.tokens.rows, work.k_blocks, self._target.dependent)
 
     def _kernel(self, source: Source) -> driver.Kernel:
-        return driver.load([source], self._index)[0]
+        return driver.load([source], self._target.index)[0]

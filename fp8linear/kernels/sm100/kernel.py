@@ -1,23 +1,24 @@
-"""What dense layers and experts share of csrc/sm100/gemm.cu: its macros, its grid and its tensor maps."""
+"""The macros, the grid and the tensor maps of csrc/sm100/gemm.cu."""
 
 from math import gcd
-from typing import NamedTuple
 
 import torch
 
-from ...cuda import driver
-from ...cuda.compiler import Source
-from ...quant.activation import Activation
-from ...quant.schemes import BLOCK_K, CHANNEL, MXFP8, Scheme
+from ...cuda.targets import Target
+from ...quant.schemes import BLOCK_K, CHANNEL, MXFP8, Scheme, ceil_div
 from ..arguments import Problem, Sm100Arguments
-from ..launch import NO_MAP, epilogue_defines
-from ..problem import Layout, Signature
-from ..quantizer import C_TYPES, activation_defines
+from ..family import MOST_TOKENS_TO_PREFETCH, NO_MAP, Defines, GemmKernel, Geometry, Grouping
+from ..layout import Layout
+from ..mma.configs import Chip
+from ..packing import CHUNK, split_width
+from ..problem import Signature
+from ..quantizer import C_TYPES
 from .configs import Config
 
 _BAND_TOKENS = 4096
 _BOX_TOKENS = 32
 _SHORTEST_RUN = 16  # shorter runs would save too little to be worth kernels of their own
+_IDLE_CLOCKS = 2600  # for which DRAM would rest between one kernel's last load and the next one's first
 
 
 def has_instruction(scheme: Scheme, target: str) -> bool:
@@ -25,69 +26,64 @@ def has_instruction(scheme: Scheme, target: str) -> bool:
     return scheme.code_dtype != torch.int8 or not (target == "sm_103a" or target.endswith("f"))
 
 
-class Gate(NamedTuple):
-    """An epilogue that joins the halves of the product, and may quantize the result in the input's scheme."""
-
-    activation: Activation
-    quantizes: bool
-
-
-def can_gate(layout: Layout, signature: Signature) -> bool:
+def can_gate(n: int, output: torch.dtype) -> bool:
     """Each half must be of whole K blocks of the next layer's input."""
-    return layout.n % (2 * BLOCK_K) == 0 and signature.output.itemsize == 2
+    return n % (2 * BLOCK_K) == 0 and output.itemsize == 2
 
 
-class Variant(NamedTuple):
-    """One compiled kernel. N and K are arguments, so layers of all shapes share it."""
+class Sm100Kernel(GemmKernel[Config]):
+    name = "sm100_gemm"
 
-    config: Config
-    layout: Layout
-    signature: Signature
-    per_token: bool = False
-    gate: Gate | None = None
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        signature: Signature,
+        chip: Chip,
+        index: int,
+        grouping: Grouping | None = None,
+    ) -> None:
+        super().__init__(config, layout, signature, Target(chip.target, index), grouping)
+        self.threads, self.shared, self.cluster = config.threads, config.shared, config.splits
+        self.block_m, self._chip = config.block_m, chip
+        self.writes_codes = signature.activation is not None and signature.codes_out
+        self._band_bits = (_BAND_TOKENS // config.block_m).bit_length() - 1
 
-    def source(self, target: str) -> Source:
-        layout, by_row = self.layout, self.layout.block == CHANNEL
-        run = gcd(layout.run, BLOCK_K)
-        defines: dict[str, int | str] = {
-            **epilogue_defines(layout, self.signature, 1 if self.config.swapped else 8),
+    def defines(self) -> Defines:
+        layout, run = self.layout, gcd(self.layout.run, BLOCK_K)
+        return {
+            "OUT_VECTOR": self.out_vector(1 if self.config.swapped else 8),
             "INPUT": C_TYPES[layout.scheme.code_dtype],
             "SCALE_ROWS": layout.block[0],
-            "SHARING_ROWS": 0 if by_row else max(layout.block[0], run if run >= _SHORTEST_RUN else 1),
-            "FACTORS": by_row,
+            "SHARING_ROWS": 0 if layout.block == CHANNEL else max(layout.block[0], run if run >= _SHORTEST_RUN else 1),
             "MX": layout.scheme == MXFP8,
-            "PER_TOKEN": self.per_token,
-            "QUANTIZES": bool(self.gate and self.gate.quantizes),
-            **(activation_defines(self.gate.activation, True) if self.gate else {}),
+            "PER_TOKEN": self.signature.per_token,
+            "QUANTIZES": self.writes_codes,
             **self.config.defines(),
         }
-        return Source.of("sm100_gemm", target, defines)
 
+    def dense(self, m: int) -> Geometry:
+        config, chip, layout = self.config, self._chip, self.layout
+        geometry = Geometry((config.blocks(config.tiles(m, layout.n), chip.sms), 1), self._band_bits)
+        head = ceil_div(round(_IDLE_CLOCKS * chip.sms * chip.dram_bytes), layout.n * BLOCK_K)
+        head = min(head, split_width(layout.k, layout.offset)[0])
+        if m > MOST_TOKENS_TO_PREFETCH or not head:
+            return geometry
+        if config.blocks_per_sm > 1 or self.signature.input.itemsize == 1:
+            # A quantizer that prefetches anything lets the GEMM start at once.
+            return geometry._replace(prefetch_k_blocks=ceil_div(head, config.splits), prefetched_before=(CHUNK, 0))
+        return geometry._replace(prefetched_before=(head * layout.n * BLOCK_K, 0))  # a block that fills an SM is late
 
-class Launch:
-    """A kernel with its grid. Calling it describes the problem's tensors to TMA, and queues the kernel."""
+    def grouped(self, token_tiles: int) -> Geometry:
+        tiles = token_tiles * ceil_div(self.layout.n, self.config.block_n)
+        return Geometry((self.config.blocks(tiles, self._chip.sms), 1), self._band_bits)
 
-    def __init__(self, variant: Variant, source: Source, index: int, blocks: int, experts: int = 0) -> None:
-        config, gate = variant.config, variant.gate
-        (kernel,) = driver.load([source], index)
-        self._launch = driver.Launch(kernel, (blocks, 1), config.threads, config.shared, config.splits)
-        self._config, self._index, self._experts, self._slabs = config, index, experts, 2 if gate else 1
-        self._band_bits = (_BAND_TOKENS // config.block_m).bit_length() - 1
-        self._staged = not config.swapped and variant.signature.output.itemsize == 2 and variant.layout.n % 8 == 0
-        self._item = 1 if gate and gate.quantizes else 2
-
-    def __call__(self, problem: Problem) -> None:
-        config, index, item, x, n = self._config, self._index, self._item, problem.tokens, problem.n
-        problem.band_bits = self._band_bits
-        tokens = driver.tensor_map(
-            index, x.values, 1, x.rows, x.columns, x.stride, min(x.rows, config.block_m), BLOCK_K
+    def arguments(self, problem: Problem, out_rows: int) -> Sm100Arguments:
+        config, item = self.config, 1 if self.writes_codes else 2
+        staged = not config.swapped and self.signature.output.itemsize == 2 and self.layout.n % 8 == 0
+        return Sm100Arguments(
+            tokens=self.token_map(problem, min(problem.tokens.rows, config.block_m)),
+            tail=self.tail_map(problem, config.block_n // 2 if self.signature.activation else config.block_n),
+            out=self.out_map(problem, out_rows, (_BOX_TOKENS, config.box_bytes // item), item) if staged else NO_MAP,
+            problem=problem,
         )
-        tail = out = NO_MAP
-        if width := problem.tail_bytes:
-            start, slab = problem.weights + problem.whole_k_blocks * n * BLOCK_K, config.block_n // self._slabs
-            stack = self._experts, problem.experts.weight_stride
-            tail = driver.tensor_map(index, start, 1, n, width, width, slab, BLOCK_K, stack)
-        if self._staged:
-            width, box = n // self._slabs, (_BOX_TOKENS, config.box_bytes // item)
-            out = driver.tensor_map(index, problem.out, item, x.rows, width, width * item, *box)
-        self._launch(Sm100Arguments(tokens=tokens, tail=tail, out=out, problem=problem))

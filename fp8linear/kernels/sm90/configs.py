@@ -112,6 +112,11 @@ class Prefill:
         return 4 if self.block_n <= (64 if operands.int8 or operands.row_scales else 128) else 1
 
     @property
+    def holds_a_k_block(self) -> bool:
+        """Of SwiGLU's result, which its epilogue can then quantize."""
+        return self.block_n == 2 * BLOCK_K
+
+    @property
     def box_columns(self) -> int:
         return next(columns for columns in (64, 32, 16) if self.block_n // self.passes % columns == 0)
 
@@ -126,7 +131,6 @@ class Prefill:
             "MULTICAST": self.multicast,
             "SPLITS": self.splits,
             "PRODUCERS": 2 if self.splits == 1 and self.block_n <= 144 else 1,
-            "BOX_COLUMNS": self.box_columns,
             "SHARED_BYTES": self.shared,
         }
 

@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from ...quant.schemes import BLOCK_K, ceil_div
+from ..moe.chains import Chain, Gathered, Prequantized, Unsorted
 from ..moe.load import Load
 from .configs import Decode, Prefill
 from .cost import H100, Card
@@ -15,30 +16,6 @@ class Resident(Decode):
     @property
     def blocks_per_sm(self) -> int:
         return 2
-
-
-class Unsorted(NamedTuple):
-    """Two launches, in which each slot reads its expert's weights for itself."""
-
-    up: Decode
-    down: Decode  # whose splits share out a token's slots
-
-
-class Gathered(NamedTuple):
-    """Four launches: the slots are sorted, and the decode kernel gathers and quantizes their tokens."""
-
-    up: Decode
-    down: Decode
-
-
-class Prequantized(NamedTuple):
-    """Five launches: the slots are sorted and the tokens quantized for the prefill kernel."""
-
-    up: Prefill
-    down: Prefill
-
-
-Chain = Unsorted | Gathered | Prequantized
 
 
 class Layer(NamedTuple):
@@ -53,7 +30,7 @@ class Layer(NamedTuple):
     card: Card = H100
 
 
-PLAIN = Prefill(2, 256)
+PLAIN = Prequantized(Prefill(2, 256), Prefill(2, 256))
 """For one projection alone. A warpgroup without tokens skips its tile, so few tokens lose nothing by its height."""
 
 # Each serves until a busy expert has more slots than the number. Pairs of blocks share the weights of an expert with

@@ -4,10 +4,10 @@ from functools import cache
 from math import inf
 from typing import Literal, NamedTuple
 
-from ...quant.schemes import BLOCK_K, WHOLE
+from ...quant.schemes import WHOLE
 from ..shortlist import shortlist
 from . import cost
-from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands
+from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands, Prefill
 
 _MOST_DECODE_TOKENS = 1024
 # The shortlist also tries these numbers of tokens, which lie at the edges of tiles. One more row of tiles can start a
@@ -28,8 +28,8 @@ class Layer(NamedTuple):
 
 
 def writes_codes(config: Config, layer: Layer) -> bool:
-    """Whether the epilogue quantizes SwiGLU's result, which takes a tile that holds a whole K block of it."""
-    return layer.swiglu == "codes" and config.tile[1] == 2 * BLOCK_K
+    """Whether the epilogue quantizes SwiGLU's result."""
+    return layer.swiglu == "codes" and isinstance(config, Prefill) and config.holds_a_k_block
 
 
 def estimate(config: Config, m: int, layer: Layer) -> float:

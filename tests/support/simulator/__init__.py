@@ -58,8 +58,8 @@ class Simulator:
         monkeypatch.setattr(rates, "of", lambda _: rates.Rates.usual(capability))
         monkeypatch.setattr(self_check, "_verdicts", {})
         monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
-        for name in ("load", "Launch", "tensor_map"):
-            monkeypatch.setattr(driver, name, getattr(self, f"_{name.lower()}"))
+        for name in ("load", "queue", "tensor_map"):
+            monkeypatch.setattr(driver, name, getattr(self, f"_{name}"))
         for owner, name in (
             (packed, "bind"),
             (fused, "bind_mlp"),
@@ -71,7 +71,12 @@ class Simulator:
 
     def _load(self, sources, index, wants_l1=False):
         """Builds nothing: a layer loads kernels for every batch size, and a test launches few of them."""
-        return [SimpleNamespace(source=each, resident_clusters=lambda *shape: self.sms // shape[2]) for each in sources]
+        facts = {"index": index, "resident_clusters": lambda threads, shared, cluster: self.sms // cluster}
+        return [SimpleNamespace(source=each, **facts) for each in sources]
+
+    def _queue(self, calls, index):
+        for each, arguments, _ in calls:
+            self._launch(each.kernel, each.grid, each.threads, each.shared, each.cluster, each.dependent)(arguments)
 
     def _launch(self, kernel, grid, threads, shared=0, cluster=1, dependent=True):
         major, minor = self.capability

@@ -1,0 +1,89 @@
+"""The routes of a dense layer on the Hopper kernels."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import isfinite
+from typing import Any
+
+import torch
+
+from ...cuda import rates
+from ...cuda.targets import Target
+from ...quant.schemes import BLOCK_K, MOST_TOKENS_BY_BLOCK
+from ..family import GemmKernel, Route, by_token_scales
+from ..gemm import KernelGemm
+from ..layout import Layout
+from ..problem import Signature
+from . import heuristics, weight_scales
+from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode
+from .cost import Card
+from .kernel import TARGET, kernel_of, operands_of
+
+_MOST_TOKENS_NORMED = 8  # see csrc/sm90/decode_norm.cuh; half as many if they are rotated too
+
+
+class Sm90Route(Route[Config]):
+    mx_tokens = takes_any_codes = False
+
+    def __init__(self, layout: Layout, signature: Signature, index: int, tokens: range, norms: bool = False) -> None:
+        super().__init__(layout, signature, Target(TARGET, index), tokens)
+        self.scale_stride = weight_scales.stride(layout.n, weight_scales.rows_of(layout))
+        self.layer = heuristics.Layer(
+            layout.n,
+            self.k_blocks,
+            torch.cuda.get_device_properties(index).multi_processor_count,
+            layout.batch_invariant,
+            operands_of(layout, signature, norms),
+            card=Card.of(rates.of(index)),
+            tokens=(tokens[0], tokens[-1]),
+            swiglu=None if not signature.activation else "codes" if signature.codes_out else "values",
+        )
+
+    def shortlist(self) -> Sequence[Config]:
+        return heuristics.configs_for(self.layer)
+
+    def config_for(self, m: int) -> Config:
+        return heuristics.config_for(m, self.layer)
+
+    def suited_to(self, m: int) -> list[Config]:
+        # After a separate norm, tiles of eight tokens meet only more tokens than that.
+        every_tile = self.signature.fused == "norm" and m <= 2 * _MOST_TOKENS_NORMED
+
+        def suits(config: Config) -> bool:
+            if isinstance(config, Decode):
+                return m <= MOST_TOKENS_BY_BLOCK and (every_tile or (m > 8) == (config.block_m > 8))
+            return m > (16 if config.consumers == 1 else MOST_TOKENS_BY_BLOCK)
+
+        configs = filter(suits, dict.fromkeys(CONFIGS + SWIGLU_CONFIGS))
+        return [config for config in configs if isfinite(heuristics.estimate(config, m, self.layer))]
+
+    def accepts(self, config: Any) -> bool:
+        if self.signature.activation and config not in SWIGLU_CONFIGS:
+            return False
+        return not self.layer.operands.norms or isfinite(heuristics.estimate(config, 1, self.layer))
+
+    def kernel(self, config: Config) -> GemmKernel[Any]:
+        return kernel_of(config, self.layout, self.signature, self.target.index, norms=self.layer.operands.norms)
+
+    def activation_pays(self, m: int) -> bool:
+        """A GEMM without it has more configs to choose from."""
+        return heuristics.mlp_time(m, self.layer) <= heuristics.mlp_time(m, self.layer._replace(swiglu=None))
+
+
+def routes(index: int, layout: Layout, signature: Signature) -> list[Sm90Route]:
+    # SwiGLU in the epilogue serves only some batches, and rounds otherwise than a separate one.
+    has_tail = layout.k % BLOCK_K or layout.offset or layout.inputs != layout.k
+    if signature.activation and (has_tail or layout.batch_invariant):
+        return []
+    (first, tokens), *others = by_token_scales(layout, signature)
+    found = []
+    if signature.fused == "norm" and not layout.batch_invariant and not signature.keeps_norm:
+        most = _MOST_TOKENS_NORMED >> layout.scheme.rotated
+        normed = Sm90Route(layout, first, index, tokens[:most], norms=True)
+        if normed.accepts(normed.config_for(1)):
+            found, tokens = [normed], tokens[most:]
+    return found + [Sm90Route(layout, each, index, span) for each, span in ((first, tokens), *others)]
+
+
+def sm90_gemm(layout: Layout, signature: Signature, index: int, config: Config | None = None) -> KernelGemm:
+    return KernelGemm(layout, signature, partial(routes, index), config)
