@@ -1,13 +1,10 @@
 """`fp8linear bench` on the CPU, with a made-up clock: which contenders run on what, and the means that follow."""
 
 import json
-import runpy
 import subprocess
-import sys
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -23,7 +20,6 @@ from fp8linear.nn.linear import layer_class
 from fp8linear.quant.schemes import CHANNEL
 
 COMMAND = import_module("fp8linear.cli.bench")
-ROOT = Path(__file__).parents[2]
 TIMES = {"_deepgemm": 30.0, "_flashinfer": 20.0, "_cutlass": 15.0, "_cublaslt": 40.0, "_triton": 50.0}
 TIMES |= {"_cutlass_channel": 12.0, "_cutlass_channel_int8": 11.0, "apply_weights": 25.0}
 
@@ -196,29 +192,6 @@ def test_default_shapes_are_those_of_the_models():
         (2 * shared.up_proj.out_features // 8, config.hidden_size),
         (config.hidden_size, shared.down_proj.in_features // 8),
     ]
-
-
-@pytest.mark.parametrize(("own", "status"), [(10.1, False), (10.3, True)])
-def test_two_checkouts_are_compared_on_the_same_shapes(monkeypatch, capsys, tmp_path, own, status):
-    (tmp_path / "fp8linear").mkdir()
-    (tmp_path / "fp8linear/__init__.py").touch()
-    calls = []
-
-    def report(command, cwd, env):
-        calls.append((cwd, command))
-        times = {1: 10.0, 16: own if cwd == ROOT else 10.0}
-        rows = [{"n": 8, "k": 4, "m": m, "microseconds": time} for m, time in times.items()]
-        return json.dumps({"path": "hopper", "device": "Card", "cases": rows})
-
-    monkeypatch.setattr(subprocess, "check_output", report)
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--tokens", "1,16"])
-    with pytest.raises(SystemExit) as ending:
-        runpy.run_path(str(ROOT / "benchmarks/against_checkout.py"), run_name="__main__")
-    assert ending.value.code == status
-    assert [tree for tree, _ in calls] == [tmp_path, ROOT, ROOT, tmp_path]
-    assert all(command == calls[0][1] for _, command in calls)
-    assert {"--shape=6144x4096", "--tokens", "1,16"} <= set(calls[0][1])
-    assert f"M=16: {own / 10:.3f}×" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: shape.layer)

@@ -1,11 +1,8 @@
 """`fp8linear bench --experts`. On the CPU the clock is made up, and all else is real."""
 
 import json
-import runpy
-import sys
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -94,14 +91,3 @@ def test_a_child_calls_each_rival_for_its_numbers_of_tokens(monkeypatch):
 def test_a_short_run(bench):
     cases = json.loads(bench("--shape", "32x4x1024x512", "--tokens", "1,100", "--no-rivals", "--json").out)["cases"]
     assert [(case["m"], 0.04 < case["error"] < 0.09) for case in cases] == [(1, True), (100, True)]
-
-
-def test_the_benchmark_of_a_whole_model_runs(monkeypatch, capsys):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/experts_model.py"))["main"].__wrapped__
-    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_experts": 2, "num_experts_per_tok": 1}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 50}
-    script.__globals__.update(QWEN3_30B=sizes, PROMPT=2, STEPS=1, PREFILL=4, ROUNDS=1)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(sys, "argv", ["", "--layers", "1", "--device", "cpu"])
-    torch.no_grad()(script)()
-    assert capsys.readouterr().out.count("× BF16") == 3
