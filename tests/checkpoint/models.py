@@ -48,6 +48,7 @@ _CLIP = {
 FAMILIES = {
     "llama": ("LlamaForCausalLM", _TEXT),
     "llama-ragged": ("LlamaForCausalLM", _TEXT | {"intermediate_size": 200, "num_key_value_heads": 1}),
+    "llama-192": ("LlamaForCausalLM", _TEXT | {"hidden_size": 192, "intermediate_size": 384}),
     "qwen3": ("Qwen3ForCausalLM", _TEXT | {"head_dim": 64, "tie_word_embeddings": True}),
     "qwen3-moe": ("Qwen3MoeForCausalLM", _QWEN_MOE),
     "qwen2-moe-ragged": (

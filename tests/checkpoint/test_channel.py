@@ -26,7 +26,7 @@ def compressed(strategy, inputs=True):
 
 
 @pytest.mark.parametrize(("name", "layer"), [("rotated", "proj"), ("mixed", "lm_head")])
-def test_version_2_means_what_the_docs_say_and_is_still_written_so(name, layer, tmp_path):
+def test_version_2_means_what_the_docs_say_and_is_saved_again_as_version_3(name, layer, tmp_path):
     tensors, config = read_tensors(NEW / name), read_config(NEW / name)
     assert config["quantization_config"]["version"] == 2
     documented = (tensors[f"{layer}.weight"].double() * tensors[f"{layer}.weight_scale_rotated"]) @ ROTATION
@@ -35,8 +35,10 @@ def test_version_2_means_what_the_docs_say_and_is_still_written_so(name, layer, 
     assert model["proj"].layout.block == model[layer].layout.block == CHANNEL
     torch.testing.assert_close(model[layer].dequantize(), documented.float())
     fl.save_model(model, tmp_path)
-    assert same_bits(read_tensors(tmp_path), tensors)
-    assert read_config(tmp_path) == config
+    guarded = {key: each[..., None] if each.itemsize == 1 else each for key, each in tensors.items()}
+    assert same_bits(read_tensors(tmp_path), guarded)
+    changes = {"version": 3} | ({"block": "channel"} if name == "rotated" else {})
+    assert read_config(tmp_path)["quantization_config"] == config["quantization_config"] | changes
 
 
 @pytest.mark.parametrize("way", ["pickle", "state_dict", "saved"])
@@ -69,9 +71,9 @@ def test_converting_stores_repeated_scales_once_and_keeps_every_bit(tmp_path):
     assert torch.equal(read_tensors(tmp_path / "out")["proj.weight_scale_inv"], row_scales(N))
 
 
-def test_version_2_converts_to_version_1_without_loss(tmp_path):
+def test_a_scale_a_row_converts_to_blocks_without_loss(tmp_path):
     assert not any(convert(NEW / "rotated", tmp_path / "out", "int8-rotated", device="cpu").errors.values())
-    assert read_config(tmp_path / "out")["quantization_config"]["version"] == 1
+    assert read_config(tmp_path / "out")["quantization_config"]["block"] == [1, 128]
 
 
 @pytest.mark.parametrize(("inputs", "block"), [(True, CHANNEL), (False, (1, 128))])

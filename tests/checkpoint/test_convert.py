@@ -135,7 +135,7 @@ def test_ragged_layers_warn_or_are_left_with_their_fused_siblings(tmp_path):
     result, written = run(tmp_path, tensors)
     assert len(quantized(written)) == 4
     (warning,) = result.warnings
-    assert all(word in warning for word in ("attn.k_proj and 1 more", "transformers", "vLLM", "--aligned-only"))
+    assert all(word in warning for word in ("attn.k_proj and 1 more", "may refuse", "--block channel"))
     result, written = run(tmp_path, tensors, aligned_only=True, force=True)
     assert quantized(written) == {"attn.o_proj"}
     assert not result.warnings
@@ -144,12 +144,12 @@ def test_ragged_layers_warn_or_are_left_with_their_fused_siblings(tmp_path):
 def test_int8_says_who_reads_it(original, tmp_path):
     result = convert(original("qwen3-moe"), tmp_path / "out", "int8-block", device="cpu")
     (warning,) = result.warnings
-    assert "SGLang" in warning
+    assert "No stock engine reads fp8linear_mixed" in warning
 
 
 def test_mxfp8_experts_say_who_cannot_read_them(original, tmp_path):
     (warning,) = convert(original("qwen3-moe"), tmp_path / "out", "mxfp8", device="cpu").warnings
-    assert "stock transformers cannot read MXFP8 experts" in warning
+    assert "stock transformers cannot read these, and will refuse" in warning
 
 
 def test_other_tensors_and_side_files_arrive_unchanged(tmp_path):

@@ -296,6 +296,8 @@ def _damaged(data, value):
 @pytest.mark.parametrize("dialect", ["fp8 block", "CT block", "CT MXFP8", "ModelOpt INT8", "Quark block"])
 @given(data=st.data())
 def test_a_damaged_config_is_refused_or_gives_a_block_that_runs(dialect, data):
+    sound = DIALECTS[dialect][0]
+    assert parse_dialect(sound | {"comment": data.draw(_JSON)}).encoding == parse_dialect(sound).encoding
     with suppress(fl.Error):
-        encoding = parse_dialect(_damaged(data, DIALECTS[dialect][0])).encoding
+        encoding = parse_dialect(_damaged(data, sound)).encoding
         assert encoding.block in encoding.scheme.blocks

@@ -43,8 +43,10 @@ def test_every_way_to_quantize_gives_the_same_model(original, tmp_path, family, 
     in_memory = fl.quantize_model(plain, scheme, block=block)
     assert close(outputs(in_memory), expected)
 
-    include = "experts" if family == "gpt-oss" else None  # they are left by default, for vLLM's sake
-    convert(source, tmp_path / "converted", scheme, block=block, include=include, search=False, device="cpu")
+    if family == "gpt-oss":  # a conversion leaves its experts, for vLLM's sake
+        fl.save_model(in_memory, tmp_path / "converted")
+    else:
+        convert(source, tmp_path / "converted", scheme, block=block, search=False, device="cpu")
     converted = load(tmp_path / "converted")
     on_load = type(plain).from_pretrained(source, quantization_config=Fp8LinearConfig(scheme, block=block))
     for model in (converted, on_load):

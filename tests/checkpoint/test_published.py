@@ -134,7 +134,23 @@ def test_each_chunk_of_mimos_qkv_has_a_grid_of_its_own(tmp_path, rows):
     source = write_checkpoint(tmp_path / "in", tensors, BLOCK, config)
     assert check_reading(source, {name: values}, tmp_path).serve_command
     assert same_bits(read_tensors(tmp_path / "fp8"), tensors)
-    assert convert(source, tmp_path / "mx", "mxfp8", device="cpu").serve_command is None
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "int8-rotated", "bf16"])
+def test_mimos_qkv_keeps_its_bits_in_any_scheme_and_gets_its_rows_in_order_in_16_bits(tmp_path, scheme):
+    codes, scales, values = stack("fp8 block", 2 * 96 + 96 + 64, 128)
+    name, other = "model.layers.0.self_attn.qkv_proj.weight", "model.layers.0.self_attn.o_proj.weight"
+    tensors = {name: codes.flatten(0, 1), f"{name}_scale_inv": scales.flatten(0, 1)}
+    tensors[other], tensors[f"{other}_scale_inv"], _ = stored_weight("fp8 block", 128, 384)
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 3, "head_dim": 96, "v_head_dim": 64}
+    source = write_checkpoint(tmp_path / "in", tensors, BLOCK, {"architectures": ["MiMoV2ForCausalLM"], **sizes})
+    assert convert(source, tmp_path / "out", scheme, device="cpu").serve_command
+    if scheme == "bf16":
+        ordered = torch.cat([part.flatten(0, 1) for part in values.split([192, 96, 64], dim=1)])
+        assert torch.equal(read_tensors(tmp_path / "out")[name], ordered.bfloat16())
+    else:
+        assert torch.equal(values_in(tmp_path / "out")[name], values.flatten(0, 1))
+        assert open_checkpoint(tmp_path / "out").weights[other].encoding.scheme.name == scheme
 
 
 def test_the_shards_of_an_8_bit_table_share_one_scale_and_keep_it(tmp_path):

@@ -5,9 +5,8 @@ import torch
 import transformers
 
 import fp8linear as fl
+from fp8linear.checkpoint.architecture.defaults import UNKNOWN
 from fp8linear.checkpoint.convert import convert
-from fp8linear.checkpoint.convert.engines import vllm_architectures
-from fp8linear.checkpoint.convert.selection import UNKNOWN
 from fp8linear.checkpoint.read.reader import open_checkpoint
 
 from ..support.oracle import assert_same
@@ -63,7 +62,7 @@ def test_other_matrices_are_left_and_listed_unless_they_are_included(tmp_path):
 
     result, quantized = run(tmp_path, expected, include=["eh_proj", "qformer"])
     assert quantized == {f"{LAYER}.eh_proj", "qformer.encoder.layer.0.attention.attention.query"}
-    assert "stock engines may build such a layer in 16 bits" in result.warnings[0]
+    assert "No stock engine reads fp8linear_mixed" in result.warnings[0]
 
 
 _SMALL = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -105,13 +104,11 @@ def test_gpt_oss_keeps_its_experts_since_vllm_would_drop_their_scales(tmp_path):
         {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]},
         f"{LAYER}.mlp.experts.down_proj",
     )
-    result, quantized = run(tmp_path, [experts], config=config, shape=(2, 128, 128))
-    assert not quantized
-    assert "scales of this family's experts" in left_because(result)[experts]
-    assert result.serve_command
-    result, quantized = run(tmp_path, [experts], config=config, shape=(2, 128, 128), include="experts")
-    assert (quantized, result.serve_command) == ({experts}, None)
-    assert any("do NOT serve" in warning for warning in result.warnings)
+    for include in (None, "experts"):
+        result, quantized = run(tmp_path, [experts], config=config, shape=(2, 128, 128), include=include)
+        assert not quantized
+        assert "scales of this family's experts" in left_because(result)[experts]
+        assert result.serve_command
 
 
 @pytest.mark.parametrize(
@@ -139,6 +136,10 @@ def test_a_layer_that_vllm_renames_is_also_listed_under_a_name_that_vllm_finds(t
     dialect = open_checkpoint(tmp_path / "out").dialect
     assert dialect.ignores("model.self_decoder.altup_projections.1")
     assert dialect.ignores("model.self_decoder.per_layer_model_projection")
+    parts = [f"{LAYER}.self_attn.qkv_proj.{part}" for part in ("q_proj", "k_proj", "v_proj_current", "v_proj_delayed")]
+    for scheme, key in (("fp8-block", "ignored_layers"), ("mxfp8", "ignore")):
+        run(tmp_path, parts, scheme, {"model_type": "zaya"})
+        assert f"{LAYER}.self_attn.qkv_proj.proj" in read_config(tmp_path / "out")["quantization_config"][key]
     run(tmp_path, [f"{LAYER}.mlp.experts.down_proj"], "mxfp8", {"model_type": "gpt_oss"}, (2, 128, 128))
     matching = open_checkpoint(tmp_path / "out").dialect.ignore.matching(f"{LAYER}.mlp.experts.0.down_proj")
     assert any("down_proj" not in pattern for pattern in matching)
@@ -185,21 +186,11 @@ def test_fused_experts_whose_gate_ends_inside_a_block_get_no_serve_command(tmp_p
     assert run(tmp_path, names, "mxfp8", shape=(2, 384, 128))[0].serve_command
 
 
-def test_the_list_of_architectures_is_vllms():
-    vllm = pytest.importorskip("vllm")
-    from vllm.model_executor.models import registry
-
-    assert len(vllm_architectures()) > 300
-    if vllm.__version__.startswith("0.35."):
-        names = registry._VLLM_MODELS.keys() - registry._SPECULATIVE_DECODING_MODELS.keys()
-        assert vllm_architectures() == {name for name in names if not name.startswith("Transformers")}
-
-
 def test_an_included_head_is_rotated_int8_in_the_mixed_dialect(original, tmp_path):
     convert(original("llama"), tmp_path / "out", include="lm_head", search=False, device="cpu")
     assert read_config(tmp_path / "out")["quantization_config"] == {
         "quant_method": "fp8linear_mixed",
-        "version": 2,
+        "version": 3,
         "groups": [
             {"scheme": "int8-rotated", "block": "channel", "layers": ["lm_head"]},
             {"scheme": "fp8-block", "block": [128, 128]},

@@ -8,8 +8,10 @@ import transformers
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
+from fp8linear.checkpoint.write.formats import is_barred_from_transformers
 
-from .models import build, distance, layers, outputs, read_config, read_tensors
+from ..support.forks import output_of
+from .models import build, distance, layers, outputs, read_config, read_tensors, write_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -39,16 +41,103 @@ def test_stock_transformers_loads_the_same_weights(original, tmp_path, family, s
         torch.testing.assert_close(stock.get_parameter(name), parameter, rtol=rounding, atol=0, msg=name)
 
 
+_STOCK_TRANSFORMERS = """
+import json, pathlib, sys, torch, transformers
+results = {}
+for folder in pathlib.Path(sys.argv[1]).iterdir():
+    model_class = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
+    try:
+        model = model_class.from_pretrained(folder, dtype=torch.float32)
+        for module in model.modules():
+            module.quantization_enabled = False  # or compressed-tensors would round the inputs too
+        results[folder.name] = model(torch.arange(3, 27)[None])[0].detach()
+    except Exception as error:
+        results[folder.name] = str(error)
+assert "fp8linear" not in sys.modules
+torch.save(results, sys.argv[2])
+"""
+_STOCK = [("fp8-block", None), ("fp8-block", "channel"), ("int8-block", "channel"), ("mxfp8", None)]
+_ALL = [*_STOCK, ("int8-block", None), ("int8-rotated", None), ("int8-rotated", "channel")]
+_MODELS = [
+    *product(["llama", "gpt2"], [False], [_ALL]),
+    *product(["qwen3-moe"], [False, True], [_ALL]),
+    *product(["llama-ragged", "llama-192"], [False], [_STOCK]),
+    *product(["qwen2-moe-ragged", "deepseek-v3", "llama4", "gpt-oss", "nomic-bert"], [False], [_STOCK[:2]]),
+]
+
+
+def test_a_transformers_that_lacks_us_reads_what_we_write_rightly_or_raises(tmp_path):
+    expected, folder = {}, tmp_path / "models"
+    for family, fused, ways in _MODELS:
+        model = build(family)
+        for parameter in model.parameters():  # so that a misplaced scale shows
+            if parameter.dim() > 1:
+                parameter.data[..., 128:, :] /= 4
+                parameter.data[..., 128:] /= 4
+        model.save_pretrained(source := tmp_path / "source", save_original_format=not fused)
+        for scheme, block in ways:
+            name = f"{family}{'-fused' * fused} {scheme} {block}"
+            convert(source, folder / name, scheme, block=block, search=False, device="cpu", workers=1)
+            fl.load_model(source, scheme=scheme, block=block, device="cpu").save_pretrained(folder / f"{name} saved")
+            for each in (name, f"{name} saved"):
+                plain = fl.dequantize_model(fl.load_model(folder / each, device="cpu", dtype=torch.float32))
+                expected[each] = plain(torch.arange(3, 27)[None])[0].detach()
+    output_of(_STOCK_TRANSFORMERS, folder, tmp_path / "results.pt", CUDA_VISIBLE_DEVICES="")
+    results = torch.load(tmp_path / "results.pt")
+    read = {name: distance(result, expected[name]) for name, result in results.items() if not isinstance(result, str)}
+    assert not {name: error for name, error in read.items() if not error < 1e-3}
+    assert read.keys() >= {
+        *(
+            "llama fp8-block None",
+            "llama fp8-block None saved",
+            "qwen3-moe fp8-block None",
+            "qwen3-moe fp8-block channel",
+        ),
+        *("llama-192 fp8-block channel", "llama-ragged int8-block channel saved"),
+    }
+    for name in ("llama-192 fp8-block None", "qwen3-moe-fused fp8-block None", "qwen3-moe mxfp8 None saved"):
+        assert "fp8linear" in results[name]
+
+
 @pytest.mark.parametrize(
-    ("scheme", "fused", "warns"), [("fp8-block", False, False), ("fp8-block", True, True), ("int8-block", False, True)]
+    ("rows", "method", "barred"),
+    [
+        ({"q_proj": 256, "k_proj": 128, "v_proj": 128}, "fp8", False),
+        ({"q_a_proj": 1536, "kv_a_proj_with_mqa": 576}, "fp8", False),  # DeepSeek-V3
+        ({"q_a_proj": 768, "kv_a_proj_with_mqa": 288}, "fp8", True),  # which transformers takes for 3 blocks of 96
+        ({"q_proj": 576, "k_proj": 192, "v_proj": 192}, "compressed-tensors", True),  # SmolLM2
+    ],
 )
-def test_experts_by_row_that_stock_transformers_misreads_get_a_warning(
-    original, tmp_path, recwarn, scheme, fused, warns
-):
-    result = convert(original("qwen3-moe", fused), tmp_path / "out", scheme, block="channel", device="cpu")
-    assert any("stock transformers cannot read" in warning for warning in result.warnings) == warns
-    fl.load_model(tmp_path / "out", device="cpu").save_pretrained(tmp_path / "saved")
-    assert any("own quantizers" in str(warning.message) for warning in recwarn) == warns
+def test_a_ragged_model_leaves_fp8_only_if_vllm_would_shift_its_blocks(tmp_path, rows, method, barred):
+    tensors = {f"model.layers.0.self_attn.{name}.weight": torch.randn(n, 128) for name, n in rows.items()}
+    convert(write_checkpoint(tmp_path / "in", tensors), tmp_path / "out", search=False, device="cpu")
+    config = read_config(tmp_path / "out")["quantization_config"]
+    assert (config["quant_method"], is_barred_from_transformers(config)) == (method, barred)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("gpt-oss", {}), ("llava", {"include": "vision_tower"}), ("gpt2", {"ignore": ["c_attn", "mlp"]})],
+)
+def test_a_model_that_stock_vllm_would_misread_is_saved_in_a_format_of_our_own(tmp_path, family, options):
+    fl.save_model(fl.quantize_model(build(family), **options), tmp_path)
+    assert read_config(tmp_path)["quantization_config"]["quant_method"] == "fp8linear_mixed"
+    assert all(codes.shape[-1] == 1 for codes in read_tensors(tmp_path).values() if codes.itemsize == 1)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8"])
+def test_stock_vllm_passes_over_the_entry_that_stops_transformers(original, tmp_path, scheme):
+    pytest.importorskip("vllm")
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    convert(original("qwen3-moe", fused=True), tmp_path / "out", scheme, search=False, device="cpu")
+    config = read_config(tmp_path / "out")["quantization_config"]
+    assert is_barred_from_transformers(config)
+    parsed = get_quantization_config(config["quant_method"]).from_config(config)
+    if scheme == "mxfp8":
+        assert parsed._is_mxfp8(parsed.target_scheme_map["Linear"]["weights"])
+    else:
+        assert parsed.weight_block_size == [128, 128]
 
 
 @pytest.mark.parametrize("preset", ["FP8_BLOCK", "FP8_DYNAMIC", "MXFP8", "W8A8"])

@@ -5,34 +5,32 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...policy import sensitive_role
-from ...quant.schemes import CHANNEL, FP8_BLOCK, INT8_BLOCK, MXFP8
-from .. import families, roles
-from ..dialects import MIXED_METHOD
+from ...quant.schemes import CHANNEL, FP8_BLOCK, MXFP8
+from ..architecture import families, roles
 from ..folder.layouts import Layout
 from ..read.reader import Checkpoint
-from . import engines
-from .plan import Plan, Step
-from .selection import Target
+from ..write.engines import Target
+from ..write.formats import Format
+from .plan import ConversionPlan, Step
 
 
 class Advice:
     """`target` is None for a plan that dequantizes."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, target: Target | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, plan: ConversionPlan, target: Target | None) -> None:
         self.warnings: list[str] = []
         self._checkpoint, self._plan, self._target = checkpoint, plan, target
         self._quantized = [step for step in plan.steps if step.scheme]
-        self._servable = engines.has_architecture(checkpoint)
+        self._servable = _is_language_model(checkpoint)
         unknown = (step for step in plan.steps if step.left_because == roles.UNKNOWN_EXPERTS)
         self._warn(unknown, f"{roles.UNKNOWN_EXPERTS}; NOT quantized.")
         if checkpoint.layout.has_engines:
-            if target is not None:
-                self._warn_of_stock_engines(target)
+            if target is not None and plan.format is not None:
+                self._warn_of_stock_engines(target, plan.format)
             self._warn_of_vllm()
 
     def serve_command(self, dest: Path) -> str | None:
-        """The command that serves the result with vLLM, if one will work."""
+        """The command that serves the result with vLLM, unless we know that it will not work."""
         flags = " --quantization fp8linear" * (self._target is not None)
         flags += " --trust-remote-code" * ("auto_map" in self._checkpoint.config)
         return f"vllm serve {shlex.quote(str(dest))}{flags}" if self._servable else None
@@ -55,37 +53,26 @@ class Advice:
             ]
         return [f"fp8linear.load_weights(model, {folder})  # into the module that these weights came from"]
 
-    def _warn_of_stock_engines(self, target: Target) -> None:
-        """What fp8linear reads and others do not."""
+    def _warn_of_stock_engines(self, target: Target, form: Format) -> None:
+        """What fp8linear reads and others refuse."""
         scheme, block = target
-        if scheme.rotated or self._plan.config["quantization_config"]["quant_method"] == MIXED_METHOD:
-            what = "int8-rotated" if scheme.rotated else "the int8-rotated output head"
-            self.warnings.append(f"No stock engine reads {what}; use fp8linear.load_model or fp8linear's vLLM plugin.")
+        if form.is_ours:
+            self.warnings.append(
+                f"No stock engine reads {form.method}; use fp8linear.load_model or fp8linear's vLLM plugin."
+            )
             return
         if scheme == FP8_BLOCK and block != CHANNEL and families.is_family(self._checkpoint.config, "mistral3"):
             self.warnings.append("Stock vLLM cannot load block scales into this family; it needs fp8linear's plugin.")
-        if scheme == INT8_BLOCK and block != CHANNEL:
-            self.warnings.append("Of the stock engines only SGLang reads INT8 blocks.")
+        ragged = [step for step in self._quantized if step.is_ragged]
         self._warn(
-            (step for step in self._quantized if step.is_ragged),
-            f"not a whole number of {block[0]}×{block[1]} blocks. fp8linear reads such layers, but "
-            + (
-                "stock vLLM and stock transformers cannot load them."
-                if scheme == MXFP8
-                else "stock transformers fails on them or misreads them, and stock vLLM and SGLang can do the same "
-                "where they fuse them or split them across GPUs."
-            )
-            + " --aligned-only leaves them unquantized.",
+            ragged,
+            f"not a whole number of {block[0]}×{block[1]} blocks. fp8linear reads such layers, but stock engines may "
+            f"refuse them. They read {'--scheme fp8-block ' * (scheme == MXFP8)}--block channel in any shape.",
         )
-        if self._plan.config["quantization_config"]["quant_method"] == "compressed-tensors":
-            kind = "MXFP8" if scheme == MXFP8 else "these"
-            unread = (
-                s for s in self._experts if not engines.transformers_reads_experts(*target, len(s.source.shape) == 3)
-            )
-            self._warn(unread, f"stock transformers cannot read {kind} experts; use fp8linear.load_model.")
+        barred = set(form.misread_by_transformers) - {step.source.name for step in ragged}
         self._warn(
-            (step for step in self._quantized if self._servable and not _is_usual(step.source.name, step.source.shape)),
-            "stock engines may build such a layer in 16 bits, and then fail on it or misread it; fp8linear reads it.",
+            (step for step in self._quantized if step.source.name in barred),
+            "stock transformers cannot read these, and will refuse the model; import fp8linear before loading it.",
         )
 
     def _warn_of_vllm(self) -> None:
@@ -113,17 +100,6 @@ class Advice:
                 (step for step in self._quantized if step.block[0] > 1),
                 "vLLM loads this family only with a scale for each row; use --block channel or --scheme mxfp8.",
             )
-        misread = defaultdict(list)
-        for step in self._quantized:
-            if step.scheme and (reason := engines.why_misread(checkpoint, step.source, step.scheme, step.block)):
-                misread[reason].append(step)
-        for reason, steps in misread.items():
-            self._rule_out(steps, f"{reason}, so do NOT serve this with vLLM; or leave them out of --include.")
-        self._rule_out(
-            (step for step in self._plan.steps if step.stored and step.stored.chunks > 1),
-            "the rows keep the source's order, a chunk for each KV head, which vLLM reads only from fp8-block. "
-            "Do NOT serve this with vLLM.",
-        )
 
     @property
     def _experts(self) -> list[Step]:
@@ -145,5 +121,9 @@ def some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
-def _is_usual(name: str, shape: tuple[int, ...]) -> bool:
-    return roles.is_projection(name, shape) and not sensitive_role(roles.layer_name(name))
+def _is_language_model(checkpoint: Checkpoint) -> bool:
+    """Whether this is the kind of model that vLLM serves, with code of its own or with that of transformers."""
+    config = checkpoint.config
+    if checkpoint.layout is Layout.MISTRAL:  # we know the names that vLLM gives the layers only for dense text models
+        return not any(config.get(key) for key in ("moe", "vision_encoder", "multimodal"))
+    return families.generates(config) and not config.get("is_encoder_decoder")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,16 @@ import torch
 from ...errors import Error
 from ...policy import Policy
 from ...quant.quantized import scale_grid
-from ...quant.schemes import CHANNEL, FP8_BLOCK, Block, Scheme
-from .. import families, formats, roles
+from ...quant.schemes import CHANNEL, Block, Scheme
+from ..architecture import families, roles
+from ..architecture.defaults import ADAPTER
 from ..folder.layouts import Layout
 from ..folder.shards import Spec, StoredTensor, total_size
 from ..read.reader import CONVERT_BASE, Checkpoint
 from ..read.weights import StoredWeight
-from .selection import ADAPTER, Choice, Selection, Target
+from ..write import formats
+from ..write.engines import Target
+from .choices import Chooser, Treatment, is_chunked
 
 _RAGGED = "not aligned to the block, or fused with a layer that is not (--aligned-only)"
 _NO_PLACE = re.compile(r"zero_point$|(?<!\.[qkv])_proj\.output_scale$")  # in the `fp8` dialect
@@ -33,6 +36,7 @@ class Step:
     source_transposed: bool = False  # K×N
     output_transposed: bool = False
     block: Block = CHANNEL  # with `scheme`
+    guarded: bool = False  # the file's header gives the codes a guard axis, which `outputs` leaves out
 
     @property
     def is_ragged(self) -> bool:
@@ -54,11 +58,12 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     shards: dict[str, list[Step]]
     weights_name: str  # of the only shard; several shards and their index are named after it
     config: dict[str, Any]  # the whole config.json or params.json
     dropped: list[str] = field(default_factory=list)  # the source's scales that the result has no use for
+    format: formats.Format | None = None  # None if the model is dequantized
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -70,15 +75,20 @@ class Plan:
 
 
 def output_specs(steps: Iterable[Step]) -> dict[str, Spec]:
-    return {name: spec for step in steps for name, spec in step.outputs.items()}
+    """The tensors that these steps write, as the file's header gives them."""
+    return {
+        name: Spec(spec.dtype, (*spec.shape, 1)) if step.guarded and name == step.source.name else spec
+        for step in steps
+        for name, spec in step.outputs.items()
+    }
 
 
 def make_plan(
     checkpoint: Checkpoint, target: Target | None, policy: Policy, aligned_only: bool, shard_bytes: int
-) -> Plan:
+) -> ConversionPlan:
     """`target` None dequantizes."""
-    selection = Selection(checkpoint, policy)
-    selection.check_patterns()
+    chooser = Chooser(checkpoint, policy)
+    chooser.check_patterns()
     planner = _Planner(checkpoint)
     if target is None:
         if checkpoint.dialect is None:
@@ -87,9 +97,9 @@ def make_plan(
             )
         if policy.include:
             raise Error("--include has no meaning with --scheme bf16, which quantizes nothing; leave it out")
-        return planner.plan(dict.fromkeys(tensor.name for tensor in selection.tensors), None, shard_bytes)
+        return planner.plan(dict.fromkeys(tensor.name for tensor in chooser.tensors), None, shard_bytes)
 
-    choices = selection.choose(target)
+    choices = chooser.choose(target)
     if aligned_only:
         steps = (planner.step(checkpoint.tensors[name], choice) for name, choice in choices.items())
         groups = {roles.fusion_group(step.source.name) for step in steps if step.is_ragged}
@@ -101,7 +111,7 @@ def make_plan(
         cure = "drop --aligned-only or --ignore" if aligned_only or policy.ignore else "name some with --include"
         cure = CONVERT_BASE if ADAPTER in choices.values() and not (aligned_only or policy.ignore) else cure
         raise Error(f"{checkpoint.lone_file or checkpoint.folder}: no linear layer is left to quantize; {cure}")
-    return planner.plan(choices, formats.Format(weights, checkpoint.config), shard_bytes)
+    return planner.plan(choices, chooser.format_for(weights), shard_bytes)
 
 
 class _Planner:
@@ -109,30 +119,34 @@ class _Planner:
         self._checkpoint = checkpoint
         self._specs = {name: tensor.spec for name, tensor in checkpoint.tensors.items()}
 
-    def plan(self, choices: Mapping[str, Choice | None], form: formats.Format | None, shard_bytes: int) -> Plan:
+    def plan(
+        self, choices: Mapping[str, Treatment | None], form: formats.Format | None, shard_bytes: int
+    ) -> ConversionPlan:
         checkpoint = self._checkpoint
-        is_fp8 = form is not None and form.method == "fp8"
-        kept = [weight for name, weight in checkpoint.weights.items() if is_fp8 and _keeps_bits(weight, choices[name])]
+        is_fp8, guarded = form is not None and form.method == formats.FP8, form is not None and form.is_ours
+        kept = [weight for name, weight in checkpoint.weights.items() if _keeps_bits(weight, choices[name], is_fp8)]
         copied = {tensor.name for weight in kept for tensor in (weight.codes, weight.scales)}
         used = {weight.scales.name for weight in checkpoint.weights.values()}
         steps, dropped = [], []
         for name, tensor in checkpoint.tensors.items():
             if name in copied:
-                steps.append(Step(tensor, {name: tensor.spec}))
+                steps.append(Step(tensor, {name: tensor.spec}, guarded=guarded and name in checkpoint.weights))
             elif name in checkpoint.companions or self._is_lost_cache_scale(tensor, is_fp8):
                 dropped += [] if name in used else [name]
             else:
                 steps.append(self.step(tensor, choices[name], form))
         tables = sorted({table for weight in kept if (table := roles.table_of(weight.codes.name))})
-        config = self._config(form, output_specs(steps), tables)
+        config = self._config(form, {name: spec for step in steps for name, spec in step.outputs.items()}, tables)
         weights_name = checkpoint.layout.weights_name(quantized=form is not None)
-        return Plan(_split(steps, shard_bytes, weights_name), weights_name, config, dropped)
+        return ConversionPlan(_split(steps, shard_bytes, weights_name), weights_name, config, dropped, form)
 
-    def step(self, tensor: StoredTensor, choice: Choice | None, form: formats.Format | None = None) -> Step:
+    def step(self, tensor: StoredTensor, choice: Treatment | None, form: formats.Format | None = None) -> Step:
         name, stored, config = tensor.name, self._checkpoint.weights.get(tensor.name), self._checkpoint.config
         scheme, block, reason = (*choice, None) if isinstance(choice, Target) else (None, CHANNEL, choice)
         if stored is None and scheme is None:
             return Step(tensor, {name: tensor.spec}, left_because=reason)
+        if stored is not None and stored.chunks > 1 and scheme is None:  # in 16 bits it is one [Q | K | V]
+            stored = replace(stored, parts=tuple(families.qkv_rows(config, tensor.shape[0]) or ()))
         if families.is_conv1d(name, config):
             source_transposed, output_transposed = stored is None, scheme is None
         elif roles.is_fused_experts(name, tensor.shape):
@@ -144,7 +158,8 @@ class _Planner:
         if scheme is not None and form is not None:
             grid = scale_grid(shape[-2:], block[::-1] if output_transposed else block)
             outputs[form.scales_of(name)] = Spec(scheme.scale_dtype, (*shape[:-2], *grid))
-        return Step(tensor, outputs, stored, scheme, reason, source_transposed, output_transposed, block)
+        guarded = scheme is not None and form is not None and form.is_ours
+        return Step(tensor, outputs, stored, scheme, reason, source_transposed, output_transposed, block, guarded)
 
     def _is_lost_cache_scale(self, tensor: StoredTensor, is_fp8: bool) -> bool:
         """Of the dialects that we write only `fp8` has KV-cache scales, one a layer. vLLM fails on any others."""
@@ -170,11 +185,11 @@ class _Planner:
         return config
 
 
-def _keeps_bits(weight: StoredWeight, choice: Choice | None) -> bool:
-    """Whether engines read this weight in the `fp8` dialect only as it is stored, and not in our usual blocks."""
-    if weight.chunks > 1:
-        return choice == (FP8_BLOCK, FP8_BLOCK.block) and weight.scales.name.endswith("weight_scale_inv")
-    return roles.table_of(weight.codes.name) is not None and weight.encoding.granularity == "tensor"
+def _keeps_bits(weight: StoredWeight, choice: Treatment | None, is_fp8: bool) -> bool:
+    """Whether engines read this weight only as it is stored, and not in our usual blocks."""
+    if is_chunked(weight):
+        return isinstance(choice, Target)
+    return is_fp8 and roles.table_of(weight.codes.name) is not None and weight.encoding.granularity == "tensor"
 
 
 def _split(steps: list[Step], shard_bytes: int, single_name: str) -> dict[str, list[Step]]:
@@ -192,3 +207,6 @@ def _split(steps: list[Step], shard_bytes: int, single_name: str) -> dict[str, l
         return {single_name: shards[0]}
     stem = single_name.removesuffix(".safetensors")
     return {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+Plan = ConversionPlan

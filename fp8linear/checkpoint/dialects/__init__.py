@@ -16,7 +16,7 @@ from ...errors import Error, about
 from . import compressed_tensors, modelopt, native, ours, quark, torchao
 from .dialect import FIX_CONFIG, Dialect, Group, special_experts
 from .encoding import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Encoding, UnreadableError, is_guarded, unguarded
-from .ours import MIXED_METHOD, ROTATED_METHOD, version_for
+from .ours import MIXED_METHOD, ROTATED_METHOD, VERSION
 
 __all__ = [
     "ACTIVATION_SCALE_NAMES",
@@ -24,6 +24,7 @@ __all__ = [
     "MIXED_METHOD",
     "ROTATED_METHOD",
     "SCALE_NAMES",
+    "VERSION",
     "Dialect",
     "Encoding",
     "Group",
@@ -32,7 +33,6 @@ __all__ = [
     "is_guarded",
     "parse_dialect",
     "unguarded",
-    "version_for",
 ]
 
 _PARSERS: dict[str, Callable[[str, Mapping[str, Any]], Dialect]] = {

@@ -1,24 +1,24 @@
 """The two dialects that docs/formats.md defines. No other engine has a method of these names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from ...errors import Error
 from ...policy import Patterns, patterns
-from ...quant.schemes import CHANNEL, INT8_ROTATED, Block, get_block, get_scheme
+from ...quant.schemes import CHANNEL, INT8_ROTATED, get_block, get_scheme
 from ..folder.configs import Size, validate
 from .dialect import FIX_CONFIG, Dialect, Group
 from .encoding import blockwise
 
 ROTATED_METHOD = "fp8linear_int8_rotated"
-"""A model in `int8-rotated`: in blocks of 1×128 in version 1, and with a scale a row in version 2."""
+"""A model in `int8-rotated`, all in one block."""
 
 MIXED_METHOD = "fp8linear_mixed"
-"""A model with `int8-rotated` layers beside layers in other schemes or blocks. Version 2 adds a scale a row."""
+"""A model in any schemes and blocks, for which no stock dialect is safe."""
 
-_BY_BLOCK, _BY_ROW, VERSION = 1, 2, 3
+_BY_BLOCK, _BY_ROW, VERSION = 1, 2, 3  # the first two imply the block, and have no guard axis
 
 
 class _Versioned(BaseModel):
@@ -37,11 +37,6 @@ class _MixedGroup(_Blocked):
 
 class _Mixed(BaseModel):
     groups: list[_MixedGroup] = Field(min_length=1)
-
-
-def version_for(blocks: Iterable[Block]) -> int:
-    """The oldest version of either dialect that holds these blocks, so that older releases read all that they can."""
-    return _BY_ROW if CHANNEL in blocks else _BY_BLOCK
 
 
 def parse_rotated(method: str, data: Mapping[str, Any]) -> Dialect:

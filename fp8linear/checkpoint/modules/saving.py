@@ -13,14 +13,19 @@ from torch import Tensor, nn
 
 from ...errors import Error, about
 from ...nn.state import Held, plain_state, quantized_weights, transient_buffers
+from ...policy import Policy
 from ...quant.blocks import as_channel
 from ...quant.quantized import Quantized
 from ...quant.schemes import CHANNEL
+from ..architecture import roles
 from ..folder import files
+from ..folder.layouts import Layout
 from ..folder.shards import Spec
 from ..folder.staging import saving
-from ..formats import Format, without_quantization
 from ..read.reader import survey
+from ..write import engines
+from ..write.engines import Outline, Target
+from ..write.formats import Format, without_quantization
 from .loading import LAYER_DTYPES, usual_dtype
 
 
@@ -39,7 +44,7 @@ def save_module(module: nn.Module, folder: files.Source) -> None:
     # A diffusers model can be rebuilt from its config, so that is worth keeping.
     describe = getattr(module, "to_json_string", None)
     config = without_quantization(json.loads(describe())) if callable(describe) else {}
-    state, config["quantization_config"] = add_weights(plain, weights, config)
+    state, config["quantization_config"] = add_weights(plain, weights, config, Layout.MODULE)
     usual = usual_dtype(plain.values())
     dtypes = {name: weight.layers[0].dtype for name, weight in held.items()}
     if others := {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items() if dtype != usual}:
@@ -71,7 +76,7 @@ def unpack(layer: Held) -> Quantized:
 
 
 def add_weights(
-    plain: Mapping[str, Tensor], weights: dict[str, Matrices], config: Mapping[str, Any]
+    plain: Mapping[str, Tensor], weights: dict[str, Matrices], config: Mapping[str, Any], layout: Layout
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """All tensors of a checkpoint, and their `quantization_config`. `weights` is emptied, to free it early."""
     for name, weight in weights.items():
@@ -79,15 +84,28 @@ def add_weights(
             raise Error(f"{name}: its experts have different schemes, and one tensor holds them; quantize them alike")
     for scheme in {weight.parts[0].scheme for weight in weights.values()}:
         _share_blocks([weight.parts for weight in weights.values() if weight.parts[0].scheme == scheme])
-    stored = {name: (weight.parts[0].scheme, weight.parts[0].block) for name, weight in weights.items()}
-    state, form = dict(plain), Format(stored, config)
-    for name, (scheme, _) in stored.items():
+    targets = {name: Target(weight.parts[0].scheme, weight.parts[0].block) for name, weight in weights.items()}
+    state, scales = dict(plain), {}
+    for name, (scheme, _) in targets.items():
         matrices, stacked, transposed = weights.pop(name)
         matrices = [matrix.T if transposed else matrix for matrix in matrices]
         codes = torch.stack([matrix.codes.view(torch.uint8) for matrix in matrices]).view(scheme.code_dtype)
-        scales = torch.stack([matrix.scales for matrix in matrices])
-        state[name], state[form.scales_of(name)] = (codes, scales) if stacked else (codes[0], scales[0])
-    return state, form.config({name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()})
+        grids = torch.stack([matrix.scales for matrix in matrices])
+        state[name], scales[name] = (codes, grids) if stacked else (codes[0], grids[0])
+    model = Outline(config, {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}, layout)
+    form = Format(targets, model, may_misread=layout.has_engines and _engines_may_misread(model, targets))
+    for name in targets:
+        state[name], state[form.scales_of(name)] = state[name][..., None] if form.is_ours else state[name], scales[name]
+    return state, form.config(model.specs)
+
+
+def _engines_may_misread(model: Outline, weights: Mapping[str, Target]) -> bool:
+    """These are quantized already, so unlike a conversion we cannot leave out a router, a tower or a family's quirk."""
+    policy = Policy().for_layers(map(roles.layer_name, weights))
+    return any(
+        policy.role(roles.layer_name(name)) or engines.why_vllm_misreads(model, name, target)
+        for name, target in weights.items()
+    )
 
 
 def _share_blocks(weights: list[list[Quantized]]) -> None:

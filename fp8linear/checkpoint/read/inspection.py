@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...paths import select_path
 from ...policy import Policy
-from ..convert.selection import Selection
+from ..architecture.defaults import Defaults
 from ..folder import files
 from ..folder.shards import DTYPE_NAMES, StoredTensor, parse_header, read_header, total_size
 from .reader import Checkpoint, survey
@@ -49,7 +49,7 @@ def inspect_checkpoint(
     checkpoint = _survey_hub(str(source), place, revision, subfolder) if files.is_hub_id(source) else survey(place)
     dialect, tensors, weights = checkpoint.dialect, checkpoint.tensors.values(), checkpoint.weights.values()
     proper = [tensor for tensor in tensors if tensor.name not in checkpoint.companions]
-    selection = Selection(checkpoint, Policy())
+    defaults = Defaults(checkpoint.specs, Policy(), for_engines=checkpoint.layout.has_engines)
     by_dtype: Counter[str] = Counter()
     for tensor in tensors:
         by_dtype[DTYPE_NAMES[tensor.dtype]] += tensor.size
@@ -72,7 +72,7 @@ def inspect_checkpoint(
         bytes=total_size(tensors),
         quantized_bytes=sum(weight.codes.size + weight.scales.size for weight in weights),
         bytes_by_dtype=dict(by_dtype.most_common()),
-        unquantized_linear_layers=sum(t.dtype.itemsize > 1 and not selection.why_left_by_default(t) for t in proper),
+        unquantized_linear_layers=sum(t.dtype.itemsize > 1 and not defaults.why_left(t.name) for t in proper),
         ragged_layers=ragged,
         paths={
             name: select_path(scheme or "fp8-block", capability=capability, nvrtc=_NVRTC).name

@@ -11,7 +11,7 @@ from ..dialects import Dialect, find_dialect
 from ..dialects.torchao import usual_name
 from ..folder import files, layouts
 from ..folder.layouts import Layout
-from ..folder.shards import StoredTensor, read_header
+from ..folder.shards import Spec, StoredTensor, read_header
 from .weights import Pairing, StoredWeight
 
 CONVERT_BASE = "this is an adapter, which stays in 16 bits, so pass its base model and load the adapter onto that"
@@ -33,6 +33,11 @@ class Checkpoint:
     @property
     def shards(self) -> list[Path]:
         return list(dict.fromkeys(tensor.file for tensor in self.tensors.values()))
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        """The model's own tensors, without the scales."""
+        return {name: tensor.spec for name, tensor in self.tensors.items() if name not in self.companions}
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...errors import Error, about
 from ...policy import Patterns, patterns
 from ...quant.quantized import Quantized, concatenate
 from ...quant.schemes import CHANNEL, FP8_BLOCK
-from .. import families, roles
+from ..architecture import families, roles
 from ..dialects import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, UnreadableError, is_guarded
 from ..folder.shards import StoredTensor
 
@@ -34,6 +35,7 @@ class StoredWeight:
     encoding: Encoding
     transposed: bool = False  # a stack of K×N matrices, as far as the shape of the scales tells
     chunks: int = 1  # equal runs of rows, each of which starts a grid of scales of its own
+    parts: tuple[int, ...] = ()  # if each chunk has a share of Q, K and V, and `read` is to gather them: their rows
 
     def read(self, expert: int | None = None, transpose: bool = False) -> Quantized:
         """The matrix, or one expert's, in the orientation in which it is stored, unless `transpose`."""
@@ -49,6 +51,10 @@ class StoredWeight:
             else:
                 weight = self.encoding.decode(codes, scales)
             weight.check_finite()
+        if self.parts:
+            ends = list(accumulate((rows // self.chunks for rows in self.parts), initial=0))
+            firsts = range(0, len(codes), ends[-1])
+            weight = concatenate([weight.rows(first + a, first + b) for a, b in pairwise(ends) for first in firsts])
         return weight.T if transpose else weight
 
     def read_for_layer(self, expert: int | None = None, transpose: bool = False) -> Quantized:

@@ -30,7 +30,6 @@ from ...quant.quantized import Quantized
 from ...quant.reencoding import logged_once
 from .config import Fp8LinearConfig
 from .placement import place_weights
-from .registration import OWN_DIALECTS
 from .rows import Recipe, gather
 from .ties import tied_names, untie
 
@@ -220,13 +219,7 @@ def check_stored_scheme(options: Fp8LinearConfig, checkpoint: Checkpoint) -> Non
 
 
 def _adopt_stored_scheme(options: Fp8LinearConfig, checkpoint: Checkpoint, dialect: Dialect) -> None:
-    """transformers only warns of a config that is passed beside a stored one, and programs rely on that for ours."""
-    try:
-        check_stored_scheme(options, checkpoint)
-    except Error as error:
-        if dialect.method not in OWN_DIALECTS:
-            raise
-        warnings.warn(str(error), stacklevel=1)
+    check_stored_scheme(options, checkpoint)
     if options.ignore or options.include or options.block is not None:
         message = f"{checkpoint.folder} is already quantized, so `ignore`, `include` and `block` have no effect"
         warnings.warn(message, stacklevel=1)

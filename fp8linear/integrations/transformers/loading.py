@@ -12,9 +12,9 @@ from safetensors import safe_open
 
 from ...checkpoint.devices import choose_device
 from ...checkpoint.folder import files
-from ...checkpoint.formats import without_quantization
 from ...checkpoint.modules.loading import Contents, usual_dtype
 from ...checkpoint.read.reader import Checkpoint
+from ...checkpoint.write.formats import without_quantization
 from ...errors import Error
 from ...nn.selection import choose_layers, replaceable_weights
 from ...paths import select_path

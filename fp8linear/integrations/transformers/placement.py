@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.core_model_loading import Transpose, WeightConverter, dot_natural_key, rename_source_key
 
-from ...checkpoint import roles
+from ...checkpoint.architecture import roles
 from ...checkpoint.folder.files import first_line
 from ...checkpoint.read.reader import Checkpoint
 from ...errors import Error, about

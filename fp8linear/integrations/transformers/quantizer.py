@@ -17,7 +17,6 @@ from ...quant.schemes import check_float
 from .. import peft
 from .config import Fp8LinearConfig
 from .incoming import Incoming, stored_checkpoint
-from .saving import warn_of_stock_readers
 from .state import checkpoint_state, default_conversions
 from .ties import retie, untie
 
@@ -114,7 +113,6 @@ class Fp8LinearQuantizer(HfQuantizer):
         if self._conversions is None:
             self._conversions = default_conversions(model)
         state, model.config.quantization_config = checkpoint_state(model, self._conversions)
-        warn_of_stock_readers(model, state)
         return state, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

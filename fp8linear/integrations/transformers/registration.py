@@ -2,7 +2,7 @@
 
 transformers has extension points for a new `quant_method`, but none for taking over a checkpoint that has a stock one,
 or for saving a model whose layers were replaced after it was loaded. So two of its functions are wrapped. Both behave
-as before unless they are given an `Fp8LinearConfig` or a model with our layers.
+as before unless they are given an `Fp8LinearConfig`, a checkpoint that only we read, or a model with our layers.
 """
 
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from ...nn.state import is_quantized
 from .config import METHOD, Fp8LinearConfig
 
 OWN_DIALECTS = ("blockwise_int8", "fp8linear_int8_rotated", "fp8linear_mixed")
-"""transformers has no reader for these, and would load their codes without their scales."""
+"""transformers has no reader for these."""
 
 
 class _OnDemand(HfQuantizer):
@@ -46,6 +46,8 @@ def _taking_over(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(quantization_config, Mapping) and quantization_config.get("quant_method") == METHOD:
             quantization_config = Fp8LinearConfig.from_dict(dict(quantization_config))
+        if quantization_config is None and _is_left_to_us(config):
+            quantization_config = Fp8LinearConfig()
         if not isinstance(quantization_config, Fp8LinearConfig):
             return get_hf_quantizer(config, quantization_config, *args, **kwargs)
         from ...checkpoint.dialects import parse_dialect
@@ -62,6 +64,16 @@ def _taking_over(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
         return quantizer, *rest
 
     return wrapper
+
+
+def _is_left_to_us(config: Any) -> bool:
+    """Whether we wrote this checkpoint in a stock dialect, and barred transformers' own reader from it."""
+    stored = getattr(config, "quantization_config", None)
+    if not isinstance(stored, Mapping):
+        return False
+    from ...checkpoint.write.formats import is_barred_from_transformers
+
+    return is_barred_from_transformers(stored)
 
 
 def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...checkpoint.roles import fusion_group
+from ...checkpoint.architecture.roles import fusion_group
 from ...errors import Error
 from ...nn.selection import QUANTIZED, replaceable_weights
 from ...nn.state import walk

@@ -63,10 +63,10 @@ def test_a_tower_is_quantized_on_request_or_when_it_is_the_whole_model(original)
     ("family", "first", "second", "block", "method"),
     [
         ("llama-ragged", "fp8-block", "mxfp8", None, "compressed-tensors"),
-        ("qwen3-moe", "int8-block", "fp8-block", (1, 128), "compressed-tensors"),
+        ("qwen3-moe", "int8-block", "fp8-block", (1, 128), "fp8linear_mixed"),
         ("qwen3-moe", "int8-rotated", "fp8-block", None, "fp8linear_mixed"),
         ("gpt2", "mxfp8", "int8-rotated", None, "fp8linear_mixed"),
-        ("llava", "int8-block", "fp8-block", None, "compressed-tensors"),
+        ("llava", "int8-block", "fp8-block", None, "fp8linear_mixed"),
         ("llama", "fp8-block", "fp8-block", (1, 128), "fp8"),
     ],
 )

@@ -272,14 +272,10 @@ def test_a_model_that_was_quantized_part_by_part_saves_rightly(tmp_path):
 @pytest.mark.parametrize(
     ("family", "scheme"), [("llama-ragged", "fp8-block"), ("gpt2", "fp8-block"), ("mixtral", "mxfp8")]
 )
-def test_save_pretrained_names_the_way_back_if_transformers_would_misread_it(tmp_path, family, scheme):
+def test_importing_us_is_enough_for_what_stock_transformers_refuses(tmp_path, family, scheme):
     model = fl.quantize_model(build(family), scheme)
-    with pytest.warns(UserWarning, match=r"misread them; .*Fp8LinearConfig"):
-        model.save_pretrained(tmp_path)
-    again = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=fl.Fp8LinearConfig())
-    assert torch.equal(outputs(again), outputs(model))
-    fl.save_model(model, tmp_path)
-    fl.quantize_model(build(family), "int8-rotated").save_pretrained(tmp_path)  # which comes back to us
+    model.save_pretrained(tmp_path)
+    assert torch.equal(outputs(AutoModelForCausalLM.from_pretrained(tmp_path)), outputs(model))
 
 
 def test_save_pretrained_never_drops_a_state_dict_in_silence(tmp_path):

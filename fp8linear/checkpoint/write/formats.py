@@ -1,4 +1,9 @@
-"""The dialect that we write for a model's schemes: the one that the most engines read without us."""
+"""The format that we write for a model: the one that the most loaders read rightly, while all others raise.
+
+- `fp8` and `compressed-tensors` are the stock formats, for weights that stock vLLM reads rightly or refuses.
+- If stock transformers would misread such a checkpoint, its config gets an entry that transformers rejects.
+- Any other model gets one of our own two formats, whose codes have a guard axis that no other loader accepts.
+"""
 
 import re
 from collections import defaultdict
@@ -7,97 +12,116 @@ from typing import Any
 
 import torch
 
-from .. import policy
-from ..quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, INT8_BLOCK, MXFP8, Block, Scheme
-from . import families, roles
-from .dialects import MIXED_METHOD, ROTATED_METHOD, version_for
-from .folder.shards import Spec
+from ... import policy
+from ...quant.schemes import BLOCK_K, CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme
+from ..architecture import families, roles
+from ..dialects import MIXED_METHOD, ROTATED_METHOD, VERSION
+from ..folder.layouts import Layout
+from ..folder.shards import Spec
+from . import engines
+from .engines import Outline, Target
 
-COMPRESSED_TENSORS = "compressed-tensors"
+FP8, COMPRESSED_TENSORS = "fp8", "compressed-tensors"
+
+NOT_FOR_TRANSFORMERS = "transformers would misread these weights; import fp8linear before loading them"
+"""Stands where transformers checks a config and engines do not, so it is also the text of the error."""
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _TIED_HEADS = {"cls.predictions.bias": "cls.predictions.decoder", "model.encoder.conv1.weight": "proj_out"}
-_GEMMA_3N_MOVED = re.compile(r"(per_layer_model_projection|altup_projections\.\d+)$")
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
-
-Stored = tuple[Scheme, Block]
 
 
 class Format:
-    """How to store a model, given each 8-bit weight's scheme and block by its tensor's name, and the model's config."""
+    """How to store a model's `weights`, by their tensors' names.
 
-    def __init__(self, weights: Mapping[str, Stored], config: families.Config | None = None) -> None:
-        self._weights = weights
+    The caller knows where they came from, and so whether stock engines `may_misread` any, and whether one must stay
+    `as_published` in `fp8`.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, Target], model: Outline, *, may_misread: bool = False, as_published: bool = False
+    ) -> None:
+        self._weights, self._model = weights, model
         groups = defaultdict(list)
-        for name, stored in sorted(weights.items()):
-            groups[stored].append(name)
+        for name, target in sorted(weights.items()):
+            groups[target].append(name)
         self._groups = dict(sorted(groups.items(), key=lambda item: len(item[1])))  # the largest last
-        self._scheme, self._block = [*self._groups][-1]
-        # vLLM's loader for these knows one name for the scales of fused experts, that of compressed-tensors.
-        self._hybrid_granite = families.is_family(config or {}, "granitemoehybrid") and any(
-            map(roles.expert_block, weights)
-        )
-        self._granite = families.is_family(config or {}, "granitemoe", "granitemoeshared")
-        self._gpt_oss = families.is_family(config or {}, "gpt_oss")
-        self._gemma_3n = families.is_family(config or {}, "gemma3n", "gemma3n_text")
-        self.method = self._choose_method()
+        self._usual = [*self._groups][-1]
+        self.method = self._choose_method(may_misread, as_published)
+        self.is_ours = self.method in (ROTATED_METHOD, MIXED_METHOD)
+        judged = weights if model.layout is Layout.TRANSFORMERS and not self.is_ours else {}
+        self.misread_by_transformers = [
+            name
+            for name, target in judged.items()
+            if engines.transformers_misreads(model, name, target, compressed_tensors=self.method == COMPRESSED_TENSORS)
+        ]
 
-    def _choose_method(self) -> str:
-        several = len(self._groups) > 1
-        if any(scheme.rotated for scheme, _ in self._groups):
-            return MIXED_METHOD if several else ROTATED_METHOD
-        if several or self._scheme == MXFP8 or self._block == CHANNEL or self._hybrid_granite:
-            return COMPRESSED_TENSORS
-        return "blockwise_int8" if self._scheme == INT8_BLOCK else "fp8"
+    def _choose_method(self, may_misread: bool, as_published: bool) -> str:
+        model, (scheme, block), several = self._model, self._usual, len(self._groups) > 1
+        if scheme.rotated and not several:
+            return ROTATED_METHOD
+        has_stock_reader = all(not s.rotated and (s != INT8_BLOCK or b == CHANNEL) for s, b in self._groups)
+        if not has_stock_reader or may_misread or engines.vllm_transposes_codes(model, self._weights):
+            return MIXED_METHOD
+        if as_published:
+            return MIXED_METHOD if several else FP8
+        # vLLM's loader for these knows one name for the scales of fused experts, that of compressed-tensors.
+        is_hybrid_granite = self._is("granitemoehybrid") and any(map(roles.expert_block, self._weights))
+        shifts = model.layout.has_engines and engines.vllm_shifts_blocks(model, self._weights)
+        return (
+            COMPRESSED_TENSORS if several or scheme == MXFP8 or block == CHANNEL or is_hybrid_granite or shifts else FP8
+        )
+
+    def _is(self, *model_types: str) -> bool:
+        return families.is_family(self._model.config, *model_types)
 
     def scales_of(self, weight: str) -> str:
         """The name of the tensor that holds the scales of `weight`."""
-        suffix = "weight_scale" if self.method == COMPRESSED_TENSORS else self._weights[weight][0].scale_name
+        suffix = "weight_scale" if self.method == COMPRESSED_TENSORS else self._weights[weight].scheme.scale_name
         # vLLM renames Granite's fused experts and not their scales, which must therefore have the new name already.
-        return roles.companion_name(roles.owner_names(weight)[-1] if self._granite else weight, suffix)
+        owner = roles.owner_names(weight)[-1] if self._is("granitemoe", "granitemoeshared") else weight
+        return roles.companion_name(owner, suffix)
 
     def config(self, specs: Mapping[str, Spec]) -> dict[str, Any]:
-        """The `quantization_config` of a checkpoint that holds the tensors `specs`."""
-        ignore = unquantized_layers(specs)
-        if self._gemma_3n:  # vLLM moves these layers, and not their entries in the list
-            ignore = sorted({*ignore, *(_GEMMA_3N_MOVED.sub(r"self_decoder.\g<0>", name) for name in ignore)})
-        version = version_for(block for _, block in self._groups)
+        """The `quantization_config` of a checkpoint that holds the tensors `specs`, given without a guard axis."""
+        ignore = sorted(engines.vllm_names(_unquantized_layers(specs), self._model.config))
+        ours = {"quant_method": self.method, "version": VERSION}
         if self.method == ROTATED_METHOD:
-            return {"quant_method": self.method, "version": version, "ignored_layers": ignore}
+            return ours | {"block": _block_entry(self._usual.block), "ignored_layers": ignore}
         if self.method == MIXED_METHOD:
             groups = [
-                {"scheme": scheme.name, "block": "channel" if block == CHANNEL else list(block)}
-                | ({"layers": names} if names else {})
+                {"scheme": scheme.name, "block": _block_entry(block)} | ({"layers": names} if names else {})
                 for (scheme, block), names in self._targets().items()
             ]
-            ignore = _with_first_experts(ignore)
-            return {"quant_method": self.method, "version": version, "groups": groups, "ignored_layers": ignore}
+            return ours | {"groups": groups, "ignored_layers": _with_first_experts(ignore)}
         if self.method == COMPRESSED_TENSORS:
             return self._compressed_tensors(ignore)
         return {
-            "quant_method": self.method,
-            **({"fmt": "e4m3"} if self._scheme == FP8_BLOCK else {}),
+            "quant_method": FP8,
+            "fmt": "e4m3",
+            **({"scale_fmt": NOT_FOR_TRANSFORMERS} if self.misread_by_transformers else {}),
             "activation_scheme": "dynamic",
-            "weight_block_size": list(self._block),
+            "weight_block_size": list(self._usual.block),
             "ignored_layers": ignore,  # vLLM looks here first, and transformers at the next
             "modules_to_not_convert": ignore,
         }
 
-    def _targets(self) -> dict[Stored, list[str]]:
+    def _targets(self) -> dict[Target, list[str]]:
         """Each group's layers. The largest group lists none, and takes every layer that is not named elsewhere."""
         targets = {}
         for stored, weights in self._groups.items():
             names = {*map(roles.layer_name, weights), *filter(None, map(roles.expert_block, weights))}
-            targets[stored] = [] if stored == (self._scheme, self._block) else _with_first_experts(names)
+            targets[stored] = [] if stored == self._usual else _with_first_experts(names)
         return targets
 
     def _compressed_tensors(self, ignore: list[str]) -> dict[str, Any]:
         # compressed-tensors compares whole module names, and transformers moves towers under a prefix as it loads them.
         towers = set(map(policy.tower_of, ignore)) - set(map(policy.tower_of, self._weights))
         patterns = sorted(rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers if tower)
-        if self._gpt_oss:  # vLLM renames every entry that ends in `down_proj`, and then looks for the old name
+        if self._is("gpt_oss"):  # vLLM renames every entry that ends in `down_proj`, and then looks for the old name
             patterns += [rf"re:{re.escape(name)}\.0\." for name in ignore if name.endswith(".experts")]
         groups = [_config_group(*stored, names or ["Linear"]) for stored, names in self._targets().items()]
+        groups[-1] |= {"needs_fp8linear_in_transformers": NOT_FOR_TRANSFORMERS} if self.misread_by_transformers else {}
         storages = {group["format"] for group in groups}
         return {
             "quant_method": COMPRESSED_TENSORS,
@@ -106,6 +130,17 @@ class Format:
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": _with_first_experts(ignore) + patterns,
         }
+
+
+def is_barred_from_transformers(config: Mapping[str, Any]) -> bool:
+    """Whether a `quantization_config` has the entry that makes stock transformers refuse it."""
+    groups = config.get("config_groups")
+    holders = [config, *(groups.values() if isinstance(groups, Mapping) else ())]
+    return any(isinstance(holder, Mapping) and NOT_FOR_TRANSFORMERS in holder.values() for holder in holders)
+
+
+def _block_entry(block: Block) -> str | list[int]:
+    return "channel" if block == CHANNEL else list(block)
 
 
 def _config_group(scheme: Scheme, block: Block, targets: list[str]) -> dict[str, Any]:
@@ -133,7 +168,7 @@ def _with_first_experts(layers: Iterable[str]) -> list[str]:
     return sorted(names)
 
 
-def unquantized_layers(specs: Mapping[str, Spec]) -> list[str]:
+def _unquantized_layers(specs: Mapping[str, Spec]) -> list[str]:
     """The full name of everything among these tensors that an engine could expect scales for and find none."""
     matrices = [name for name, spec in specs.items() if roles.is_matrix(name, spec.shape)]
     plain = [name for name in matrices if specs[name].dtype.itemsize > 1]
@@ -144,12 +179,6 @@ def unquantized_layers(specs: Mapping[str, Spec]) -> list[str]:
     # A head that is tied to the embedding has no tensor, but engines still build a linear layer for it.
     heads = policy.Patterns(["lm_head", *(head for sign, head in _TIED_HEADS.items() if sign in specs)])
     return sorted({*map(roles.layer_name, plain), *filter(None, holders), *heads.unused(quantized)})
-
-
-def quantization_config(scheme: Scheme, specs: Mapping[str, Spec], block: Block | None = None) -> dict[str, Any]:
-    """The config of a checkpoint that holds the tensors `specs`, with every 8-bit weight in one scheme and block."""
-    weights = [name for name, spec in specs.items() if spec.dtype == scheme.code_dtype]
-    return Format(dict.fromkeys(weights, (scheme, block or scheme.block))).config(specs)
 
 
 def without_quantization(config: families.Config, *, keep_tables: bool = False) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What a model's config and the names of its tensors say about its layers."""
