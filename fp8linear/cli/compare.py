@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..api import quantize_model
-from ..checkpoint.folder.files import locate
+from ..checkpoint.folder.sources import locate
 from ..checkpoint.read.reader import open_checkpoint
 from ..errors import Error
 from ..nn.state import is_quantized

@@ -154,14 +154,14 @@ def _target(name: str, block: Block | str | None) -> Target | None:
 def _side_files(checkpoint: Checkpoint) -> SideFiles:
     if checkpoint.lone_file:
         return SideFiles(checkpoint.folder)
-    rewritten = [files.CONFIG, checkpoint.layout.config_name, files.MODELOPT_CONFIG]
+    rewritten = [files.CONFIG, checkpoint.kind.config_name, files.MODELOPT_CONFIG]
     rewritten += [named_weights(checkpoint.config) or files.INDEX, *map(index_name, files.WEIGHT_NAMES)]
     return find_side_files(checkpoint.folder, checkpoint.shards, rewritten)
 
 
 def _write_config_and_index(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
     config = {key: value for key, value in plan.config.items() if key != NAMED_WEIGHTS}
-    (folder / checkpoint.layout.config_name).write_bytes(files.json_bytes(config))
+    (folder / checkpoint.kind.config_name).write_bytes(files.json_bytes(config))
     if len(plan.shards) > 1:
         places = {name: shard for shard, steps in plan.shards.items() for name in output_specs(steps)}
         index = {"metadata": {"total_size": total_size(plan.specs.values())}, "weight_map": places}

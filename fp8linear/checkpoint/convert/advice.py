@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...quant.schemes import CHANNEL, FP8_BLOCK, MXFP8
 from ..architecture import families, roles
-from ..folder.layouts import Layout
+from ..folder.kinds import FolderKind
 from ..read.reader import Checkpoint
 from ..write.engines import Target
 from ..write.formats import Format
@@ -24,7 +24,7 @@ class Advice:
         self._servable = _is_language_model(checkpoint)
         unknown = (step for step in plan.steps if step.left_because == roles.UNKNOWN_EXPERTS)
         self._warn(unknown, f"{roles.UNKNOWN_EXPERTS}; NOT quantized.")
-        if checkpoint.layout.has_engines:
+        if checkpoint.kind.has_engines:
             if target is not None and plan.format is not None:
                 self._warn_of_stock_engines(target, plan.format)
             self._warn_of_vllm()
@@ -37,13 +37,13 @@ class Advice:
 
     def load_code(self, dest: Path) -> list[str]:
         """The lines of Python that load the result."""
-        layout, config, folder = self._checkpoint.layout, self._checkpoint.config, repr(str(dest))
+        kind, config, folder = self._checkpoint.kind, self._checkpoint.config, repr(str(dest))
         name = config.get("_class_name")
-        if layout is Layout.TRANSFORMERS and "auto_map" in config:  # `load_model` runs no code of the model's own
+        if kind is FolderKind.TRANSFORMERS and "auto_map" in config:  # `load_model` runs no code of the model's own
             return [f"fp8linear.load_weights(model, {folder})  # into a model that its own code has built"]
-        if layout is Layout.TRANSFORMERS:
+        if kind is FolderKind.TRANSFORMERS:
             return [f"model = fp8linear.load_model({folder})"]
-        if layout is Layout.DIFFUSERS and isinstance(name, str) and name.isidentifier():
+        if kind is FolderKind.DIFFUSERS and isinstance(name, str) and name.isidentifier():
             if self._target is None:
                 return [f"model = diffusers.{name}.from_pretrained({folder})"]
             build = f"diffusers.{name}.from_config(diffusers.{name}.load_config({folder}))"
@@ -124,6 +124,6 @@ def some(names: list[str]) -> str:
 def _is_language_model(checkpoint: Checkpoint) -> bool:
     """Whether this is the kind of model that vLLM serves, with code of its own or with that of transformers."""
     config = checkpoint.config
-    if checkpoint.layout is Layout.MISTRAL:  # we know the names that vLLM gives the layers only for dense text models
+    if checkpoint.kind is FolderKind.MISTRAL:  # we know the names that vLLM gives the layers only for dense text models
         return not any(config.get(key) for key in ("moe", "vision_encoder", "multimodal"))
     return families.generates(config) and not config.get("is_encoder_decoder")

@@ -20,9 +20,9 @@ Treatment = Target | str
 
 class Chooser:
     def __init__(self, checkpoint: Checkpoint, policy: Policy) -> None:
-        self._checkpoint, self._model = checkpoint, Outline(checkpoint.config, checkpoint.specs, checkpoint.layout)
+        self._checkpoint, self._model = checkpoint, Outline(checkpoint.config, checkpoint.specs, checkpoint.kind)
         self.tensors = [checkpoint.tensors[name] for name in self._model.specs]
-        self._defaults = Defaults(self._model.specs, policy, for_engines=checkpoint.layout.has_engines)
+        self._defaults = Defaults(self._model.specs, policy, for_engines=checkpoint.kind.has_engines)
         self._policy, self._not_linear = self._defaults.policy, self._defaults.not_linear
 
     def choose(self, target: Target) -> dict[str, Treatment]:
@@ -40,9 +40,7 @@ class Chooser:
         stored = self._checkpoint.weights
         included = any(name not in stored and self._defaults.why_left(name) for name in weights)
         chunked = any(name in stored and is_chunked(stored[name]) for name in weights)
-        return Format(
-            weights, self._model, may_misread=included and self._model.layout.has_engines, as_published=chunked
-        )
+        return Format(weights, self._model, may_misread=included and self._model.kind.has_engines, as_published=chunked)
 
     def check_patterns(self) -> None:
         """Refuse a pattern that can have no effect, which is most likely a typing error."""

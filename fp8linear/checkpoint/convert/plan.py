@@ -14,7 +14,7 @@ from ...quant.quantized import scale_grid
 from ...quant.schemes import CHANNEL, Block, Scheme
 from ..architecture import families, roles
 from ..architecture.defaults import ADAPTER
-from ..folder.layouts import Layout
+from ..folder.kinds import FolderKind
 from ..folder.shards import Spec, StoredTensor, total_size
 from ..read.reader import CONVERT_BASE, Checkpoint
 from ..read.weights import StoredWeight
@@ -137,7 +137,7 @@ class _Planner:
                 steps.append(self.step(tensor, choices[name], form))
         tables = sorted({table for weight in kept if (table := roles.table_of(weight.codes.name))})
         config = self._config(form, {name: spec for step in steps for name, spec in step.outputs.items()}, tables)
-        weights_name = checkpoint.layout.weights_name(quantized=form is not None)
+        weights_name = checkpoint.kind.weights_name(quantized=form is not None)
         return ConversionPlan(_split(steps, shard_bytes, weights_name), weights_name, config, dropped, form)
 
     def step(self, tensor: StoredTensor, choice: Treatment | None, form: formats.Format | None = None) -> Step:
@@ -179,7 +179,7 @@ class _Planner:
         quantization = config["quantization_config"] = form.config(specs)
         if tables and source.dialect is not None:  # how transformers learns of 8-bit embeddings
             quantization["modules_to_convert"] = source.dialect.config.get("modules_to_convert") or tables
-        if source.layout is Layout.MISTRAL:
+        if source.kind is FolderKind.MISTRAL:
             for key in quantization.keys() & {"ignore", "ignored_layers", "modules_to_not_convert"}:
                 quantization[key] = sorted({*quantization[key], *map(families.from_mistral, quantization[key])})
         return config

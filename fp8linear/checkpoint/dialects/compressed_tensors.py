@@ -10,7 +10,7 @@ from ...errors import Error
 from ...policy import Patterns, patterns
 from ...quant.schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, MXFP8
 from ..folder.configs import Size, validate
-from .dialect import FIX_CONFIG, Dialect, Group, group
+from .dialect import FIX_CONFIG, Dialect, Group, Items, group
 from .encoding import Encoding, UnreadableError, blockwise
 
 _STORAGES = (None, "mixed-precision", "float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized")
@@ -28,19 +28,19 @@ class _Arguments(BaseModel):
 
 
 class _Group(BaseModel):
-    targets: list[str] = Field(min_length=1)
+    targets: Items[str] = Field(min_length=1)
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
     format: str | None = None
 
 
 class _TransformUse(BaseModel):
-    targets: list[str] | str
+    targets: Items[str] | str
     location: str
 
 
 class _Transform(BaseModel):
-    apply: list[_TransformUse] = []
+    apply: Items[_TransformUse] = []
 
 
 class _Transforms(BaseModel):
@@ -50,7 +50,7 @@ class _Transforms(BaseModel):
 class _Config(BaseModel):
     config_groups: dict[str, _Group] | None = None
     format: str | None = None
-    ignore: list[str] | None = None
+    ignore: Items[str] | None = None
     transform_config: _Transforms | None = None
     sparsity_config: dict[str, Any] | None = None
 

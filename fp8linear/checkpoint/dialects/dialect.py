@@ -3,13 +3,19 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
 
 from ...policy import Patterns
 from ...quant.schemes import Scheme
 from .encoding import Encoding, UnreadableError
 
 FIX_CONFIG = "correct the config"
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list in a schema. Its check stops at the first bad item, where pydantic would describe every one."""
 
 
 @dataclass(frozen=True)

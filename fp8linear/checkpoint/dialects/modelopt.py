@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from ...policy import Patterns, patterns
 from ...quant.schemes import BLOCK_K, FP8_BLOCK, INT8_BLOCK, MXFP8
 from ..folder.configs import Size, validate
-from .dialect import FIX_CONFIG, Dialect, Group, group, special_experts
+from .dialect import FIX_CONFIG, Dialect, Group, Items, group, special_experts
 from .encoding import Encoding, UnreadableError, blockwise
 
 _SCALE = "weight_scale"
@@ -23,8 +23,8 @@ class _Algorithm(BaseModel):
 
 
 class _Config(_Algorithm):
-    ignore: list[str] | None = None
-    exclude_modules: list[str] | None = None
+    ignore: Items[str] | None = None
+    exclude_modules: Items[str] | None = None
     moe_quant_algo: str | None = None
     quantized_layers: dict[str, _Algorithm] | None = None
 

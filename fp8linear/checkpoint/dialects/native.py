@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ...policy import Patterns, patterns
 from ...quant.schemes import FP8_BLOCK, INT8_BLOCK, MXFP8
 from ..folder.configs import Size, validate
-from .dialect import FIX_CONFIG, Dialect, Group, special_experts
+from .dialect import FIX_CONFIG, Dialect, Group, Items, special_experts
 from .encoding import Encoding, UnreadableError, blockwise
 
 
@@ -16,8 +16,8 @@ class _Config(BaseModel):
     activation_scheme: Literal["dynamic", "static", "tensor"] = "dynamic"
     weight_block_size: tuple[Size, Size] | None = None
     fmt: str | None = None
-    ignored_layers: list[str] | None = None
-    modules_to_not_convert: list[str] | None = None
+    ignored_layers: Items[str] | None = None
+    modules_to_not_convert: Items[str] | None = None
     store_dtype: str | None = None
     expert_dtype: str | None = None
     moe_quant_algo: str | None = None

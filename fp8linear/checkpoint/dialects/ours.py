@@ -9,7 +9,7 @@ from ...errors import Error
 from ...policy import Patterns, patterns
 from ...quant.schemes import CHANNEL, INT8_ROTATED, get_block, get_scheme
 from ..folder.configs import Size, validate
-from .dialect import FIX_CONFIG, Dialect, Group
+from .dialect import FIX_CONFIG, Dialect, Group, Items
 from .encoding import blockwise
 
 ROTATED_METHOD = "fp8linear_int8_rotated"
@@ -23,7 +23,7 @@ _BY_BLOCK, _BY_ROW, VERSION = 1, 2, 3  # the first two imply the block, and have
 
 class _Versioned(BaseModel):
     version: Size
-    ignored_layers: list[str] | None = None
+    ignored_layers: Items[str] | None = None
 
 
 class _Blocked(BaseModel):
@@ -32,11 +32,11 @@ class _Blocked(BaseModel):
 
 class _MixedGroup(_Blocked):
     scheme: str
-    layers: list[str] | None = Field(None, min_length=1)
+    layers: Items[str] | None = Field(None, min_length=1)
 
 
 class _Mixed(BaseModel):
-    groups: list[_MixedGroup] = Field(min_length=1)
+    groups: Items[_MixedGroup] = Field(min_length=1)
 
 
 def parse_rotated(method: str, data: Mapping[str, Any]) -> Dialect:

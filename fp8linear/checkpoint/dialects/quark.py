@@ -11,7 +11,7 @@ from ...errors import about
 from ...policy import Patterns, patterns
 from ...quant.schemes import FP8_BLOCK
 from ..folder.configs import Size, validate
-from .dialect import FIX_CONFIG, Dialect, group
+from .dialect import FIX_CONFIG, Dialect, Items, group
 from .encoding import Encoding, UnreadableError, blockwise
 
 
@@ -24,7 +24,7 @@ class _Tensor(BaseModel):
 
 
 class _Layer(BaseModel):
-    weight: _Tensor | list[_Tensor] | None = None  # a list is quantization in several stages
+    weight: _Tensor | Items[_Tensor] | None = None  # a list is quantization in several stages
     input_tensors: Any = None
     bias: Any = None
 
@@ -37,8 +37,8 @@ class _Config(BaseModel):
     global_quant_config: _Layer
     layer_quant_config: dict[str, Any] | None = None
     layer_type_quant_config: dict[str, _Layer] | None = None
-    exclude: list[str] | None = None
-    algo_config: list[dict[str, Any]] | dict[str, Any] | None = None
+    exclude: Items[str] | None = None
+    algo_config: Items[dict[str, Any]] | dict[str, Any] | None = None
     export: _Export = _Export()
 
 

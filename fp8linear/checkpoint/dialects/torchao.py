@@ -11,7 +11,7 @@ from ...errors import Error
 from ...policy import Patterns, patterns
 from ...quant.schemes import FP8_BLOCK
 from ..folder.configs import Size, validate
-from .dialect import FIX_CONFIG, Dialect, Group, group
+from .dialect import FIX_CONFIG, Dialect, Group, Items, group
 from .encoding import Encoding, UnreadableError, blockwise
 
 _FLATTENED = re.compile(r"(?P<module>.+)\._(?P<parameter>\w+?)_(?P<part>qdata|scale)")
@@ -27,7 +27,7 @@ class _Object(BaseModel):
 
 class _Config(BaseModel):
     quant_type: dict[str, _Object]
-    modules_to_not_convert: list[str] | None = None
+    modules_to_not_convert: Items[str] | None = None
 
 
 class _ByName(BaseModel):

@@ -1,14 +1,11 @@
 """Writing any `nn.Module` as a checkpoint, with its tensors under the module's own names."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import save_torch_state_dict
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ...errors import Error, about
@@ -19,7 +16,7 @@ from ...quant.quantized import Quantized
 from ...quant.schemes import CHANNEL
 from ..architecture import roles
 from ..folder import files
-from ..folder.layouts import Layout
+from ..folder.kinds import FolderKind
 from ..folder.shards import Spec
 from ..folder.staging import saving
 from ..read.reader import survey
@@ -37,33 +34,26 @@ class Matrices(NamedTuple):
     transposed: bool = False  # to be stored as K×N
 
 
-def save_module(module: nn.Module, folder: files.Source) -> None:
+def save_module(module: nn.Module, folder: files.Source, force: bool = False) -> None:
     held = quantized_weights(module)
     plain = _separate(plain_state(module) | transient_buffers(module))
     weights = {name: Matrices([*map(unpack, weight.layers)], weight.stacked) for name, weight in held.items()}
     # A diffusers model can be rebuilt from its config, so that is worth keeping.
     describe = getattr(module, "to_json_string", None)
     config = without_quantization(json.loads(describe())) if callable(describe) else {}
-    state, config["quantization_config"] = add_weights(plain, weights, config, Layout.MODULE)
+    state, config["quantization_config"] = add_weights(plain, weights, config, FolderKind.MODULE)
     usual = usual_dtype(plain.values())
     dtypes = {name: weight.layers[0].dtype for name, weight in held.items()}
     if others := {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items() if dtype != usual}:
         config[LAYER_DTYPES] = others
-    with writing(folder) as new:
+    with saving(folder, force) as new:
         save_torch_state_dict(state, new, metadata={"format": "pt"})
         (new / files.CONFIG).write_bytes(files.json_bytes(config))
         for fault in survey(new).faults:
             raise Error(f"the saved model would not load ({fault}); save its state_dict() instead")
 
 
-@contextmanager
-def writing(folder: files.Source) -> Iterator[Path]:
-    """An empty folder whose content becomes the model of `folder`, if the block ends without an error."""
-    with saving(folder) as new:
-        try:
-            yield new
-        except SafetensorError as error:  # how that library reports a full disk
-            raise OSError(files.first_line(error)) from None
+writing = saving
 
 
 def unpack(layer: Held) -> Quantized:
@@ -76,7 +66,7 @@ def unpack(layer: Held) -> Quantized:
 
 
 def add_weights(
-    plain: Mapping[str, Tensor], weights: dict[str, Matrices], config: Mapping[str, Any], layout: Layout
+    plain: Mapping[str, Tensor], weights: dict[str, Matrices], config: Mapping[str, Any], kind: FolderKind
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """All tensors of a checkpoint, and their `quantization_config`. `weights` is emptied, to free it early."""
     for name, weight in weights.items():
@@ -92,8 +82,8 @@ def add_weights(
         codes = torch.stack([matrix.codes.view(torch.uint8) for matrix in matrices]).view(scheme.code_dtype)
         grids = torch.stack([matrix.scales for matrix in matrices])
         state[name], scales[name] = (codes, grids) if stacked else (codes[0], grids[0])
-    model = Outline(config, {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}, layout)
-    form = Format(targets, model, may_misread=layout.has_engines and _engines_may_misread(model, targets))
+    model = Outline(config, {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}, kind)
+    form = Format(targets, model, may_misread=kind.has_engines and _engines_may_misread(model, targets))
     for name in targets:
         state[name], state[form.scales_of(name)] = state[name][..., None] if form.is_ours else state[name], scales[name]
     return state, form.config(model.specs)

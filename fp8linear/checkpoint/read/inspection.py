@@ -8,7 +8,7 @@ from pathlib import Path
 from ...paths import select_path
 from ...policy import Policy
 from ..architecture.defaults import Defaults
-from ..folder import files
+from ..folder import files, sources
 from ..folder.shards import DTYPE_NAMES, StoredTensor, parse_header, read_header, total_size
 from .reader import Checkpoint, survey
 
@@ -45,11 +45,11 @@ def inspect_checkpoint(
     source: files.Source, *, revision: str | None = None, subfolder: str | None = None
 ) -> Inspection:
     """For a Hub id only the config, the index and the headers are fetched."""
-    place = files.locate(source, weights=False, revision=revision, subfolder=subfolder)
-    checkpoint = _survey_hub(str(source), place, revision, subfolder) if files.is_hub_id(source) else survey(place)
+    place = sources.locate(source, weights=False, revision=revision, subfolder=subfolder)
+    checkpoint = _survey_hub(str(source), place, revision, subfolder) if sources.is_hub_id(source) else survey(place)
     dialect, tensors, weights = checkpoint.dialect, checkpoint.tensors.values(), checkpoint.weights.values()
     proper = [tensor for tensor in tensors if tensor.name not in checkpoint.companions]
-    defaults = Defaults(checkpoint.specs, Policy(), for_engines=checkpoint.layout.has_engines)
+    defaults = Defaults(checkpoint.specs, Policy(), for_engines=checkpoint.kind.has_engines)
     by_dtype: Counter[str] = Counter()
     for tensor in tensors:
         by_dtype[DTYPE_NAMES[tensor.dtype]] += tensor.size
@@ -89,7 +89,7 @@ def _survey_hub(model: str, folder: Path, revision: str | None, subfolder: str |
         if path.exists():  # in the Hub's cache, which also serves offline
             return read_header(path)
         shard = (Path(subfolder or "") / path.relative_to(folder)).as_posix()
-        with files.hub_errors(f"{model}/{shard}"):
+        with sources.hub_errors(f"{model}/{shard}"):
             found = HfApi().parse_safetensors_file_metadata(model, shard, revision=revision).tensors
         fields = ("dtype", "shape", "data_offsets")
         return parse_header(path, {name: {key: getattr(found[name], key) for key in fields} for name in found}, 0)

@@ -9,12 +9,15 @@ from typing import Any
 from ...errors import Error, about
 from ..dialects import Dialect, find_dialect
 from ..dialects.torchao import usual_name
-from ..folder import files, layouts
-from ..folder.layouts import Layout
+from ..folder import files, kinds, sources
+from ..folder.kinds import FolderKind
 from ..folder.shards import Spec, StoredTensor, read_header
 from .weights import Pairing, StoredWeight
 
-CONVERT_BASE = "this is an adapter, which stays in 16 bits, so pass its base model and load the adapter onto that"
+CONVERT_BASE = (
+    "this is an adapter, which stays in 16 bits, so pass its base model and load the adapter onto that, "
+    "or merge it with `fp8linear convert BASE DEST --adapter DIR`"
+)
 _CURE = "the files come from different saves, so download or save the whole model again"
 
 
@@ -27,7 +30,7 @@ class Checkpoint:
     weights: dict[str, StoredWeight] = field(default_factory=dict)  # by the name of the codes
     companions: set[str] = field(default_factory=set)  # the names of those weights' scales, used or not
     faults: list[str] = field(default_factory=list)
-    layout: Layout = Layout.MODULE
+    kind: FolderKind = FolderKind.MODULE
     lone_file: Path | None = None  # if the checkpoint is one file, and not all of `folder`
 
     @property
@@ -50,9 +53,9 @@ class Checkpoint:
 def open_checkpoint(source: files.Source, **where: Any) -> Checkpoint:
     """A sound checkpoint from a folder, a lone file or a Hub id, or an `Error` that names its first fault.
 
-    `where` holds the arguments of `files.locate`, such as `revision` and `subfolder`.
+    `where` holds the arguments of `sources.locate`, such as `revision` and `subfolder`.
     """
-    checkpoint = survey(files.locate(source, **where))
+    checkpoint = survey(sources.locate(source, **where))
     if checkpoint.faults:
         more = len(checkpoint.faults) - 1
         raise Error(checkpoint.faults[0] + (f" (`fp8linear inspect` lists {more} more)" if more else ""))
@@ -64,7 +67,7 @@ def survey(place: Path, fetch: Callable[[Path], dict[str, StoredTensor]] | None 
 
     `place` is a folder or a lone file. `fetch` reads the headers of a folder whose weights are not downloaded.
     """
-    if place.is_file() and place.name in files.WEIGHT_NAMES and layouts.config_file(place.parent).exists():
+    if place.is_file() and place.name in files.WEIGHT_NAMES and kinds.config_file(place.parent).exists():
         place = place.parent  # the file is a model's weights, which mean little without its config
     checkpoint = Checkpoint(place.parent, lone_file=place) if place.is_file() else Checkpoint(place)
     if not checkpoint.lone_file:
@@ -73,7 +76,7 @@ def survey(place: Path, fetch: Callable[[Path], dict[str, StoredTensor]] | None 
     with checkpoint.noting_faults():
         shards: dict[str, list[str]] = {place.name: []}
         if not checkpoint.lone_file:
-            shards = layouts.list_shards(place, checkpoint.layout, remote=fetch is not None)
+            shards = kinds.list_shards(place, checkpoint.kind, remote=fetch is not None)
         for shard, promised in shards.items():
             with checkpoint.noting_faults():
                 path = checkpoint.folder / shard
@@ -84,11 +87,11 @@ def survey(place: Path, fetch: Callable[[Path], dict[str, StoredTensor]] | None 
 
 
 def _read_config(checkpoint: Checkpoint) -> None:
-    file, modelopt = layouts.config_file(checkpoint.folder), checkpoint.folder / files.MODELOPT_CONFIG
-    if not file.exists() and (checkpoint.folder / "adapter_config.json").exists():
+    file, modelopt = kinds.config_file(checkpoint.folder), checkpoint.folder / files.MODELOPT_CONFIG
+    if not file.exists() and (checkpoint.folder / files.ADAPTER_CONFIG).exists():
         raise Error(f"{file}: the file is missing; {CONVERT_BASE}")
     checkpoint.config = files.read_json(file)
-    checkpoint.layout = layouts.layout_of(file, checkpoint.config)
+    checkpoint.kind = kinds.kind_of(file, checkpoint.config)
     modelopt_config = files.read_json(modelopt) if modelopt.exists() else None
     with about(str(file)):
         checkpoint.dialect = find_dialect(checkpoint.config, modelopt_config)
@@ -120,6 +123,6 @@ def _pair_weights(checkpoint: Checkpoint) -> None:
         checkpoint.faults.append(f"{checkpoint.folder}: the weight files hold no tensor; pass a model that has weights")
     if not checkpoint.faults and dialect is not None and not checkpoint.weights:
         checkpoint.faults.append(
-            f"{layouts.config_file(checkpoint.folder)}: it says {dialect.method}, but no weight is stored in 8 bits; "
+            f"{kinds.config_file(checkpoint.folder)}: it says {dialect.method}, but no weight is stored in 8 bits; "
             "remove its quantization_config"
         )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme, ceil_div
 from ..architecture import families, roles
-from ..folder.layouts import Layout
+from ..folder.kinds import FolderKind
 from ..folder.shards import Spec
 
 _QKV = ("q_proj", "k_proj", "v_proj", "wq", "wk", "wv")  # V goes with the others, since vLLM fuses the three
@@ -40,7 +40,7 @@ class Outline:
 
     config: families.Config
     specs: Mapping[str, Spec]
-    layout: Layout
+    kind: FolderKind
 
 
 def vllm_names(layers: Iterable[str], config: families.Config) -> set[str]:
@@ -57,7 +57,7 @@ def why_vllm_misreads(model: Outline, name: str, target: Target, stored_block: B
 
     `stored_block` is the block in which the weight's publisher has quantized it, if any.
     """
-    config, mistral, shape = model.config, model.layout is Layout.MISTRAL, model.specs[name].shape
+    config, mistral, shape = model.config, model.kind is FolderKind.MISTRAL, model.specs[name].shape
     (scheme, block), (parent, _, leaf) = target, roles.layer_name(name).rpartition(".")
     if len(shape) == 3 and families.is_family(config, "gpt_oss", "zaya"):
         return "vLLM does not load the scales of this family's experts"

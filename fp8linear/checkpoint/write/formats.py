@@ -16,7 +16,7 @@ from ... import policy
 from ...quant.schemes import BLOCK_K, CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme
 from ..architecture import families, roles
 from ..dialects import MIXED_METHOD, ROTATED_METHOD, VERSION
-from ..folder.layouts import Layout
+from ..folder.kinds import FolderKind
 from ..folder.shards import Spec
 from . import engines
 from .engines import Outline, Target
@@ -49,7 +49,7 @@ class Format:
         self._usual = [*self._groups][-1]
         self.method = self._choose_method(may_misread, as_published)
         self.is_ours = self.method in (ROTATED_METHOD, MIXED_METHOD)
-        judged = weights if model.layout is Layout.TRANSFORMERS and not self.is_ours else {}
+        judged = weights if model.kind is FolderKind.TRANSFORMERS and not self.is_ours else {}
         self.misread_by_transformers = [
             name
             for name, target in judged.items()
@@ -67,7 +67,7 @@ class Format:
             return MIXED_METHOD if several else FP8
         # vLLM's loader for these knows one name for the scales of fused experts, that of compressed-tensors.
         is_hybrid_granite = self._is("granitemoehybrid") and any(map(roles.expert_block, self._weights))
-        shifts = model.layout.has_engines and engines.vllm_shifts_blocks(model, self._weights)
+        shifts = model.kind.has_engines and engines.vllm_shifts_blocks(model, self._weights)
         return (
             COMPRESSED_TENSORS if several or scheme == MXFP8 or block == CHANNEL or is_hybrid_granite or shifts else FP8
         )

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, build_glob_alternation
 
 from ...checkpoint.dialects import Dialect
-from ...checkpoint.folder import files
+from ...checkpoint.folder import files, sources
 from ...checkpoint.folder.shards import read_header
 from ...checkpoint.modules.loading import warn_of_dequantized
 from ...checkpoint.read.reader import Checkpoint, open_checkpoint
@@ -201,8 +201,8 @@ def stored_checkpoint(checkpoint_files: Sequence[str] | None, model_id: str, has
         tensors = (t for shard in shards if shard.suffix == ".safetensors" for t in read_header(shard).values())
         if not any(tensor.dtype in _CODE_DTYPES and tensor.name.endswith(".weight") for tensor in tensors):
             return None
-        if files.is_hub_id(model_id) and folder.parent.name == "snapshots":  # ModelOpt's config is a file of its own
-            files.locate(model_id, weights=False, revision=folder.name, cache_dir=folder.parents[2])
+        if sources.is_hub_id(model_id) and folder.parent.name == "snapshots":  # ModelOpt's config is a file of its own
+            sources.locate(model_id, weights=False, revision=folder.name, cache_dir=folder.parents[2])
     checkpoint = open_checkpoint(folder)
     if not set(shards) >= set(checkpoint.shards):
         raise Error(f"{shards[0]}: 8-bit weights must be the folder's main safetensors files; leave out `variant`")

@@ -11,7 +11,7 @@ import transformers
 from safetensors import safe_open
 
 from ...checkpoint.devices import choose_device
-from ...checkpoint.folder import files
+from ...checkpoint.folder import files, sources
 from ...checkpoint.modules.loading import Contents, usual_dtype
 from ...checkpoint.read.reader import Checkpoint
 from ...checkpoint.write.formats import without_quantization
@@ -114,7 +114,7 @@ def read_config(folder: Path) -> Any:
 
 def layer_shapes(source: files.Source) -> list[tuple[int, int]]:
     """The distinct N×K of the weights that would be quantized in a model, from its config alone."""
-    config = read_config(files.locate(source, weights=False))
+    config = read_config(sources.locate(source, weights=False))
     with torch.device("meta"), _blaming(source, None, []):
         model = _model_class(config)(config)
     weights = (replaceable_weights(model.get_submodule(choice.names[0])).values() for choice in choose_layers(model))

@@ -8,7 +8,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ...checkpoint.folder.layouts import Layout
+from ...checkpoint.folder.kinds import FolderKind
 from ...checkpoint.modules.saving import Matrices, add_weights, unpack
 from ...errors import Error, about
 from ...nn.state import plain_state, quantized_weights
@@ -41,7 +41,7 @@ def checkpoint_state(model: Any, conversions: list[Any]) -> tuple[dict[str, Tens
             transposed = value.dim() == 3 and not is_upright(value)
             matrices = [gather(recipe) for recipe in numbers.recipes(value.mT if transposed else value)]
         weights[name] = Matrices(matrices, value.dim() == 3, transposed)
-    return add_weights(state, weights, model.config.to_dict(), Layout.TRANSFORMERS)
+    return add_weights(state, weights, model.config.to_dict(), FolderKind.TRANSFORMERS)
 
 
 def _revert(model: Any, conversions: list[Any], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
