@@ -185,7 +185,7 @@ def test_of_a_model_in_two_formats_mistrals_weights_are_not_carried_over(tmp_pat
     source = write_checkpoint(tmp_path / "in", {"model.layers.0.mlp.up_proj.weight": torch.randn(8, 8)}, config=LLAMA)
     (source / "params.json").write_text("{}")
     (source / "consolidated.safetensors").write_bytes(b"vLLM would prefer these")
-    assert convert(source, tmp_path / "out", device="cpu").skipped_files == ["consolidated.safetensors"]
+    assert convert(source, tmp_path / "out", device="cpu").skipped_files == ["consolidated.safetensors", "params.json"]
     assert open_checkpoint(tmp_path / "out").weights
 
 
