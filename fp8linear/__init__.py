@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import _moved
+from . import fusion, migrations
 from .api import dequantize_model, load_model, load_weights, quantize_model, save_model
 from .errors import Error, SlowPathWarning, UnquantizedWarning
 from .integrations.attach import attach as _attach
@@ -32,6 +32,7 @@ __all__ = [
     "__version__",
     "concatenate",
     "dequantize_model",
+    "fusion",
     "load_model",
     "load_weights",
     "matmul",
@@ -42,7 +43,7 @@ __all__ = [
     "select_path",
 ]
 
-_moved.install()
+migrations.keep_pickled_names()
 _attach()
 
 

@@ -9,7 +9,7 @@ import torch
 
 from .errors import Error
 from .integrations import diffusers, peft
-from .nn.linear import check_run_options
+from .nn.packed import check_run_options
 from .nn.replace import Settings, check_model, replace_layers
 from .nn.restore import restore_layers
 from .nn.state import is_quantized
@@ -143,7 +143,7 @@ def load_weights(
 
 
 def _contents(module: torch.nn.Module, source: Source, hub: dict[str, Any]) -> "Contents":
-    from .checkpoint.folder.files import locate
+    from .checkpoint.folder.sources import locate
     from .checkpoint.modules.loading import Contents
     from .checkpoint.read.reader import open_checkpoint
 

@@ -87,3 +87,18 @@ def test_a_pattern_that_picks_nothing_is_refused():
     Policy("mlp", "lm_head").check_used(["layers.0.mlp.up_proj", "lm_head"], "look again")
     with pytest.raises(fl.Error, match="include pattern 'visul' matches no module; look again"):
         Policy("mlp", "visul").check_used(["layers.0.mlp.up_proj", "visual"], "look again")
+
+
+@pytest.mark.parametrize("syntax", [patterns.whole_parts, patterns.prefix_or_suffix])
+@pytest.mark.parametrize(
+    "expression", ["(.*)*x", "(.|..)+(?=x)", "(.*)(.*)(.*)(.*)(.*)(.*)\\6x", "((a{999}){999}){999}"]
+)
+def test_a_slow_pattern_picks_nothing_or_is_refused(syntax, expression, monkeypatch):
+    """Python's own matcher would outlast any run of the tests."""
+    monkeypatch.setattr(patterns, "_FIRST_SECONDS", 0.02)
+    pattern = f"re:{expression}" if syntax is patterns.whole_parts else expression
+    try:
+        outcome = Patterns([pattern], syntax).picks("model.language_model.layers.10.self_attn.q_proj" * 2)
+    except fl.Error as error:
+        outcome = str(error).removeprefix(f"the pattern {pattern!r} ")[:11]
+    assert outcome in (False, "takes too l", "counts over")

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from ..errors import Error
-from ..nn.linear import QuantLinear
+from ..nn.packed import PackedModule
 from ..nn.state import is_quantized
-from . import diffusers, peft
+from . import accelerate, diffusers, peft
 from .imports import when_imported
 
 _THE_WAY = "save it with fp8linear.save_model(model, folder), and load it with fp8linear.load_weights(model, folder)"
@@ -18,6 +18,7 @@ _THE_WAY = "save it with fp8linear.save_model(model, folder), and load it with f
 
 def attach() -> None:
     when_imported("transformers.modeling_utils", lambda _: import_module(".transformers", __package__))
+    when_imported("accelerate.hooks", accelerate.follow_placement)
     when_imported("peft.utils.other", peft.make_copies_trainable)
     when_imported("peft.tuners.tuners_utils", peft.prepare_injection)
     when_imported("diffusers.models.modeling_utils", lambda module: _guard(module.ModelMixin, "save_pretrained"))
@@ -29,8 +30,8 @@ def attach() -> None:
 def _refuse_quantized(model: Any) -> None:
     if isinstance(model, nn.Module) and is_quantized(model):
         raise Error(
-            f"this {type(model).__name__} is quantized, and from_pretrained would read its 8-bit codes without their "
-            f"scales; {_THE_WAY}"
+            f"this {type(model).__name__} is quantized, and from_pretrained could not read its 8-bit weights; "
+            f"{_THE_WAY}"
         )
 
 
@@ -66,7 +67,7 @@ def _refuse_quantized_parts(model: nn.Module) -> None:
     """sentence-transformers leaves its transformers models to save themselves. Other parts, like `Dense`, it saves."""
     inner = tuple(f"{name}." for name, part in model.named_modules() if name and hasattr(part, "save_pretrained"))
     for name, layer in model.named_modules():
-        if isinstance(layer, QuantLinear) and not name.startswith(inner):
+        if isinstance(layer, PackedModule) and not name.startswith(inner):
             raise Error(
                 f"{name}: sentence-transformers could not load this quantized layer again; "
                 f"quantize the model with ignore={name!r}, or {_THE_WAY}"

@@ -8,28 +8,29 @@ import torch
 from torch import nn
 
 from ..errors import Error, about
-from ..ops.functional import check_finite_weight
+from ..ops.functional import check_finite_weight, quantize_stack, quantize_weight
 from ..paths import select_path
-from ..policy import HEAD, Policy
+from ..policy import Policy
 from ..quant.blocks import weight_block
 from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
 from ..quant.schemes import CHANNEL, Block, Scheme, check_float
 from .experts import QuantExperts
-from .experts_source import expert_weights, parts_of
-from .experts_stacks import quantize_stack
+from .experts.source import parts_of
 from .hooks import check_hooks, hand_over_hooks
-from .linear import QuantLinear, check_bias, check_run_options, float_weight, layer_class
+from .linear import QuantLinear, float_weight, layer_class
+from .packed import PackedModule, check_bias, check_run_options
 from .restore import remember_original
+from .rounded import check_not_merged
 from .selection import (
     BaseNames,
     Choice,
     choose_layers,
     nothing_to_quantize,
+    output_heads,
     replaceable_weights,
     warn_of_unknown_experts,
 )
-from .state import Held, quantized_weights
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,9 @@ def replace_layers(model: nn.Module, settings: Settings, policy: Policy, base_na
         settings.check()
     for choice in choices:
         with about(choice.names[0]):
-            _check_layer(model.get_submodule(choice.names[0]), choice.scheme, settings.path)
+            _check_layer(model.get_submodule(choice.names[0]), choice, settings.path)
     if not choices:
-        _check_already_done(model, settings, policy)
+        _check_already_done(model, settings, policy, base_names)
     warn_of_unknown_experts(model, policy, base_names)
     for choice in choices:
         quantize_in_place(model, choice, settings)
@@ -79,38 +80,34 @@ def replace_layers(model: nn.Module, settings: Settings, policy: Policy, base_na
 
 
 def quantize_in_place(model: nn.Module, choice: Choice, settings: Settings) -> None:
-    name, block = choice.names[0], settings.block_for(choice)
-    module, path, invariant = model.get_submodule(name), settings.path, settings.batch_invariant
-    layer: nn.Module
-    if stacks := expert_weights(module):
+    name, scheme, block = choice.names[0], choice.scheme, settings.block_for(choice)
+    module = model.get_submodule(name)
+    with about(name):
         weights = {
-            key: quantize_stack(each, parts_of(module, key), choice.scheme, block) for key, each in stacks.items()
+            key: quantize_stack(each, parts_of(module, key), scheme, block)
+            if each.dim() == 3
+            else quantize_weight(each, scheme, block)
+            for key, each in replaceable_weights(module).items()
         }
-        dtype = next(iter(stacks.values())).dtype
-        layer = QuantExperts.replacing(module, weights, name=name, path=path, dtype=dtype, batch_invariant=invariant)
-        layer.train(module.training)
-    else:
-        layer = layer_class(choice.scheme).from_linear(
-            module, path=path, block=block, batch_invariant=invariant, name=name
-        )
+    layer = replacement(module, weights, name=name, path=settings.path, batch_invariant=settings.batch_invariant)
     install(model, choice.names, module, layer)
 
 
 def replacement(
     module: nn.Module,
-    weights: Mapping[str, Iterable[Quantized]],
+    weights: Mapping[str, Quantized | Iterable[Quantized]],
     *,
     name: str,
     path: str,
     batch_invariant: bool = False,
     dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """What stands in for `module`, given the quantized matrices of each of its `replaceable_weights`."""
+    """What stands in for `module`, given each of its `replaceable_weights` quantized, whole or as its matrices."""
     dtype = dtype or next(iter(replaceable_weights(module).values())).dtype
     options: Any = {"name": name, "path": path, "dtype": dtype, "batch_invariant": batch_invariant}
     if "weight" not in weights:
         return QuantExperts.replacing(module, weights, **options).train(module.training)
-    (weight,) = weights["weight"]
+    (weight,) = [given] if isinstance(given := weights["weight"], Quantized) else given
     return layer_class(weight.scheme)(weight, getattr(module, "bias", None), **options).train(module.training)
 
 
@@ -133,7 +130,7 @@ def disable_fused_paths(model: nn.Module) -> None:
                 vars(module)["activation_relu_or_gelu"] = 0  # only the fused operator reads this, and 0 rules it out
 
 
-def _check_layer(module: nn.Module, scheme: Scheme, path: str) -> None:
+def _check_layer(module: nn.Module, choice: Choice, path: str) -> None:
     weights = replaceable_weights(module)
     check_hooks(module, weights)
     for key, weight in weights.items():
@@ -145,22 +142,24 @@ def _check_layer(module: nn.Module, scheme: Scheme, path: str) -> None:
         check_finite_weight(weight)
         if not weight.numel():
             raise Error(f"the weight has shape {tuple(weight.shape)}; leave this layer out with `ignore`")
-        select_path(scheme, device=weight.device, path=path, experts=weight.dim() == 3)
+        select_path(choice.scheme, device=weight.device, path=path, experts=weight.dim() == 3)
         if key == "weight":
-            check_bias(getattr(module, "bias", None), len(weight), weight.device)
+            check_bias(getattr(module, "bias", None), weight.shape[:1], weight.device)
         elif (bias := getattr(module, f"{key}_bias", None)) is not None:
             check_float(bias.dtype, "the bias")
+    if not choice.is_tied:  # a head that was tied again has the embedding's own weight
+        check_not_merged(module)
 
 
-def _check_already_done(model: nn.Module, settings: Settings, policy: Policy) -> None:
+def _check_already_done(model: nn.Module, settings: Settings, policy: Policy, base_names: BaseNames | None) -> None:
     """With no layer left, a repeated call is harmless, but other settings would have no effect."""
-    weights = quantized_weights(model)
-    if not weights:
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, PackedModule)}
+    if not layers:
         raise nothing_to_quantize(policy)
-    for key, weight in weights.items():
-        name, layer = key.removesuffix(".weight"), weight.layers[0]
-        select_path(settings.scheme, device=layer.weight.device, path=settings.path)
-        is_head = layer.scheme.rotated and policy.role(name) == HEAD  # which has that scheme whatever was asked
+    heads = output_heads(model, base_names)
+    for name, layer in layers.items():
+        select_path(settings.scheme, device=layer._codes.device, path=settings.path)
+        is_head = layer.layout.scheme.rotated and layer in heads  # which has that scheme whatever was asked
         if not policy.ignore.picks(name) and not is_head:
             for difference in _differences(layer, settings):
                 raise Error(
@@ -169,14 +168,14 @@ def _check_already_done(model: nn.Module, settings: Settings, policy: Policy) ->
                 )
 
 
-def _differences(layer: Held, settings: Settings) -> Iterator[str]:
-    if settings.scheme not in (layer.scheme, layer.reencoded_from):
-        yield f"as {layer.scheme.name}"
+def _differences(layer: PackedModule, settings: Settings) -> Iterator[str]:
+    if settings.scheme not in (layer.layout.scheme, layer.reencoded_from):
+        yield f"as {layer.layout.scheme.name}"
     if settings.path not in ("auto", layer.path):
         yield f"for the path {layer.path!r}"
     if settings.batch_invariant and not layer.batch_invariant:
         yield "without batch_invariant"
-    block = layer.layout.block
+    block = layer._grids()[0].block
     if (
         settings.block is not None
         and not layer.reencoded_from

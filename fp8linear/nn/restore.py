@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from ..errors import Error, about
-from .experts import QuantExperts, expert_weights
+from .experts import expert_weights
 from .hooks import ACCELERATE_ATTRIBUTES, hand_over_hooks
 from .linear import QuantLinear
+from .packed import PackedModule
+from .rounded import SAMPLES, note_dequantized
 from .state import held_weights, walk
 
 _RECORD = "_original"
@@ -19,7 +21,7 @@ _MODULE_STATE = frozenset(vars(nn.Module()))
 def remember_original(module: nn.Module, layer: nn.Module) -> None:
     """Note on `layer` the class, settings and members of a `module` that an `nn.Linear` could not stand in for."""
     if not isinstance(module, nn.Linear):
-        skipped = {*_MODULE_STATE, *ACCELERATE_ATTRIBUTES, "weight", *expert_weights(module)}
+        skipped = {*_MODULE_STATE, *ACCELERATE_ATTRIBUTES, SAMPLES, "weight", *expert_weights(module)}
         settings = {key: value for key, value in vars(module).items() if key not in skipped}
         members = [key for key in (*module._parameters, *module._buffers, *module._modules) if key not in skipped]
         vars(layer)[_RECORD] = type(module), settings, members
@@ -27,11 +29,11 @@ def remember_original(module: nn.Module, layer: nn.Module) -> None:
 
 def restore_layers(model: nn.Module) -> None:
     """Replace each quantized layer by an unquantized one with the same values, in the layer's own type."""
-    if isinstance(model, QuantLinear | QuantExperts):
+    if isinstance(model, PackedModule):
         raise Error("a lone layer cannot be replaced in place; its .dequantize() gives its weight")
-    names: dict[nn.Module, list[str]] = defaultdict(list)
+    names: dict[PackedModule, list[str]] = defaultdict(list)
     for prefix, module in walk(model):
-        if isinstance(module, QuantLinear | QuantExperts):
+        if isinstance(module, PackedModule):
             names[module].append(prefix[:-1])
             with about(prefix[:-1]):
                 _record_of(module)
@@ -39,6 +41,7 @@ def restore_layers(model: nn.Module) -> None:
         layer, aliases = names.popitem()
         module = unquantized(layer)
         hand_back_hooks(layer, module)
+        note_dequantized(module, layer.weight_names)
         for name in aliases:
             model.set_submodule(name, module)
 
@@ -71,8 +74,9 @@ def unquantized(layer: nn.Module, *, on_meta: bool = False) -> nn.Module:
 
 def hand_back_hooks(layer: nn.Module, module: nn.Module) -> None:
     """Pass on the hooks of a quantized layer, and what they keep on it, but nothing of the layer's own."""
-    own = (*vars(layer), *layer._buffers, *layer._modules) if isinstance(layer, QuantExperts) else QuantLinear.OWN_STATE
-    hand_over_hooks(layer, module, (*own, _RECORD))
+    assert isinstance(layer, PackedModule)
+    own = [key for key in vars(layer) if hasattr(type(layer), key) or key in layer._DERIVED]
+    hand_over_hooks(layer, module, (*own, *layer.packed_buffers(), _RECORD, SAMPLES))
 
 
 def _record_of(layer: nn.Module) -> tuple[Any, dict[str, Any], list[str]]:

@@ -3,18 +3,19 @@
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from ..errors import Error, UnquantizedWarning
-from ..policy import HEAD, Policy
+from ..policy import HEAD, Policy, sensitive_role
 from ..quant.schemes import FP8_BLOCK, Scheme
-from .experts import QuantExperts, expert_weights
-from .linear import QuantLinear, float_weight
+from .experts import expert_weights
+from .linear import float_weight
+from .packed import PackedModule
 
-QUANTIZED = (QuantLinear, QuantExperts)
+QUANTIZED = PackedModule
 
 BaseNames = Mapping[str, str]
 """From a module's name in the model to its name without wrappers. A module that belongs to an adapter is absent."""
@@ -24,6 +25,7 @@ class Choice(NamedTuple):
     names: list[str]  # all under which the model holds the module
     scheme: Scheme
     is_head: bool
+    is_tied: bool  # only a head can be
 
 
 def replaceable_weights(module: nn.Module) -> dict[str, Tensor]:
@@ -53,10 +55,10 @@ def choose_layers(
 
     groups: dict[nn.Module, list[str]] = defaultdict(list)
     for name in base:
-        if name and (isinstance(modules[name], QUANTIZED) or replaceable_weights(modules[name])):
+        if name and (isinstance(modules[name], PackedModule) or replaceable_weights(modules[name])):
             groups[modules[name]].append(name)
-    policy = policy.for_layers(base[names[0]] for names in groups.values())
-    heads = _output_embeddings([modules[name] for name, own in base.items() if not own])
+    heads = output_heads(model, base_names)
+    policy = policy.for_layers(base[names[0]] for module, names in groups.items() if module not in heads)
     holders = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
 
     chosen, eligible = [], []
@@ -65,11 +67,11 @@ def choose_layers(
         is_head = module in heads or policy.role(*known_as) == HEAD
         keys = replaceable_weights(module)
         is_tied = any(holders[id(getattr(module, key))] > 1 or f"{names[0]}.{key}" in tied for key in keys)
-        if (is_tied and module not in heads) or any(is_never_called(model, name) for name in names):
+        if (is_tied and not heads.get(module)) or any(is_never_called(model, name) for name in names):
             continue
         eligible += known_as
         if keys and (own := policy.scheme_for(scheme, *known_as, head=is_head)):
-            chosen.append(Choice(names, own, is_head))
+            chosen.append(Choice(names, own, is_head, is_tied))
     for pattern in policy.include.unused(eligible):
         raise Error(
             f"include pattern {pattern!r} picks no layer that can be quantized; embeddings, adapters, tied weights "
@@ -102,7 +104,32 @@ def warn_of_unknown_experts(model: nn.Module, policy: Policy, base_names: BaseNa
         )
 
 
-def _output_embeddings(roots: list[nn.Module]) -> set[nn.Module]:
-    """The output heads that transformers models name themselves, with whatever an adapter has wrapped in them."""
-    heads = (root.get_output_embeddings() for root in roots if hasattr(type(root), "get_output_embeddings"))  # type: ignore[operator]
-    return {part for head in heads if isinstance(head, nn.Module) for part in head.modules()}
+def output_heads(model: nn.Module, base_names: BaseNames | None = None) -> dict[nn.Module, bool]:
+    """The modules that are output heads in the bare model, whatever wraps that.
+
+    True marks those that a transformers model names as its output embeddings, with any adapter's wrapper around them.
+    """
+    modules = dict(model.named_modules(remove_duplicate=False))
+    base = {name: name for name in modules} if base_names is None else base_names
+    heads: dict[nn.Module, bool] = {}
+    for root in {"", *_bare_models(model, "")} & base.keys():
+        inside, prefix = f"{root}.".lstrip("."), f"{base[root]}.".lstrip(".")
+        for name, own in base.items():
+            if name.startswith(inside) and sensitive_role(own.removeprefix(prefix)) == HEAD:
+                heads.setdefault(modules[name], False)
+        embeddings = getattr(type(modules[root]), "get_output_embeddings", lambda _: None)(modules[root])
+        heads |= dict.fromkeys(embeddings.modules() if isinstance(embeddings, nn.Module) else (), True)
+    return heads
+
+
+def _bare_models(module: nn.Module, name: str) -> Iterator[str]:
+    """The names of the outermost models of transformers and diffusers, and of all that PyTorch's wrappers hold."""
+    if hasattr(type(module), "get_output_embeddings") or hasattr(type(module), "load_config"):
+        yield name
+        return
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    for key, child in module.named_children():
+        inner = f"{name}.{key}".lstrip(".")
+        if is_parallel or key in ("_orig_mod", "_fsdp_wrapped_module"):
+            yield inner
+        yield from _bare_models(child, inner)

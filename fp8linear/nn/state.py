@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .experts import QuantExperts
-from .experts_state import ExpertMatrix
+from .experts.matrices import ExpertMatrix
 from .linear import QuantLinear
+from .packed import PackedModule
 
 Held = QuantLinear | ExpertMatrix
 
@@ -29,7 +30,7 @@ def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]
 
 
 def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, QuantLinear | QuantExperts) for module in model.modules())
+    return any(isinstance(module, PackedModule) for module in model.modules())
 
 
 def held_weights(module: nn.Module) -> dict[str, HeldWeight]:
@@ -48,7 +49,7 @@ def plain_state(model: nn.Module, keep_vars: bool = False) -> dict[str, Tensor]:
     """As `state_dict`, without the quantized weights."""
     state: dict[str, Tensor] = {}
     for prefix, module in walk(model):
-        kind = nn.Module if isinstance(module, QuantLinear | QuantExperts) else type(module)
+        kind = nn.Module if isinstance(module, PackedModule) else type(module)
         kind._save_to_state_dict(module, state, prefix, keep_vars)
     return state
 
@@ -58,7 +59,7 @@ def transient_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {
         prefix + name: buffer
         for prefix, module in walk(model)
-        if not isinstance(module, QuantLinear | QuantExperts)
+        if not isinstance(module, PackedModule)
         for name, buffer in module._buffers.items()
         if buffer is not None and name in module._non_persistent_buffers_set
     }

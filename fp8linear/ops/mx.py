@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
+from .. import migrations
 from ..cuda.device import capability_of
 from ..errors import Error
 from ..kernels import mx_quantizer
 from ..paths import select_quantizer
 from ..quant import reference
 from ..quant.grid import scale_grid
-from ..quant.quantized import Quantized
+from ..quant.quantized import Quantized, pickled_fields, unpickled_fields
 from ..quant.schemes import MXFP8, Block
 from .functional import check_matrix
 
@@ -42,6 +43,12 @@ class Swizzled:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return self.plain().dequantize(dtype)
+
+    def __getstate__(self) -> migrations.State:
+        return pickled_fields(self)
+
+    def __setstate__(self, state: migrations.State) -> None:
+        vars(self).update(unpickled_fields(state))
 
 
 Result = Quantized | Swizzled | None

@@ -73,7 +73,8 @@ def rotates(chosen: Path, scheme: Scheme, codes: Tensor, path: str, experts: boo
 
 
 def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
-    """The weight as a checkpoint holds it."""
+    """The weight as a checkpoint holds it. FP32 scales may come as their bits, in int32, as modules hold them."""
+    scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
     weight = PATHS[layout.path].unpack(layout, codes, scales)
     return replace(weight, rotated=layout.scheme.rotated, margins=layout.margins, run=layout.run)
 

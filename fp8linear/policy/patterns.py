@@ -10,7 +10,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import translate
 from functools import lru_cache
+from math import prod
+from time import thread_time
 from typing import Any, NamedTuple
+
+import regex
 
 from ..errors import Error
 
@@ -28,6 +32,9 @@ class Rule(NamedTuple):
 Syntax = Callable[[str], Rule]
 
 _WILD_PART = re.compile(r"[^.]*[*?][^.]*")
+_REPEAT = re.compile(r"\{(\d{1,20})")
+_MOST_REPEATS = 10_000  # the compiler writes counted repeats out
+_FIRST_SECONDS, _SECONDS_A_NAME = 1.0, 1e-4  # that an expression may take; an ordinary one needs 1 µs for a name
 _PLAIN = re.compile(r"[\w.-]*\w")
 
 
@@ -38,7 +45,7 @@ def whole_parts(pattern: str) -> Rule:
     comes a regular expression, anchored at the start.
     """
     if pattern.startswith("re:"):
-        return Rule("", _matcher(_compile(pattern[3:], pattern)))
+        return Rule("", _Expression(pattern[3:], pattern))
     run = pattern.strip(".")
     if not _is_glob(run):
         return Rule(run, _holds_anchor)
@@ -75,8 +82,8 @@ def prefix_or_suffix(pattern: str) -> Rule:
         return Rule(pattern.partition(".")[2], _starts_or_ends)
     if pattern.startswith("*"):  # no regular expression, so its writer can only have meant a shell pattern
         return whole_parts(pattern)
-    test = _compile(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", pattern).match
-    return Rule("", lambda name, _: test(name) or name.endswith(pattern))
+    test = _Expression(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", pattern)
+    return Rule("", lambda name, _: test(name, pattern) or name.endswith(pattern))
 
 
 class Patterns:
@@ -193,8 +200,26 @@ def _glob_anchor(pattern: str) -> str:
     return max((run.strip(".") for run in _WILD_PART.split(pattern)), key=len)
 
 
-def _compile(expression: str, pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(expression)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise Error(f"the pattern {pattern!r} is not a regular expression ({error}); correct it") from None
+class _Expression:
+    """A regular expression that a user or a checkpoint gave. Such a one can take years to match a short name."""
+
+    def __init__(self, expression: str, pattern: str) -> None:
+        if prod(int(count) or 1 for count in _REPEAT.findall(expression)) > _MOST_REPEATS:
+            raise Error(f"the pattern {pattern!r:.200} counts over {_MOST_REPEATS:,} repeats; write + or * for them")
+        try:
+            self._match = regex.compile(expression).match
+        except (regex.error, RecursionError, OverflowError) as error:
+            raise Error(f"the pattern {pattern!r:.200} is not a regular expression ({error}); correct it") from None
+        self._seconds_left = _FIRST_SECONDS
+
+    def __call__(self, name: str, pattern: str) -> object:
+        start = thread_time()
+        try:
+            return self._match(name, timeout=max(self._seconds_left, _SECONDS_A_NAME))
+        except TimeoutError:
+            raise Error(
+                f"the pattern {pattern!r:.200} takes too long to match {name!r:.200}; "
+                "write it with fewer repeats, and none inside another"
+            ) from None
+        finally:
+            self._seconds_left += _SECONDS_A_NAME - (thread_time() - start)

@@ -1,7 +1,5 @@
 """A weight's block: choosing one, naming it, and changing it without changing a value."""
 
-import torch
-
 from ..errors import Error
 from .quantized import Quantized
 from .schemes import CHANNEL, Block, Scheme, block_argument, block_name, get_block
@@ -16,13 +14,6 @@ def weight_block(scheme: Scheme, block: Block | str | None) -> Block:
         known = ", ".join(map(block_argument, scheme.blocks))
         raise Error(f"{scheme.name} has no block {block_argument(chosen)} for weights; choose one of {known}")
     return chosen
-
-
-def without_repeats(scales: torch.Tensor) -> torch.Tensor:
-    """The first column of a grid of scales if the others only repeat it, and otherwise the grid itself."""
-    if scales.is_meta or not torch.equal(scales, scales[:, :1].expand_as(scales)):
-        return scales
-    return scales[:, :1].contiguous()
 
 
 def as_channel(weight: Quantized) -> Quantized:

@@ -6,6 +6,7 @@ from math import gcd
 
 import torch
 
+from .. import migrations
 from ..errors import Error
 from .grid import Grid, check_block, from_blocks, scale_grid, to_blocks  # noqa: F401
 from .rotation import rotate
@@ -130,6 +131,17 @@ class Quantized:
         wanted = {(*experts, *grid.shape): block_name(grid.block) for grid in reversed(grids)}
         choices = " or ".join(f"{shape} for {name} scales" for shape, name in reversed(wanted.items()))
         raise Error(f"the scales have shape {tuple(scales.shape)}; a {tuple(codes.shape)} weight needs {choices}")
+
+    @classmethod
+    def from_state(cls, state: migrations.State) -> "Quantized":
+        """The inverse of `__getstate__`."""
+        return cls(**unpickled_fields(state))
+
+    def __getstate__(self) -> migrations.State:
+        return pickled_fields(self)
+
+    def __setstate__(self, state: migrations.State) -> None:
+        vars(self).update(vars(self.from_state(state)))
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -340,6 +352,21 @@ def guarded(codes: torch.Tensor) -> torch.Tensor:
 def unguarded(codes: torch.Tensor, axes: int) -> torch.Tensor:
     """Stored codes without the guard axis, if they have it besides their own `axes`."""
     return codes.squeeze(-1) if codes.dim() == axes + 1 else codes
+
+
+def pickled_fields(weight: object) -> migrations.State:
+    """`pickle` cannot read FP8 tensors back, so E4M3 codes are stored as bytes."""
+    codes = vars(weight)["codes"]
+    return migrations.versioned(
+        vars(weight) | {"codes": codes.view(torch.uint8) if codes.is_floating_point() else codes}
+    )
+
+
+def unpickled_fields(state: migrations.State) -> migrations.State:
+    codes = state["codes"]
+    return migrations.tensor_state(state) | {
+        "codes": codes.view(torch.float8_e4m3fn) if codes.dtype == torch.uint8 else codes
+    }
 
 
 def _within(block: Block, row: int, column: int) -> tuple[int, int]:

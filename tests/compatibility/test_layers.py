@@ -165,7 +165,7 @@ def test_the_fused_operators(place):
 
     assert [result.shape for result in run("meta")] == [(5, 136), (5, 136), (5, 256)]
     can = [fusion.can_fuse(step, layout.key, torch.bfloat16) for step in ("gate", "norm")]
-    assert all(can) or fl.select_path("fp8-block", device=place).name != "hopper"
+    assert can == [layout.path in ("blackwell", "blackwell-rtx", "hopper", "ada", "ampere")] * 2
     if not all(can):
         with pytest.raises(fl.Error):
             run(place)

@@ -95,7 +95,7 @@ def test_a_pickled_layer_loads_onto_the_gpu(name):
 def test_a_reencoded_layer_still_takes_its_first_encoding(release):
     layer = unpickle(f"{release}/layers/reencoded")
     assert layer.reencoded_from == fl.BlockFP8Linear.scheme
-    layer.load_state_dict(unpickle(f"{release}/state_dicts/fp8-block"))
+    layer.load_state_dict(unpickle(f"{release}/state_dicts/fp8-block"), assign=True)
     assert distance(layer.dequantize(), unpickle(f"{release}/layers/fp8-block").dequantize()) < 0.01
 
 

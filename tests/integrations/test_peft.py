@@ -110,13 +110,22 @@ def test_a_module_to_save_is_trained_even_if_it_was_quantized():
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_an_adapter_merges_after_dequantizing(family):
+def test_an_adapter_merges_after_dequantizing_and_is_not_rounded_away_again(family):
     model = peft.get_peft_model(build(family).float(), lora(use_dora=True, fan_in_fan_out=family == "gpt2")).eval()
     expected = outputs(model)
     assert distance(outputs(fl.quantize_model(model, "int8-rotated")), expected) < 0.03
-    with pytest.raises(fl.Error, match="dequantize_model"):
+    with pytest.raises(fl.Error, match="convert BASE DEST --adapter DIR"):
         model.merge_adapter()
     assert distance(outputs(fl.dequantize_model(model).merge_and_unload()), expected) < 0.03
+    with pytest.raises(fl.Error, match=r"dequantized and then changed.*convert BASE DEST --adapter DIR"):
+        fl.quantize_model(model.get_base_model())
+    assert not layers(model)
+
+
+def test_an_adapter_can_be_taken_off_again():
+    base = fl.quantize_model(build("llama"))
+    expected = outputs(base)
+    assert torch.equal(outputs(peft.get_peft_model(base, lora()).unload()), expected)
 
 
 @pytest.mark.parametrize(("family", "count"), [("qwen3-moe", 8), ("qwen2-moe-ragged", 16), ("gpt-oss", 8)])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fp8linear as fl
-from fp8linear.nn.experts_stacks import quantize_stack
 from fp8linear.nn.linear import layer_class
+from fp8linear.ops.functional import quantize_stack
 from fp8linear.quant.blocks import as_channel
 from fp8linear.quant.rotation import rotate
 from fp8linear.quant.schemes import CHANNEL, SCHEMES
@@ -56,12 +56,24 @@ def test_shards_keep_their_values_and_one_scale_a_row(scheme, row_cuts, column_c
 
 
 @given(schemes, sizes, sizes, st.data())
-def test_any_state_dict_loads_whole_into_a_layer_of_any_block(scheme, n, k, data):
+def test_coarser_scales_load_in_place_and_finer_ones_only_with_assign(scheme, n, k, data):
     source, target = (
         layer_of(fl.quantize(uneven(n, k, "cpu"), scheme, block=data.draw(st.sampled_from(SCHEMES[scheme].blocks))))
         for _ in range(2)
     )
-    target.load_state_dict(source.state_dict(), assign=data.draw(st.booleans()))
+    held, before = target.packed_buffers(), target.dequantize()
+    fineness = (
+        [len(each.quantized().scales) == n for each in (source, target)],
+        [each.quantized().scales.shape[1] for each in (source, target)],
+    )
+    if all(given <= own for given, own in fineness):
+        target.load_state_dict(source.state_dict())
+        assert all(target.get_buffer(name) is tensor for name, tensor in held.items())
+    else:
+        with pytest.raises(fl.Error, match="assign=True"):
+            target.load_state_dict(source.state_dict())
+        assert torch.equal(target.dequantize(), before)
+        target.load_state_dict(source.state_dict(), assign=True)
     assert torch.equal(target.dequantize(), source.dequantize())
 
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fp8linear as fl
-from fp8linear.nn.experts_stacks import matrices_of, quantize_stack, stack_of
+from fp8linear.ops.functional import quantize_stack
 from fp8linear.ops.packed_experts import pack_experts
+from fp8linear.quant.quantized import stack
 from fp8linear.quant.schemes import SCHEMES
 
 from ..compatibility.common import digests, distance
@@ -41,7 +42,7 @@ def stored(device="cpu", inner=140, **kind):
 def layer_of(weights, **options):
     tensors = weights.up.codes, weights.up.scales, weights.down.codes, weights.down.scales
     return fl.QuantExperts.from_quantized(
-        *tensors, scheme=weights.up.scheme.name, interleaved=weights.interleaved, **options
+        *tensors, scheme=weights.up.scheme.name, interleaved=weights.interleaved, joint_blocks=False, **options
     )
 
 
@@ -55,10 +56,10 @@ def batch(device="cpu", m=9, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_checkpoints_tensors_are_used_exactly(device, path, kind):
+def test_a_checkpoints_tensors_are_used_exactly(device, path_of, kind):
     weights, given = stored(device, **kind), batch(device)
     experts = layer_of(weights, top_k=2)
-    assert experts.path == path or "scheme" in kind
+    assert experts.path == path_of(kind.get("scheme", "fp8-block"))
     up, down, layout = pack_experts(weights)
     assert torch.equal(experts(*given), torch.ops.fp8linear.experts(*given, None, *up, *down, layout.key, "silu"))
 
@@ -77,6 +78,27 @@ def test_blocks_may_span_the_gate_and_the_up_projection():
     tensors = (tensor[None] for tensor in (up.codes, up.scales, down.codes, down.scales))
     experts = fl.QuantExperts.from_quantized(*tensors, joint_blocks=True)
     assert torch.equal(experts.up[0].dequantize(), up.dequantize())
+
+
+@pytest.mark.parametrize(("inner", "is_ambiguous"), [(64, False), (65, True), (128, False), (192, False), (224, True)])
+def test_scales_that_fit_two_readings_need_joint_blocks(inner, is_ambiguous):
+    weights = stored(inner=inner)
+    tensors = weights.up.codes, weights.up.scales, weights.down.codes, weights.down.scales
+    if is_ambiguous:
+        with pytest.raises(fl.Error, match=r"pass joint_blocks=True .* or False"):
+            fl.QuantExperts.from_quantized(*tensors)
+    experts = fl.QuantExperts.from_quantized(*tensors, joint_blocks=False if is_ambiguous else None)
+    assert torch.equal(experts.up[1].dequantize(), weights.up.dequantize()[1])
+
+
+@torch.no_grad()
+def test_an_experts_layer_has_its_bias_and_passes_a_loaded_one_on():
+    experts = biased(stored())
+    layer = experts.up[2]
+    assert torch.equal(layer.bias, experts.gate_up_proj_bias[2])
+    for index, assign in enumerate((False, True)):
+        experts.up[index].load_state_dict(layer.state_dict(), assign=assign)
+        assert digests(experts.up[index].state_dict()) == digests(layer.state_dict())
 
 
 @torch.no_grad()
@@ -214,7 +236,7 @@ def test_missing_and_extra_experts_are_reported():
         (lambda weights: layer_of(weights, activation="tanh"), "unknown activation"),
         (lambda weights: layer_of(weights, activation=None), "pass a name"),
         (lambda weights: layer_of(weights, top_k=0), "positive integer"),
-        (lambda weights: layer_of(weights, down_bias=torch.ones(HIDDEN)), r"pass one of shape \(4, 136\)"),
+        (lambda weights: layer_of(weights, down_bias=torch.ones(HIDDEN)), r"pass 4×136 values"),
         (lambda weights: layer_of(weights, down_bias=[1]), "pass a tensor or None"),
         (lambda weights: layer_of(weights, activation=nn.SiLU())(*batch()), "columns together"),
         (lambda weights: layer_of(weights, name="moe")(*batch()[:2]), "^moe: the routing is missing"),
@@ -235,8 +257,20 @@ def test_bad_input_is_refused(call, message):
 def test_a_stack_is_quantized_as_its_parts_would_be(encoding, height, k, parts):
     (scheme, block), values = encoding, uneven(3 * k, parts * height, "cpu").unflatten(0, (3, k)).mT
     alone = [fl.concatenate([fl.quantize(part, scheme, block=block) for part in each.chunk(parts)]) for each in values]
-    stack = quantize_stack(values, parts, scheme, block)
-    for each in (stack, stack_of(alone, parts)):
-        assert each.scales.shape == stack.scales.shape
-        for found, expected in zip(matrices_of(each), alone, strict=True):
-            assert torch.equal(found.dequantize(), expected.dequantize())
+    together, expected = (
+        quantize_stack(values, parts, scheme, block),
+        torch.stack([each.dequantize() for each in alone]),
+    )
+    for each in (together, stack(alone, parts), together.per_row().regridded(together.grid)):
+        assert each.scales.shape == together.scales.shape
+        assert torch.equal(torch.stack([matrix.dequantize() for matrix in each.matrices()]), expected)
+        assert torch.equal(each.dequantize(), expected)
+        assert torch.equal(each.expert(-1).dequantize(), expected[-1])
+    for cut in (
+        lambda: together.T,
+        lambda: together.rows(0, 1),
+        lambda: together.columns(0, 1),
+        lambda: fl.matmul(values[0], together),
+    ):
+        with pytest.raises(fl.Error):
+            cut()

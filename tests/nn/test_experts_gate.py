@@ -188,21 +188,36 @@ def test_a_norm_after_each_expert_skips_slots_that_have_none(device):
     assert distance(quantized(module)(x, ids, weights), module(x, ids, weights)) < 0.04
 
 
-def test_the_constructor_takes_a_layer_for_each_expert():
-    module = real("gpt_oss", "GptOssExperts", **GPT_OSS)
-    experts = fl.QuantExperts(module, {key: iter(layers) for key, layers in quantized(module).layers().items()})
-    assert (experts.weight_names, experts.is_transposed, experts.limit) == (("gate_up_proj", "down_proj"), True, 7)
-    assert (len(experts.up), type(experts.down[0]), experts.down[0].in_features) == (COUNT, fl.BlockInt8Linear, INNER)
+def test_a_setting_inside_the_config_or_the_activation_takes_effect():
+    def combine(self, gate, up):
+        return self.act_fn(gate) * (up + getattr(self.config, "shift", 0))
+
+    for change in (
+        lambda each: setattr(each.config, "shift", 3),
+        lambda each: setattr(each.act_fn, "approximate", "tanh"),
+    ):
+        module = filled(type("Own", (Experts,), {"combine": combine})())
+        module.config, module.act_fn = SimpleNamespace(), nn.GELU()
+        experts = quantized(module)
+        torch.compiler.reset()
+        compiled = torch.compile(experts, fullgraph=True, backend="eager")
+        assert experts.fused_activation == fl.Activation("gelu")
+        assert_same(compiled, module)
+        for each in (module, experts):
+            change(each)
+        assert experts.fused_activation is None
+        assert_same(experts, module)
+        assert_same(compiled, module)
+
+
+@pytest.mark.parametrize(("family", "name"), [("ergo", "ErgoExperts"), ("muse_spark", "MuseSparkExperts")])
+def test_transformers_families_with_a_norm_after_each_expert(family, name):
+    pytest.importorskip("transformers", minversion="5.27")
+    module = real(family, name, rms_norm_eps=1e-6, post_norm_eps=1e-6, moe_hidden_size=HIDDEN)
+    experts = quantized(module)
+    assert isinstance(experts, fl.QuantExperts)
     assert_same(experts, module)
-
-
-def test_the_constructor_keeps_its_layers_biases():
-    module, (ids, weights) = filled(Experts()), random_routing(5, COUNT, 2, "cpu")
-    plain, x = quantized(module), torch.randn(5, HIDDEN)
-    layers = plain.layers()
-    for layer in layers["down_proj"]:
-        layer.bias = nn.Parameter(torch.full((HIDDEN,), 3.0), requires_grad=False)
-    torch.testing.assert_close(fl.QuantExperts(module, layers)(x, ids, weights), plain(x, ids, weights) + 3)
+    assert_same(torch.compile(experts, fullgraph=True, backend="eager"), module)
 
 
 def test_dropping_the_experts_frees_their_weights_at_once():

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def test_the_state_dict_has_the_checkpoints_layout(device):
     layer, other = fl.BlockFP8Linear(weight, torch.randn(192, device=device).bfloat16()), make(device)
     state = layer.state_dict()
     assert list(state) == ["weight", "weight_scale_inv", "bias"]
-    assert_same(fl.Quantized(state["weight"], state["weight_scale_inv"], layer.layout.block), held(weight))
+    assert_same(fl.Quantized(state["weight"].squeeze(2), state["weight_scale_inv"], layer.layout.block), held(weight))
     address, x = other.packed_codes.data_ptr(), uneven(5, 320, device)
     other.load_state_dict({key: value.cpu() for key, value in state.items()})
     assert torch.equal(other(x), layer(x))
@@ -105,16 +106,85 @@ def test_autocast_chooses_the_type(device):
     assert torch.equal(y, layer(x))
 
 
-def test_the_weight_can_be_read_and_not_written():
+def test_a_plain_layer_refuses_the_state_dict_and_a_quantized_one_takes_both_shapes():
+    layer, plain = make("cpu"), nn.Linear(320, 192)
+    state, before = layer.state_dict(), plain.weight.clone()
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        plain.load_state_dict(state, strict=False)
+    assert torch.equal(plain.weight, before)
+    for codes in (state["weight"], state["weight"].squeeze(2)):
+        other = make("cpu")
+        other.load_state_dict(state | {"weight": codes})
+        for each in (other, fl.BlockFP8Linear.from_quantized(codes, state["weight_scale_inv"])):
+            assert_same(each.quantized(), layer.quantized())
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block", "mxfp8"])
+def test_a_model_is_pickled_together_with_its_tensors(scheme):
+    model, file = fl.quantize_model(nn.Sequential(nn.Linear(160, 8)), scheme), io.BytesIO()
+    weight = model[0].quantized()
+    torch.save((model, model.state_dict(), weight, weight.codes, model[0].weight), file)
+    again, state, same, _, values = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    again.load_state_dict(state)
+    for each in (again[0].quantized(), same, pickle.loads(pickle.dumps(weight))):
+        assert_same(each, weight)
+    assert type(values) is torch.Tensor
+    assert torch.equal(values, weight.dequantize())
+
+
+VIEWS = [
+    lambda weight: weight,
+    lambda weight: weight.data[:5],
+    lambda weight: weight[0],
+    lambda weight: weight.T[3:].detach(),
+    lambda weight: weight.reshape(-1),
+    lambda weight: weight.chunk(2)[1].contiguous(),
+    lambda weight: next(iter(weight)),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_weight_and_its_views_can_be_read_and_not_written(view, mode):
+    layer = make("cpu", dtype=torch.float32)
+    expected = view(layer.dequantize())
+    for weight in (layer.weight, mode()(lambda: layer.weight)()):
+        with mode():
+            part = view(weight)
+            assert torch.equal(part, expected)
+            assert part.tolist() == part.numpy().tolist() == expected.tolist()
+            for write in (
+                torch.Tensor.zero_,
+                lambda part: part.data.add_(1),
+                lambda part: setattr(part, "data", expected),
+                lambda part: part.__setitem__(0, 1),
+                lambda part: torch.neg(expected, out=part),
+            ):
+                with pytest.raises(fl.Error, match=r"read-only.*convert BASE DEST --adapter DIR"):
+                    write(part)
+            assert not part.half().zero_().any()  # a copy is the caller's own
+
+
+def test_the_weight_cannot_be_replaced():
     layer = make("cpu")
-    assert torch.equal(layer.weight.T.T, layer.dequantize(torch.bfloat16))
     for write in (
-        lambda: layer.weight.data.add_(1),
-        lambda: setattr(layer.weight, "data", torch.ones(192, 320)),
-        lambda: layer.weight.__setitem__(0, 1),
+        lambda: setattr(layer, "weight", torch.ones(192, 320)),
+        lambda: setattr(layer, "weight", nn.Parameter(torch.ones(192, 320))),
+        lambda: layer.register_parameter("weight", None),
     ):
         with pytest.raises(fl.Error, match="read-only"):
             write()
+
+
+@pytest.mark.parametrize("view", VIEWS[:2])
+def test_a_parameter_that_is_made_of_the_weight_has_values_of_its_own(view):
+    layer = make("cpu", dtype=torch.float32)
+    parameter, expected = nn.Parameter(view(layer.weight)), view(layer.dequantize())
+    assert type(parameter) is nn.Parameter
+    parameter.sum().backward()
+    torch.optim.SGD([parameter], 1.0).step()
+    assert torch.equal(parameter, expected - 1)
+    assert torch.equal(view(layer.dequantize()), expected)
 
 
 def test_bad_input_names_the_layer(device):

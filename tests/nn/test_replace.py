@@ -11,6 +11,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import fp8linear as fl
+from fp8linear.quant import reference
+
+from ..compatibility.common import qwen_moe
 
 MINILM = os.environ.get("FP8LINEAR_TEST_MINILM", "sentence-transformers/all-MiniLM-L6-v2")
 SENTENCES = [
@@ -31,9 +34,9 @@ def layers(*names):
     return nn.ModuleDict({name: nn.Linear(8, 8) for name in names})
 
 
-def tiny_llama():
+def tiny_llama(kind="LlamaForCausalLM", **settings):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "vocab_size": 50}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+    return getattr(transformers, kind)(transformers.LlamaConfig(num_hidden_layers=1, **sizes, **settings))
 
 
 def test_sensitive_layers_are_left_alone():
@@ -54,13 +57,13 @@ def test_ignore_matches_whole_parts():
 
 def test_each_old_weight_is_freed_before_the_next_is_quantized(monkeypatch):
     model = layers("a", "b", "c")
-    weights, alive, original = [weakref.ref(layer.weight) for layer in model.values()], [], fl.reference.quantize
+    weights, alive, original = [weakref.ref(layer.weight) for layer in model.values()], [], reference.quantize
 
     def counting(*arguments):
         alive.append(sum(weight() is not None for weight in weights))
         return original(*arguments)
 
-    monkeypatch.setattr(fl.reference, "quantize", counting)
+    monkeypatch.setattr(reference, "quantize", counting)
     fl.quantize_model(model)
     assert alive == [3, 2, 1]
 
@@ -178,6 +181,55 @@ def test_dequantizing_hands_the_hooks_back():
     assert (type(model[0]), list(model.buffers())) == (nn.Linear, [])
     handle.remove()
     assert torch.equal(model(x), nn.functional.linear(x, weight, model[0].bias))
+
+
+@pytest.mark.parametrize("name", ["self_attn.q_proj.weight", "mlp.experts.down_proj"])
+def test_a_dequantized_model_is_quantized_again_only_if_it_has_not_changed(name):
+    model = fl.dequantize_model(fl.quantize_model(qwen_moe().float()))
+    for cast in (torch.float32, torch.float16, torch.bfloat16):
+        fl.quantize_model(copy.deepcopy(model).to(cast).float())
+    model.model.layers[0].get_parameter(name).data += 1e-4
+    for each in (model, copy.deepcopy(model)):
+        with pytest.raises(fl.Error, match=r"dequantized and then changed.*--adapter DIR"):
+            fl.quantize_model(each)
+    fresh = qwen_moe()
+    fresh.load_state_dict(model.state_dict())
+    assert quantized_names(fl.quantize_model(fresh))
+
+
+def test_a_head_that_was_tied_again_can_be_quantized_again():
+    model = fl.dequantize_model(fl.quantize_model(tiny_llama(tie_word_embeddings=True), include="lm_head"))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert "lm_head" in quantized_names(fl.quantize_model(model, include="lm_head"))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: nn.ModuleDict({"inner": model}),
+        lambda model: nn.Sequential(nn.Sequential(model)),
+        lambda model: torch.compile(model, backend="eager"),
+        nn.DataParallel,
+    ],
+)
+@pytest.mark.parametrize("head", ["score", "lm_head", "classifier"])
+def test_a_wrapped_model_is_quantized_as_the_bare_one(wrap, head):
+    if head == "classifier":  # a model that is only a tower
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = transformers.CLIPForImageClassification(transformers.CLIPConfig(vision_config=vision))
+    else:
+        model = tiny_llama("LlamaForSequenceClassification" if head == "score" else "LlamaForCausalLM")
+    bare, wrapped = fl.quantize_model(copy.deepcopy(model)), fl.quantize_model(wrap(model))
+    assert quantized_names(model) == quantized_names(bare)
+    assert type(getattr(model, head)) is nn.Linear
+    fl.quantize_model(fl.quantize_model(wrapped, include=head), include=head)
+    assert type(getattr(model, head)) is fl.RotatedInt8Linear
+
+
+def test_pytorchs_wrappers_hide_no_plain_models_head():
+    model = layers("up", "head")
+    fl.quantize_model(torch.compile(nn.DataParallel(model), backend="eager"))
+    assert quantized_names(model) == {"up"}
 
 
 def test_hooks_still_run_and_their_handles_still_remove_them(device):

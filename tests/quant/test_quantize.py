@@ -53,7 +53,10 @@ def test_joined_parts_keep_their_values(heights):
 def test_cuts_at_multiples_of_16_rows_leave_runs_that_share_scales(cuts):
     whole = fl.quantize(uneven(640, 130, "cpu"), "fp8-block")
     joined = fl.concatenate([whole.rows(16 * start, 16 * (start + count)) for start, count in cuts])
-    assert joined.block == (128, 128) or true_run(joined) == joined.run >= 16
+    keeps_blocks = all(start % 8 == 0 for start, _ in cuts) and all(count % 8 == 0 for _, count in cuts[:-1])
+    assert joined.block == ((128, 128) if keeps_blocks else (1, 128))
+    assert true_run(joined) == joined.run
+    assert joined.block[0] * joined.run >= 16
 
 
 def test_a_run_that_the_scales_belie_is_dropped():

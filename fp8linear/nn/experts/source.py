@@ -4,6 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...ops.functional import quantize_stack
+from ...quant.quantized import Quantized
+from ...quant.schemes import Block, Scheme
+
 _COMMON_FORWARD = "transformers.integrations.moe"  # whose decorator wraps the `forward` of each class that it marks
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
@@ -38,6 +42,13 @@ def parts_of(module: nn.Module, name: str) -> int:
     return 2 if name == "gate_up_proj" and not is_interleaved(module) else 1
 
 
+def quantize_experts(
+    module: nn.Module, name: str, weights: Tensor, scheme: Scheme, block: Block | None = None
+) -> list[Quantized]:
+    """Quantize E×N×K values for the module's parameter `name`, into one matrix for each expert."""
+    return quantize_stack(weights, parts_of(module, name), scheme, block).matrices()
+
+
 def top_k_of(module: nn.Module) -> int | None:
     """How many experts each row of its input will choose, if its config tells."""
     if _is_llama4(module):
@@ -47,7 +58,7 @@ def top_k_of(module: nn.Module) -> int | None:
 
 
 def _overrides_common_forward(module: nn.Module) -> bool:
-    """A subclass inherits the promise, but may compute more in a `forward` of its own, as Ergo does a norm."""
+    """A subclass inherits the promise, but may compute more in a `forward` of its own."""
     forwards = [vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)]
     homes = [getattr(forward, "__globals__", {}).get("__name__") for forward in forwards]
     return _COMMON_FORWARD in homes and homes[0] != _COMMON_FORWARD

@@ -7,15 +7,20 @@ miss a clamp, or a branch on the data.
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import product
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from ..quant.activation import FUNCTIONS, Activation
+from ...quant.activation import FUNCTIONS, Activation
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
+_SCALARS = (int, float, str, type(None))
+
+Reading = tuple[object, str, Any]
+"""An object, the name of one of its attributes, and the value that this had."""
 
 
 def stand_in(owner: nn.Module, kind: type[nn.Module], settings: Mapping[str, Any]) -> Any:
@@ -37,7 +42,29 @@ def apply_gate(module: Any, method: Callable[[Any, Tensor], Tensor] | None, gate
     return module.act_fn(gate) * up
 
 
-def recognise(step: Callable[[Any], Any], gated: bool, interleaved: bool) -> Activation | None:
+def study(
+    probe: nn.Module, method: Callable[[Any, Tensor], Tensor] | None, gated: bool, interleaved: bool
+) -> tuple[Activation | None, tuple[Reading, ...]]:
+    """The activation that a stand-in's gate computes, if the kernels have it, and the settings that this rests on.
+
+    Those are the ones that can change without the experts' knowledge: what the gate reads from a config or another
+    such object, and the settings of child modules. The stand-in is of no use afterwards.
+    """
+    readings: list[Reading] = [
+        (child, key, value)
+        for child in list(probe.modules())[1:]
+        for key, value in vars(child).items()
+        if key not in _MODULE_STATE and isinstance(value, _SCALARS)
+    ]
+    own = vars(probe)
+    own.update({key: _watched(value, readings) for key, value in own.items() if key not in _MODULE_STATE})
+    before = dict(own)
+    found = _recognise(partial(apply_gate, probe, method, gated), gated, interleaved)
+    keeps_state = any(before.get(key) is not value for key, value in own.items())
+    return (found, tuple(readings)) if found and not keeps_state else (None, ())
+
+
+def _recognise(step: Callable[[Any], Any], gated: bool, interleaved: bool) -> Activation | None:
     """The activation that `step` applies to the first projection's results, if it is one that the kernels have."""
     values = _Symbol("values")
     try:
@@ -73,6 +100,25 @@ def _require(condition: bool) -> None:
 def _number(value: Any) -> float:
     _require(type(value) in (int, float))  # a tensor may be learned, or changed in place
     return float(value)
+
+
+def _watched(value: Any, readings: list[Reading]) -> Any:
+    return value if isinstance(value, _SCALARS) or callable(value) else _Watched(value, readings)
+
+
+class _Watched:
+    """Stands for an object whose attributes may change later, and notes those that are read. It allows nothing else."""
+
+    __bool__ = __eq__ = __ne__ = __setattr__ = _refuse
+
+    def __init__(self, target: object, readings: list[Reading]) -> None:
+        vars(self).update(_target=target, _readings=readings)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name, None)
+        _require(not callable(value))  # a method, such as a dictionary's `get`, could read anything
+        self._readings.append((self._target, name, value))
+        return _watched(getattr(self._target, name), self._readings)
 
 
 class _Symbol:
