@@ -92,24 +92,24 @@ def load_model(
     return loading.load(source, checkpoint, options, place, chosen, **arguments)
 
 
-def save_model(model: torch.nn.Module, folder: Source) -> None:
-    """Write any quantized module in the dialect that `fp8linear convert` writes.
+def save_model(model: torch.nn.Module, folder: Source, *, force: bool = False) -> None:
+    """Write any quantized module in the format that `fp8linear convert` writes.
 
-    An earlier model in the folder is replaced, and every other file stays. No loader ever finds a mix of the two.
+    An earlier quantized model in the folder is replaced; unquantized weights are only with `force`. Every other file
+    stays, and no loader ever finds a mix of the two models.
     """
-    from .checkpoint.modules.saving import save_module, writing
+    from .checkpoint.folder.staging import saving
+    from .checkpoint.modules.saving import save_module
 
     check_model(model)
     if not is_quantized(model):
         raise Error("the model has no quantized layer; call quantize_model first, or save its state_dict()")
     model = _unwrapped(model)
     if _has_family_names(model):
-        from .integrations.transformers.saving import save_for_load_model
-
-        with writing(folder) as new:
-            save_for_load_model(model, new)
+        with saving(folder, force) as new:
+            cast(Any, model).save_pretrained(new)
     else:
-        save_module(model, folder)
+        save_module(model, folder, force)
 
 
 def load_weights(

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..kernels.mma.configs import Chip
-from ..kernels.mma.experts import MmaExperts
+from ..kernels.mma.experts import mma_experts
 from ..kernels.moe.packing import Arrangement, arrange
 from ..kernels.moe.problem import Choices, ExpertsLayer, ExpertsLayout, ExpertsSignature, Projection, Which
-from ..kernels.sm90.experts import Sm90Experts, Sm90RoutingExperts
+from ..kernels.sm90.experts import sm90_experts
 from ..quant import folding, reference
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, FP8_BLOCK, Scheme
@@ -77,7 +77,7 @@ class WgmmaBackend(KernelBackend):
     for_wgmma = True
 
     def bind(self, signature: ExpertsSignature, device: torch.device) -> ExpertsLayer:
-        return (Sm90RoutingExperts if signature.logits else Sm90Experts)(self._held, signature, device.index)
+        return sm90_experts(self._held, signature, device.index)
 
 
 class MmaBackend(KernelBackend):
@@ -87,7 +87,7 @@ class MmaBackend(KernelBackend):
         self._tokens, self._chip = tokens, chip
 
     def bind(self, signature: ExpertsSignature, device: torch.device) -> ExpertsLayer:
-        return MmaExperts(self._held, signature, self._tokens, self._chip(device.index), device.index)
+        return mma_experts(self._held, signature, self._tokens, self._chip(device.index), device.index)
 
 
 class ReferenceBackend(ExpertsBackend):

@@ -90,12 +90,12 @@ def as_int8(weight: Quantized) -> Quantized:
     return _reencode(weight, INT8_BLOCK, _BLOCK, weight.offset)
 
 
-def as_rotated(weight: Quantized) -> Quantized:
-    """The nearest `int8-rotated` weight with a scale a row.
+def as_rotated(weight: Quantized, block: Block = CHANNEL) -> Quantized:
+    """The nearest `int8-rotated` weight, with a scale a row or in blocks of 1×128.
 
     A shard is rotated as a matrix of its own, from its first column, so the result has no offset and no margins.
     """
-    return _reencode(weight, INT8_ROTATED, CHANNEL, 0)
+    return _reencode(weight, INT8_ROTATED, block, 0)
 
 
 def _reencode(weight: Quantized, scheme: Scheme, block: Block, offset: int) -> Quantized:
