@@ -26,6 +26,9 @@ _KINDS = BlackwellPath, BlackwellRtxPath, HopperPath, CublasLtPath, AdaPath, Amp
 PATHS: dict[str, Path] = {kind.name: kind() for kind in _KINDS}
 """In order of preference."""
 
+PREFER_WEIGHT_ONLY = "prefer-weight-only"
+"""As "auto", but with `weight-only` first. For checkpoints that were made for 16-bit inputs."""
+
 _TIMED = {(9, 0)}
 _NO_GPU = "the layer is not on an NVIDIA GPU"
 
@@ -62,6 +65,7 @@ def select_path(
     """
     scheme = get_scheme(scheme)
     block = None if block is None else _checked_block(scheme, get_block(block))
+    first, path = (WeightOnlyPath.name, "auto") if path == PREFER_WEIGHT_ONLY else (None, path)
     if path == "auto" and (capability is None or nvrtc is None):
         path = os.environ.get("FP8LINEAR_PATH") or "auto"
     if path != "auto" and path not in PATHS:
@@ -76,7 +80,7 @@ def select_path(
         return Selection("reference", None, _NO_GPU)
     block, checked_on = scheme.block if experts is True else experts or block, resolve(device) if is_real else None
     choice = _Choice(scheme, capability, nvrtc or compiler.version(), checked_on, block, bool(experts), every_config)
-    return choice.best() if path == "auto" else choice.forced(PATHS[path])
+    return choice.best(first) if path == "auto" else choice.forced(PATHS[path])
 
 
 def select_quantizer(scheme: Scheme, device: torch.device) -> Selection:
@@ -111,8 +115,8 @@ class _Choice:
     experts: bool = False
     every_config: bool = False
 
-    def best(self) -> Selection:
-        found, obstacles, checks = self._search()
+    def best(self, first: str | None = None) -> Selection:
+        found, obstacles, checks = self._search(sorted(PATHS.values(), key=lambda path: path.name != first))
         chosen = found or PATHS["reference"]
         passed_over = [f"{', '.join(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         reason = "; ".join(["the GPU has compute capability {}.{}".format(*self.capability), *passed_over])
@@ -130,11 +134,11 @@ class _Choice:
             raise _cannot_force(path.name, verdict.complaint, verdict.remedy)
         return Selection(path.name, self._target(path), "forced", True, (verdict,) if verdict else ())
 
-    def _search(self) -> tuple[Path | None, dict[str, list[str]], list[self_check.Verdict]]:
-        """The first path whose kernels can serve; which paths each obstacle stopped; and the verdicts met."""
+    def _search(self, paths: list[Path]) -> tuple[Path | None, dict[str, list[str]], list[self_check.Verdict]]:
+        """The first of `paths` whose kernels can serve; which paths each obstacle stopped; and the verdicts met."""
         obstacles: dict[str, list[str]] = {}
         checks: list[self_check.Verdict] = []
-        for path in PATHS.values():
+        for path in paths:
             if path.name == "reference" or not path.suits(self.scheme, self.capability):
                 continue
             if refusal := path.refusal(self.scheme, self.capability, self.nvrtc):

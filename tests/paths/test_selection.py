@@ -2,10 +2,11 @@ import pytest
 import torch
 
 import fp8linear as fl
-from fp8linear.paths import select_quantizer, selection
+from fp8linear.paths import PREFER_WEIGHT_ONLY, select_quantizer, selection
 from fp8linear.quant.schemes import FP8_BLOCK, MXFP8, SCHEMES
 
 from ..support.forks import output_of
+from ..support.made_up import Faulty
 from ..support.simulator import Simulator, needs_simulator
 
 
@@ -72,6 +73,22 @@ def test_a_path_cannot_be_forced_where_it_cannot_run(path, scheme, capability, m
 
 def test_an_older_path_can_be_forced():
     assert fl.select_path("fp8-block", capability=(9, 0), nvrtc=(13, 0), path="ampere").target == "sm_90"
+
+
+def test_weight_only_can_be_preferred_without_being_forced(monkeypatch):
+    def chosen(**options):
+        return fl.select_path("fp8-block", path=PREFER_WEIGHT_ONLY, **options).name
+
+    cards = [chosen(capability=capability, nvrtc=(13, 0)) for capability in ((7, 5), (8, 0), (9, 0), (10, 0))]
+    assert (cards, chosen(device="cpu")) == (["reference", *["weight-only"] * 3], "reference")
+    monkeypatch.setenv("FP8LINEAR_PATH", "ada")
+    assert chosen(capability=(9, 0)) == "ada"
+
+
+def test_a_preferred_path_that_is_wrong_gives_way_with_a_warning(offer):
+    offer(Faulty("usual"), Faulty("weight-only", lambda gemm, m: True))
+    with pytest.warns(fl.SlowPathWarning, match="weight-only: it gave a wrong result"):
+        assert fl.select_path("fp8-block", path=PREFER_WEIGHT_ONLY).name == "usual"
 
 
 def test_a_card_without_kernels_is_told_why():
