@@ -20,11 +20,11 @@ from pathlib import Path
 import torch
 
 from fp8linear.checkpoint.convert.plan import make_plan
-from fp8linear.checkpoint.convert.selection import Target
 from fp8linear.checkpoint.dialects import parse_dialect
 from fp8linear.checkpoint.folder.shards import ShardWriter, Spec
 from fp8linear.checkpoint.read.inspection import inspect_checkpoint
 from fp8linear.checkpoint.read.reader import open_checkpoint
+from fp8linear.checkpoint.write.engines import Target
 from fp8linear.policy import Policy
 from fp8linear.quant.schemes import MXFP8
 

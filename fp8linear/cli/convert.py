@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from ..checkpoint.architecture.defaults import UNKNOWN
+from ..checkpoint.architecture.roles import layer_name
 from ..checkpoint.convert import DEQUANTIZE, Conversion
 from ..checkpoint.convert import convert as convert_checkpoint
 from ..checkpoint.convert.advice import some
-from ..checkpoint.convert.selection import UNKNOWN
-from ..checkpoint.roles import layer_name
 from ..quant.schemes import SCHEMES
 from .output import (
     BlockText,
@@ -34,6 +34,9 @@ def convert(
     source: Annotated[str, typer.Argument(help="A model's folder, safetensors file or Hub id, in 32, 16 or 8 bits.")],
     dest: Annotated[str, typer.Argument(help="The folder to write.")],
     scheme: Annotated[str, typer.Option(help=f"{', '.join(SCHEMES)}, or {DEQUANTIZE} to dequantize.")] = "fp8-block",
+    adapter: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Merge this LoRA or DoRA, a folder or Hub id, before rounding.")
+    ] = None,
     block: BlockText = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Leave these layers unquantized. Can be repeated.")
@@ -58,6 +61,7 @@ def convert(
             source,
             dest,
             scheme,
+            adapter=adapter,
             block=parse_block(block),
             ignore=ignore,
             include=include,
@@ -87,6 +91,7 @@ def _summary(result: Conversion) -> list[tuple[str, str]]:
         else ("Wrote", f"{result.dest} as {scheme}, on {result.device}"),
         *([("Resumed", f"{result.resumed_shards} finished shards")] if result.resumed_shards else []),
         ("Size", f"{size(result.source_bytes)} before, {size(result.dest_bytes)} after"),
+        *([("Merged", f"the adapter, into {result.merged_tensors} tensors")] if result.merged_tensors else []),
         ("Converted", f"{result.converted_tensors} tensors, {share:.1%} of the source's bytes"),
         *listed("Unquantized", left),
         *listed("Weight error", _errors(result.errors)),
@@ -95,11 +100,8 @@ def _summary(result: Conversion) -> list[tuple[str, str]]:
         *listed("Not copied", result.skipped_files),
         *listed("Removed", result.removed_files),
         *listed("Renamed", (f"{name} to {kept}" for name, kept in result.renamed_files.items())),
-        *(
-            [("Serve", _pasteable(result.serve_command, str(result.dest)))]
-            if result.serve_command
-            else listed("Load", result.load_code)
-        ),
+        *listed("Serve", [_pasteable(result.serve_command, str(result.dest))] if result.serve_command else []),
+        *listed("Load", result.load_code),
     ]
 
 

@@ -12,7 +12,8 @@ import torch
 import fp8linear as fl
 from fp8linear.checkpoint.folder.shards import StoredTensor
 
-from ..checkpoint.models import write_checkpoint
+from ..checkpoint.models import build, write_checkpoint
+from ..checkpoint.test_adapter import train
 
 ON_THE_HUB = "distilbert/distilgpt2"
 CPU = ("--device", "cpu")
@@ -35,6 +36,12 @@ def test_convert_shows_progress_and_a_summary(run, model, tmp_path, monkeypatch)
 def test_a_shell_reads_the_serve_command_as_naming_dest(run, model, tmp_path, name):
     command = re.search(r"^Serve +vllm serve (.+) --quantization", run("convert", model, tmp_path / name).out, re.M)
     assert subprocess.check_output(["bash", "-c", f"printf %s {command[1]}"]) == os.fsencode(tmp_path / name)
+
+
+def test_convert_merges_an_adapter(run, model, tmp_path):
+    train(build("llama"), tmp_path / "adapter")
+    out = run("convert", model, tmp_path / "out", "--adapter", tmp_path / "adapter").out
+    assert re.search(r"Merged +the adapter, into 4 tensors", out)
 
 
 def test_the_summary_names_only_the_layers_whose_error_stands_out_and_all_that_are_unknown(run, tmp_path):

@@ -13,6 +13,7 @@ from ...errors import Error
 from ...policy import Policy
 from ...quant.blocks import weight_block
 from ...quant.schemes import CHANNEL, SCHEMES, Block
+from ..architecture.roles import layer_name
 from ..devices import choose_device
 from ..folder import files
 from ..folder.kinds import NAMED_WEIGHTS, index_name, named_weights
@@ -20,10 +21,10 @@ from ..folder.shards import total_size
 from ..folder.side_files import SideFiles, find_side_files
 from ..folder.staging import staged
 from ..read.reader import Checkpoint, open_checkpoint
-from ..roles import layer_name
+from ..write.engines import Target
+from .adapter import Merge, read_adapter
 from .advice import Advice
-from .plan import Plan, make_plan, output_specs
-from .selection import Target
+from .plan import ConversionPlan, make_plan, output_specs
 from .tied_head import with_tied_head
 from .transcode import Transcoder
 from .writing import Writing, choose_workers
@@ -62,6 +63,7 @@ class Conversion:
     already_done: bool = False  # an earlier run wrote this very result, so `errors` is empty
     block: Block | None = None  # None if the model was dequantized
     copied_files: list[str] = field(default_factory=list)  # the tokenizer, the licence, the model's code and so on
+    merged_tensors: int = 0  # those that the adapter changed
 
 
 def convert(
@@ -69,6 +71,7 @@ def convert(
     dest: files.Source,
     scheme: str = "fp8-block",
     *,
+    adapter: files.Source | None = None,
     block: Block | str | None = None,
     ignore: str | Iterable[str] | None = (),
     include: str | Iterable[str] | None = (),
@@ -84,18 +87,27 @@ def convert(
 ) -> Conversion:
     """Write the model `source`, a folder, a file or a Hub id, to the folder `dest` in `scheme`; `"bf16"` dequantizes.
 
+    `adapter` is the folder or Hub id of a LoRA or DoRA, which is merged into the weights before they are rounded.
     `block="channel"` gives each weight row one scale. `workers` is the number of threads, by default one a core.
     `progress` is called with the bytes of the source that are done and their total.
     """
     target, place, policy = _target(scheme, block), choose_device(device), Policy(ignore, include)
     workers = choose_workers(workers, place)
-    checkpoint = open_checkpoint(source, revision=revision, subfolder=subfolder)
+    if adapter is not None and target is None:
+        raise Error(f"--adapter needs a 16-bit source, and --scheme {DEQUANTIZE} an 8-bit one; choose an 8-bit scheme")
+    lora = None if adapter is None else read_adapter(adapter)
+    base = open_checkpoint(source, revision=revision, subfolder=subfolder)
+    merge = Merge(base, lora) if lora else None
+    checkpoint = merge.checkpoint if merge else base
     plan = make_plan(with_tied_head(checkpoint, policy), target, policy, aligned_only, shard_bytes)
     writing = Writing(plan, Transcoder(search, place, workers), progress)
     side = _side_files(checkpoint)
+    sources = [checkpoint.lone_file or checkpoint.folder, *checkpoint.shards]
+    if lora:
+        side.overlay(find_side_files(lora.folder, [lora.folder / files.ADAPTER_WEIGHTS], []))
+        sources += [lora.folder / name for name in (files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS)]
     job = hashlib.sha256(repr((writing.fingerprints, plan.config, side.copied)).encode()).hexdigest()
-    sources = [checkpoint.lone_file or checkpoint.folder, *checkpoint.shards, *side.linked]
-    with staged(dest, force=force, sources=sources, job=job) as staging:
+    with staged(dest, force=force, sources=[*sources, *side.linked], job=job) as staging:
         if not staging.done:
             try:
                 writing.run(staging)
@@ -125,7 +137,7 @@ def convert(
         left=_left(plan),
         skipped_files=side.left,
         resumed_shards=writing.resumed,
-        warnings=advice.warnings + notes + side.warnings,
+        warnings=advice.warnings + notes + side.warnings + (merge.warnings if merge else []),
         serve_command=advice.serve_command(staging.dest),
         load_code=advice.load_code(staging.dest),
         dropped_scales=plan.dropped,
@@ -134,6 +146,7 @@ def convert(
         already_done=staging.done,
         block=target.block if target else None,
         copied_files=list(side.copied),
+        merged_tensors=len(merge.changed) if merge else 0,
     )
 
 
@@ -153,13 +166,13 @@ def _target(name: str, block: Block | str | None) -> Target | None:
 
 def _side_files(checkpoint: Checkpoint) -> SideFiles:
     if checkpoint.lone_file:
-        return SideFiles(checkpoint.folder)
+        return SideFiles()
     rewritten = [files.CONFIG, checkpoint.kind.config_name, files.MODELOPT_CONFIG]
     rewritten += [named_weights(checkpoint.config) or files.INDEX, *map(index_name, files.WEIGHT_NAMES)]
     return find_side_files(checkpoint.folder, checkpoint.shards, rewritten)
 
 
-def _write_config_and_index(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
+def _write_config_and_index(checkpoint: Checkpoint, plan: ConversionPlan, folder: Path) -> None:
     config = {key: value for key, value in plan.config.items() if key != NAMED_WEIGHTS}
     (folder / checkpoint.kind.config_name).write_bytes(files.json_bytes(config))
     if len(plan.shards) > 1:
@@ -168,7 +181,7 @@ def _write_config_and_index(checkpoint: Checkpoint, plan: Plan, folder: Path) ->
         (folder / index_name(plan.weights_name)).write_bytes(files.json_bytes(index))
 
 
-def _left(plan: Plan) -> list[Left]:
+def _left(plan: ConversionPlan) -> list[Left]:
     tensors = defaultdict(list)
     for step in plan.steps:
         if step.left_because:

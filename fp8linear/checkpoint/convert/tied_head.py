@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from ...policy import Policy
 from ...quant.schemes import FLOAT_DTYPES
-from .. import families
+from ..architecture import families
 from ..read.reader import Checkpoint
 
-_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _EMBEDDINGS = (
     *("model.embed_tokens", "model.language_model.embed_tokens", "model.decoder.embed_tokens"),
     *("transformer.wte", "wte", "transformer.word_embeddings", "word_embeddings", "backbone.embeddings"),
@@ -30,9 +29,14 @@ def with_tied_head(checkpoint: Checkpoint, policy: Policy) -> Checkpoint:
     return checkpoint
 
 
+def head_beside(embedding: str) -> str | None:
+    """The name that the head's weight has in a checkpoint with this embedding."""
+    head = _HEADS.get(embedding.removesuffix(".weight"))
+    return head and f"{head}.weight"
+
+
 def _ties_an_lm_head(config: families.Config) -> bool:
     """transformers leaves the setting out of a config where it is true by default. Whisper's head is a `proj_out`."""
-    key, classes = "tie_word_embeddings", config.get("architectures")
-    generates = isinstance(classes, list) and any(str(name).endswith(_GENERATING) for name in classes)
+    key = "tie_word_embeddings"
     is_tied = config.get(key, families.text_config(config).get(key, True))
-    return generates and bool(is_tied) and not families.is_family(config, "whisper", "moonshine")
+    return families.generates(config) and bool(is_tied) and not families.is_family(config, "whisper", "moonshine")

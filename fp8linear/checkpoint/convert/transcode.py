@@ -140,7 +140,7 @@ class Transcoder:
 
 
 def _copy(step: Step, writer: ShardWriter, first: int, count: int) -> Outcome:
-    values = step.source.read_flat(first, count)
+    values = step.source.read_flat(first, count).to(step.source.dtype)  # a merged tensor reads as FP32
     writer.write(step.source.name, first, values)
     spoilt = values.dtype in FLOAT_DTYPES and bool(values.max().isnan())
     return Outcome(values.nbytes, math.nan if spoilt else 0.0)

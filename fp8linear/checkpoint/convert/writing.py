@@ -21,7 +21,7 @@ from ...errors import Error
 from ...version import __version__
 from ..folder.shards import ShardWriter, total_size
 from ..folder.staging import Staging
-from .plan import Plan, Step, output_specs
+from .plan import ConversionPlan, Step, output_specs
 from .transcode import Outcome, Transcoder
 
 Errors = dict[str, float]
@@ -43,7 +43,9 @@ def choose_workers(workers: int | None, device: torch.device) -> int:
 
 
 class Writing:
-    def __init__(self, plan: Plan, transcoder: Transcoder, progress: Callable[[int, int], None] | None) -> None:
+    def __init__(
+        self, plan: ConversionPlan, transcoder: Transcoder, progress: Callable[[int, int], None] | None
+    ) -> None:
         self._plan, self._transcoder, self._progress = plan, transcoder, progress
         self._total, self._done = total_size(step.source for step in plan.steps), 0
         self._norms: dict[str, tuple[float, float]] = {}

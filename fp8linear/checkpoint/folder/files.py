@@ -172,11 +172,3 @@ def walk(folder: Path) -> Iterator[str]:
     for parent, folders, names in os.walk(folder):
         links = [name for name in folders if Path(parent, name).is_symlink()]
         yield from (Path(parent, name).relative_to(folder).as_posix() for name in (*names, *links))
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("locate", "is_hub_id", "hub_errors"):
-        raise AttributeError(name)
-    from . import sources
-
-    return getattr(sources, name)

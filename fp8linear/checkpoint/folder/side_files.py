@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from ...errors import Error
 from . import files
 from .model_files import RECORD
+from .shards import FileState
 
 _STANDARD = (
     *files.TOKENIZER_FILES,
@@ -28,6 +29,7 @@ _STANDARD = (
     # Further parts that transformers or vLLM loads by name.
     *("mtp.safetensors", "spk_dict.pt", "sparse_linear.pt", "colbert_linear.pt", "projector.safetensors"),
 )
+_INPUTS = (*files.TOKENIZER_FILES, files.GENERATION_CONFIG, "*.jinja")
 _PART_FILES = ("config.json", "*_config.json", "model.safetensors", "pytorch_model.bin")
 _PARTS = ("[0-9]_*", "additional_chat_templates", "*tokenizer", "*-lora")
 """Subfolders that hold a part of the model, as do those that a `modules.json` names."""
@@ -39,18 +41,28 @@ _IMPORTED = re.compile(r"^ *(?:from|import) +\.([\w.]*)(?: +import +(\([^)]{0,20
 
 @dataclass
 class SideFiles:
-    folder: Path
-    copied: dict[str, tuple[int, int]] = field(default_factory=dict)  # each one's size and time of last change
+    copied: dict[str, tuple[Path, FileState]] = field(default_factory=dict)
     left: list[str] = field(default_factory=list)  # a folder's name ends in a slash
     linked: list[Path] = field(default_factory=list)  # every link to a file, copied or not
     warnings: list[str] = field(default_factory=list)
 
+    def overlay(self, adapter: "SideFiles") -> None:
+        """Prefer the tokenizer, the chat template and the generation settings with which an adapter was trained."""
+        taken = {name: file for name, file in adapter.copied.items() if _matches(name, _INPUTS)}
+        outdated = [files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS]  # or transformers would apply the adapter again
+        if "tokenizer_config.json" in taken:  # these would override it
+            outdated += ["special_tokens_map.json", "added_tokens.json", "chat_template.jinja"]
+        self.left += [name for name in outdated if name in self.copied and name not in taken]
+        self.copied = {name: file for name, file in self.copied.items() if name not in outdated} | taken
+        self.linked += adapter.linked
+        self.warnings += adapter.warnings
+
     def copy_to(self, target: Path) -> None:
         """Copy the contents alone, so that a read-only file or a link into the Hub's cache becomes an ordinary file."""
-        for name in self.copied:
+        for name, (path, _) in self.copied.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            with files.file_errors(self.folder / name):
-                original = (self.folder / name).open("rb")
+            with files.file_errors(path):
+                original = path.open("rb")
             with original, (target / name).open("wb") as copy:
                 shutil.copyfileobj(original, copy)
 
@@ -62,7 +74,7 @@ def find_side_files(folder: Path, shards: Iterable[Path], rewritten: Iterable[st
 
 class _Search:
     def __init__(self, folder: Path, shards: list[Path], rewritten: set[str]) -> None:
-        self.found = SideFiles(folder)
+        self.found = SideFiles()
         self._folder, self._real = folder, folder.resolve()
         self._passed = rewritten | {shard.relative_to(folder).as_posix() for shard in shards}
         self._twins = {shard.resolve().parent for shard in shards}
@@ -91,7 +103,7 @@ class _Search:
                 f"{path} is a link that leads out of the model, so it was not copied; copy it yourself if need be."
             )
         elif path.is_file():
-            self.found.copied[key] = path.stat().st_size, path.stat().st_ctime_ns
+            self.found.copied[key] = path.resolve(), FileState.of(path)
             self._follow(name)
         elif path.is_dir() and path.resolve() not in {(self._folder / above).resolve() for above in name.parents}:
             self._take_standard(name)
