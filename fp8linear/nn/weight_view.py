@@ -1,6 +1,7 @@
 """`layer.weight`, for model code that looks at a linear layer's weight without calling the layer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,20 +16,16 @@ HOW_TO_MERGE = "merge an adapter into the 16-bit weights with `fp8linear convert
 class WeightView(Tensor):
     """Shape, type and device cost nothing. Computing with it dequantizes.
 
-    A write would be lost, so it raises, and so does a write to any view of this one.
+    A write would be lost, so it raises, and so does a write to any view of this one. Such a view has memory with
+    the dequantized values, so that `other.data = layer.weight.data` gives a sound tensor.
     """
 
     _values: Callable[[], Tensor]
 
     def __new__(
-        cls,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        values: Callable[[], Tensor],
-        strides: tuple[int, ...] | None = None,
+        cls, shape: tuple[int, int], dtype: torch.dtype, device: torch.device, values: Callable[[], Tensor]
     ) -> "WeightView":
-        view = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         view._values = values
         return view
 
@@ -44,26 +41,25 @@ class WeightView(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if operator is torch.ops.aten.detach.default:
-            return args[0]._view(args[0], args[0]._values)
         for place, formal in enumerate(operator._schema.arguments):
             actual = args[place] if place < len(args) else kwargs.get(formal.name)
-            if formal.is_write and any(isinstance(leaf, cls) for leaf in tree_leaves(actual)):
+            is_written = formal.is_write or (place == 0 and operator.namespace == "c10d")  # collectives do not say so
+            if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(actual)):
                 refuse_write()
-        plain, kwargs = tree_map_only(cls, lambda view: view._values(), (args, kwargs))
-        result = operator(*plain, **kwargs)
-        if not (operator.is_view and isinstance(args[0], cls)):
-            return result
+        if operator.is_view and isinstance(args[0], cls):
+            with torch.inference_mode(args[0].is_inference()):  # a view is of the same kind as its base
+                whole = args[0]._values()
+                return tree_map_only(Tensor, partial(cls._part_of, whole), operator(whole, *args[1:], **kwargs))
+        args, kwargs = tree_map_only(cls, lambda view: view._values(), (args, kwargs))
+        return operator(*args, **kwargs)
 
-        def read_only(part: Tensor) -> Tensor:
-            is_copy = not torch._C._is_alias_of(part, plain[0])  # type: ignore[attr-defined]
-            return part if is_copy else args[0]._view(part, lambda: part)
-
-        return tree_map_only(Tensor, read_only, result)
-
-    def _view(self, like: Tensor, values: Callable[[], Tensor]) -> "WeightView":
-        with torch.inference_mode(self.is_inference()):  # a view is of the same kind as its base
-            return WeightView(like.shape, like.dtype, like.device, values, like.stride())
+    @classmethod
+    def _part_of(cls, whole: Tensor, part: Tensor) -> Tensor:
+        if not torch._C._is_alias_of(part, whole):  # type: ignore[attr-defined]
+            return part  # as `to` and `reshape` may give
+        view = Tensor._make_subclass(cls, part)
+        view._values = lambda: part
+        return view
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         refuse_write()
@@ -89,6 +85,9 @@ class WeightView(Tensor):
         array = self._values().numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def __format__(self, specification: str) -> str:
+        return format(self._values(), specification)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._values())

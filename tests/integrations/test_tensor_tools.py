@@ -8,6 +8,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 import fp8linear as fl
 
@@ -90,6 +91,17 @@ def test_fsdp_is_told_that_it_does_not_shard_the_weights(version, monkeypatch):
     }[version]
     with pytest.warns(UserWarning, match="every rank holds all of the 8-bit weights"):
         wrap(network())
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_tensor_parallelism_and_collectives_cannot_write_to_the_weight():
+    model = network()
+    for write in (
+        lambda: parallelize_module(model, init_device_mesh("cpu", (1,)), {"1": RowwiseParallel()}),
+        lambda: distributed.broadcast(model[1].weight, 0),
+    ):
+        with pytest.raises(fl.Error, match="read-only"):
+            write()
 
 
 def test_no_packed_buffer_is_floating_point_and_a_cast_of_all_buffers_is_noticed(device):

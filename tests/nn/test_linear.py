@@ -181,6 +181,9 @@ def test_a_parameter_that_is_made_of_the_weight_has_values_of_its_own(view):
     layer = make("cpu", dtype=torch.float32)
     parameter, expected = nn.Parameter(view(layer.weight)), view(layer.dequantize())
     assert type(parameter) is nn.Parameter
+    assigned = nn.Parameter(torch.empty(0))
+    assigned.data = view(layer.weight).data
+    assert torch.equal(assigned, expected)
     parameter.sum().backward()
     torch.optim.SGD([parameter], 1.0).step()
     assert torch.equal(parameter, expected - 1)
