@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from ..errors import UnquantizedWarning
+from ..nn.choice import BaseNames
 from ..nn.experts import QuantExperts
 from ..nn.linear import QuantLinear
 from ..nn.restore import restore_layers
-from ..nn.selection import BaseNames
 from ..nn.state import is_quantized, walk
 
 

@@ -13,7 +13,7 @@ from .. import migrations
 from ..errors import Error, SlowPathWarning, about
 from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
-from ..paths import PATHS
+from ..paths import PATHS, PREFER_WEIGHT_ONLY
 from ..quant.grid import Grid
 from ..quant.quantized import Quantized, guarded
 from ..quant.schemes import CHANNEL, FLOAT_DTYPES, Scheme, block_name, check_float
@@ -292,7 +292,7 @@ class PackedModule(nn.Module):
 
 
 def check_run_options(path: str, batch_invariant: bool) -> None:
-    if path not in ("auto", *PATHS):
+    if path not in ("auto", PREFER_WEIGHT_ONLY, *PATHS):
         raise Error(f"unknown path {path!r:.60}; choose auto or one of {', '.join(PATHS)}")
     if getattr(batch_invariant, "ndim", 0) or batch_invariant not in (False, True, None):
         raise Error(f"batch_invariant is {batch_invariant!r:.60}; pass True or False")

@@ -9,20 +9,13 @@ from torch import nn
 
 from ..errors import Error, about
 from ..ops.functional import check_finite_weight, quantize_stack, quantize_weight
-from ..paths import select_path
+from ..paths import PREFER_WEIGHT_ONLY, select_path
 from ..policy import Policy
 from ..quant.blocks import weight_block
 from ..quant.quantized import Quantized
 from ..quant.reencoding import logged_once
 from ..quant.schemes import CHANNEL, Block, Scheme, check_float
-from .experts import QuantExperts
-from .experts.source import parts_of
-from .hooks import check_hooks, hand_over_hooks
-from .linear import QuantLinear, float_weight, layer_class
-from .packed import PackedModule, check_bias, check_run_options
-from .restore import remember_original
-from .rounded import check_not_merged
-from .selection import (
+from .choice import (
     BaseNames,
     Choice,
     choose_layers,
@@ -31,6 +24,13 @@ from .selection import (
     replaceable_weights,
     warn_of_unknown_experts,
 )
+from .experts import QuantExperts
+from .experts.source import parts_of
+from .hooks import check_hooks, hand_over_hooks
+from .linear import QuantLinear, float_weight, layer_class
+from .packed import PackedModule, check_bias, check_run_options
+from .restore import remember_original
+from .rounded import check_not_merged
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ def _check_already_done(model: nn.Module, settings: Settings, policy: Policy, ba
 def _differences(layer: PackedModule, settings: Settings) -> Iterator[str]:
     if settings.scheme not in (layer.layout.scheme, layer.reencoded_from):
         yield f"as {layer.layout.scheme.name}"
-    if settings.path not in ("auto", layer.path):
+    if settings.path not in ("auto", PREFER_WEIGHT_ONLY, layer.path):
         yield f"for the path {layer.path!r}"
     if settings.batch_invariant and not layer.batch_invariant:
         yield "without batch_invariant"

@@ -72,6 +72,11 @@ def rotates(chosen: Path, scheme: Scheme, codes: Tensor, path: str, experts: boo
     return reencodes and choose_path(INT8_ROTATED, codes, path, experts and CHANNEL, CHANNEL) is chosen
 
 
+def check_device(path: str, device: torch.device) -> None:
+    if path != "reference" and capability_of(device) is None:
+        raise Error(f"weights packed for {path!r} were moved to {device}; move the layer itself, with .to()")
+
+
 def unpack(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
     """The weight as a checkpoint holds it. FP32 scales may come as their bits, in int32, as modules hold them."""
     scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
@@ -118,7 +123,6 @@ def bind(
     check_float(output, "the input" if source == output else "the output")
     if bias is not None:
         check_float(bias, "the bias")
-    if layout.path != "reference" and capability_of(device) is None:
-        raise Error(f"weights packed for {layout.path!r} were moved to {device}; move the layer itself, with .to()")
+    check_device(layout.path, device)
     signature = Signature(source, output, bias, accumulate, scale_rows, fused, per_token, codes_out, keeps_norm)
     return PATHS[layout.path].bind(layout, signature, device)

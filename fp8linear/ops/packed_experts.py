@@ -1,22 +1,22 @@
 """Packing a layer of experts for a path, and binding it to that path's kernels."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..cuda.device import capability_of
 from ..errors import Error
 from ..kernels.moe.problem import ExpertsLayer, ExpertsLayout, ExpertsSignature, Projection, Which, parse_experts_layout
 from ..paths import PATHS
 from ..paths.experts import ExpertsBackend
-from ..quant import reencoding
 from ..quant.activation import Activation, parse_activation
 from ..quant.experts import ExpertWeights
 from ..quant.quantized import Quantized
+from ..quant.reencoding import as_rotated
 from ..quant.schemes import check_float
-from .packed import choose_path, rotates
+from .packed import check_device, choose_path, rotates
 
 
 class PackedExperts(NamedTuple):
@@ -39,8 +39,7 @@ def pack_experts(
     """Choose the path for the weights' device, and arrange them for it. It may re-encode them, as `pack` may."""
     chosen = choose_path(weights.up.scheme, weights.up.codes, path, experts=weights.up.block)
     if rotate and rotates(chosen, weights.up.scheme, weights.up.codes, path, experts=True):
-        up, down = (stack.with_flat(reencoding.as_rotated(stack.flat())) for stack in (weights.up, weights.down))
-        weights = ExpertWeights(up, down, weights.interleaved)
+        weights = replace(weights, up=as_rotated(weights.up), down=as_rotated(weights.down))
     weights, layout = chosen.adapt_experts(weights, batch_invariant)
     backend = backend_of(layout.key)
     return PackedExperts(
@@ -117,10 +116,7 @@ def bind(
     backend = backend_of(key)
     check_float(dtype, "the input")
     check_float(logits or dtype, "the router's output")
-    if backend.layout.path != "reference" and capability_of(device) is None:
-        raise Error(
-            f"experts packed for {backend.layout.path!r} were moved to {device}; move the layer itself, with .to()"
-        )
+    check_device(backend.layout.path, device)
     signature = ExpertsSignature(
         dtype, top_k, known_ids, biases, parse_activation(activation) if activation else None, logits
     )

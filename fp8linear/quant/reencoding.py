@@ -99,6 +99,8 @@ def as_rotated(weight: Quantized, block: Block = CHANNEL) -> Quantized:
 
 
 def _reencode(weight: Quantized, scheme: Scheme, block: Block, offset: int) -> Quantized:
+    if weight.is_stack:
+        return weight.with_flat(_reencode(weight.flat(), scheme, block, offset))
     codes = weight.codes.new_empty(weight.shape, dtype=torch.int8)
     scales = weight.scales.new_empty(scale_grid(weight.shape, block, offset), dtype=torch.float32)
     norms, start = [], 0

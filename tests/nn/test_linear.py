@@ -54,18 +54,25 @@ def test_moves_and_casts_keep_codes_and_scales(device, path):
     assert layer.to(device, torch.bfloat16).path == path
     assert layer.bias.dtype == layer.weight.dtype == torch.bfloat16
     assert_same(layer.half().type(torch.float32).quantized(), stored)
-    assert layer.cpu().path == "reference"
+    assert layer.cpu().path == (path if device == "cpu" else "reference")  # the simulator's GPU is the CPU
     assert_same(layer.quantized(), stored)
 
 
-def test_copies_and_pickles(device):
+def test_a_layer_that_prefers_weight_only_can_be_on_any_device(device):
+    layer = fl.BlockFP8Linear.from_linear(nn.Linear(8, 8, device=device), path="prefer-weight-only")
+    on_kernels = fl.select_path("fp8-block", device=device).name != "reference"
+    assert layer.path == ("weight-only" if on_kernels else "reference")
+    assert layer.to("meta").path == "reference"
+
+
+def test_copies_and_pickles(device, path):
     layer, x, file = make(device), uneven(5, 320, device), io.BytesIO()
     twin = copy.deepcopy(layer)
     assert torch.equal(twin(x), layer(x))
     assert twin.packed_codes.data_ptr() != layer.packed_codes.data_ptr()
     torch.save(layer, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
-    assert loaded.path == "reference"
+    assert loaded.path == (path if device == "cpu" else "reference")
     assert_same(loaded.quantized(), layer.quantized())
 
 

@@ -11,8 +11,10 @@ from torch import nn
 
 import fp8linear as fl
 from fp8linear.nn.linear import layer_class
+from fp8linear.ops.functional import quantize_stack
 from fp8linear.paths import PATHS
 from fp8linear.quant import reencoding
+from fp8linear.quant.schemes import INT8_ROTATED, SCHEMES
 
 from ..checkpoint.models import build, outputs, read_config
 from ..support.oracle import assert_same, uneven
@@ -85,7 +87,7 @@ def test_a_model_logs_one_line_and_saves_as_int8(like_ampere, caplog, tmp_path):
     assert fl.quantize_model(model, "fp8-block") is model
 
     fl.save_model(model, tmp_path / "int8")
-    assert read_config(tmp_path / "int8")["quantization_config"]["quant_method"] == "blockwise_int8"
+    assert read_config(tmp_path / "int8")["quantization_config"]["quant_method"] == "fp8linear_mixed"
     assert torch.equal(outputs(fl.load_model(tmp_path / "int8", device="cpu")), outputs(model))
 
 
@@ -100,3 +102,13 @@ def test_matmul_keeps_its_operands(like_ampere, caplog):
     result = fl.matmul(torch.eye(128) * 448, weight, out_dtype=torch.float32)
     assert torch.equal(result, weight.dequantize().T * 448)
     assert not lines(caplog)
+
+
+@pytest.mark.parametrize("block", INT8_ROTATED.blocks)
+@pytest.mark.parametrize("source", SCHEMES)
+def test_a_shard_or_a_stack_of_any_scheme_is_rotated_in_either_block(source, block):
+    values = torch.randn(2, 80, 300)
+    for weight in (fl.quantize(values[0], source).columns(100, 260), quantize_stack(values, 2, SCHEMES[source])):
+        rotated = reencoding.as_rotated(weight, block)
+        assert (rotated.scheme, rotated.block, rotated.offset, rotated.margins) == (INT8_ROTATED, block, 0, (0, 0))
+        assert (rotated.dequantize() - weight.dequantize()).norm() < 0.01 * weight.dequantize().norm()
