@@ -247,6 +247,8 @@ class PackedModule(nn.Module):
         """Those that are None stay as they are."""
         given = [matrix for matrices in stored for matrix in matrices if matrix is not None]
         device = given[0].device if assign else self._codes.device
+        if device.type == "meta" and not given[0].codes.is_meta:
+            raise Error("the layer is on the meta device or offloaded; pass assign=True, or load before offloading")
         is_partial = len(given) < sum(map(len, stored))
         held: Any = [weight.matrices() for weight in self._weights()] if is_partial else stored
         weights = self._joined(

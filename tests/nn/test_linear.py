@@ -46,6 +46,8 @@ def test_loading_into_a_meta_layer(device, path):
         empty.load_state_dict(source.state_dict(), assign=assign)
         assert empty.path == path
         assert_same(empty.quantized(), held(weight))
+    with pytest.raises(fl.Error, match=r"meta device.*assign=True"):
+        make("cpu").to("meta").load_state_dict(source.state_dict())
 
 
 def test_moves_and_casts_keep_codes_and_scales(device, path):
