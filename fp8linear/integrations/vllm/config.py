@@ -13,16 +13,14 @@ import torch
 
 from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, parse_dialect
 from ...errors import Error, about
-from ...policy import Patterns, Policy
-from ...quant.blocks import weight_block
-from ...quant.schemes import FP8_BLOCK, Block, Scheme, get_scheme
+from ...serving.decision import Rules, Stock
+from ...serving.options import read_options
+from ...serving.report import Report
+from ...serving.stream import Stream
 from . import headers, loader, selection, stock
-from .engine import QuantizationConfig, WeightsMapper, get_current_vllm_config_or_none
+from .engine import QuantizationConfig, UnquantizedLinearMethod, WeightsMapper, get_current_vllm_config_or_none
 from .identity import DROP_FLAG, NAME, logger
-from .naming import Renames
-from .options import Options, read_options
-from .report import Report
-from .stream import Stream
+from .quirks import Quirks, quirks_of
 
 _ENVIRONMENT_PREFIX = "FP8LINEAR_"
 
@@ -49,7 +47,8 @@ def claim(settings: dict[str, Any], hf_config: Any = None) -> str:
     """The name under which a quantized checkpoint is served."""
     method = stock.method_name(settings, hf_config)
     if method != stock.method_name(settings):  # vLLM has a config for this one model, with a layout of its own
-        logger.warning("fp8linear: this whole model goes to vLLM's %s; it runs the same %s", method, DROP_FLAG)
+        options = read_options(hf_config, "vllm")
+        Report("vLLM", logger, bool(options and options.strict)).hand_over_model(method)
         return method
     name = _ClaimedName(NAME)
     if method in ("fp8", "compressed-tensors"):  # for some others, vLLM would go on to read other files
@@ -66,9 +65,8 @@ def create(settings: dict[str, Any] | None) -> "PluginConfig":
     original = stock.stock_config(dialect)
     config = _blank(type(original))
     config.__dict__.update(vars(original))
-    config.dialect, config.renames, config.report, config.shortlists = dialect, Renames(), Report(), stock.Shortlists()
+    config.rules, config.shortlists = Rules(dialect, Report("vLLM", logger)), stock.Shortlists()
     config.environment = {name: value for name, value in os.environ.items() if name.startswith(_ENVIRONMENT_PREFIX)}
-    config.set_options(Options())
     loader.install()
     return config
 
@@ -76,9 +74,7 @@ def create(settings: dict[str, Any] | None) -> "PluginConfig":
 class PluginConfig(QuantizationConfig):
     """Its instances also belong to vLLM's class for the checkpoint's dialect, or else to `stock.NoReader`."""
 
-    dialect: Dialect | None
-    renames: Renames
-    report: Report
+    rules: Rules
     shortlists: stock.Shortlists
     environment: dict[str, str]
     model_type = source = ""
@@ -100,58 +96,33 @@ class PluginConfig(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         super().maybe_update_config(model_name, hf_config=hf_config, revision=revision)
         self.model_type, self.source = getattr(hf_config, "model_type", ""), model_name
-        if self.model_type.startswith("qwen4_exp") and hasattr(self, "ignored_layers"):
+        if self.quirks.has_one_scale_a_table and hasattr(self, "ignored_layers"):
             self.ignored_layers: list[str] = [*self.ignored_layers, *headers.tables_with_block_scales(model_name)]
-        options = read_options(hf_config)
-        target = getattr(get_current_vllm_config_or_none(), "quant_config", None)
+        options, target = (
+            read_options(hf_config, "vllm"),
+            getattr(get_current_vllm_config_or_none(), "quant_config", None),
+        )
         if options is None and isinstance(target, PluginConfig):  # vLLM gives a draft model no overrides
-            self.set_options(target.options)
-            self.report.warns_of_patterns = False
+            self.rules.set_options(target.rules.options)
+            self.rules.report.warns_of_patterns = False
         elif options is not None:
-            self.set_options(options)
-            stored = [encoding.scheme.name for encoding in self.dialect.encodings] if self.dialect else []
-            if stored and options.scheme not in (None, *stored) and not options.include:
-                raise Error(
-                    f"{model_name} is already quantized as {' and '.join(dict.fromkeys(stored))}, not "
-                    f"{options.scheme}; drop the scheme option, or serve the 16-bit checkpoint"
-                )
-            if options.block is not None:
-                self._check_block(options)
-
-    def _check_block(self, options: Options) -> None:
-        with about(f'--hf-overrides "{NAME}"'):
-            block = self.block
-        stored = self.dialect.encodings if self.dialect and not options.include else []
-        if stored and block not in (encoding.block for encoding in stored):
-            raise Error(
-                f"{self.source} is already quantized as {stored[0].describe()}; "
-                "drop the block option, or serve the 16-bit checkpoint"
-            )
-
-    def set_options(self, options: Options) -> None:
-        self.options, self.policy = options, Policy(options.ignore, options.include)
-        self.fuse_inputs = Patterns(options.fuse_inputs)
-        lists = [self.policy.ignore, self.policy.include, self.fuse_inputs]
-        if self.dialect is not None:
-            lists += [self.dialect.ignore, *(group.targets for group in self.dialect.groups)]
-        self.renames.watch(lists)
+            self.rules.set_options(options)
+            self.rules.check_options(model_name)
 
     @property
-    def scheme(self) -> Scheme:
-        """The scheme of the layers that are quantized as they load."""
-        return get_scheme(self.options.scheme or (self.dialect.scheme if self.dialect else FP8_BLOCK))
+    def dialect(self) -> Dialect | None:
+        return self.rules.dialect
 
     @property
-    def block(self) -> Block:
-        """The block of their scales."""
-        return weight_block(self.scheme, self.options.block)
+    def quirks(self) -> Quirks:
+        return quirks_of(self.model_type)
 
     @cached_property
     def stores_16_bit_experts(self) -> bool:
         return headers.has_only_16_bit_experts(self.source)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        self.renames.add(hf_to_vllm_mapper)
+        self.rules.renames.add(hf_to_vllm_mapper)
         super().apply_vllm_mapper(hf_to_vllm_mapper)
 
     def get_checkpoint_weight_mapper(self) -> Any:
@@ -164,8 +135,8 @@ class PluginConfig(QuantizationConfig):
         if not others and not any(group.unreadable for group in (*self.dialect.groups, *self.dialect.exceptions)):
             # An FP8 embedding table has a `weight_scale` of its own, whatever the linear layers call theirs.
             known = {"weight_scale_inv", "qscale_weight", self.dialect.encoding.scale_name}
-            known.add(self.renames.forward(f"layer.{wanted}").rpartition(".")[2])
-            if self.model_type.startswith("llama4"):  # too late: `Stream` renames them before it permutes their rows
+            known.add(self.rules.renames.forward(f"layer.{wanted}").rpartition(".")[2])
+            if self.quirks.permutes_rows_by_name:  # too late: `Stream` renames them before it permutes their rows
                 known.clear()
             suffixes |= {f".{name}": f".{wanted}" for name in SCALE_NAMES if name in known and name != wanted}
         return mapper | WeightsMapper(orig_to_new_suffix=suffixes)
@@ -177,7 +148,7 @@ class PluginConfig(QuantizationConfig):
         dialects. Model code that reorders a weight's rows knows to reorder those with them.
         """
         by_row = encoding.block[0] == 1 and encoding.granularity != "tensor"
-        is_stocks = not isinstance(self, stock.NoReader) and not self.model_type.startswith("llama4")
+        is_stocks = not isinstance(self, stock.NoReader) and not self.quirks.permutes_rows_by_name
         if encoding.scheme.scale_dtype == torch.uint8 or (by_row and not is_stocks):
             return "weight_scale"
         return encoding.scale_name if encoding.scale_name in SCALE_NAMES else "weight_scale"
@@ -187,11 +158,12 @@ class PluginConfig(QuantizationConfig):
             return None
         stream = Stream(self.dialect, self.scale_name, self.model_type, dtype)
         stream.gate_ends_inside_block = self.gate_ends_inside_block
+        stream.dots_stacked_scales = self.quirks.dots_stacked_scales
         return stream
 
     def has_blocked_weights(self) -> bool:
         """True makes vLLM quantize with its CUDA kernel, which its compiler passes know how to fuse."""
-        return bool(self.fuse_inputs) or getattr(super(), "has_blocked_weights", bool)()
+        return bool(self.rules.fuse_inputs) or getattr(super(), "has_blocked_weights", bool)()
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         with about(prefix):
@@ -201,6 +173,14 @@ class PluginConfig(QuantizationConfig):
         """What stock vLLM would give the layer. `names` are those that it may look up for it."""
         with self.shortlists.applied(self, [prefix, *names, type(layer).__name__]):
             return super().get_quant_method(layer, prefix)
+
+    def ask_stock(self, layer: torch.nn.Module, prefix: str, names: Sequence[str]) -> Stock:
+        try:
+            method = self.stock_method(layer, prefix, names)
+        except stock.REFUSALS as refusal:
+            return Stock(refusal=refusal)
+        has_zero_points = not getattr(getattr(layer, "scheme", None), "input_symmetric", True)
+        return Stock(method, isinstance(method, UnquantizedLinearMethod), None, has_zero_points)
 
 
 @cache

@@ -102,7 +102,7 @@ USED = {
         "expose_input_quant_key(layer, kernel)",
     ],
     f"{_LAYERS}.linear": [
-        "LinearBase",
+        "LinearBase.update_param_tp_status()",
         "ColumnParallelLinear",
         "ReplicatedLinear",
         "RowParallelLinear",
@@ -173,7 +173,13 @@ USED = {
         "register_model_loader(load_format)",
     ],
     f"{_LOADER}.reload.direct": ["direct_reload_enabled()"],
-    f"{_LOADER}.reload.layerwise": ["initialize_online_processing(layer)", "record_metadata_for_reloading(model)"],
+    f"{_LOADER}.reload.layerwise": [
+        "finalize_layerwise_processing(model, model_config)",
+        "get_layerwise_info(layer)",
+        "initialize_online_processing(layer)",
+        "record_metadata_for_reloading(model)",
+    ],
+    f"{_LOADER}.reload.types": [f"LayerReloadingInfo.{each}" for each in ("load_numel", "loaded_weights", "reset()")],
     f"{_LOADER}.weight_utils": ["finalize_model_weights"],
     "vllm.model_executor.models.utils": ["WeightsMapper(orig_to_new_suffix=)", "WeightsMapper.map_name(key)"],
     "vllm.model_executor.parameter": [

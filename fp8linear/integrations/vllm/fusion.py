@@ -15,10 +15,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ...ops.fused import can_fuse, can_fuse_mlp
 from ...quant.schemes import FLOAT_DTYPES
+from ...serving.decision import Rules
 from ...version import __version__
 from .engine import CompilationMode, InductorPass, get_pass_context
 from .identity import logger
-from .options import Options
 
 _HOOK = "post_grad_custom_post_pass"  # vLLM runs this after its own fusions, and before it drops dead nodes
 _aten, _ours = torch.ops.aten, torch.ops.fp8linear
@@ -33,8 +33,8 @@ _DEEPEST = 8  # casts included
 
 def install(vllm_config: Any) -> None:
     """Add the pass, once, to an engine that compiles under our flag, behind any that its operator gave."""
-    options, compilation = getattr(vllm_config.quant_config, "options", None), vllm_config.compilation_config
-    wanted = isinstance(options, Options) and options.fuse_steps
+    rules, compilation = getattr(vllm_config.quant_config, "rules", None), vllm_config.compilation_config
+    wanted = isinstance(rules, Rules) and rules.options.fuse_steps
     settings = compilation.inductor_compile_config
     if wanted and compilation.mode == CompilationMode.VLLM_COMPILE and not isinstance(settings.get(_HOOK), FusionPass):
         settings[_HOOK] = FusionPass(settings.get(_HOOK))

@@ -12,6 +12,8 @@ from ...errors import about
 from ...ops.functional import quantize_weight
 from ...paths import select_path
 from ...quant.schemes import CHANNEL, INT8_ROTATED
+from ...serving.decision import OnLoad, Stored
+from ...serving.report import Report
 from .engine import (
     OnlineLinearBase,
     ParallelLMHead,
@@ -23,14 +25,9 @@ from .engine import (
     get_pp_group,
     has,
 )
-from .methods import CheckpointMethod, OffloadedMethod, PackedMethod, Serving, bias_dtype
-from .report import Report
-from .shard import PartId, Storage, StoredShard
+from .methods import PackedMethod, bias_dtype
 
 _HEAD = "lm_head"
-_INKLING_SCALE = "logits_mup_width_multiplier"
-_READ_BY_MODEL = ("muse_spark",)
-"""Models that cast their hidden states to the type of the head's weight."""
 
 
 def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
@@ -38,16 +35,16 @@ def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
     if not _is_wanted(config, names) or prefix.rpartition(".")[2] != _HEAD:
         return None
     engine = get_current_vllm_config()
-    if reason := _why_16_bits(engine):
-        return config.report.leave_head(reason)
-    needs_16_bits = _is_tied(engine) or config.model_type.startswith(_READ_BY_MODEL)
-    serving = Serving(config.options.path, False, config.report, [prefix])
+    rules, path = config.rules, config.rules.options.path
+    if reason := _why_16_bits(engine, config):
+        return rules.report.leave_head(reason)
+    needs_16_bits = _is_tied(engine) or config.quirks.reads_head_type
     if _is_stored(config, names) and not needs_16_bits:
         encoding = config.dialect.encoding_of(*names)
-        return StoredHeadMethod(serving, Storage(encoding, config.scale_name(encoding)))
+        return HeadMethod(Stored(encoding, path, config.scale_name(encoding)), rules.report, [prefix])
     if needs_16_bits or _must_reload_directly(engine):
-        return _copy_method(config.options.path, config.report)
-    return OnLoadHeadMethod(serving, INT8_ROTATED, CHANNEL)
+        return _copy_method(path, rules.report)
+    return OnLoadHeadMethod(OnLoad(INT8_ROTATED, CHANNEL, path), rules.report, [prefix])
 
 
 def adopt_head(model: nn.Module, config: Any, engine: Any) -> None:
@@ -65,13 +62,12 @@ def adopt_head(model: nn.Module, config: Any, engine: Any) -> None:
     if len(tables) != 1 or not get_pp_group().is_last_rank:
         return
     owners = (name for name, module in modules.items() if hasattr(module, "logits_processor"))
-    names = config.renames.aliases(_HEAD, *(f"{owner}.{_HEAD}" for owner in owners if owner))
-    config.report.tried(names, config.policy.ignore, config.policy.include)
+    names = config.rules.note(_HEAD, *(f"{owner}.{_HEAD}" for owner in owners if owner))
     if not _is_wanted(config, names):
         return
-    if reason := _why_16_bits(engine):
-        config.report.leave_head(reason)
-    elif method := _copy_method(config.options.path, config.report):
+    if reason := _why_16_bits(engine, config):
+        config.rules.report.leave_head(reason)
+    elif method := _copy_method(config.rules.options.path, config.rules.report):
         tables[0].quant_method = method
         method.attach(tables[0])
 
@@ -98,8 +94,8 @@ def _is_stored(config: Any, names: Sequence[str]) -> bool:
 
 
 def _is_wanted(config: Any, names: Sequence[str]) -> bool:
-    is_included = config.policy.include.picks(*names) and not _is_anothers(config, names)
-    return (is_included or _is_stored(config, names)) and not config.policy.ignore.picks(*names)
+    is_included = config.rules.policy.include.picks(*names) and not _is_anothers(config, names)
+    return (is_included or _is_stored(config, names)) and not config.rules.policy.ignore.picks(*names)
 
 
 def _copy_method(path: str, report: Report) -> Any:
@@ -127,13 +123,13 @@ def _was_tied(engine: Any) -> bool:
     return is_tied and model.runner_type == "generate"
 
 
-def _why_16_bits(engine: Any) -> str:
+def _why_16_bits(engine: Any, config: Any) -> str:
     """In each of these cases vLLM multiplies by the head's weight itself."""
     model = engine.model_config
     reasons = {
         "the model does not sample tokens one by one": model.runner_type != "generate" or model.is_diffusion,
         "the model computes logits in another type": model.head_dtype != model.dtype,
-        "the model scales logits in a GEMM of its own": getattr(model.hf_text_config, _INKLING_SCALE, None),
+        "the model scales logits in a GEMM of its own": getattr(model.hf_text_config, config.quirks.logits_scale, None),
         "LoRA is enabled": engine.lora_config is not None,
         "a draft model may read it": engine.speculative_config is not None,
     }
@@ -146,37 +142,25 @@ def _logits(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: 
     return linear(x, codes, scales, bias, key)
 
 
-class _HeadMethod(PackedMethod):
+class HeadMethod(PackedMethod):
+    """Rotated scales have a row for each token, so vLLM's loader cuts and pads them as it does the codes."""
+
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """LFM2 ties its head whatever the config says. Packing that weight would ruin the embedding."""
-        for name in (self.scale_name, "input_scale", "fp8linear_shard"):
-            if hasattr(layer, name):
-                delattr(layer, name)
-        if method := _copy_method(self.path, self.report):
+        self.served.withdraw()
+        if method := _copy_method(self.source.path, self.report):
             method.attach(layer)
         layer.quant_method = method or UnquantizedEmbeddingMethod()
         return layer.quant_method.tie_weights(layer, embed_tokens)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        held = layer._parameters  # without Module.__getattr__
-        return _logits(x, held["weight"], held[self.scale_name], bias, self.key)
+        return _logits(x, *self.operands(layer, bias))
 
 
-class OnLoadHeadMethod(_HeadMethod, OffloadedMethod, OnlineLinearBase):
+class OnLoadHeadMethod(HeadMethod, OnlineLinearBase):
     """Its last base class tells vLLM to reload the model layer by layer."""
 
     uses_meta_device = False
-
-
-class HeadShard(StoredShard):
-    """Rotated scales have a row for each token, so vLLM's loader cuts and pads them as it does the codes."""
-
-    def _stored_rows(self, part: PartId) -> int:
-        return self.layer.org_vocab_size
-
-
-class StoredHeadMethod(_HeadMethod, CheckpointMethod):
-    shard_class = HeadShard
 
 
 class CopiedHeadMethod(UnquantizedEmbeddingMethod):

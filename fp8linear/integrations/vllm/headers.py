@@ -7,7 +7,7 @@ Only a folder is asked, since a model from the Hub may not have been downloaded 
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint.roles import expert_block, table_of
+from ...checkpoint.architecture.roles import expert_block, table_of
 from .engine import get_safetensors_params_metadata
 
 

@@ -1,22 +1,28 @@
 """Which of a model's parameters a load has left unfilled, and which of those the model cannot do without.
 
 A parameter is missing only if the model does not report it as loaded and its values have not changed: models misreport
-names, and a stored value may equal the initial one. Good checkpoints lack some parameters, which the model has
-initialised itself or never uses. So only norms, the embedding and the head stop a load, and the rest get a warning.
+names, and a stored value may equal the initial one. That stops the start, but for what stock vLLM leaves unfilled by
+design: a table that this pipeline stage or a tied head does not use, and what a quantization method can do without.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import accumulate, product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import Error
-from .engine import BaseKVCacheMethod, ParallelLMHead, VocabParallelEmbedding, get_pp_group
+from ...quant.schemes import FLOAT_DTYPES
+from ...serving.report import listed
+from .engine import BaseKVCacheMethod, LinearBase, ParallelLMHead, RoutedExperts, VocabParallelEmbedding, get_pp_group
 from .identity import logger
-from .report import listed
+from .weights import shards_plainly
 
+_NEEDED = re.compile(r"(weight|bias|weight_scale(_inv)?)$")
+_HOLD_NAN = (*FLOAT_DTYPES, torch.float8_e4m3fn)
 _SAMPLES = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -30,46 +36,90 @@ class Inventory:
         for module in model.modules():
             if isinstance(module, VocabParallelEmbedding) and hasattr(module, "weight"):  # heads too
                 module.weight.data.zero_()
+        for *_, value in _pieces(model):
+            if value.dtype in _HOLD_NAN:
+                value.fill_(torch.nan)
         self._before = {name: _sample(parameter) for name, parameter in _watched(model).items()}
 
-    def check(self, model: nn.Module, reported: Collection[str]) -> None:
+    def check(self, model: nn.Module, reported: Collection[str] | None) -> None:
+        """`reported` are the names that the model says it has loaded. Some models do not say."""
         watched = _watched(model)
         aliases = defaultdict(list)  # a tied weight is loaded under any one of its names
         for name, parameter in watched.items():
             aliases[id(parameter)].append(name)
 
         def is_filled(name: str) -> bool:
-            return name in reported or self._before.get(name) != _sample(watched[name])
+            return reported is None or name in reported or self._before.get(name) != _sample(watched[name])
 
         missing = [names for names in aliases.values() if not any(map(is_filled, names))]
-        essential = self._essential(model)
-        if fatal := [names[0] for names in missing if essential.intersection(names)]:
+        optional = self._optional(model)
+        fatal = [names[0] for names in missing if not optional.issuperset(names)]
+        whole = {name for names in missing for name in names}
+        fatal += [
+            f"{piece} of {name}"
+            for name, piece, value in _pieces(model)
+            if name not in whole and not value.is_meta and value.isnan()
+        ]
+        if fatal:
             raise Error(
                 f"the checkpoint lacks {listed(fatal)}; download or convert the model again, or, if the model does "
                 """without, pass --model-loader-extra-config '{"enable_weights_track": false}'"""
             )
         if missing:
-            logger.warning(
-                "fp8linear: the checkpoint did not fill %s; if the model answers badly, download or convert it again",
-                listed([names[0] for names in missing]),
-            )
+            logger.info("fp8linear: the checkpoint leaves out %s, as it may", listed([names[0] for names in missing]))
 
-    def _essential(self, model: nn.Module) -> set[str]:
-        modules = dict(model.named_modules())
-        norms = [name for name, module in modules.items() if type(module).__name__.endswith("Norm")]
-        # vLLM demands the norms of a 16-bit model too, but for those inside a module that has a quantization method.
-        exempt = tuple(f"{name}." for name, module in modules.items() if getattr(module, "quant_method", None))
-        norms = [name for name in norms if not name.startswith(exempt)]
-        heads = [name for name, module in modules.items() if isinstance(module, ParallelLMHead)]
-        tables = [name for name, module in modules.items() if isinstance(module, VocabParallelEmbedding)]
-        tables = [name for name in tables if name not in heads]
+    def _optional(self, model: nn.Module) -> set[str]:
+        modules = dict(model.named_modules(remove_duplicate=False))
+        # vLLM itself demands every parameter of a 16-bit model, but for those in a module with a quantization method.
+        optional = {
+            name
+            for prefix, module in modules.items()
+            if getattr(module, "quant_method", None)
+            for name, _ in module.named_parameters(prefix, remove_duplicate=False)
+        }
+        optional -= {
+            name
+            for prefix, module in modules.items()
+            if isinstance(module, LinearBase | RoutedExperts)
+            for name, _ in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if _NEEDED.search(name)
+        }
+        heads = {module: name for name, module in modules.items() if isinstance(module, ParallelLMHead)}
+        tables = {
+            each: name
+            for name, each in modules.items()
+            if isinstance(each, VocabParallelEmbedding) and each not in heads
+        }
         # Models may build these on every pipeline stage, and a head that tying or pooling leaves unused.
         config, stage = self._config, get_pp_group()
         is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (config.hf_config, config.hf_text_config))
-        needs_table = stage.is_first_rank and len(tables) == 1
-        needs_head = stage.is_last_rank and len(heads) == 1 and config.runner_type == "generate" and not is_tied
-        owners = norms + (tables if needs_table else []) + (heads if needs_head else [])
-        return {f"{name}.weight" for name in owners} | {f"{name}.bias" for name in norms}
+        needs_head = stage.is_last_rank and config.runner_type == "generate" and not is_tied and len(heads) == 1
+        used = [*(tables.values() if stage.is_first_rank else ()), *(heads.values() if needs_head else ())]
+        return optional - {f"{name}.weight" for name in used}
+
+
+def _pieces(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
+    """The first value of each stored tensor that vLLM's own methods join into one parameter, with both their names.
+
+    Attention often has no bias for its keys.
+    """
+    for prefix, layer in model.named_modules():
+        is_ours = hasattr(layer, "fp8linear_weight")
+        if type(layer) is RoutedExperts and not is_ours and hasattr(layer, "w13_weight"):
+            for expert, (first, second) in enumerate(zip(layer.w13_weight.data, layer.w2_weight.data, strict=True)):
+                yield f"{prefix}.w2_weight", f"local expert {expert}", second[0, 0]
+                for part in first.chunk(layer.moe_config.w13_num_shards):
+                    yield f"{prefix}.w13_weight", f"local expert {expert}", part[0, 0]
+        elif (
+            isinstance(layer, LinearBase)
+            and shards_plainly(layer)
+            and len(parts := getattr(layer, "shard_ids", ())) > 1
+        ):
+            starts = accumulate(layer.output_partition_sizes, initial=0)
+            for (part, start), leaf in product(zip(parts, starts, strict=False), ("weight", "bias")[is_ours:]):
+                param = layer._parameters.get(leaf)
+                if param is not None and start < len(param) and (part, leaf) != ("k", "bias"):
+                    yield f"{prefix}.{leaf}", f"part {part}", param.data[start].view(-1)[0]
 
 
 def _watched(model: nn.Module) -> dict[str, Tensor]:
@@ -77,7 +127,7 @@ def _watched(model: nn.Module) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         method = getattr(module, "quant_method", None)
-        is_ours = hasattr(module, "fp8linear_shard")
+        is_ours = hasattr(module, "fp8linear_weight")
         if isinstance(method, BaseKVCacheMethod) or (getattr(method, "uses_meta_device", False) and not is_ours):
             continue
         for name, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False):

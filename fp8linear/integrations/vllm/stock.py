@@ -22,6 +22,9 @@ from .engine import (
 )
 from .identity import NAME
 
+REFUSALS = (ValueError, RuntimeError, AssertionError)
+"""How vLLM's configs say that they lack a scheme, a shape or a GPU. Any other error may be a changed API."""
+
 _LONG = 64
 _LAYER_NUMBER = re.compile(r"\.(\d+)(?=\.)")
 

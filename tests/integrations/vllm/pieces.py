@@ -14,7 +14,7 @@ from fp8linear import ops
 from fp8linear.kernels.layout import parse_layout
 from fp8linear.paths import PATHS
 from fp8linear.quant import reference
-from fp8linear.quant.quantized import scale_grid
+from fp8linear.quant.grid import scale_grid
 
 from ..engines.checkpoints import FP8
 from .harness import OneLayer, column, dialect_config, gate_up, qkv, row, stored

@@ -10,9 +10,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 
 import fp8linear as fl
 from fp8linear.errors import Error
-from fp8linear.integrations.vllm import inputs
 from fp8linear.paths.selection import Selection
 from fp8linear.quant.schemes import CHANNEL
+from fp8linear.serving import decision
 
 from ...support.oracle import assert_product, assert_same, uneven
 from ..engines.checkpoints import FP8, MX, ROTATED_BY_ROW, by_rows
@@ -113,18 +113,18 @@ def test_asymmetric_inputs_are_not_traded_for_one_symmetric_scale_a_token(monkey
 @pytest.mark.parametrize(("forced", "path"), [(False, "weight-only"), (True, "auto")])
 def test_a_w8a16_checkpoint_keeps_its_16_bit_inputs_unless_a_path_is_forced(monkeypatch, log, forced, path):
     dialect = by_rows(rounds_inputs=False)
-    assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.path == "auto"  # without a GPU
-    monkeypatch.setattr(inputs, "select_path", lambda *_, **__: Selection("hopper", None, "", forced))
-    assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.path == path
+    assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.source.path == "auto"  # without a GPU
+    monkeypatch.setattr(decision, "select_path", lambda *_, **__: Selection("hopper", None, "", forced))
+    assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.source.path == path
     assert any("made for 16-bit inputs" in line for line in log()) != forced
-    assert OneLayer(column(16, 16), stored_config("fp8-block")).layer.quant_method.path == "auto"
+    assert OneLayer(column(16, 16), stored_config("fp8-block")).layer.quant_method.source.path == "auto"
 
 
 @pytest.mark.parametrize(
     ("dialect", "options", "message"),
     [
         (None, {"block": "rows"}, "channel"),
-        (None, {"block": [64, 64]}, r"hf-overrides .* no block \(64, 64\) for weights; choose one of .*'channel'"),
+        (None, {"block": [64, 64]}, r"the option block: .* no block \(64, 64\) for weights; choose one of .*'channel'"),
         (None, {"block": "channel", "scheme": "mxfp8"}, r"mxfp8 has no block 'channel' .* one of \(1, 32\)$"),
         (MX, {"block": "channel", "include": ["visual"]}, "mxfp8 has no block"),
         (FP8, {"block": "channel"}, "already quantized as fp8-block, one scale a 128×128 block; drop the block option"),

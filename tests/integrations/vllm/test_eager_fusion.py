@@ -22,9 +22,9 @@ import fp8linear as fl
 from fp8linear.integrations.vllm import eager
 from fp8linear.integrations.vllm.eager import mlp as fused_mlp
 from fp8linear.integrations.vllm.eager import norms
-from fp8linear.integrations.vllm.eager.formula import formula_of
 from fp8linear.integrations.vllm.finished import Finished
-from fp8linear.integrations.vllm.options import Options
+from fp8linear.serving.formula import formula_of
+from fp8linear.serving.options import Options
 
 from ...support.chips import use_path
 from ...support.simulator import needs_simulator

@@ -13,7 +13,7 @@ from vllm.model_executor.utils import weights_already_processed
 
 import fp8linear as fl
 from fp8linear.integrations.vllm.methods import PackedMethod
-from fp8linear.integrations.vllm.options import read_options
+from fp8linear.serving.options import read_options
 
 from ..engines.checkpoints import FP8, FP8_BLOCK
 from .harness import OneLayer, column, dialect_config, gate_up, stored
@@ -22,7 +22,7 @@ from .pieces import held, random_weight
 
 def test_an_option_can_be_a_flat_override():
     given = SimpleNamespace(**{"fp8linear": {"ignore": ["mlp"]}, "fp8linear.scheme": "mxfp8"})
-    assert (read_options(given).scheme, read_options(given).ignore) == ("mxfp8", ("mlp",))
+    assert (read_options(given, "vllm").scheme, read_options(given, "vllm").ignore) == ("mxfp8", ("mlp",))
 
 
 def test_our_variables_reach_a_worker_that_does_not_inherit_them(monkeypatch):
@@ -37,7 +37,7 @@ def test_our_variables_reach_a_worker_that_does_not_inherit_them(monkeypatch):
 def test_a_draft_with_a_config_of_its_own_gets_the_targets_options():
     with set_current_vllm_config(dialect_config(FP8, {"scheme": "fp8-block", "path": "weight-only"})):
         draft = dialect_config(None)
-    assert draft.quant_config.options.path == "weight-only"
+    assert draft.quant_config.rules.options.path == "weight-only"
 
 
 @pytest.mark.parametrize(("dialect", "name"), [(FP8, "fp8"), (FP8_BLOCK, "compressed-tensors")])

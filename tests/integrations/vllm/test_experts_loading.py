@@ -207,10 +207,10 @@ def test_a_reload_keeps_every_address_and_the_kernel(mode, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"2.up_proj.weight": None}, "weight of the up projection of local expert 2 never reached"),
-        ({"3.down_proj.weight_scale_inv": None}, "weight_scale_inv of the down projection of local expert 3 never"),
+        ({"2.up_proj.weight": None}, "weight of the up projection of local expert 2 in .* never reached"),
+        ({"3.down_proj.weight_scale_inv": None}, "weight_scale_inv of the down projection of local expert 3 in"),
         ({"1.gate_proj.weight": lambda t: t[:100]}, r"expert 1, w1\): it has shape \(100, 256\), and the model needs"),
-        ({"1.gate_proj.weight": lambda t: t.bfloat16()}, 'stored as torch.bfloat16.*name the experts in the "ignore"'),
+        ({"1.gate_proj.weight": lambda t: t.bfloat16()}, 'stored as torch.bfloat16.*name it in the "ignore"'),
         ({"0.down_proj.weight_scale_inv": lambda t: t[:1]}, r"the scales have shape \(1, 1\)"),
         ({"0.down_proj.weight_scale_inv": lambda t: t / 0}, "mlp.experts: a weight scale is NaN or infinite"),
     ],

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from fp8linear.integrations.vllm.experts import ExpertsMethod, selection
 from fp8linear.ops import packed_experts
 from fp8linear.paths.selection import Selection
+from fp8linear.serving import decision
 
 from ...support.experts import assert_layer
 from ...support.simulator import Simulator, needs_simulator
@@ -261,10 +262,8 @@ def test_on_an_untimed_gpu_vllm_keeps_what_it_has_a_method_for(
     dialect, options, is_timed, path, reason, log, monkeypatch
 ):
     monkeypatch.setattr(selection, "capability_of", lambda _: (8, 9))
-    monkeypatch.setattr(selection, "is_timed", lambda _: is_timed)
-    monkeypatch.setattr(
-        selection, "select_path", lambda *_, **asked: Selection(path, None, "", asked["path"] != "auto")
-    )
+    monkeypatch.setattr(decision, "is_timed", lambda _: is_timed)
+    monkeypatch.setattr(decision, "select_path", lambda *_, **asked: Selection(path, None, "", asked["path"] != "auto"))
     with skip_checkpoint_backend_selection():
         method = OneExperts(config=dialect_config(dialect, options)).layer.quant_method
     assert type(method).__name__ == "Fp8MoEMethod" if reason else isinstance(method, ExpertsMethod)

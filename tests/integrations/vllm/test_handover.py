@@ -13,8 +13,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 import fp8linear as fl
-from fp8linear.integrations.vllm import selection
 from fp8linear.integrations.vllm.methods import PackedMethod
+from fp8linear.integrations.vllm.quirks import quirks_of
 
 from ..engines import checkpoints
 from ..engines.checkpoints import CUT_QWEN3, FP8, FP8_BLOCK, MX, ROTATED
@@ -69,7 +69,7 @@ def test_so_do_weights_that_a_specialized_decode_reads(model_type, monkeypatch, 
     else:  # which decides for itself, and only on a GPU
         if RELEASE < (0, 35):
             pytest.skip("vLLM 0.34 has no such model")
-        runtime = importlib.import_module(selection._GLM_DECODE)
+        runtime = importlib.import_module(quirks_of(model_type).own_decode)
         monkeypatch.setattr(runtime, "specialized_decode_config", lambda _: SimpleNamespace())
     assert type(method_of(config, "proj")).__name__ == "Fp8LinearMethod"
     assert "specialized decode reads their weights" in log()[0]

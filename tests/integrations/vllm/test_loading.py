@@ -90,7 +90,7 @@ def test_a_bad_tensor_is_named(name, tensor, message):
 
 
 def test_codes_are_never_quantized_as_if_they_were_weights():
-    with pytest.raises(fl.Error, match=r"proj.weight: it is stored as torch.float8_e4m3fn, and the config leaves"):
+    with pytest.raises(fl.Error, match=r"proj.weight: it is stored as torch.float8_e4m3fn, .* the config leaves"):
         OneLayer(column(128, 128), dialect_config(None)).load({"proj.weight": random_weight(128, 128).codes})
 
 

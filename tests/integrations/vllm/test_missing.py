@@ -2,24 +2,25 @@
 
 import pytest
 import torch
-from vllm.config import LoadConfig, WeightTransferConfig, set_current_vllm_config
+from vllm.config import LoadConfig, WeightTransferConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.model_loader import (
     DefaultModelLoader,
     DummyModelLoader,
-    get_model,
+    get_model_loader,
     get_model_loader_cls,
     register_model_loader,
 )
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
 import fp8linear as fl
-from fp8linear.integrations.vllm.loader import CheckingLoader, install
+from fp8linear.integrations.vllm.loader import install, watched
 
 from ..engines import checkpoints
 from ..engines.checkpoints import FP8, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA
-from .harness import engine_config, fp8_config
+from .harness import fp8_config
 from .models import CPU_ONLY, load, load_with_experts
+from .whole import build
 
 pytestmark = [CPU_ONLY, pytest.mark.usefixtures("attention_without_a_gpu")]
 
@@ -42,13 +43,13 @@ def checkpoint(tmp_path):
 
 @pytest.fixture
 def warned(log):
-    return lambda: [line for line in log() if "did not fill" in line]
+    return lambda: [line for line in log() if "leaves out" in line]
 
 
 @pytest.fixture
 def _restored_loader():
     yield
-    register_model_loader("auto")(CheckingLoader)
+    register_model_loader("auto")(watched(DefaultModelLoader))
 
 
 @pytest.mark.parametrize("dialect", [FP8, FP8_BLOCK, None])
@@ -70,10 +71,21 @@ def test_a_misshapen_tensor_is_named(checkpoint, name, shape):
 
 
 @pytest.mark.parametrize("dialect", [FP8, None])
-def test_a_missing_bias_gets_a_warning(checkpoint, warned, dialect):
-    load(checkpoint("model.layers.0.self_attn.o_proj.bias", config=RAGGED_LLAMA, dialect=dialect))
-    (line,) = warned()
-    assert "did not fill model.layers.0.self_attn.o_proj.bias;" in line
+@pytest.mark.parametrize(
+    ("config", "name", "options", "named"),
+    [
+        (RAGGED_LLAMA, "0.self_attn.o_proj.bias", None, "model.layers.0.self_attn.o_proj.bias"),
+        (RAGGED_LLAMA, "0.self_attn.v_proj.bias", None, "part v of model.layers.0.self_attn.qkv_proj.bias"),
+        (QWEN3_MOE, "1.mlp.gate.weight", None, "model.layers.1.mlp.gate.weight"),
+        (LLAMA, "0.mlp.down_proj.weight", {"ignore": ["mlp"]}, "model.layers.0.mlp.down_proj.weight"),
+        (LLAMA, "0.mlp.up_proj.weight", {"ignore": ["mlp"]}, "part 1 of model.layers.0.mlp.gate_up_proj.weight"),
+        (QWEN3_MOE, "1.mlp.experts.2.up_proj.weight", {"ignore": ["experts"]}, "local expert 2 of .*w13_weight"),
+    ],
+)
+def test_so_is_a_bias_a_router_or_a_16_bit_weight(checkpoint, dialect, config, name, options, named):
+    names = [f"model.layers.{name}", *[f"model.layers.{name}_scale_inv"] * bool(dialect and options)]
+    with pytest.raises(fl.Error, match=f"^the checkpoint lacks {named};"):
+        build(checkpoint(*names, config=config, dialect=dialect), options)
 
 
 @pytest.mark.parametrize("dialect", [FP8, FP8_BLOCK, None])
@@ -154,10 +166,14 @@ def test_another_plugins_loader_keeps_its_place():
     assert get_model_loader_cls(LoadConfig()) is another
 
 
-@pytest.mark.usefixtures("_restored_loader")
-def test_weight_transfer_finds_the_default_loader_after_the_start(checkpoint):
-    config = engine_config(checkpoint())
-    config.weight_transfer_config = WeightTransferConfig(backend="sparse_disk")
-    with set_current_vllm_config(config):
-        get_model(vllm_config=config)
-    assert get_model_loader_cls(LoadConfig()) is DefaultModelLoader
+def test_weight_transfer_finds_the_default_loader_and_a_draft_still_gets_ours(tmp_path, log):
+    """The draft's `eh_proj` is stored in 8 bits, and only our loader can dequantize it."""
+
+    def transfers(engine):
+        engine.weight_transfer_config = WeightTransferConfig(backend="sparse_disk")
+
+    folder = checkpoints.model_with_draft_layer(tmp_path)
+    for draft in (False, True):
+        build(folder, draft=draft, edit=transfers)
+    assert "model.layers.2.eh_proj.weight" in " ".join(log())
+    assert type(get_model_loader(LoadConfig())) is DefaultModelLoader

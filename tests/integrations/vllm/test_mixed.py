@@ -19,7 +19,7 @@ pytestmark = CPU_ONLY
     ("first", "second", "method"),
     [
         ("mxfp8", "fp8-block", "compressed-tensors"),
-        ("int8-block", "fp8-block", "compressed-tensors"),
+        ("int8-block", "fp8-block", "fp8linear_mixed"),
         ("int8-rotated", "mxfp8", "fp8linear_mixed"),
         ("fp8-block", "int8-rotated", "fp8linear_mixed"),
     ],

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 
 import fp8linear as fl
 from fp8linear.integrations.vllm.experts.selection import agreed
-from fp8linear.integrations.vllm.loader import CheckingLoader, loader_class
+from fp8linear.integrations.vllm.loader import loader_class, watched
 
 from .harness import OneLayer, dialect_config, process_group, stored
 from .pieces import assert_product, split_layer
@@ -47,7 +47,7 @@ def check_rank(config, store, rank, size):
 def check_loaders(pickled_config):
     assert loader_class("auto") is DefaultModelLoader
     pickle.loads(pickled_config)
-    assert loader_class("auto") is CheckingLoader
+    assert loader_class("auto") is watched(DefaultModelLoader)
 
 
 def exit_codes(target, arguments):

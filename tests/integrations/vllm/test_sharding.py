@@ -61,8 +61,7 @@ def test_fused_parts_that_end_inside_a_block_keep_their_own_scales():
         ("qkv", 1, 64, (1, 128)),
     ],
 )
-def test_scales_are_held_for_each_row_only_where_a_block_is_cut(kind, size, width, block, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
+def test_scales_are_held_for_each_row_only_where_a_block_is_cut(kind, size, width, block):
     model = check_piece(kind, size, size - 1, 256, width)
     assert held(model).block == block
     scales = model.layer.weight_scale_inv
@@ -83,14 +82,14 @@ def test_a_cut_block_leaves_runs_of_rows_that_share_their_scales(kind, size, wid
     reload(model, stored(**weights))
     assert key == model.layer.quant_method.key == loaded.layer.quant_method.key
     assert torch.equal(held(model).dequantize(), held(loaded).dequantize())
-    assert run < 16 or parse_layout(key).run == run
+    assert parse_layout(key).run == run
 
 
 def test_a_layer_that_shards_in_its_own_way_keeps_a_scale_for_each_row():
     weight = random_weight(384, 128)
     with as_rank(1, 2):
         model = OneLayer(column(128, 384))
-    model.layer.fp8linear_shard.loader = lambda param, tensor: param.data.copy_(tensor[100:292])
+    model.layer.fp8linear_weight.loader = lambda param, tensor: param.data.copy_(tensor[100:292])
     assert torch.equal(held(model.load(stored(proj=weight))).dequantize(), weight.dequantize()[100:292])
     assert held(model).run == 1
 

@@ -114,8 +114,12 @@ def build(folder, options=None, *, draft=False, edit=None, **settings):
 
 def load(folder, options=None, *, joined=None, **settings):
     """`joined` names two layers that the model fuses only if they are stored alike. They come back fused."""
+    return weights_of(build(folder, options, **settings), joined)
+
+
+def weights_of(model, joined=None):
     loaded = Loaded({}, set(), set())
-    for prefix, module in build(folder, options, **settings).named_modules():
+    for prefix, module in model.named_modules():
         ours = _our_values(module)
         for leaf, parameter in module.named_parameters(recurse=False):
             name, values = f"{prefix}.{leaf}", parameter.data
@@ -126,7 +130,7 @@ def load(folder, options=None, *, joined=None, **settings):
                 values = _stock_values(module, leaf)
             if parameter.element_size() == 1 and leaf.endswith("weight"):
                 loaded.eight_bit.add(name)
-            if not ("_scale" in leaf and isinstance(module, LinearBase | RoutedExperts)):
+            if not (("_scale" in leaf or "_zero_point" in leaf) and isinstance(module, LinearBase | RoutedExperts)):
                 loaded.weights[name] = values.float()
     for name in [name for name in loaded.weights if joined and joined[1] in name]:
         first = name.replace(joined[1], joined[0])

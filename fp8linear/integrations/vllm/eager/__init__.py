@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
+from ....serving.options import Options
 from ..engine import CompilationMode
 from ..identity import logger
-from ..options import Options
 from .mlp import fuse_mlp
 from .norms import fuse_norms
 

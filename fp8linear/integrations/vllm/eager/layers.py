@@ -24,7 +24,7 @@ def _is_ours(layer: Any, kind: type[nn.Module]) -> bool:
     return (
         getattr(type(layer), "forward", None) is kind.forward
         and getattr(type(method), "apply", None) is PackedMethod.apply
-        and hasattr(method, "key")  # a tower that is never loaded has none
+        and bool(method.key)  # a tower that is never loaded has none
         and method.quantizer is None
         and not layer.skip_bias_add
     )

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ....ops.fused import can_fuse_mlp
-from ..engine import SiluAndMul, tensor_model_parallel_all_reduce
+from ....serving.formula import formula_of
+from ..engine import SiluAndMul, maybe_fused_act_quant, tensor_model_parallel_all_reduce
 from ..finished import Finished
-from .formula import formula_of
 from .layers import are_intercepted, is_plain_column, is_plain_row, operands
 
 
@@ -25,7 +25,8 @@ def fuse_mlp(module: nn.Module) -> bool:
 
     plain = f"{names[2]}({names[1]}({names[0]}(x)))"
     scaled = f"sigmoid(expert_gate(x)) * {plain}"  # Qwen's shared expert
-    text, attributes = formula_of(module)
+    # Before a layer that asks for no codes, vLLM's helper is just the activation.
+    text, attributes = formula_of(module, (maybe_fused_act_quant, lambda activation, x, layer: activation(x)))
     if text not in (plain, scaled):
         return False
     module.forward = FusedMlp(module, (gate_up, activation, down), attributes, text == scaled)

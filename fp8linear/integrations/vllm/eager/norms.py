@@ -14,10 +14,11 @@ from ....kernels.layout import parse_layout
 from ....ops.fused import can_fuse, run_norm_linear
 from ....quant.schemes import CHANNEL
 from ..finished import Finished
+from ..quirks import FAMILIES
 from .layers import are_hooked, are_intercepted, is_plain_column, operands
 from .mlp import FusedMlp
 
-_MODEL = "vllm.models.qwen3_5.nvidia.model"
+_MODEL = FAMILIES["qwen3_5"].fusing_norms
 _GAIN_OFFSET = 1.0  # these norms multiply by 1 + weight
 
 _MOST_TOKENS_OVERLAPPED = 256

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....kernels.moe.problem import ExpertsLayout, Projection
 from ....ops.moe import run_experts
 from ....ops.packed_experts import PackedExperts, prepare_experts
 from ....quant.activation import FUNCTIONS, Activation
+from ....serving.experts import ServedExperts
 from ..engine import (
     ApplyMoEActivationConfig,
     FusedMoEActivationFormat,
@@ -27,32 +27,28 @@ from ..engine import (
     make_moe_kernel,
 )
 
-STACKS = ("w13", "w2")
-"""What vLLM calls the first projection and the second."""
-
 
 @dataclass
 class Packing(FusedMoEQuantConfig):
-    """Leads the kernel to its weights. It holds no tensor, since reloads and offloading put others in their place."""
+    """Leads the kernel to its weights."""
 
-    layer: Any = field(default=None, repr=False)
+    served: Any = field(default=None, repr=False)
     layout: Any = None
-    scale_name: str = ""
+
+    @property
+    def layer(self) -> Any:
+        return self.served.layer
 
     def packed(self) -> PackedExperts:
-        held = self.layer._parameters
-        up, down = (
-            Projection(held[f"{stack}_weight"], held[f"{stack}_{self.scale_name}"], held.get(f"{stack}_bias"))
-            for stack in STACKS
-        )
-        return PackedExperts(up, down, self.layout)
+        return self.served.packed()
 
 
-def describe(layer: Any, layout: ExpertsLayout, scale_name: str) -> Packing:
+def describe(served: ServedExperts) -> Packing:
+    layer, layout = served.layer, served.packed().layout
     tokens, weights = FusedMoEQuantDesc(), FusedMoEQuantDesc(layout.scheme.code_dtype)
     numbers = {"gemm1_clamp_limit": layer.swiglu_limit, "gemm1_alpha": layer.swiglu_alpha}
     numbers["gemm1_beta"] = layer.swiglu_beta
-    return Packing(tokens, tokens, weights, weights, **numbers, layer=layer, layout=layout, scale_name=scale_name)
+    return Packing(tokens, tokens, weights, weights, **numbers, served=served, layout=layout)
 
 
 def build(packing: Packing) -> Any:

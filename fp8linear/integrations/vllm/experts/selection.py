@@ -8,8 +8,8 @@ import torch
 
 from ....checkpoint.dialects import Encoding
 from ....cuda.device import capability_of
-from ....paths.selection import is_timed, select_path
-from ....quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, MXFP8, WHOLE, Block, Scheme
+from ....quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, MXFP8
+from ....serving.decision import OnLoad, Stock, Stored
 from ..engine import (
     Fp8Config,
     Fp8MoEMethod,
@@ -21,12 +21,9 @@ from ..engine import (
     get_tp_group,
     maybe_roundup_layer_hidden_size,
 )
-from ..inputs import path_for
-from ..shard import Storage
-from .methods import CheckpointExperts, OnLoadExperts
-
-_PLAIN_LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
-"""The classes that leave running the experts to their method."""
+from ..quirks import PLAIN_EXPERTS
+from ..stock import REFUSALS
+from .methods import ExpertsMethod, OnLoadExperts
 
 _ROWS_OF_TOKENS = (
     "allgather_reducescatter",
@@ -38,9 +35,6 @@ _ROWS_OF_TOKENS = (
 )
 """The all-to-all back ends that can deliver a matrix of 16-bit tokens with global expert ids."""
 
-_FILLED_BY_MODEL = ("gpt_oss", "inkling")
-"""Models that copy experts straight into the parameters, which must therefore have memory."""
-
 _NATIVE = Encoding(FP8_BLOCK, "block", (128, 128), "weight_scale_inv")
 """What vLLM's `Fp8MoEMethod` reads, whichever dialect describes it."""
 
@@ -49,115 +43,97 @@ _FOUR_BITS = re.compile("fp4|int4|w4", re.IGNORECASE)
 
 def choose_method(config: Any, layer: Any, prefix: str, parts: list[str], offloads: bool) -> Any:
     """`parts` are the names that the layer's projections may have, and `offloads` says whether the engine does."""
-    dialect, names = config.dialect, config.renames.aliases(*parts)
-    if config.policy.ignore.picks(*names, prefix) or (dialect is not None and dialect.ignores(*names)):
+    rules, moe = config.rules, layer.moe_config
+    found = rules.experts(prefix, rules.renames.aliases(*parts), moe.num_logical_experts, moe.is_act_and_mul)
+    if found is None:
         return None
-    if dialect is None:
-        is_left = config.policy.why_left(*(name for name in names if ".0." in name))
-        return None if is_left else _on_load_method(config, layer, offloads)
-
-    encoding = dialect.encoding_of(*names)
-    if encoding is None:
-        return config.stock_method(layer, prefix, parts)
+    if isinstance(found, Stock):
+        method = config.stock_method(layer, prefix, parts)
+        if method is not None and "Unquantized" not in type(method).__name__:
+            rules.report.hand_over_experts(method, "the config gives them no scheme that we read")
+        return method
+    if isinstance(found, OnLoad):
+        return _on_load_method(config, layer, found, offloads)
     if config.stores_16_bit_experts:
-        return config.report.leave_experts("they are stored so, although the config says 8 bits")
-    if config.model_type == "gpt_oss" and encoding.granularity == "block":
-        return config.report.leave_experts("vLLM's gpt-oss cannot load them with block scales")
-    if _is_mixed(config, layer, prefix):
-        return config.report.leave_experts("the config gives one layer's experts several schemes")
-    moe = layer.moe_config
-    if encoding.granularity == "block" and moe.is_act_and_mul and moe.intermediate_size % encoding.block[0]:
-        config.gate_ends_inside_block = True
-    return _stored_method(config, layer, prefix, parts, encoding)
+        return rules.report.leave_experts("they are stored so, although the config says 8 bits")
+    if found.granularity == "block":
+        if config.quirks.drops_experts_block_scales:
+            return rules.report.leave_experts("vLLM's code for this model cannot load them with block scales")
+        config.gate_ends_inside_block |= bool(moe.is_act_and_mul and moe.intermediate_size % found.block[0])
+    return _stored_method(config, layer, prefix, parts, found)
 
 
-def _on_load_method(config: Any, layer: Any, offloads: bool) -> Any:
-    scheme, block, path = config.scheme, config.block, config.options.path
-    needs_memory = offloads or config.model_type.startswith(_FILLED_BY_MODEL)
-    their_fp8 = Fp8PtpcOnlineMoEMethod if block == CHANNEL else Fp8PerBlockOnlineMoEMethod
-    theirs = {FP8_BLOCK: their_fp8, MXFP8: Mxfp8OnlineMoEMethod}.get(scheme)
-    if needs_memory or type(layer).__name__ not in _PLAIN_LAYERS:
-        theirs = None
-
-    method = None
-    with suppress(ValueError, NotImplementedError):  # vLLM may have no kernel for this block on this GPU
-        method = theirs and theirs(moe=layer.moe_config)
-    reason = _why_not_ours(config, layer, scheme) or _why_not_here(config, layer, scheme, block, path, method)
-    if not reason:
-        return OnLoadExperts(layer.moe_config, scheme, block, config.options, config.report, needs_memory)
-    if method is not None:
-        return config.report.hand_over_experts(method, reason)
-    return config.report.leave_experts(f"{reason}, and vLLM cannot quantize these to {scheme.name}")
+def _on_load_method(config: Any, layer: Any, source: OnLoad, offloads: bool) -> Any:
+    needs_memory = offloads or config.quirks.fills_experts_itself
+    their_fp8 = Fp8PtpcOnlineMoEMethod if source.block == CHANNEL else Fp8PerBlockOnlineMoEMethod
+    kind, theirs = {FP8_BLOCK: their_fp8, MXFP8: Mxfp8OnlineMoEMethod}.get(source.scheme), None
+    if kind is not None and not needs_memory and type(layer).__name__ in PLAIN_EXPERTS:
+        with suppress(*REFUSALS):
+            theirs = kind(moe=layer.moe_config)
+    if _is_ours(config, layer, source, theirs, f"cannot quantize these to {source.scheme.name}"):
+        return OnLoadExperts(layer.moe_config, source, config.rules, needs_memory)
+    return theirs
 
 
 def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encoding: Encoding) -> Any:
-    def their_method(layer: Any) -> Any:
-        method = None
-        with suppress(Exception):  # vLLM refuses a scheme, a shape or a GPU with an error of any class
-            method = config.stock_method(layer, prefix, parts)
-            if method is None and encoding == _NATIVE:
-                method = Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
-        return method
-
-    scheme, theirs = encoding.scheme, their_method(layer)
-    name = type(theirs).__name__
+    theirs = config.ask_stock(layer, prefix, parts).method
+    if theirs is None and encoding == _NATIVE:
+        with suppress(*REFUSALS):
+            theirs = Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
     # A model may edit its config after we have read it, to leave experts out or to say that they have 4 bits.
-    if "Unquantized" in name or _FOUR_BITS.search(name):
+    if "Unquantized" in (name := type(theirs).__name__) or _FOUR_BITS.search(name):
         return theirs
-    block = (WHOLE, WHOLE) if encoding.granularity == "tensor" else encoding.block
-    path = path_for(config, encoding, block)
-    reason = _why_not_ours(config, layer, scheme) or _why_not_here(config, layer, scheme, block, path, theirs)
-    if not reason:
-        storage = Storage(encoding, config.scale_name(encoding), flat_channels=config.dialect.method == "quark")
-        options = config.options.model_copy(update={"path": path})
-        return CheckpointExperts(layer.moe_config, storage, options, config.report)
-    if theirs is None:
-        return config.report.leave_experts(f"{reason}, and vLLM has no method for {encoding.describe()}")
-    return config.report.hand_over_experts(theirs, reason)
+    source = config.rules.stored(encoding, config.scale_name(encoding), are_experts=True)
+    source = source._replace(flat_channels=config.dialect.method == "quark")
+    if _is_ours(config, layer, source, theirs, f"has no method for {encoding.describe()}"):
+        return ExpertsMethod(layer.moe_config, source, config.rules)
+    return theirs
 
 
-def _why_not_ours(config: Any, layer: Any, scheme: Scheme) -> str:
+def _is_ours(config: Any, layer: Any, source: Stored | OnLoad, theirs: Any, lack: str) -> bool:
+    """If not, the report has said why. `lack` is what to say of vLLM if it has no method either."""
+    rules, moe, device = config.rules, layer.moe_config, torch.get_default_device()
+    if device.type == "meta":  # where vLLM builds a model whose weights another process holds
+        device = torch.device(moe.device)
+    request = _request_for_vllm(config, moe)
+    reason = request or _lack(config, layer, source)
+    if not reason and capability_of(device) is not None:
+        reason = agreed(moe, rules.objection_to_experts(source, device, theirs is not None))
+    if reason and theirs is None:
+        rules.report.leave_experts(f"{reason}, and vLLM {lack}")
+    elif reason:
+        rules.report.hand_over_experts(theirs, reason, is_asked_for=bool(request))
+    return not reason
+
+
+def _request_for_vllm(config: Any, moe: Any) -> str:
+    if config.rules.options.experts == "vllm":
+        return 'the option "experts" asks for vLLM\'s kernels'
+    return "" if moe.moe_backend == "auto" else f"--moe-backend asks for {moe.moe_backend}"
+
+
+def _lack(config: Any, layer: Any, source: Stored | OnLoad) -> str:
     """Empty if our kernels have all that the layer needs."""
     moe = layer.moe_config
     parallel = moe.moe_parallel_config
-    if config.options.experts == "vllm":
-        return 'the option "experts" asks for vLLM\'s kernels'
-    if moe.moe_backend != "auto":
-        return f"--moe-backend asks for {moe.moe_backend}"
     if moe.is_lora_enabled:
         return "our kernels take no LoRA on experts"
     if parallel.use_passthrough_all2all or (
         parallel.use_all2all_kernels and parallel.all2all_backend not in _ROWS_OF_TOKENS
     ):
         return f"our kernels cannot take tokens from --all2all-backend {parallel.all2all_backend}"
-    if config.model_type == "ergo":
+    if config.quirks.hooks_into_experts_kernels:
         return "the model accepts only vLLM's own kernels for its experts"
-    if type(layer).__name__ not in _PLAIN_LAYERS:
+    if type(layer).__name__ not in PLAIN_EXPERTS:
         return f"the model runs its experts in a class of its own, {type(layer).__name__}"
     if layer.expert_map_manager.num_fused_shared_experts:
         return "the model puts its shared experts among the routed ones"
     if moe.intermediate_size_per_partition_unpadded != moe.intermediate_size_per_partition:
         return "the model pads its experts"
-    hidden = moe.hidden_dim
+    hidden, scheme = moe.hidden_dim, source.scheme if isinstance(source, OnLoad) else source.encoding.scheme
     if scheme.rotated and hidden % BLOCK_K and maybe_roundup_layer_hidden_size(hidden, moe.in_dtype, parallel) > hidden:
         return f"--all2all-backend {parallel.all2all_backend} pads a rotated block"
     return ""
-
-
-def _why_not_here(config: Any, layer: Any, scheme: Scheme, block: Block, path: str, theirs: Any) -> str:
-    """Empty if our kernels should serve on this GPU. Every rank that shares the layer gets the same answer."""
-    device, options, reason = torch.get_default_device(), config.options, ""
-    if device.type == "meta":  # where vLLM builds a model whose weights another process holds
-        device = torch.device(layer.moe_config.device)
-    if capability_of(device) is None:
-        return ""
-    is_asked_for = options.experts == "fp8linear" or select_path(scheme, device=device, path=options.path).forced
-    if theirs is not None and not is_timed(device) and not is_asked_for:
-        reason = 'ours have not been timed on this GPU; "experts": "fp8linear" chooses them anyway'
-    elif (chosen := select_path(scheme, device=device, path=path, experts=block)).name == "reference":
-        # That path reads the routing on the host, so no CUDA graph can hold it.
-        reason = f"this GPU has no kernels of ours for {scheme.name} experts ({chosen.reason})"
-    return agreed(layer.moe_config, reason)
 
 
 def agreed(moe: Any, own: str) -> str:
@@ -170,19 +146,3 @@ def agreed(moe: Any, own: str) -> str:
     with torch.device("cpu"):
         torch.distributed.all_gather_object(answers, own, group.cpu_group)
     return next(filter(None, answers), "")
-
-
-def _is_mixed(config: Any, layer: Any, prefix: str) -> bool:
-    """Whether the config stores some of the layer's matrices in another way than the rest."""
-    dialect, moe = config.dialect, layer.moe_config
-    if len(dialect.encodings) < 2:
-        return False
-    for family in (("gate_proj", "up_proj", "down_proj"), ("w3", "w1", "w2")):
-        names = (
-            f"{prefix}.{expert}.{part}"
-            for expert in range(moe.num_logical_experts)
-            for part in family[not moe.is_act_and_mul :]
-        )
-        if len({dialect.encoding_of(*config.renames.aliases(name)) for name in names}) > 1:
-            return True
-    return False

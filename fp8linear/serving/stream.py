@@ -6,10 +6,10 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ...checkpoint import families, roles
-from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, unguarded
-from ...checkpoint.dialects.torchao import usual_name
-from ...errors import Error, about
+from ..checkpoint.architecture import families, roles
+from ..checkpoint.dialects import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, unguarded
+from ..checkpoint.dialects.torchao import usual_name
+from ..errors import Error, about
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -35,6 +35,7 @@ class Stream:
 
     gate_ends_inside_block = False  # in the model's 8-bit experts
     drops_head = False
+    dots_stacked_scales = False  # the model knows `down_proj.weight_scale`, and not `down_proj_scale`
 
     def __init__(
         self, dialect: Dialect, scale_name: Callable[[Encoding], str], model_type: str, dtype: torch.dtype
@@ -74,22 +75,21 @@ class Stream:
                 yield weight, self._oriented(weight, values)
 
     def _oriented(self, name: str, weight: Tensor) -> Tensor:
-        """GPT-2's 16-bit weights are K×N, so vLLM transposes them, but quantized ones are stored N×K already."""
+        """GPT-2's 16-bit weights are K×N, so engines transpose them, but quantized ones are stored N×K already."""
         return weight.T if families.is_conv1d(name, self._config) else weight
 
     def _renamed(self, name: str, scales: Tensor) -> str:
         layer, _, leaf = name.rpartition(".")
         if self.gate_ends_inside_block and roles.expert_block(name) and roles.holds_gate_and_up(name):
             raise Error(
-                f"{name} has blocks that cover both gate rows and up rows, and vLLM would cut it in half; "
+                f"{name} has blocks that cover both gate rows and up rows, and the engine would cut it in half; "
                 'name "experts" in the "ignore" option to serve them in 16 bits, or serve the 16-bit checkpoint'
             )
-        is_zaya = families.is_family(self._config, "zaya")  # whose loader knows only `down_proj.weight_scale`
-        endings = ("proj_scale_inv", "proj_scale_rotated", *(["proj_scale"] if is_zaya else []))
+        endings = ("proj_scale_inv", "proj_scale_rotated", *(["proj_scale"] if self.dots_stacked_scales else []))
         if leaf.endswith(endings):  # of fused experts
             stack, _, ending = name.rpartition("_scale")
             dotted = self._renamed(f"{stack}.weight_scale{ending}", scales)
-            return dotted if is_zaya else "_".join(dotted.rsplit(".weight_", 1))
+            return dotted if self.dots_stacked_scales else "_".join(dotted.rsplit(".weight_", 1))
         encoding = self.dialect.encoding_of(layer) if leaf.startswith("weight_scale") else None
         if encoding is None or (encoding.granularity == "block" and scales.dim() < 2):  # an embedding table's
             return name

@@ -4,13 +4,12 @@ The code sees only the module's children, its flags and numbers, and the few fun
 a branch on anything else fails, so the formula holds for every input while those attributes keep their values.
 """
 
+from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-
-from ..engine import maybe_fused_act_quant
 
 
 class Formula(NamedTuple):
@@ -30,14 +29,11 @@ class _Symbol:
 
 
 _FUNCTIONS = SimpleNamespace(sigmoid=lambda x: _Symbol(f"sigmoid({x.text})"))
-_STAND_INS = {
-    id(torch): _FUNCTIONS,
-    id(torch.nn.functional): _FUNCTIONS,
-    id(maybe_fused_act_quant): lambda activation, x, layer: activation(x),  # for a layer that asks for no codes
-}
 
 
-def formula_of(module: nn.Module) -> Formula:
+def formula_of(module: nn.Module, *helpers: tuple[Any, Callable[..., Any]]) -> Formula:
+    """`helpers` pairs functions of the engine's that the code may call with what they then compute."""
+    stand_ins = {id(torch): _FUNCTIONS, id(torch.nn.functional): _FUNCTIONS} | {id(real): own for real, own in helpers}
     attributes: dict[str, Any] = {}
     calls: list[str] = []
 
@@ -59,7 +55,7 @@ def formula_of(module: nn.Module) -> Formula:
 
     forward: Any = type(module).forward
     try:
-        names = {name: _STAND_INS[id(value)] for name, value in forward.__globals__.items() if id(value) in _STAND_INS}
+        names = {name: stand_ins[id(value)] for name, value in forward.__globals__.items() if id(value) in stand_ins}
         text = FunctionType(forward.__code__, names | {"__builtins__": {}})(Self(), _Symbol("x")).text
     except Exception:  # whatever the code tried, it is not among the few things that it may do
         text = ""

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...checkpoint.dialects import CODE_DTYPES
-from ...errors import Error
+from ..checkpoint.dialects import CODE_DTYPES
+from ..errors import Error
 from .report import listed
 from .stream import Tensors, owners_of, weight_of
 
@@ -23,10 +23,10 @@ _COPY = torch.ops.aten.copy_.default
 class Trace(TorchDispatchMode):
     """While it is entered, notes what becomes of the tensors that have passed through `follow`."""
 
-    def __init__(self, dry_run: bool = False) -> None:
+    def __init__(self, engine: str, dry_run: bool = False) -> None:
         """A dry run passes on only the codes, without their values, and copies none of them."""
         super().__init__()
-        self.dry_run = dry_run
+        self.engine, self.dry_run = engine, dry_run
         self.widened: set[str] = set()  # codes that were copied into 16 bits or more
         self._landed: set[str] = set()  # codes that were copied anywhere
         self._unread: set[str] = set()  # weights whose scales no operator has read
@@ -55,10 +55,10 @@ class Trace(TorchDispatchMode):
                 self._unquantized[tensor.untyped_storage()] = name
             yield name, tensor
 
-    def check_scales_were_read(self) -> None:
+    def check_nothing_was_dropped(self) -> None:
         if dropped := sorted(name for name in self._landed if not self._unread.isdisjoint(owners_of(name))):
             raise Error(
-                f"vLLM's code for this model loads {listed(dropped)} and drops the scales; "
+                f"{self.engine}'s code for this model loads {listed(dropped)} and drops the scales; "
                 'name those layers in the "ignore" option, which serves them in 16 bits'
             )
 
@@ -85,4 +85,6 @@ class Trace(TorchDispatchMode):
         if names and target.is_floating_point() and target.itemsize > 1:
             self.widened |= names
             if source.dtype in CODE_DTYPES and not self.dry_run:
-                raise Error(f"{listed(sorted(names))} is stored in 8 bits, and vLLM would use it without its scales")
+                raise Error(
+                    f"{listed(sorted(names))} is stored in 8 bits, and {self.engine} would use it without its scales"
+                )

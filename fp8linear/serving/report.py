@@ -1,5 +1,6 @@
-"""What the plugin logs when a model has loaded."""
+"""What an operator is told of a model's layers: what served them, and why any went elsewhere."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -7,37 +8,41 @@ from weakref import WeakSet
 
 import torch
 
-from ...ops import Packed
-from ...ops.packed_experts import PackedExperts
-from ...policy import Patterns
-from ...quant.reencoding import Tally
-from ...quant.schemes import CHANNEL, Scheme
-from .identity import logger
+from ..errors import Error
+from ..ops import Packed
+from ..ops.packed_experts import PackedExperts
+from ..policy import Patterns
+from ..quant.reencoding import Tally
+from ..quant.schemes import CHANNEL, Scheme
 
 _NAMES_SHOWN = 8
 
 
 class Report:
-    """vLLM has no hook for the end of a load, so this counts layers until none is waiting."""
+    """An engine has no hook for the end of a load, so this counts layers until none is waiting."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: str, logger: logging.Logger, is_strict: bool = False) -> None:
+        self.engine, self.logger, self.is_strict = engine, logger, is_strict
         self._waiting: WeakSet[Any] = WeakSet()  # models build some layers only to drop them
         self._layers: Counter[tuple[str, str, str, str]] = Counter()
         self._handed_over: dict[str, str] = {}
         self._said: set[str] = set()
         self._unquantized: list[str] = []
         self._patterns: dict[Patterns, set[str]] = {}  # those of each option that have picked no layer so far
-        self._bytes = self._unquantized_bytes = self._fused = 0
+        self._bytes = self._unquantized_bytes = self.fused_inputs = 0
         self.reencoded = Tally()
         self.warns_of_patterns = True
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the config belongs to a model that has yet to load."""
-        return Report, ()
+        return Report, (self.engine, self.logger, self.is_strict)
 
     def expect(self, layer: torch.nn.Module) -> None:
-        if torch.get_default_device().type != "meta":  # where vLLM builds the towers that it will not load
+        if torch.get_default_device().type != "meta":  # where an engine builds the towers that it will not load
             self._waiting.add(layer)
+
+    def forget(self, layer: torch.nn.Module) -> None:
+        self._waiting.discard(layer)
 
     def tried(self, names: Sequence[str], *options: Patterns) -> None:
         for patterns in filter(None, options):
@@ -49,21 +54,29 @@ class Report:
         if method is not None and "Unquantized" not in type(method).__name__:
             self._handed_over[what] = type(method).__name__
 
-    def hand_over_linear(self, method: Any, reason: str) -> None:
+    def hand_over_model(self, method: str) -> None:
+        self._fall_short(f"this whole model goes to {self.engine}'s {method}; it runs the same without the flag")
+
+    def hand_over_linear(self, method: Any, reason: str, is_asked_for: bool = False) -> None:
         """Said at once, since no layer may be left for us."""
         taker = "own method" if "Unquantized" in type(method).__name__ else type(method).__name__
-        self._warn_once(f"some linear layers go to vLLM's {taker} ({reason})")
+        self._fall_short(f"some linear layers go to {self.engine}'s {taker} ({reason})", is_asked_for)
 
-    def hand_over_experts(self, method: Any, reason: str) -> Any:
-        """Returns `method`."""
-        self._warn_once(f"experts go to vLLM's {'own method' if method is None else type(method).__name__} ({reason})")
-        return method
+    def hand_over_experts(self, method: Any, reason: str, is_asked_for: bool = False) -> None:
+        taker = "own method" if method is None else type(method).__name__
+        self._fall_short(f"experts go to {self.engine}'s {taker} ({reason})", is_asked_for)
+
+    def leave_linear(self, reason: str) -> None:
+        self._fall_short(f"some linear layers are served in 16 bits, because {reason}")
 
     def leave_experts(self, reason: str) -> None:
-        self._warn_once(f"experts are served in 16 bits, because {reason}")
+        self._fall_short(f"experts are served in 16 bits, because {reason}")
 
     def leave_head(self, reason: str) -> None:
-        self._warn_once(f"the output head is served in 16 bits, because {reason}")
+        self._fall_short(f"the output head is served in 16 bits, because {reason}")
+
+    def dequantize(self, weights: Sequence[str], is_asked_for: bool) -> None:
+        self._fall_short(f"dequantized, because {self.engine} builds them in 16 bits: {listed(weights)}", is_asked_for)
 
     def keep_inputs(self, path: str) -> None:
         self._warn_once(
@@ -71,30 +84,29 @@ class Report:
             '8-bit inputs, name the GPU\'s own path in the "path" option'
         )
 
-    def keep_unquantized(self, layer: Any) -> None:
-        self._waiting.discard(layer)
-        self._unquantized.append(layer.prefix)
+    def keep_unquantized(self, layer: Any, name: str) -> None:
+        self.forget(layer)
+        self._unquantized.append(name)
 
-    def add(self, layer: Any, source: Scheme, packed: Packed, reason: str, fused: bool) -> None:
+    def add(self, layer: Any, source: Scheme, packed: Packed, reason: str, dtype: torch.dtype) -> None:
         if self._count("linear layers", layer, source, packed.layout, reason):
-            self._fused += fused
             self._bytes += packed.codes.nbytes + packed.scales.nbytes
-            self._unquantized_bytes += packed.layout.n * packed.layout.inputs * layer.params_dtype.itemsize
+            self._unquantized_bytes += packed.layout.n * packed.layout.inputs * dtype.itemsize
 
     def add_copy(self, layer: Any, packed: Packed, reason: str) -> None:
         """For a layer that also keeps its 16-bit weight."""
         if self._count("linear layers", layer, packed.layout.scheme, packed.layout, reason):
             self._bytes += packed.codes.nbytes + packed.scales.nbytes
 
-    def add_experts(self, layer: Any, source: Scheme, packed: PackedExperts, reason: str) -> None:
+    def add_experts(self, layer: Any, source: Scheme, packed: PackedExperts, reason: str, dtype: torch.dtype) -> None:
         layout = packed.layout
         if self._count("layers of experts", layer, source, layout, reason):
             self._bytes += sum(each.codes.nbytes + each.scales.nbytes for each in (packed.up, packed.down))
             weights = layout.experts * (layout.up.n + layout.inner) * layout.hidden
-            self._unquantized_bytes += weights * layer.params_dtype.itemsize
+            self._unquantized_bytes += weights * dtype.itemsize
 
     def _count(self, kind: str, layer: Any, source: Scheme, layout: Any, reason: str) -> bool:
-        """False for a reload."""
+        """False for a layer that was built only to be dropped."""
         if layer not in self._waiting:
             return False
         self._waiting.remove(layer)
@@ -109,7 +121,7 @@ class Report:
         if any(getattr(layer.quant_method, "report", None) is self for layer in self._waiting):
             return
         if self._unquantized:
-            self._warn_once(f"the config says 8 bits, but these layers hold 16: {listed(self._unquantized)}")
+            self._fall_short(f"the config says 8 bits, but these layers hold 16: {listed(self._unquantized)}")
         if not self._layers:
             return
         facts = [
@@ -117,21 +129,27 @@ class Report:
             for (kind, scheme, path, reason), count in sorted(self._layers.items(), reverse=True)
         ]
         facts.append(f"their weights take {_size(self._bytes)}, saving {_size(self._unquantized_bytes - self._bytes)}")
-        if self._fused:
-            facts.append(f"{self._fused} take inputs quantized by vLLM")
-        facts += [f"{what} go to vLLM's {method}" for what, method in self._handed_over.items()]
+        if self.fused_inputs:
+            facts.append(f"{self.fused_inputs} take inputs quantized by {self.engine}")
+        facts += [f"{what} go to {self.engine}'s {method}" for what, method in self._handed_over.items()]
         facts += filter(None, [self.reencoded.take()])
-        logger.info("fp8linear: %s", "; ".join(facts))
+        self.logger.info("fp8linear: %s", "; ".join(facts))
         idle = sorted(set().union(*self._patterns.values()))
         if idle and self.warns_of_patterns:  # not an error, since another pipeline stage may hold the layer
             self._warn_once(f"the patterns {idle} in the options match no layer here; check their spelling")
         self._layers.clear()
-        self._bytes = self._unquantized_bytes = self._fused = 0
+        self._bytes = self._unquantized_bytes = self.fused_inputs = 0
+
+    def _fall_short(self, message: str, is_asked_for: bool = False) -> None:
+        """For a layer that our kernels do not serve after all."""
+        if self.is_strict and not is_asked_for:
+            raise Error(f'{message}; the option "strict" forbids that, so remove the cause or drop the option')
+        self._warn_once(message)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            logger.warning("fp8linear: %s", message)
+            self.logger.warning("fp8linear: %s", message)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,23 +1,23 @@
-"""The names that a checkpoint may have for a layer that vLLM builds.
+"""The names that a checkpoint may have for a layer that an engine builds.
 
-vLLM renames modules (`model.visual` becomes `visual`) and fuses them (`q_proj` goes into `qkv_proj`), while patterns
-are mostly written for the checkpoint's names.
+An engine renames modules (`model.visual` becomes `visual`) and fuses them (`q_proj` goes into `qkv_proj`), while
+patterns are mostly written for the checkpoint's names.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ...policy import Patterns
+from ..policy import Patterns
 
 
 def parts_of(layer: str, fused: Mapping[str, Sequence[str]]) -> list[str]:
-    """The layers that vLLM fuses into `layer`, or just that one."""
+    """The layers that the engine fuses into `layer`, or just that one."""
     parent, dot, leaf = layer.rpartition(".")
     return [parent + dot + part for part in fused.get(leaf, (leaf,))]
 
 
 class Renames:
-    """The `WeightsMapper`s of a model and of the models inside it, run backwards."""
+    """The engine's `WeightsMapper`s for a model and of the models inside it, run backwards."""
 
     def __init__(self) -> None:
         self._mappers: list[Any] = []
@@ -39,7 +39,7 @@ class Renames:
         return tensor
 
     def aliases(self, *layers: str) -> list[str]:
-        """vLLM's names for these layers, and every name that a checkpoint could have for them."""
+        """The engine's names for these layers, and every name that a checkpoint could have for them."""
         found = set(layers)
         for mapper in reversed(self._mappers):
             guesses = set(found)
