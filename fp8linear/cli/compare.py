@@ -13,8 +13,8 @@ from ..checkpoint.read.reader import open_checkpoint
 from ..errors import Error
 from ..nn.state import is_quantized
 from ..policy import Policy
-from ..quant.blocks import block_name, weight_block
-from ..quant.schemes import SCHEMES, Block, get_scheme
+from ..quant.blocks import weight_block
+from ..quant.schemes import SCHEMES, Block, block_name, get_scheme
 from .output import (
     BlockText,
     Device,

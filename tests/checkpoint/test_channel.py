@@ -55,7 +55,7 @@ def test_what_version_0_2_stored_with_repeated_scales_loads_whole(way):
         for name, buffer in model.named_buffers():
             if name.endswith(("codes", "scales")):
                 buffer.zero_()
-        model.load_state_dict(state)
+        model.load_state_dict(state, assign=True)  # that version gave a head blocks of 1×128
         assert model.state_dict()["experts.up.1.weight_scale_inv"].shape == (2 * N, 1)
         assert model["proj"].layout.block == CHANNEL
     assert torch.equal(model["proj"].dequantize(), WEIGHT)
@@ -77,12 +77,14 @@ def test_a_scale_a_row_converts_to_blocks_without_loss(tmp_path):
 
 
 @pytest.mark.parametrize(("inputs", "block"), [(True, CHANNEL), (False, (1, 128))])
-def test_a_checkpoint_for_16_bit_inputs_keeps_the_finer_rounding_of_inputs(tmp_path, inputs, block):
+def test_a_checkpoint_for_16_bit_inputs_keeps_them_where_a_path_can(device, tmp_path, inputs, block):
     tensors = {"0.weight": values(N, K).to(FP8), "0.weight_scale": row_scales(N)}
     source = write_checkpoint(tmp_path, tensors, compressed("channel", inputs))
     (layer,) = fl.load_weights(nn.Sequential(nn.Linear(K, N, bias=False)), source)
     assert layer.layout.block == block
     assert torch.equal(layer.dequantize(), WEIGHT)
+    assert (layer.to(device).path == "weight-only") == (not inputs and layer.weight.is_cuda)
+    assert layer.cpu().path == "reference"
 
 
 @pytest.mark.parametrize("strategy", ["tensor", "channel"])

@@ -78,7 +78,8 @@ class Chooser:
             if (scheme := policy.scheme_for(target.scheme, *names)) is None:
                 return IGNORED
             target = Target(scheme, CHANNEL if is_head else target.block)
-        return engines.why_vllm_misreads(self._model, tensor.name, target, stored and stored.encoding.block) or target
+        published = None if stored is None else stored.encoding.block
+        return engines.why_vllm_misreads(self._model, tensor.name, target, published) or target
 
 
 def is_chunked(weight: StoredWeight) -> bool:

@@ -10,12 +10,13 @@ import torch
 
 from ...errors import Error
 from ...policy import Policy
-from ...quant.quantized import scale_grid
+from ...quant.grid import scale_grid
 from ...quant.schemes import CHANNEL, Block, Scheme
 from ..architecture import families, roles
 from ..architecture.defaults import ADAPTER
 from ..folder.kinds import FolderKind
 from ..folder.shards import Spec, StoredTensor, total_size
+from ..read.companions import unknown_companion
 from ..read.reader import CONVERT_BASE, Checkpoint
 from ..read.weights import StoredWeight
 from ..write import formats
@@ -87,6 +88,8 @@ def make_plan(
     checkpoint: Checkpoint, target: Target | None, policy: Policy, aligned_only: bool, shard_bytes: int
 ) -> ConversionPlan:
     """`target` None dequantizes."""
+    for name in checkpoint.unknown:  # only a model could tell that the tensor is its own
+        raise unknown_companion(name)
     chooser = Chooser(checkpoint, policy)
     chooser.check_patterns()
     planner = _Planner(checkpoint)

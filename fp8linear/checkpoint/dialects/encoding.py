@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 
 from ...errors import Error
-from ...quant.quantized import Quantized, scale_grid, scale_values
+from ...quant.grid import scale_grid
+from ...quant.quantized import Quantized, scale_values
 from ...quant.schemes import BLOCK_K, CHANNEL, INT8_ROTATED, MXFP8, Block, Scheme, ceil_div
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "qscale_weight", INT8_ROTATED.scale_name)

@@ -1,42 +1,33 @@
 """Filling any `nn.Module` from stored tensors that have the module's own names."""
 
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...errors import Error, UnquantizedWarning, about
-from ...nn.experts import stores_transposed
+from ...errors import Error, about
+from ...nn.choice import is_never_called, replaceable_weights
 from ...nn.hooks import check_hooks
-from ...nn.replace import disable_fused_paths, install, replacement
+from ...nn.packed import PackedModule
+from ...nn.replace import disable_fused_paths
 from ...nn.restore import hand_back_hooks, unquantized
-from ...nn.selection import QUANTIZED, is_never_called, replaceable_weights
-from ...nn.state import plain_state, quantized_weights, transient_buffers, walk
+from ...nn.state import walk
 from ...paths import select_path
-from ...quant.quantized import Quantized, coarsen
+from ...quant.quantized import Quantized
 from ...quant.reencoding import logged_once
 from ...quant.schemes import FLOAT_DTYPES, SCHEMES, Scheme
 from ..devices import choose_device
-from ..dialects import unguarded
-from ..folder.shards import StoredTensor
+from ..folder.shards import Spec, StoredTensor
 from ..read.reader import Checkpoint, survey
-from ..read.weights import StoredWeight
+from .layers import OTHER_MODEL, Matrices, Weight, check_shape, install_layer, warn_of_dequantized
 
 LAYER_DTYPES = "_layer_dtypes"
 """The key in config.json for the quantized layers whose input type is not the `usual_dtype` of the other tensors."""
-
-_OTHER_MODEL = "build the module as the one that was saved, or pass that one's checkpoint"
-
-
-class Weight(NamedTuple):
-    read: Callable[[], list[Quantized]]  # an N×K matrix, or one for each expert
-    dtype: torch.dtype  # of the layer's input
 
 
 @dataclass
@@ -45,6 +36,7 @@ class Contents:
 
     tensors: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of every weight's input, and of tensors to cast
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint) -> "Contents":
@@ -53,11 +45,9 @@ class Contents:
         usual, noted = usual_dtype(plain.values()), checkpoint.config.get(LAYER_DTYPES)
         dtypes = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
         noted = noted if isinstance(noted, Mapping) else {}
-        weights = {
-            name: Weight(partial(_read, stored), dtypes.get(str(noted.get(name)), usual))
-            for name, stored in checkpoint.weights.items()
-        }
-        return cls({name: tensor.read for name, tensor in plain.items()}, weights)
+        weights = {name: Weight.of(stored) for name, stored in checkpoint.weights.items()}
+        inputs = {name: dtypes.get(str(noted.get(name)), usual) for name in weights}
+        return cls({name: tensor.read for name, tensor in plain.items()}, weights, inputs)
 
     @classmethod
     def of_state_dict_file(cls, file: Path) -> "Contents | None":
@@ -73,34 +63,28 @@ class Contents:
                     reads[name] = partial(_read_pair, scheme, plain.pop(name), plain.pop(scales.name))
         if not reads or any(tensor.dtype.itemsize == 1 and tensor.dtype.is_signed for tensor in plain.values()):
             return None  # codes in another layout are for the reader to explain
-        usual = usual_dtype(plain.values())
-        weights = {name: Weight(read, usual) for name, read in reads.items()}
-        return cls({name: tensor.read for name, tensor in plain.items()}, weights)
-
-    @classmethod
-    def of_model(cls, model: nn.Module) -> "Contents":
-        tensors = plain_state(model) | transient_buffers(model)
-        weights = {
-            name: Weight(partial(list, [layer.quantized() for layer in held.layers]), held.layers[0].dtype)
-            for name, held in quantized_weights(model).items()
-        }
-        return cls({name: tensor.detach for name, tensor in tensors.items()}, weights)
+        weights = {name: Weight([read]) for name, read in reads.items()}
+        inputs = dict.fromkeys(weights, usual_dtype(plain.values()))
+        return cls({name: tensor.read for name, tensor in plain.items()}, weights, inputs)
 
 
-def usual_dtype(tensors: Iterable[Tensor | StoredTensor]) -> torch.dtype:
+def usual_dtype(tensors: Iterable[Tensor | StoredTensor | Spec]) -> torch.dtype:
     """The floating-point type of most of these tensors, or BF16 if there is none."""
     counts = Counter(tensor.dtype for tensor in tensors if tensor.dtype in FLOAT_DTYPES)
     return max((dtype for dtype in FLOAT_DTYPES if counts[dtype]), key=counts.__getitem__, default=torch.bfloat16)
 
 
-def warn_of_dequantized(names: Sequence[str]) -> None:
-    if names:
-        warnings.warn(
-            f"{names[0]} and {len(names) - 1} more are stored in 8 bits but belong to no plain linear layer, "
-            "so they are held dequantized",
-            UnquantizedWarning,
-            stacklevel=1,
-        )
+def unquantized_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state that the model had before it was quantized, with a meta tensor for each 8-bit weight."""
+    state: dict[str, Tensor] = {}
+    for prefix, module in walk(model):
+        _blank(module)._save_to_state_dict(state, prefix, keep_vars=True)
+    return state
+
+
+def _blank(module: nn.Module) -> nn.Module:
+    """A layer that is already quantized gives way to an empty one of the kind that it replaced."""
+    return unquantized(module, on_meta=True) if isinstance(module, PackedModule) else module
 
 
 @logged_once()
@@ -121,9 +105,8 @@ class _Filling:
         self.device = None if device == "auto" and not self.is_skeleton else choose_device(device)
         # A skeleton's device has room for all that is read. A module with weights of its own may have filled it.
         self.waiting_room = self.device if self.device and self.is_skeleton else torch.device("cpu")
-        # A layer that is already quantized gives way to an empty one of the kind that it replaced.
-        self.blanks = {m: unquantized(m, on_meta=True) if isinstance(m, QUANTIZED) else m for m in self.names}
-        self.layers: dict[nn.Module, tuple[dict[str, list[Quantized]], torch.dtype]] = {}
+        self.blanks = {module: _blank(module) for module in self.names}
+        self.layers: dict[nn.Module, tuple[dict[str, Matrices], torch.dtype]] = {}
         self.values: dict[Tensor, Tensor] = {}  # from the model's tensors to their new values
         self.extra_state: dict[nn.Module, Tensor] = {}
         self.used: set[str] = set()
@@ -149,7 +132,7 @@ class _Filling:
                 raise _left_on_meta(names[0])
             self.used.update(names)
         for name in (self.contents.tensors.keys() | self.contents.weights.keys()) - self.used:
-            raise Error(f"{name}: the checkpoint holds this tensor, and the module has no place for it; {_OTHER_MODEL}")
+            raise Error(f"{name}: the checkpoint holds this tensor, and the module has no place for it; {OTHER_MODEL}")
 
     def _read_layer(self, module: nn.Module, prefixes: list[str], path: str) -> Iterable[str]:
         """Read a module's 8-bit weights, if it can become an 8-bit layer, and return their parameters' names."""
@@ -159,41 +142,36 @@ class _Filling:
             return ()
         with about(prefix[:-1]):
             check_hooks(module, wanted)
-        matrices = {key: self._matrices(prefix + key, tuple(weight.shape)) for key, weight in wanted.items()}
+        matrices = {
+            key: stored[prefix + key].read(prefix + key, weight.shape, self.waiting_room)
+            for key, weight in wanted.items()
+        }
         key, weight = next(iter(wanted.items()))
         with about(prefix[:-1]):
-            select_path(matrices[key][0].scheme, device=self._place(module), path=path)
-        self.layers[module] = matrices, self._dtype_for(weight, stored[prefix + key].dtype)
+            select_path(matrices[key].parts[0].scheme, device=self._place(module), path=path)
+        self.layers[module] = matrices, self._dtype_for(weight, self.contents.dtypes[prefix + key])
         self.used.update(prefix + key for prefix in prefixes for key in wanted)
         return wanted
-
-    def _matrices(self, name: str, shape: tuple[int, ...]) -> list[Quantized]:
-        matrices = self.contents.weights[name].read()
-        found = (len(matrices), *matrices[0].shape) if len(shape) == 3 or len(matrices) > 1 else (*matrices[0].shape,)
-        _check_shape(name, found, shape)
-        return [matrix.to(self.waiting_room) for matrix in matrices]
 
     def _read_tensor(self, tensor: Tensor, names: list[str], any_shape: bool) -> Tensor:
         name = next((name for name in names if name in self.contents.weights), None)
         if name is not None and self.contents.tensors.keys().isdisjoint(names):
             self.dequantized.append(name)
             owner = self.model.get_submodule(name.rpartition(".")[0])
-            transposed = stores_transposed(owner) or type(owner).__name__ == "Conv1D"
-            shape = tuple((tensor.mT if transposed else tensor).shape)
-            dtype = self._dtype_for(tensor, self.contents.weights[name].dtype)
-            value = torch.stack([matrix.dequantize(dtype) for matrix in self._matrices(name, shape)]).view(shape)
-            return value.mT.contiguous() if transposed else value
+            dtype = self._dtype_for(tensor, self.contents.dtypes[name])
+            values = torch.empty(tensor.shape, dtype=dtype, device=self.waiting_room)
+            return self.contents.weights[name].dequantize_into(values, name, owner)
         value = self._value(names)
         if not any_shape:
-            _check_shape(names[0], tuple(value.shape), tuple(tensor.shape))
-        return value.to(self.waiting_room, self._dtype_for(tensor, value.dtype))
+            check_shape(names[0], value.shape, tensor.shape)
+        return value.to(self.waiting_room, self._dtype_for(tensor, self.contents.dtypes.get(names[0], value.dtype)))
 
     def _value(self, names: list[str]) -> Tensor:
         self.used.update(names)
         for name in names:
             if name in self.contents.tensors:
                 return self.contents.tensors[name]()
-        raise Error(f"{names[0]}: the module needs this tensor, and the checkpoint lacks it; {_OTHER_MODEL}")
+        raise Error(f"{names[0]}: the module needs this tensor, and the checkpoint lacks it; {OTHER_MODEL}")
 
     def _dtype_for(self, tensor: Tensor, stored: torch.dtype) -> torch.dtype:
         """A skeleton is FP32 unless it was cast, so that type is no choice of the user's, and the stored one wins."""
@@ -230,9 +208,10 @@ class _Filling:
             if module in self.layers:
                 matrices, dtype = self.layers.pop(module)
                 assert device is not None
-                weights = {key: (matrix.to(device) for matrix in stack) for key, stack in matrices.items()}
-                layer = replacement(blank, weights, name=names[0], path=path, batch_invariant=invariant, dtype=dtype)
-                install(self.model, names, blank, layer)
+                weights = {key: each.to(device) for key, each in matrices.items()}
+                layer = install_layer(
+                    self.model, names, blank, weights, path=path, batch_invariant=invariant, dtype=dtype
+                )
             elif is_replaced:
                 for name in filter(None, names):
                     self.model.set_submodule(name, blank)
@@ -243,16 +222,11 @@ class _Filling:
         return root
 
 
-def _read(stored: StoredWeight) -> list[Quantized]:
-    experts = range(stored.codes.shape[0]) if len(stored.codes.shape) == 3 else [None]
-    return [coarsen(stored.read_for_layer(expert)) for expert in experts]
-
-
-def _read_pair(scheme: Scheme, codes: StoredTensor, scales: StoredTensor) -> list[Quantized]:
+def _read_pair(scheme: Scheme, codes: StoredTensor, scales: StoredTensor) -> Quantized:
     with about(codes.name):
-        weight = Quantized.from_checkpoint(scheme, unguarded(codes.read()), scales.read())
+        weight = Quantized.from_checkpoint(scheme, codes.read(), scales.read())
         weight.check_finite()
-    return [weight]
+    return weight
 
 
 def _assign(tensor: Tensor, value: Tensor, device: torch.device | None) -> Tensor:
@@ -262,11 +236,6 @@ def _assign(tensor: Tensor, value: Tensor, device: torch.device | None) -> Tenso
         tensor.data = value
         return tensor
     return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-
-
-def _check_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if found != wanted:
-        raise Error(f"{name}: stored with shape {found}, but the module's is {wanted}; {_OTHER_MODEL}")
 
 
 def _left_on_meta(name: str) -> Error:

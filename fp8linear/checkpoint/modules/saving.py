@@ -26,7 +26,7 @@ from ..write.formats import Format, without_quantization
 from .loading import LAYER_DTYPES, usual_dtype
 
 
-class Matrices(NamedTuple):
+class Unpacked(NamedTuple):
     """One stored weight: an N×K matrix, or one for each expert."""
 
     parts: list[Quantized]
@@ -37,7 +37,7 @@ class Matrices(NamedTuple):
 def save_module(module: nn.Module, folder: files.Source, force: bool = False) -> None:
     held = quantized_weights(module)
     plain = _separate(plain_state(module) | transient_buffers(module))
-    weights = {name: Matrices([*map(unpack, weight.layers)], weight.stacked) for name, weight in held.items()}
+    weights = {name: Unpacked([*map(unpack, weight.layers)], weight.stacked) for name, weight in held.items()}
     # A diffusers model can be rebuilt from its config, so that is worth keeping.
     describe = getattr(module, "to_json_string", None)
     config = without_quantization(json.loads(describe())) if callable(describe) else {}
@@ -53,9 +53,6 @@ def save_module(module: nn.Module, folder: files.Source, force: bool = False) ->
             raise Error(f"the saved model would not load ({fault}); save its state_dict() instead")
 
 
-writing = saving
-
-
 def unpack(layer: Held) -> Quantized:
     if layer.weight.is_meta:
         raise Error(f"{layer.name}: the weight is on the meta device; fill the model before saving it")
@@ -66,7 +63,7 @@ def unpack(layer: Held) -> Quantized:
 
 
 def add_weights(
-    plain: Mapping[str, Tensor], weights: dict[str, Matrices], config: Mapping[str, Any], kind: FolderKind
+    plain: Mapping[str, Tensor], weights: dict[str, Unpacked], config: Mapping[str, Any], kind: FolderKind
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """All tensors of a checkpoint, and their `quantization_config`. `weights` is emptied, to free it early."""
     for name, weight in weights.items():

@@ -10,6 +10,7 @@ from ...policy import Policy
 from ..architecture.defaults import Defaults
 from ..folder import files, sources
 from ..folder.shards import DTYPE_NAMES, StoredTensor, parse_header, read_header, total_size
+from .companions import unknown_companion
 from .reader import Checkpoint, survey
 
 _GENERATIONS = {
@@ -78,7 +79,7 @@ def inspect_checkpoint(
             name: select_path(scheme or "fp8-block", capability=capability, nvrtc=_NVRTC).name
             for name, capability in _GENERATIONS.items()
         },
-        faults=checkpoint.faults,
+        faults=checkpoint.faults + [str(unknown_companion(name)) for name in checkpoint.unknown],
     )
 
 

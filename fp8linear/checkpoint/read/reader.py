@@ -12,12 +12,14 @@ from ..dialects.torchao import usual_name
 from ..folder import files, kinds, sources
 from ..folder.kinds import FolderKind
 from ..folder.shards import Spec, StoredTensor, read_header
-from .weights import Pairing, StoredWeight
+from .companions import Companion, Meaning
+from .weights import Pairing, StoredWeight, check_companion
 
 CONVERT_BASE = (
     "this is an adapter, which stays in 16 bits, so pass its base model and load the adapter onto that, "
     "or merge it with `fp8linear convert BASE DEST --adapter DIR`"
 )
+_OF_THE_WEIGHT = (Meaning.SCALES, Meaning.ZERO_POINT, Meaning.UNUSED)
 _CURE = "the files come from different saves, so download or save the whole model again"
 
 
@@ -29,6 +31,7 @@ class Checkpoint:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     weights: dict[str, StoredWeight] = field(default_factory=dict)  # by the name of the codes
     companions: set[str] = field(default_factory=set)  # the names of those weights' scales, used or not
+    beside: dict[str, dict[str, Companion]] = field(default_factory=dict)  # each of those weights' tensors, by name
     faults: list[str] = field(default_factory=list)
     kind: FolderKind = FolderKind.MODULE
     lone_file: Path | None = None  # if the checkpoint is one file, and not all of `folder`
@@ -41,6 +44,11 @@ class Checkpoint:
     def specs(self) -> dict[str, Spec]:
         """The model's own tensors, without the scales."""
         return {name: tensor.spec for name, tensor in self.tensors.items() if name not in self.companions}
+
+    @property
+    def unknown(self) -> list[str]:
+        """The tensors that a loader must refuse, unless the model has a place for them."""
+        return [name for found in self.beside.values() for name in found if found[name].meaning is Meaning.UNKNOWN]
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
@@ -59,6 +67,9 @@ def open_checkpoint(source: files.Source, **where: Any) -> Checkpoint:
     if checkpoint.faults:
         more = len(checkpoint.faults) - 1
         raise Error(checkpoint.faults[0] + (f" (`fp8linear inspect` lists {more} more)" if more else ""))
+    for weight, companions in checkpoint.beside.items():
+        for name, companion in companions.items():
+            check_companion(checkpoint.weights[weight], checkpoint.tensors[name], companion.meaning)
     return checkpoint
 
 
@@ -116,7 +127,8 @@ def _pair_weights(checkpoint: Checkpoint) -> None:
         try:
             if weight := pairing.weight(tensor):
                 checkpoint.weights[name], checkpoint.tensors[name] = weight, weight.codes
-                checkpoint.companions.update(pairing.companions(weight))
+                beside = checkpoint.beside[name] = pairing.beside[name]
+                checkpoint.companions.update(key for key in beside if beside[key].meaning in _OF_THE_WEIGHT)
         except Error as error:
             checkpoint.faults.append(f"{name}: {error}")
     if not checkpoint.faults and not checkpoint.tensors:

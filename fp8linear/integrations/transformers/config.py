@@ -17,7 +17,8 @@ _OPTIONS = ("scheme", "ignore", "include", "path", "block", "batch_invariant")
 class Fp8LinearConfig(QuantizationConfigMixin):
     """Pass as `quantization_config` to `from_pretrained`. The arguments are those of `quantize_model`.
 
-    An 8-bit checkpoint loads exactly as it is stored. Any other is quantized as it loads, by default to `fp8-block`.
+    An 8-bit checkpoint loads exactly as it is stored, unless the scheme `int8-rotated` asks to re-encode it. Any other
+    is quantized as it loads, by default to `fp8-block`.
     """
 
     # Defaults for what older pickles lack.

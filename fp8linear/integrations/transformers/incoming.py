@@ -8,32 +8,39 @@ Both ways in end alike. Before loading, the layers to replace are noted; after i
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps, build_glob_alternation
+from transformers.core_model_loading import ConversionOps
 
-from ...checkpoint.dialects import Dialect
+from ...checkpoint.dialects import CODE_DTYPES, Dialect
 from ...checkpoint.folder import files, sources
 from ...checkpoint.folder.shards import read_header
-from ...checkpoint.modules.loading import warn_of_dequantized
+from ...checkpoint.modules.layers import (
+    Matrices,
+    Weight,
+    check_shape,
+    holds_transposed,
+    install_layer,
+    warn_of_dequantized,
+)
 from ...checkpoint.read.reader import Checkpoint, open_checkpoint
 from ...errors import Error
-from ...nn.experts import quantize_experts, stores_transposed
-from ...nn.replace import disable_fused_paths, install, quantize_in_place, replacement
-from ...nn.selection import Choice, choose_layers, nothing_to_quantize, replaceable_weights, warn_of_unknown_experts
+from ...nn.choice import Choice, choose_layers, nothing_to_quantize, replaceable_weights, warn_of_unknown_experts
+from ...nn.experts import quantize_experts
+from ...nn.replace import disable_fused_paths, quantize_in_place
 from ...ops.functional import quantize_weight
-from ...quant.quantized import Quantized
+from ...quant.blocks import weight_block
 from ...quant.reencoding import logged_once
+from ...quant.schemes import INT8_ROTATED, Block
 from .config import Fp8LinearConfig
-from .placement import place_weights
-from .rows import Recipe, gather
+from .dtypes import kept_in_fp32
+from .placement import Placement
 from .ties import tied_names, untie
-
-_CODE_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 
 _STAND_IN = "_8_bit_weights"
 """A one-element buffer in each module whose weights we read ourselves. A `device_map` counts it at the size of those
@@ -49,8 +56,8 @@ class Incoming(ConversionOps):
         self._settings = options.settings()
         self._layers: dict[str, list[str]] = {}  # each module to replace, with all its names
         self._tied_heads: list[Choice] = []
-        self._quantized: dict[str, list[Quantized]] = {}
-        self._recipes: dict[str, list[Recipe]] = {}
+        self._weights: dict[str, Weight] = {}  # by parameter name
+        self._reencoded_block: Block | None = None
         self._faults: list[str] = []
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self.to_quantize: dict[str, Choice] = {}  # by parameter name
@@ -60,8 +67,17 @@ class Incoming(ConversionOps):
         if self._checkpoint is None or self._checkpoint.dialect is None:
             self._choose_weights()
         else:
-            _adopt_stored_scheme(self._options, self._checkpoint, self._checkpoint.dialect)
+            self._reencoded_block = reencoded_block(self._options, self._checkpoint)
+            self._adopt_stored_scheme(self._checkpoint.folder, self._checkpoint.dialect)
             self._take_out_weights(self._checkpoint, conversions)
+
+    def _adopt_stored_scheme(self, folder: Path, dialect: Dialect) -> None:
+        options, reencodes = self._options, self._reencoded_block is not None
+        if options.ignore or options.include or (options.block is not None and not reencodes):
+            message = f"{folder} is already quantized, so `ignore`, `include` and `block` have no effect"
+            warnings.warn(message, stacklevel=1)
+        if not reencodes:
+            options.scheme = dialect.scheme.name
 
     def _choose_weights(self) -> None:
         model, policy, tied = self._model, self._options.policy(), tied_names(self._model)
@@ -81,10 +97,10 @@ class Incoming(ConversionOps):
 
     def _take_out_weights(self, checkpoint: Checkpoint, conversions: list[Any]) -> None:
         model = self._model
-        self._recipes = place_weights(model, checkpoint, conversions)
+        self._weights = Placement(model, checkpoint, conversions).weights()
         self._untie_stored_head(checkpoint)
-        available = self._recipes.keys() - tied_names(model)
-        for name in dict.fromkeys(key.rpartition(".")[0] for key in self._recipes):
+        available = self._weights.keys() - tied_names(model)
+        for name in dict.fromkeys(key.rpartition(".")[0] for key in self._weights):
             if (keys := self._weight_names(name)) and available.issuperset(keys):
                 self._note_layer([name])
                 module = model.get_submodule(name)
@@ -93,7 +109,7 @@ class Incoming(ConversionOps):
                     setattr(module, key, module._parameters.pop(key).detach())
                 module.register_buffer(_STAND_IN, torch.empty(1, device="meta"), persistent=False)
                 self.element_sizes[f"{name}.{_STAND_IN}"] = sum(weight.numel() for weight in weights.values())
-        ours = {re.sub(r"\d+", r"\\d+", re.escape(key.removesuffix("weight"))) for key in self._recipes}
+        ours = {re.sub(r"\d+", r"\\d+", re.escape(key.removesuffix("weight"))) for key in self._weights}
         ours |= {r"experts\.\d+\.\w+\.", r"_scale(_inv|_rotated)?$"}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
@@ -101,7 +117,7 @@ class Incoming(ConversionOps):
         """A tied head is a layer of its own if it is stored in 8 bits beside an unquantized embedding."""
         head = self._model.get_output_embeddings()
         name = next((name for name, module in self._model.named_modules() if module is head), None)
-        if f"{name}.weight" in self._recipes:
+        if f"{name}.weight" in self._weights:
             plain = (tensor for key, tensor in checkpoint.tensors.items() if key not in checkpoint.weights)
             if any(tensor.shape == head.weight.shape for tensor in plain):
                 untie(self._model, lambda module: module is head)
@@ -111,9 +127,7 @@ class Incoming(ConversionOps):
 
     def _note_layer(self, names: list[str]) -> None:
         self._layers[names[0]] = names
-        # A layer that the model keeps in FP32, as T5 does one whose output overflows FP16, takes and returns FP32.
-        plan = self._model._get_dtype_plan(self._model.config.dtype)
-        if plan and any(map(build_glob_alternation(list(plan))[0].search, self._weight_names(names[0]))):
+        if any(map(kept_in_fp32(self._model, self._model.config.dtype), self._weight_names(names[0]))):
             self._model.get_submodule(names[0]).float()
 
     def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
@@ -123,12 +137,13 @@ class Incoming(ConversionOps):
             name, _, parameter = key.rpartition(".")
             module, choice = self._model.get_submodule(name), self.to_quantize[key]
             weight, block = results[key].to(self._device), self._settings.block_for(choice)
-            weight = weight.mT if _holds_transposed(module) else weight
+            weight = weight.mT if holds_transposed(module) else weight
             try:
                 if weight.dim() == 3:
-                    self._quantized[key] = quantize_experts(module, parameter, weight, choice.scheme, block)
+                    matrices = quantize_experts(module, parameter, weight, choice.scheme, block)
                 else:
-                    self._quantized[key] = [quantize_weight(weight, choice.scheme, block)]
+                    matrices = [quantize_weight(weight, choice.scheme, block)]
+                self._weights[key] = Weight([partial(matrix.to, matrix.device) for matrix in matrices])
             except Error as error:  # raised here, it would reach the user as a failed conversion with no name
                 self._faults.append(f"{key}: {error}")
             results[key] = results[key].new_empty((0,) * weight.dim(), dtype=getattr(module, parameter).dtype)
@@ -140,51 +155,35 @@ class Incoming(ConversionOps):
         if self._faults:
             raise Error(self._faults[0])
         for name, parameter in model.named_parameters():  # transformers 5.17 does not check when it has a quantizer
-            if name not in self.to_quantize and self._shapes.get(name, parameter.shape) != parameter.shape:
-                raise misshapen(name, tuple(parameter.shape), tuple(self._shapes[name]))
+            if name not in self.to_quantize:
+                check_shape(name, parameter.shape, self._shapes.get(name, parameter.shape))
         for name, aliases in self._layers.items():
             module = model.get_submodule(name)
-            if self._checkpoint is None and self._quantized.keys().isdisjoint(self._weight_names(name)):
+            if self._checkpoint is None and self._weights.keys().isdisjoint(self._weight_names(name)):
                 continue  # a new layer, such as a classifier's, which transformers has initialized and reported
             stored = replaceable_weights(module)
             placed = module._buffers.pop(_STAND_IN, next(iter(stored.values())))
             module._non_persistent_buffers_set.discard(_STAND_IN)
             module.to(device := self._device or placed.device)  # its bias
-            weights = {key: self._matrices(f"{name}.{key}", module, device) for key in stored}
-            install(
-                model, aliases, module, replacement(module, weights, name=name, path=path, batch_invariant=invariant)
-            )
-        self._dequantize_the_rest()
+            weights = {key: self._read(f"{name}.{key}", module, device) for key in stored}
+            install_layer(model, aliases, module, weights, path=path, batch_invariant=invariant)
+        warn_of_dequantized(list(self._weights))
+        for key, weight in self._weights.items():
+            owner = model.get_submodule(key.rpartition(".")[0])
+            weight.dequantize_into(model.get_parameter_or_buffer(key).detach(), key, owner)
         for choice in self._tied_heads:
             model.get_submodule(choice.names[0]).to(self._device)
             quantize_in_place(model, choice, self._settings)
         disable_fused_paths(model)
 
-    def _matrices(self, key: str, module: nn.Module, device: torch.device) -> Iterator[Quantized]:
+    def _read(self, key: str, module: nn.Module, device: torch.device) -> Matrices:
         """The N×K matrices of a parameter, checked against the shape that the model's config gives it."""
-        if key not in self._quantized and key not in self._recipes:
+        if key not in self._weights:
             raise Error(f"{key}: the checkpoint lacks this weight; load a checkpoint of the same architecture")
-        shape = tuple(self._shapes.get(key) or getattr(module, key.rpartition(".")[2]).shape)
-        shape = (*shape[:-2], shape[-1], shape[-2]) if _holds_transposed(module) else shape
-        items: list[Any] = self._quantized.pop(key) if key in self._quantized else self._recipes.pop(key)
-        count = len(items)
-        while items:
-            item = items.pop(0)
-            matrix = item if isinstance(item, Quantized) else gather(item)
-            found = (count, *matrix.shape) if len(shape) == 3 or count > 1 else tuple(matrix.shape)
-            if found != shape:
-                raise misshapen(key, found, shape)
-            yield matrix.to(device)
-
-    def _dequantize_the_rest(self) -> None:
-        """8-bit embeddings, tied weights and unknown kinds of module have no 8-bit module to go to."""
-        warn_of_dequantized(list(self._recipes))
-        for key in list(self._recipes):
-            module, tensor = self._model.get_submodule(key.rpartition(".")[0]), self._model.get_parameter_or_buffer(key)
-            tensor = tensor.detach().mT if _holds_transposed(module) else tensor.detach()
-            matrices = self._matrices(key, module, tensor.device)
-            for place, matrix in zip(tensor if tensor.dim() == 3 else [tensor], matrices, strict=True):
-                place.copy_(matrix.dequantize())
+        *experts, rows, columns = self._shapes.get(key) or getattr(module, key.rpartition(".")[2]).shape
+        shape = (*experts, columns, rows) if holds_transposed(module) else (*experts, rows, columns)
+        matrices = self._weights.pop(key).read(key, shape, device)
+        return matrices if self._reencoded_block is None else matrices.rotated(self._reencoded_block)
 
 
 def stored_checkpoint(checkpoint_files: Sequence[str] | None, model_id: str, has_dialect: bool) -> Checkpoint | None:
@@ -199,7 +198,7 @@ def stored_checkpoint(checkpoint_files: Sequence[str] | None, model_id: str, has
     config = files.read_json(folder / files.CONFIG) if (folder / files.CONFIG).exists() else {}
     if not has_dialect and not config.get("quantization_config"):
         tensors = (t for shard in shards if shard.suffix == ".safetensors" for t in read_header(shard).values())
-        if not any(tensor.dtype in _CODE_DTYPES and tensor.name.endswith(".weight") for tensor in tensors):
+        if not any(tensor.dtype in CODE_DTYPES and tensor.name.endswith(".weight") for tensor in tensors):
             return None
         if sources.is_hub_id(model_id) and folder.parent.name == "snapshots":  # ModelOpt's config is a file of its own
             sources.locate(model_id, weights=False, revision=folder.name, cache_dir=folder.parents[2])
@@ -209,28 +208,16 @@ def stored_checkpoint(checkpoint_files: Sequence[str] | None, model_id: str, has
     return checkpoint
 
 
-def check_stored_scheme(options: Fp8LinearConfig, checkpoint: Checkpoint) -> None:
+def reencoded_block(options: Fp8LinearConfig, checkpoint: Checkpoint) -> Block | None:
+    """The block of the `int8-rotated` that an 8-bit checkpoint is to become; None if it loads as it is stored."""
     schemes = sorted({weight.encoding.scheme.name for weight in checkpoint.weights.values()})
-    if options.names_scheme and options.scheme not in schemes:
+    if not options.names_scheme:
+        return None
+    if options.scheme == INT8_ROTATED.name and (schemes != [options.scheme] or options.block is not None):
+        return weight_block(INT8_ROTATED, options.block)
+    if options.scheme not in schemes:
         raise Error(
-            f"{checkpoint.folder}: already quantized as {' and '.join(schemes)}; "
-            f"leave out the scheme, or make a copy with `fp8linear convert --scheme {options.scheme}`"
+            f"{checkpoint.folder}: already quantized as {' and '.join(schemes)}; leave out the scheme, "
+            f"re-encode it as {INT8_ROTATED.name}, or make a copy with `fp8linear convert --scheme {options.scheme}`"
         )
-
-
-def _adopt_stored_scheme(options: Fp8LinearConfig, checkpoint: Checkpoint, dialect: Dialect) -> None:
-    check_stored_scheme(options, checkpoint)
-    if options.ignore or options.include or options.block is not None:
-        message = f"{checkpoint.folder} is already quantized, so `ignore`, `include` and `block` have no effect"
-        warnings.warn(message, stacklevel=1)
-    options.scheme = dialect.scheme.name
-
-
-def _holds_transposed(module: nn.Module) -> bool:
-    return stores_transposed(module) or type(module).__name__ == "Conv1D"
-
-
-def misshapen(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> Error:
-    return Error(
-        f"{name}: stored with shape {found}, but the config makes it {wanted}; use the model's own config.json"
-    )
+    return None

@@ -12,15 +12,18 @@ from safetensors import safe_open
 
 from ...checkpoint.devices import choose_device
 from ...checkpoint.folder import files, sources
-from ...checkpoint.modules.loading import Contents, usual_dtype
+from ...checkpoint.modules.layers import check_shape
+from ...checkpoint.modules.loading import Contents
 from ...checkpoint.read.reader import Checkpoint
 from ...checkpoint.write.formats import without_quantization
 from ...errors import Error
-from ...nn.selection import choose_layers, replaceable_weights
+from ...nn.choice import choose_layers, replaceable_weights
 from ...paths import select_path
-from ...quant.schemes import FLOAT_DTYPES, check_float
+from ...quant.schemes import check_float
+from . import filling
 from .config import Fp8LinearConfig
-from .incoming import check_stored_scheme, misshapen
+from .dtypes import stored_dtype
+from .incoming import reencoded_block
 from .quantizer import LoadRequest
 
 _NOT_FOR_US = {
@@ -43,18 +46,17 @@ def load(
     options: Fp8LinearConfig,
     device: torch.device | None,
     dtype: torch.dtype | None,
-    model_class: Any = None,
     **arguments: Any,
 ) -> Any:
     """With no `device`, the `device_map` in `arguments` decides. With no `dtype`, the checkpoint does."""
     quantizes = _check_options(options, checkpoint)
     if quantizes and device is not None:
         schemes = {weight.encoding.scheme.name for weight in checkpoint.weights.values()}
-        for scheme in schemes or [options.scheme]:
+        for scheme in [options.scheme] if options.names_scheme and options.scheme not in schemes else schemes:
             select_path(scheme, device=device, path=options.path)
     given = list(arguments)
     config, arguments = _config(checkpoint, arguments)
-    model_class = model_class or _model_class(config)
+    model_class = _model_class(config)
     if arguments.get("generation_config") is None:
         arguments["generation_config"] = _generation_config(checkpoint, config)
     accepts_mismatch = arguments.pop("ignore_mismatched_sizes", False)
@@ -72,7 +74,7 @@ def load(
         if device is not None:
             model.to(device)
     for name, found, wanted in [] if accepts_mismatch else sorted(report["mismatched_keys"]):
-        raise misshapen(name, tuple(found), tuple(wanted))
+        check_shape(name, found, wanted)
     for name in sorted(report["missing_keys"]):
         raise Error(
             f"{name}: {model_class.__name__} needs this tensor, and {source} lacks it; download the model again"
@@ -100,11 +102,7 @@ def check_arguments(
 
 
 def contents_for(model: Any, source: files.Source, checkpoint: Checkpoint) -> Contents:
-    """A checkpoint's tensors under the names of `model`, which transformers may have renamed, split or joined."""
-    is_uncast = model.device.type == "meta" and model.dtype == torch.float32
-    options = Fp8LinearConfig(path="reference")
-    place, dtype = torch.device("cpu"), None if is_uncast else model.dtype
-    return Contents.of_model(load(source, checkpoint, options, place, dtype, type(model), config=model.config))
+    return filling.contents_for(model, checkpoint)
 
 
 def read_config(folder: Path) -> Any:
@@ -123,10 +121,9 @@ def layer_shapes(source: files.Source) -> list[tuple[int, int]]:
 
 def _check_options(options: Fp8LinearConfig, checkpoint: Checkpoint) -> bool:
     """Whether the model will have 8-bit layers."""
-    if checkpoint.dialect is not None:
-        check_stored_scheme(options, checkpoint)
+    reencodes = checkpoint.dialect is not None and reencoded_block(options, checkpoint) is not None
     if checkpoint.dialect is not None or not options.names_scheme:
-        for name in ("ignore", "include", "block"):
+        for name in ("ignore", "include") if reencodes else ("ignore", "include", "block"):
             if getattr(options, name):
                 raise Error(f"`{name}` applies only when `scheme` quantizes an unquantized model; leave it out")
     return checkpoint.dialect is not None or options.names_scheme
@@ -220,13 +217,6 @@ def _model_class(config: Any) -> Any:
         if type(config) in mapping:
             return mapping[type(config)]
     raise Error(f"{files.CONFIG} names no model class that transformers has; correct its `architectures`")
-
-
-def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """The type that the config names, or else that of most unquantized tensors."""
-    named = getattr(torch, str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")), None)
-    plain = (tensor for name, tensor in checkpoint.tensors.items() if name not in checkpoint.companions)
-    return named if named in FLOAT_DTYPES else usual_dtype(plain)
 
 
 def _generation_config(checkpoint: Checkpoint, config: Any) -> Any:

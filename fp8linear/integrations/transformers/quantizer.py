@@ -140,6 +140,7 @@ def update_marks(model: nn.Module) -> None:
             scheme = next(iter(quantized_weights(part).values())).layers[0].scheme
             part.hf_quantizer = Fp8LinearQuantizer(Fp8LinearConfig(scheme.name))
             part.hf_quantizer._conversions = getattr(part, "_weight_conversions", None)
+        part.is_quantized = True  # so that Trainer asks for an adapter
         part.hf_quantizer._compileable = not any(map(_reads_routing_on_host, part.modules()))
         for config in _configs(part):
             config._is_quantized = True  # Jamba and others then call their layers, and do not multiply by the weights

@@ -1,14 +1,16 @@
 """Attaching to transformers. Every process that imports both libraries runs this, so the real work is imported later.
 
 transformers has extension points for a new `quant_method`, but none for taking over a checkpoint that has a stock one,
-or for saving a model whose layers were replaced after it was loaded. So two of its functions are wrapped. Both behave
-as before unless they are given an `Fp8LinearConfig`, a checkpoint that only we read, or a model with our layers.
+for saving a model whose layers were replaced after it was loaded, or for casting a quantized one. So a few of its
+functions are wrapped. They behave as before unless they are given an `Fp8LinearConfig`, a checkpoint that only we
+read, or a model with our layers.
 """
 
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
+from torch import nn
 from transformers import modeling_utils
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
@@ -37,6 +39,8 @@ def register() -> None:
             register_quantization_config(method)(Fp8LinearConfig)
     modeling_utils.get_hf_quantizer = _taking_over(modeling_utils.get_hf_quantizer)
     modeling_utils.PreTrainedModel.save_pretrained = _marking(modeling_utils.PreTrainedModel.save_pretrained)
+    for name in ("half", "float"):
+        setattr(modeling_utils.PreTrainedModel, name, _casting(getattr(modeling_utils.PreTrainedModel, name)))
 
 
 def _taking_over(get_hf_quantizer: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,6 +78,16 @@ def _is_left_to_us(config: Any) -> bool:
     from ...checkpoint.write.formats import is_barred_from_transformers
 
     return is_barred_from_transformers(stored)
+
+
+def _casting(cast: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers refuses to cast any quantized model, but a cast leaves our codes and scales as they are."""
+
+    @wraps(cast)
+    def wrapper(self: Any, *args: Any) -> Any:
+        return (getattr(nn.Module, cast.__name__) if is_quantized(self) else cast)(self, *args)
+
+    return wrapper
 
 
 def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:

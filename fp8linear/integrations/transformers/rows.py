@@ -6,17 +6,16 @@ matrix of those numbers, and the result says which rows to gather.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from ...checkpoint.modules.layers import Fetch
 from ...errors import Error
 from ...quant.quantized import Quantized, coarsen, concatenate
 
 _WIDTH = 2  # some conversions squeeze away a dimension of 1
-
-Fetch = Callable[[], Quantized]
 
 
 class Run(NamedTuple):

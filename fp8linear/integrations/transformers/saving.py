@@ -1,7 +1,6 @@
-"""Saving a quantized transformers model."""
+"""Checking the `state_dict` that `save_pretrained` is given for a quantized model."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,10 +8,6 @@ from torch import Tensor
 
 from ...errors import Error
 from ...nn.state import is_quantized
-
-
-def save_for_load_model(model: Any, folder: Path) -> None:
-    model.save_pretrained(folder)
 
 
 def check_state_dict(model: Any, given: Mapping[str, Tensor] | None) -> None:

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 
 from ...checkpoint.architecture.roles import fusion_group
 from ...errors import Error
-from ...nn.selection import QUANTIZED, replaceable_weights
+from ...nn.choice import replaceable_weights
+from ...nn.packed import PackedModule
 from ...nn.state import walk
 from ...policy import matches
 from .comparison import Progress, Window
@@ -42,7 +43,7 @@ def rank_layers(
 ) -> list[LayerError]:
     """The quantized layers by their share of the KL divergence, or of an encoder's squared error, the largest first."""
     plain = dict(original.named_modules())
-    twins = {prefix[:-1]: layer for prefix, layer in walk(quantized) if isinstance(layer, QUANTIZED)}
+    twins = {prefix[:-1]: layer for prefix, layer in walk(quantized) if isinstance(layer, PackedModule)}
     twins = {name: layer for name, layer in twins.items() if name in plain and replaceable_weights(plain[name])}
     if not twins:
         raise Error("no layer is quantized in the one model and unquantized in the other; pass the original first")

@@ -9,7 +9,7 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...checkpoint.folder.kinds import FolderKind
-from ...checkpoint.modules.saving import Matrices, add_weights, unpack
+from ...checkpoint.modules.saving import Unpacked, add_weights, unpack
 from ...errors import Error, about
 from ...nn.state import plain_state, quantized_weights
 from .placement import transposes
@@ -40,7 +40,7 @@ def checkpoint_state(model: Any, conversions: list[Any]) -> tuple[dict[str, Tens
                 raise Error("checkpoints hold this as one tensor, but only part of it is quantized; change `ignore`")
             transposed = value.dim() == 3 and not is_upright(value)
             matrices = [gather(recipe) for recipe in numbers.recipes(value.mT if transposed else value)]
-        weights[name] = Matrices(matrices, value.dim() == 3, transposed)
+        weights[name] = Unpacked(matrices, value.dim() == 3, transposed)
     return add_weights(state, weights, model.config.to_dict(), FolderKind.TRANSFORMERS)
 
 

@@ -18,6 +18,11 @@ def tied_names(model: Any) -> set[str]:
     return {*model.all_tied_weights_keys.keys(), *model.all_tied_weights_keys.values()}
 
 
+def ties_of(model: Any) -> list[tuple[str, str]]:
+    """The pairs of names that share a weight, or would if neither were quantized."""
+    return [*model.all_tied_weights_keys.items(), *vars(model).get(_UNTIED, {}).values()]
+
+
 def untie(model: nn.Module, is_8_bit: Callable[[nn.Module], bool] = is_quantized) -> None:
     """Stop transformers from tying the weights of 8-bit layers, now or in a later `tie_weights()`."""
     for part in _pretrained(model):

@@ -10,7 +10,16 @@ from transformers import AutoModelForCausalLM
 
 import fp8linear as fl
 
-from ...checkpoint.models import FAMILIES, build, distance, layers, outputs, read_config, read_tensors, same_bits
+from ...checkpoint.models import (
+    FAMILIES,
+    build,
+    distance,
+    layers,
+    outputs,
+    read_config,
+    read_tensors,
+    same_bits,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -112,6 +121,21 @@ def test_load_weights_fills_a_transformers_skeleton(original, tmp_path, family):
     assert torch.equal(outputs(fl.load_weights(skeleton, tmp_path, device="cpu")), outputs(model))
     fl.save_model(skeleton, tmp_path / "again")
     assert torch.equal(outputs(load(tmp_path / "again")), outputs(model))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_load_weights_fills_any_family_as_load_model_does_without_building_it_again(
+    original, tmp_path, monkeypatch, family
+):
+    fl.save_model(load(original(family), scheme="fp8-block"), tmp_path)
+    expected, plain = load(tmp_path), load(original(family))
+    with torch.device("meta"):
+        skeleton = type(plain)(plain.config).eval()
+    other = fl.quantize_model(build(family), "mxfp8")
+    monkeypatch.setattr(type(plain), "__init__", None)
+    for model in (skeleton, other):
+        assert torch.equal(outputs(fl.load_weights(model, tmp_path, device="cpu")), outputs(expected))
+    assert torch.equal(outputs(fl.load_weights(other, original(family))), outputs(plain))
 
 
 def test_a_pipeline_runs_on_our_layers(tmp_path):

@@ -10,14 +10,18 @@ import pytest
 import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.trainer_utils import validate_quantization_for_training
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.dialects import MIXED_METHOD, ROTATED_METHOD
 from fp8linear.integrations.transformers.registration import OWN_DIALECTS
+from fp8linear.nn.state import quantized_weights
+from fp8linear.paths import PREFER_WEIGHT_ONLY
 
 from ...checkpoint.models import build, layers, outputs, read_config, read_tensors, same_bits, write_checkpoint
 from ...support.forks import output_of
+from ...support.oracle import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -241,6 +245,7 @@ def test_t5_keeps_its_fp32_layer_on_every_way_in(tmp_path):
         load(tmp_path / "fp8", **half),
         type(model).from_pretrained(tmp_path / "fp8", **half, **quantized),
         fl.quantize_model(type(model).from_pretrained(tmp_path / "source", **half)),
+        fl.load_weights(type(model).from_pretrained(tmp_path / "source", **half), tmp_path / "fp8"),
     ):
         dense = loaded.encoder.block[0].layer[1].DenseReluDense
         assert (type(dense.wo), dense.wo.dtype, dense.wi.dtype) == (fl.BlockFP8Linear, torch.float32, torch.float16)
@@ -282,7 +287,7 @@ def test_save_pretrained_never_drops_a_state_dict_in_silence(tmp_path):
     model = fl.quantize_model(build("llama"))
     state = copy.deepcopy(model.state_dict())
     model.save_pretrained(tmp_path / "own", state_dict=dict(state))
-    assert same_bits(read_tensors(tmp_path / "own"), state)
+    assert same_bits(load(tmp_path / "own").state_dict(), state)
     state["model.norm.weight"] *= 2
     with pytest.raises(fl.Error, match=r"^model\.norm\.weight: .*load_state_dict first"):
         model.save_pretrained(tmp_path / "other", state_dict=state)
@@ -304,3 +309,56 @@ def test_a_bad_path_is_named(place):
     for call in (fl.load_model, partial(fl.save_model, model), partial(fl.load_weights, model)):
         with pytest.raises(fl.Error, match=r"no such user|too long|is None"):
             call(place)
+
+
+@pytest.mark.parametrize(("family", "fused"), [("nomic-bert", False), ("qwen3-moe", False), ("qwen3-moe", True)])
+def test_every_loader_asks_for_16_bit_inputs_if_the_checkpoint_was_made_for_them(original, tmp_path, family, fused):
+    def wanted(model):
+        return {
+            module._wanted_path for module in model.modules() if isinstance(module, fl.QuantLinear | fl.QuantExperts)
+        }
+
+    folder = convert(original(family, fused), tmp_path / "out", block="channel", search=False, device="cpu").dest
+    assert wanted(load(folder)) == {"auto"}
+    config = read_config(folder)["quantization_config"]
+    config["config_groups"]["group_0"]["input_activations"] = None
+    edit_config(folder, quantization_config=config)
+    by_habit = type(load(folder)).from_pretrained(folder, quantization_config=fl.Fp8LinearConfig())
+    for model in (load(folder), by_habit, fl.load_weights(build(family), folder)):
+        assert wanted(model) == {PREFER_WEIGHT_ONLY}
+    assert wanted(load(folder, path="reference")) == {"reference"}
+    assert wanted(load(folder, scheme="int8-rotated")) == {"auto"}
+
+
+@pytest.mark.parametrize("block", [None, "channel"])
+@pytest.mark.parametrize(
+    ("family", "stored"), [("llama-ragged", "fp8-block"), ("qwen2-moe-ragged", "fp8-block"), ("llama", "mxfp8")]
+)
+def test_a_stored_checkpoint_is_reencoded_as_rotated_on_request(converted, tmp_path, family, stored, block):
+    folder = converted(family, stored)
+    expected = fl.dequantize_model(load(folder, dtype=torch.float32)).state_dict()
+    config = fl.Fp8LinearConfig("int8-rotated", block=block)
+    model = load(folder, scheme="int8-rotated", block=block, dtype=torch.float32)
+    by_habit = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=torch.float32)
+    assert same_bits(by_habit.state_dict(), model.state_dict())
+    for name, weight in quantized_weights(model).items():
+        matrices = expected[name] if weight.stacked else [expected[name]]
+        for layer, values in zip(weight.layers, matrices, strict=True):
+            assert_same(layer.quantized(), fl.quantize(values, "int8-rotated", block=block))
+    fl.save_model(model, tmp_path / "saved")
+    again = load(tmp_path / "saved", scheme="int8-rotated", block=block, dtype=torch.float32)
+    assert same_bits(again.state_dict(), model.state_dict())
+
+
+def test_a_quantized_model_casts_and_needs_an_adapter_to_train(converted):
+    for model in (load(converted()), fl.quantize_model(build("llama"))):
+        codes = layers(model)["model.layers.0.mlp.up_proj"].dequantize()
+        assert (model.half().dtype, outputs(model).isfinite().all(), model.float().dtype) == (
+            torch.float16,
+            True,
+            torch.float32,
+        )
+        assert torch.equal(model.model.layers[0].mlp.up_proj.dequantize(), codes)
+        with pytest.raises(ValueError, match="attach trainable adapters"):
+            validate_quantization_for_training(model)
+        validate_quantization_for_training(fl.dequantize_model(model))
