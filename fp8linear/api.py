@@ -75,9 +75,9 @@ def load_model(
 ) -> Any:
     """A transformers model from a folder or a Hub id, with its 8-bit weights exactly as they are stored.
 
-    An unquantized checkpoint is quantized as it loads if `scheme` is given; otherwise it loads as it is. `dtype` is the
-    type of activations and of all other weights, and "auto" takes the checkpoint's. Further arguments are those of
-    `from_pretrained`, such as `attn_implementation` and `token`.
+    An unquantized checkpoint is quantized as it loads if `scheme` is given; otherwise it loads as it is. An 8-bit one
+    is re-encoded only for `scheme="int8-rotated"`. `dtype` is the type of activations and of all other weights, and
+    "auto" takes the checkpoint's. Further arguments are those of `from_pretrained`, such as `attn_implementation`.
     """
     from .checkpoint.read.reader import open_checkpoint
     from .integrations.transformers import Fp8LinearConfig, loading
@@ -152,9 +152,9 @@ def _contents(module: torch.nn.Module, source: Source, hub: dict[str, Any]) -> "
         return contents
     checkpoint = open_checkpoint(place)
     if _has_family_names(module) and "model_type" in checkpoint.config:
-        from .integrations.transformers.loading import contents_for
+        from .integrations.transformers.filling import contents_for
 
-        return contents_for(module, source, checkpoint)
+        return contents_for(module, checkpoint)
     return Contents.of_checkpoint(checkpoint)
 
 

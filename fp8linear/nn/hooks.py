@@ -41,27 +41,25 @@ def check_hooks(module: nn.Module, weight_names: Iterable[str]) -> None:
 
 
 def hand_over_hooks(old: nn.Module, new: nn.Module, weight_names: Iterable[str]) -> None:
-    """Let `new` run the hooks of `old`, which has passed `check_hooks`."""
+    """Let `new` run the hooks of `old`, which has passed `check_hooks`, and hold what was registered on it."""
+    skipped = {*weight_names, *ACCELERATE_ATTRIBUTES, "parametrizations"}  # the last holds the 16-bit weight
+    members = old._parameters | old._modules
     if any(getattr(old, name) for name in _CALL_HOOKS):
         for name in (*_CALL_HOOKS, *_HOOK_SETTINGS):
             setattr(new, name, getattr(old, name))  # the very dictionaries, since handles point at them
-        _hand_over_attributes(old, new, {*weight_names, *ACCELERATE_ATTRIBUTES})
+        members = vars(old) | members  # hooks often keep their state on the module that they are given
+    for name, value in members.items():
+        if name not in skipped and not hasattr(new, name):
+            setattr(new, name, value)
+    for name, buffer in old._buffers.items():
+        if name not in skipped and not hasattr(new, name):
+            new.register_buffer(name, buffer, persistent=name not in old._non_persistent_buffers_set)
     if (hook := vars(old).get("_hf_hook")) is not None:
         from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
         # A new hook, because the old one knows tied weights by addresses that are free to be used again.
         fresh = AlignDevicesHook(hook.execution_device, io_same_device=hook.io_same_device, skip_keys=hook.skip_keys)
         add_hook_to_module(new, fresh)
-
-
-def _hand_over_attributes(old: nn.Module, new: nn.Module, but: set[str]) -> None:
-    """Hooks often keep their state on the module that they are given."""
-    for name, value in (vars(old) | old._parameters | old._modules).items():
-        if name not in but and not hasattr(new, name):
-            setattr(new, name, value)
-    for name, buffer in old._buffers.items():
-        if name not in but and not hasattr(new, name):
-            new.register_buffer(name, buffer, persistent=name not in old._non_persistent_buffers_set)
 
 
 def _only_moves_inputs(hook: Any) -> bool:

@@ -83,5 +83,8 @@ def _record_of(layer: nn.Module) -> tuple[Any, dict[str, Any], list[str]]:
     if _RECORD in vars(layer):
         return vars(layer)[_RECORD]
     if isinstance(layer, QuantLinear):
-        return nn.Linear, {"in_features": layer.in_features, "out_features": layer.out_features}, ["bias"]
+        members = [
+            key for key in (*layer._parameters, *layer._buffers, *layer._modules) if key not in layer.packed_buffers()
+        ]
+        return nn.Linear, {"in_features": layer.in_features, "out_features": layer.out_features}, members
     raise Error("these experts do not know what they replaced; save the model with save_model and load it again")

@@ -272,6 +272,21 @@ def test_a_hook_finds_what_it_keeps_on_the_layer():
     assert set(model[0].state_dict()) == {"weight", "weight_scale_inv", "bias", "shift"}
 
 
+def test_what_was_registered_on_a_layer_stays_with_it(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(8, 8))
+        model[0].shift, model[0].after = nn.Parameter(torch.randn(8)), nn.LayerNorm(8)
+        model[0].register_buffer("mask", torch.randn(8))
+        return model
+
+    model = build()
+    extras = {key: value for key, value in model.state_dict().items() if key != "0.weight"}
+    fl.save_model(fl.quantize_model(model), tmp_path)
+    loaded = [fl.load_weights(each, tmp_path) for each in (build(), fl.quantize_model(build()))]
+    for each in (*loaded, copy.deepcopy(model), fl.dequantize_model(model)):
+        assert all(torch.equal(each.state_dict()[key], value) for key, value in extras.items())
+
+
 def test_fused_experts_keep_their_hooks():
     sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.Qwen3MoeConfig(num_hidden_layers=1, num_experts=2, num_experts_per_tok=1, **sizes)
@@ -299,6 +314,7 @@ def test_a_parametrized_layer_is_quantized_as_it_computes():
     model[0].parametrizations.weight.original0.mul_(5)
     expected = fl.quantize(model[0].weight, "fp8-block").dequantize()
     assert torch.equal(fl.quantize_model(model)[0].dequantize(), expected)
+    assert list(dict(model.named_parameters())) == ["0.bias"]
 
 
 def test_a_dispatched_layer_still_fetches_its_input(device):
