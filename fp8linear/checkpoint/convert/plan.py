@@ -148,7 +148,7 @@ class _Planner:
         scheme, block, reason = (*choice, None) if isinstance(choice, Target) else (None, CHANNEL, choice)
         if stored is None and scheme is None:
             return Step(tensor, {name: tensor.spec}, left_because=reason)
-        if stored is not None and stored.chunks > 1 and scheme is None:  # in 16 bits it is one [Q | K | V]
+        if stored is not None and is_chunked(stored) and scheme is None:  # in 16 bits it is one [Q | K | V]
             stored = replace(stored, parts=tuple(families.qkv_rows(config, tensor.shape[0]) or ()))
         if families.is_conv1d(name, config):
             source_transposed, output_transposed = stored is None, scheme is None

@@ -77,7 +77,7 @@ def why_vllm_misreads(model: Outline, name: str, target: Target, stored_block: B
         within_blocks = block[0] % (families.head_size(config) or 1) == 0 and block[0] > 1
         if not within_blocks and (mistral or scheme.rotated or block[0] > 1):
             return "vLLM reorders the rows of this family's Q and K, and not their scales"
-    if leaf == "qkv_proj" and families.qkv_chunks(config) and stored_block is None:
+    if leaf == "qkv_proj" and families.qkv_chunks(config):
         return "vLLM expects this family's 8-bit QKV in another order of rows"
     return None
 
