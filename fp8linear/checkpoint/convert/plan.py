@@ -210,6 +210,3 @@ def _split(steps: list[Step], shard_bytes: int, single_name: str) -> dict[str, l
         return {single_name: shards[0]}
     stem = single_name.removesuffix(".safetensors")
     return {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, 1)}
-
-
-Plan = ConversionPlan

@@ -68,9 +68,8 @@ class Format:
         # vLLM's loader for these knows one name for the scales of fused experts, that of compressed-tensors.
         is_hybrid_granite = self._is("granitemoehybrid") and any(map(roles.expert_block, self._weights))
         shifts = model.kind.has_engines and engines.vllm_shifts_blocks(model, self._weights)
-        return (
-            COMPRESSED_TENSORS if several or scheme == MXFP8 or block == CHANNEL or is_hybrid_granite or shifts else FP8
-        )
+        fits_fp8 = not (several or scheme == MXFP8 or block == CHANNEL)
+        return FP8 if fits_fp8 and not (is_hybrid_granite or shifts) else COMPRESSED_TENSORS
 
     def _is(self, *model_types: str) -> bool:
         return families.is_family(self._model.config, *model_types)

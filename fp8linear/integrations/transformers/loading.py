@@ -13,14 +13,12 @@ from safetensors import safe_open
 from ...checkpoint.devices import choose_device
 from ...checkpoint.folder import files, sources
 from ...checkpoint.modules.layers import check_shape
-from ...checkpoint.modules.loading import Contents
 from ...checkpoint.read.reader import Checkpoint
 from ...checkpoint.write.formats import without_quantization
 from ...errors import Error
 from ...nn.choice import choose_layers, replaceable_weights
 from ...paths import select_path
 from ...quant.schemes import check_float
-from . import filling
 from .config import Fp8LinearConfig
 from .dtypes import stored_dtype
 from .incoming import reencoded_block
@@ -99,10 +97,6 @@ def check_arguments(
     if device != "auto":
         raise Error("both `device` and `device_map` are given; pass one of them")
     return None, chosen
-
-
-def contents_for(model: Any, source: files.Source, checkpoint: Checkpoint) -> Contents:
-    return filling.contents_for(model, checkpoint)
 
 
 def read_config(folder: Path) -> Any:

@@ -94,13 +94,13 @@ def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     """Without our quantizer, a model that was quantized part by part would be saved with no config for its codes."""
 
     @wraps(save_pretrained)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         if is_quantized(self) or getattr(self.config, "_is_quantized", False):
             from .quantizer import update_marks
-            from .saving import check_state_dict
+            from .saving import check_save
 
             update_marks(self)
-            check_state_dict(self, kwargs.get("state_dict"))
-        return save_pretrained(self, *args, **kwargs)
+            check_save(self, save_directory, kwargs.get("state_dict"))
+        return save_pretrained(self, save_directory, *args, **kwargs)
 
     return wrapper

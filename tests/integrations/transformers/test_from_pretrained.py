@@ -19,6 +19,7 @@ from fp8linear.integrations.transformers.registration import OWN_DIALECTS
 from fp8linear.nn.state import quantized_weights
 from fp8linear.paths import PREFER_WEIGHT_ONLY
 
+from ...checkpoint.folders import content
 from ...checkpoint.models import build, layers, outputs, read_config, read_tensors, same_bits, write_checkpoint
 from ...support.forks import output_of
 from ...support.oracle import assert_same
@@ -281,6 +282,17 @@ def test_importing_us_is_enough_for_what_stock_transformers_refuses(tmp_path, fa
     model = fl.quantize_model(build(family), scheme)
     model.save_pretrained(tmp_path)
     assert torch.equal(outputs(AutoModelForCausalLM.from_pretrained(tmp_path)), outputs(model))
+
+
+def test_save_pretrained_replaces_a_quantized_model_and_never_the_original(original, tmp_path):
+    folder = shutil.copytree(original("llama"), tmp_path / "original")
+    model, before = load(folder, scheme="fp8-block"), content(folder)
+    with pytest.raises(fl.Error, match=r"model\.safetensors: .*unquantized original.*force=True"):
+        model.save_pretrained(folder)
+    assert content(folder) == before
+    for _ in range(2):
+        model.save_pretrained(save_directory=str(tmp_path / "saved"))
+    assert torch.equal(outputs(load(tmp_path / "saved")), outputs(model))
 
 
 def test_save_pretrained_never_drops_a_state_dict_in_silence(tmp_path):

@@ -1,1 +1,0 @@
-from .architecture.roles import *  # noqa: F403
