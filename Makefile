@@ -2,6 +2,9 @@ PYTHON ?= python3
 WORKERS ?= auto
 VLLM ?= 0.36
 BIN := .venv/bin
+# A GPU is hidden from the CPU's tests, so that they are the same on every machine.
+NO_GPU := CUDA_VISIBLE_DEVICES= PYTHONPATH=.
+CPU_TESTS := -m "not gpu" -p tests.integrations.vllm.no_gpu
 
 .PHONY: demo test test-cpu lint test-gpu test-vllm
 
@@ -14,7 +17,7 @@ test: .venv/.dev .venv/.oracles
 	$(MAKE) --jobs 2 lint test-cpu
 
 test-cpu: .venv/.dev .venv/.oracles
-	$(BIN)/pytest -m "not gpu" --numprocesses $(WORKERS) --dist worksteal
+	$(NO_GPU) $(BIN)/pytest $(CPU_TESTS) --numprocesses $(WORKERS) --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -28,7 +31,7 @@ test-gpu: .venv/.dev
 
 # The plugin's tests on any version of vLLM, in an environment of its own: make test-vllm VLLM=0.34
 test-vllm: .venvs/vllm-$(VLLM)/.done
-	.venvs/vllm-$(VLLM)/bin/pytest -m "not gpu" tests/integrations/vllm tests/compatibility/test_vllm.py
+	$(NO_GPU) .venvs/vllm-$(VLLM)/bin/pytest $(CPU_TESTS) tests/integrations/vllm tests/compatibility/test_vllm.py
 
 .venvs/vllm-%/.done: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)

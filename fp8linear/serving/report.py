@@ -11,7 +11,7 @@ import torch
 from ..errors import Error
 from ..ops import Packed
 from ..ops.packed_experts import PackedExperts
-from ..policy import Patterns
+from ..policy import Patterns, sensitive_role
 from ..quant.reencoding import Tally
 from ..quant.schemes import CHANNEL, Scheme
 
@@ -121,7 +121,8 @@ class Report:
         if any(getattr(layer.quant_method, "report", None) is self for layer in self._waiting):
             return
         if self._unquantized:
-            self._fall_short(f"the config says 8 bits, but these layers hold 16: {listed(self._unquantized)}")
+            message = f"the config says 8 bits, but these layers hold 16: {listed(self._unquantized)}"
+            self._fall_short(message, is_asked_for=all(map(sensitive_role, self._unquantized)))  # such as routers
         if not self._layers:
             return
         facts = [

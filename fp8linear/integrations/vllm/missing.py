@@ -8,7 +8,7 @@ design: a table that this pipeline stage or a tied head does not use, and what a
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -37,8 +37,7 @@ class Inventory:
             if isinstance(module, VocabParallelEmbedding) and hasattr(module, "weight"):  # heads too
                 module.weight.data.zero_()
         for *_, value in _pieces(model):
-            if value.dtype in _HOLD_NAN:
-                value.fill_(torch.nan)
+            value.fill_(torch.nan)
         self._before = {name: _sample(parameter) for name, parameter in _watched(model).items()}
 
     def check(self, model: nn.Module, reported: Collection[str] | None) -> None:
@@ -56,9 +55,7 @@ class Inventory:
         fatal = [names[0] for names in missing if not optional.issuperset(names)]
         whole = {name for names in missing for name in names}
         fatal += [
-            f"{piece} of {name}"
-            for name, piece, value in _pieces(model)
-            if name not in whole and not value.is_meta and value.isnan()
+            f"{piece} of {name}" for name, piece, value in _pieces(model) if name not in whole and value.float().isnan()
         ]
         if fatal:
             raise Error(
@@ -99,27 +96,27 @@ class Inventory:
 
 
 def _pieces(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
-    """The first value of each stored tensor that vLLM's own methods join into one parameter, with both their names.
-
-    Attention often has no bias for its keys.
-    """
+    """The first value of each stored tensor that vLLM's own methods join into one parameter, with both their names."""
     for prefix, layer in model.named_modules():
-        is_ours = hasattr(layer, "fp8linear_weight")
-        if type(layer) is RoutedExperts and not is_ours and hasattr(layer, "w13_weight"):
-            for expert, (first, second) in enumerate(zip(layer.w13_weight.data, layer.w2_weight.data, strict=True)):
-                yield f"{prefix}.w2_weight", f"local expert {expert}", second[0, 0]
-                for part in first.chunk(layer.moe_config.w13_num_shards):
-                    yield f"{prefix}.w13_weight", f"local expert {expert}", part[0, 0]
-        elif (
-            isinstance(layer, LinearBase)
-            and shards_plainly(layer)
-            and len(parts := getattr(layer, "shard_ids", ())) > 1
-        ):
-            starts = accumulate(layer.output_partition_sizes, initial=0)
-            for (part, start), leaf in product(zip(parts, starts, strict=False), ("weight", "bias")[is_ours:]):
-                param = layer._parameters.get(leaf)
-                if param is not None and start < len(param) and (part, leaf) != ("k", "bias"):
-                    yield f"{prefix}.{leaf}", f"part {part}", param.data[start].view(-1)[0]
+        for leaf, param in layer.named_parameters(recurse=False):
+            is_ours = hasattr(layer, "fp8linear_weight") and leaf != "bias"
+            if not is_ours and not param.is_meta and param.dtype in _HOLD_NAN:
+                yield from ((f"{prefix}.{leaf}", *piece) for piece in _pieces_of(layer, leaf, param.data))
+
+
+def _pieces_of(layer: Any, leaf: str, data: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if type(layer) is RoutedExperts and leaf in ("w13_weight", "w2_weight") and data.dim() == 3:
+        moe = layer.moe_config
+        if moe.intermediate_size_per_partition == moe.intermediate_size_per_partition_unpadded:
+            parts = data.chunk(moe.w13_num_shards if leaf == "w13_weight" else 1, 1)
+            yield from (
+                (f"local expert {expert}", value) for part in parts for expert, value in enumerate(part[:, 0, 0])
+            )
+    elif leaf in ("weight", "bias") and shards_plainly(layer) and len(parts := getattr(layer, "shard_ids", ())) > 1:
+        widths = layer.output_partition_sizes
+        for part, start, width in zip(parts, accumulate(widths, initial=0), widths, strict=False):
+            if width and len(data) >= sum(widths) and (part, leaf) != ("k", "bias"):  # keys often have no bias
+                yield f"part {part}", data[(start, *[0] * (data.dim() - 1))]
 
 
 def _watched(model: nn.Module) -> dict[str, Tensor]:

@@ -3,10 +3,17 @@
 import sys
 from typing import Any
 
-from ...serving.decision import OnLoad, Stock
+from ...serving.decision import OnLoad, Stock, Stored
 from ...serving.naming import parts_of
 from . import experts, fusion
-from .engine import LinearBase, ParallelLMHead, RoutedExperts, UnquantizedLinearMethod, get_current_vllm_config
+from .engine import (
+    LinearBase,
+    ParallelLMHead,
+    QKVParallelLinear,
+    RoutedExperts,
+    UnquantizedLinearMethod,
+    get_current_vllm_config,
+)
 from .head import head_method
 from .methods import OnLoadMethod, PackedMethod
 
@@ -48,6 +55,9 @@ def _linear_method(config: Any, layer: Any, prefix: str, parts: list[str]) -> An
     if isinstance(source, Stock):
         return source.method
     vars(layer).pop("scheme", None)  # compressed-tensors' and Quark's, for a method that the layer will not have
+    if isinstance(source, Stored) and _reorders_across_blocks(config, layer, source):
+        rules.report.leave_linear("vLLM reorders the rows of this model's Q and K across the blocks of their scales")
+        source = None
     if source is None:
         return UnquantizedLinearMethod()
     fusion.install(get_current_vllm_config())  # if our loader has not
@@ -56,6 +66,12 @@ def _linear_method(config: Any, layer: Any, prefix: str, parts: list[str]) -> An
         return (PackedMethod if _offloads() else OnLoadMethod)(source, rules.report, parts, fuse_input)
     source = source._replace(flat_channels=rules.dialect.method in ("modelopt", "quark"))
     return PackedMethod(source, rules.report, parts, fuse_input)
+
+
+def _reorders_across_blocks(config: Any, layer: Any, source: Stored) -> bool:
+    height = source.encoding.block[0]
+    is_reordered = config.quirks.permutes_rows_by_name and isinstance(layer, QKVParallelLinear)
+    return is_reordered and height > 1 and height % layer.head_size != 0
 
 
 def _why_displaced(config: Any, layer: Any, prefix: str) -> tuple[str, bool]:

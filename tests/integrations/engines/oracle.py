@@ -19,6 +19,8 @@ from fp8linear.checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, f
 from fp8linear.nn.linear import layer_class
 from fp8linear.paths import PATHS
 from fp8linear.quant import reencoding, reference
+from fp8linear.quant.blocks import weight_block
+from fp8linear.quant.schemes import INT8_ROTATED
 
 from . import checkpoints
 
@@ -65,7 +67,10 @@ class Oracle:
             if name in weights:
                 weight = weights[name]
                 is_reencoded = PATHS[path].held_scheme(weight.scheme) != weight.scheme
-                weight = reencoding.as_rotated(weight) if is_reencoded else PATHS[path].adapt(weight)
+                if options.get("scheme") == "int8-rotated" and not weight.rotated:
+                    weight = reencoding.as_rotated(weight, weight_block(INT8_ROTATED, options.get("block")))
+                else:
+                    weight = reencoding.as_rotated(weight) if is_reencoded else PATHS[path].adapt(weight)
                 self.layers[name] = layer_class(weight.scheme)(weight, module.bias, path="reference")
                 if ops.linear.takes_plain_input(path, weight.scheme):
                     self.layers[name].register_forward_hook(

@@ -76,6 +76,7 @@ def _given(path, _):
 
 _llama = partial(random_quantized_model, config=LLAMA)
 _EAGER = {"enforce-eager": True}
+_NO_GRAPHS = {"compilation-config": {"cudagraph_mode": "NONE"}}  # compiled, but no graph can capture gloo
 _LORA = {"enable-lora": True, "max-lora-rank": 8}
 _INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
 _qwen3_moe = partial(random_quantized_model, config=CUT_QWEN3_MOE)
@@ -99,7 +100,7 @@ _AMPERE = {"FP8LINEAR_PATH": "ampere"}
 _REENCODED = tuple(f"{kind} run int8-rotated by row (re-encoded from fp8-block)" for kind in ("layers", "experts"))
 
 
-def _on_one_card(build, kind, ranks, more_flags=(), environment=(), **others):
+def _on_one_card(build, kind, ranks, more_flags=(), environment=(), mode=_EAGER, **others):
     flags = {
         f"{kind}-parallel-size": ranks,
         "worker-cls": f"{__package__}.shared_card.SharedCardWorker",
@@ -113,7 +114,7 @@ def _on_one_card(build, kind, ranks, more_flags=(), environment=(), **others):
         "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
         "VLLM_PP_TRANSPORT": "nccl",  # which means torch.distributed, and so gloo here
     }
-    return Scenario(build, _EAGER | flags | dict(more_flags), without_nccl | dict(environment), loads=ranks, **others)
+    return Scenario(build, mode | flags | dict(more_flags), without_nccl | dict(environment), loads=ranks, **others)
 
 
 SCENARIOS = {
@@ -134,6 +135,9 @@ SCENARIOS = {
     "batch_invariant_compiled": Scenario(_llama, environment=_INVARIANT),
     "ampere": Scenario(_qwen3_moe, _EAGER, _AMPERE, logged=(*_REENCODED, "the path weight-only"), experts=1),
     "ampere_tp2": _on_one_card(_qwen3_moe, "tensor", 2, environment=_AMPERE, logged=_REENCODED, experts=1),
+    "reencoded": Scenario(
+        _qwen3_moe, {"hf-overrides": {"fp8linear": _ROTATED_BY_ROW | {"strict": True}}}, logged=_REENCODED, experts=1
+    ),
     "mxfp8": Scenario(partial(_llama, dialect=checkpoints.MX, scheme="mxfp8"), _EAGER, logged=("run mxfp8",)),
     "ada": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "ada"}),
     "weight_only": Scenario(_llama, _EAGER, {"FP8LINEAR_PATH": "weight-only"}),
@@ -193,6 +197,7 @@ SCENARIOS = {
     "qwen3_moe_on_load": Scenario(partial(random_model, config=QWEN3_MOE), _EAGER, experts=1),
     "qwen3_moe_tp2": _on_one_card(_qwen3_moe, "tensor", 2, experts=1),
     "qwen3_moe_ep2": _on_one_card(_qwen3_moe, "tensor", 2, _BY_EXPERT, experts=1),
+    "qwen3_moe_on_load_ep2": _on_one_card(partial(random_model, config=QWEN3_MOE), "tensor", 2, _BY_EXPERT, experts=1),
     "qwen3_moe_rotated_tp2": _on_one_card(
         partial(_qwen3_moe, dialect=checkpoints.ROTATED, scheme="int8-rotated"), "tensor", 2, experts=1
     ),
@@ -213,6 +218,7 @@ SCENARIOS = {
     "deepseek_v3_ep2": _on_one_card(_deepseek, "tensor", 2, _MLA | _BY_EXPERT, experts=1),
     # Runs of 64 and of 32 rows share their scales here, and runs of 16 in "ragged".
     "tp2": _on_one_card(partial(random_quantized_model, config=CUT_LLAMA | {"intermediate_size": 448}), "tensor", 2),
+    "tp2_compiled": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "tensor", 2, mode=_NO_GRAPHS),
     "tp4": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "tensor", 4),
     "pp2": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3), "pipeline", 2, logged=("4 linear layers",)),
     "hybrid": Scenario(
@@ -262,6 +268,9 @@ SCENARIOS = {
         {"VLLM_SERVER_DEV_MODE": "1"},  # for /collective_rpc
         logged=(_HEAD_LOGGED,),
         start_from=partial(random_quantized_model, config=RAGGED_LLAMA | _TIED, seed=1),
+    ),
+    "reloaded_directly": Scenario(  # with no 16-bit layer to quantize, vLLM 0.36 writes over the packed weights
+        _qwen3_moe, environment={"VLLM_SERVER_DEV_MODE": "1"}, experts=1, start_from=partial(_qwen3_moe, seed=1)
     ),
     "head": Scenario(checkpoints.model_with_8_bit_head, _EAGER, logged=("1 linear layers run int8-rotated",)),
     "offloaded": Scenario(partial(random_model, config=CUT_QWEN3), _EAGER | {"cpu-offload-gb": 1}),

@@ -49,7 +49,8 @@ def test_serves_like_the_reference_path(engine, show):
     assert all(fact in line for line in lines for fact in scenario.logged), lines
     if "enforce-eager" not in scenario.flags:
         assert ("Dynamo bytecode transform" in log) == scenario.compiles, engine.tail
-        assert "Graph capturing finished" in log, engine.tail
+        has_graphs = "compilation-config" not in scenario.flags
+        assert ("Graph capturing finished" in log) == has_graphs, engine.tail
         if "on path hopper" in lines[0] and scenario.compiles:
             assert bool(re.search(r"of one graph: [1-9]\d* norms, [1-9]\d* gates", log)) == scenario.fused, engine.tail
     if "on path hopper" in lines[0] and scenario.fused_eagerly:
@@ -102,7 +103,7 @@ def test_a_draft_proposes_tokens(engine, show):
         assert "builds them in 16 bits: model.layers.2.eh_proj.weight" in engine.log.read_text(errors="replace")
 
 
-@engines("reloaded")
+@engines("reloaded", "reloaded_directly")
 def test_the_answers_were_others_before_the_reload(engine):
     assert engine.oracle.distance(engine.before_reload).prefill > 10 * engine.scenario.bound
 

@@ -13,7 +13,7 @@ from .harness import engine_config
 from .whole import build
 
 CPU_ONLY = pytest.mark.skipif(
-    torch.cuda.is_available(), reason="beside a GPU, tests/integrations/engines runs these models"
+    torch.cuda.is_available(), reason="vLLM builds no model on a CPU while it sees a GPU; `make test-cpu` hides that"
 )
 
 

@@ -15,7 +15,7 @@ from fp8linear.quant.schemes import CHANNEL
 from fp8linear.serving import decision
 
 from ...support.oracle import assert_product, assert_same, uneven
-from ..engines.checkpoints import FP8, MX, ROTATED_BY_ROW, by_rows
+from ..engines.checkpoints import FP8, MX, ROTATED, ROTATED_BY_ROW, by_rows
 from .harness import OneLayer, column, dialect_config, gate_up, qkv, row, stored
 from .pieces import as_rank, held, load_dummy, random_weight, reload, split_layer
 
@@ -141,3 +141,22 @@ def test_the_block_option_may_repeat_the_checkpoints_or_be_two_integers():
     assert_same(held(model.load(stored("weight_scale", proj=weight))), weight)
     tensors = {f"{part}_proj.weight": uneven(8, 300, "cpu") for part in ("gate", "up")}
     assert held(OneLayer(gate_up(300, (8, 8)), dialect_config(None, {"block": [1, 128]})).load(tensors)).run == 1
+
+
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+@pytest.mark.parametrize(("block", "held_block"), [(None, (1, 128)), ("channel", CHANNEL)])
+@pytest.mark.parametrize("dialect", [FP8, ROTATED])
+def test_the_options_reencode_a_stored_shard_as_rotated_int8(monkeypatch, dialect, block, held_block, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    scheme, scale_name = ("fp8-block", "weight_scale_inv") if dialect is FP8 else ("int8-rotated", "weight_scale")
+    first, second = (fl.quantize(torch.randn(200, 384), scheme) for _ in range(2))
+    with as_rank(1, 2):
+        model = OneLayer(
+            row(384, 200, reduce_results=False), dialect_config(dialect, {"scheme": "int8-rotated", "block": block})
+        )
+    reload(model.load(stored(scale_name, proj=first)), stored(scale_name, proj=second))
+    expected = second.columns(192, 384)  # a checkpoint that is already as asked stays as it is
+    if dialect is FP8 or block:
+        expected = fl.quantize(expected.dequantize(), "int8-rotated", block=block)
+    assert (held(model).scheme.name, held(model).block) == ("int8-rotated", held_block)
+    assert torch.equal(held(model).dequantize(), expected.dequantize())

@@ -30,7 +30,9 @@ def _routing_without_a_gpu(monkeypatch):
     monkeypatch.setattr(BaseRouter, "select_experts", select_experts)
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_moe_on_load", "qwen3_moe_rotated_tp2", "rotated_by_row_on_load"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "qwen3_moe_on_load", "qwen3_moe_rotated_tp2", "rotated_by_row_on_load", "reencoded"]
+)
 def test_a_model_answers_like_the_oracle(name, tmp_path, log):
     scenario = SCENARIOS[name]
     config = engine_config(scenario.build(tmp_path), scenario.options)
@@ -40,11 +42,11 @@ def test_a_model_answers_like_the_oracle(name, tmp_path, log):
         runner._forward_entry = lambda *given: runner._forward_impl(*given[:4])  # vLLM's operator wants a GPU
         with set_forward_context(None, config):
             answers = [answer(model)]
+    (line,) = log()
     oracle = Oracle(tmp_path, scenario.options)
     assert scenario.accepts(oracle.distance(answers))
     with oracle.negated_expert():
         assert not scenario.accepts(oracle.distance(answers))
-    (line,) = log()
     assert "; 1 layers of experts run" in line
     assert "experts go to" not in line
     assert all(fact in line for fact in scenario.logged)

@@ -2,14 +2,16 @@
 
 import copy
 import importlib
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import LoRAConfig, set_current_vllm_config
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
 
 import fp8linear as fl
@@ -21,7 +23,7 @@ from ..engines.checkpoints import CUT_QWEN3, FP8, FP8_BLOCK, MX, ROTATED
 from .harness import RELEASE, dialect_config
 from .models import CPU_ONLY
 from .published import encode_all, load_like_its_twin, tiny
-from .whole import load, no_kernels
+from .whole import build, load, no_kernels
 
 pytestmark = CPU_ONLY
 
@@ -160,3 +162,72 @@ def test_scales_that_the_model_cannot_load_get_a_cure_that_works(tmp_path):
     with pytest.raises(fl.Error, match='cannot load such scales, so name the layer in the "ignore" option'):
         load(write_fp8(tmp_path, config, stored))
     load_like_its_twin(tmp_path, config, FP8, stored, plain, {"ignore": ["mixer"]})
+
+
+def test_llama_4s_q_and_k_are_dequantized_if_a_head_spans_two_blocks(tmp_path, log):
+    config, tensors = tiny(tmp_path, "Llama4ForCausalLM", head_dim=96, num_hidden_layers=1)
+    stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"self_attn.*_proj\.weight")
+    found = load_like_its_twin(tmp_path, config, FP8_BLOCK | {"ignore": [r"re:(?!.*self_attn)"]}, stored, plain)
+    assert {name.split(".")[-2] for name in found.eight_bit} == {"o_proj"}
+    assert "reorders the rows of this model's Q and K" in log()[0]
+
+
+@pytest.mark.parametrize(("dialect", "flag"), [(None, "on load"), (FP8, "stored")])
+def test_a_drafter_that_multiplies_by_a_weight_itself_gets_its_values(tmp_path, log, dialect, flag):
+    """Laguna's stacks the K and V rows of its layers once they have loaded."""
+    target, (config, tensors) = tmp_path / "target", tiny(tmp_path, "Qwen3ForCausalLM", num_hidden_layers=1)
+    checkpoints.write(target, config, tensors)
+    own = {name.removeprefix("model."): each for name, each in tensors.items() if "layers" in name or ".norm" in name}
+    own |= {"fc.weight": torch.eye(256).bfloat16()}
+    own |= {f"{name}.weight": own["norm.weight"].clone() for name in ("hidden_norm", "aux_hidden_norms.0")}
+    name = "layers.0.self_attn.qkv_proj.weight"
+    own[name] = torch.cat([own.pop(f"layers.0.self_attn.{part}_proj.weight") for part in "qkv"])
+    config |= {"architectures": ["DFlashLagunaForCausalLM"], "model_type": "laguna", "num_experts": 0, "gating": False}
+    config |= {"sliding_window": 64, "mlp_only_layers": [0], "mlp_layer_types": ["dense"], "draft_vocab_size": 256}
+    config |= {"block_size": 4, "dflash_config": {"target_layer_ids": [0], "mask_token_id": 5}}
+    stored, plain = encode_all(own, "block", "weight_scale_inv", r"(qkv|o)_proj\.weight") if dialect else (own, own)
+    left = ["fc", "lm_head", *(f"model.layers.{n}.mlp.{part}_proj" for n in (0, 1) for part in ("gate", "up", "down"))]
+    config |= {"quantization_config": dialect | {"ignored_layers": left}} if dialect else {}
+    draft = {
+        "method": "dflash",
+        "model": str(checkpoints.write(tmp_path / flag, config, stored)),
+        "quantization": "fp8linear",
+    }
+    model = build(target, draft=draft)
+    model.model._build_fused_kv_buffers()
+    assert torch.equal(model.model._kv_weights[0], plain[name][256:])
+    assert isinstance(model.model.layers[0].self_attn.o_proj.quant_method, PackedMethod)
+    assert "16 bits, because the model's DFlashLagunaModel._build_context_kv_buffers reads" in log()[0]
+
+
+def _with_lora(engine):
+    engine.lora_config = LoRAConfig(target_modules=["o_proj"])
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "settings", "stops"),
+    [
+        (r"_proj\.weight", {}, {}, ""),
+        (r"_proj\.weight", {"ignore": ["o_proj"], "experts": "vllm"}, {}, ""),
+        (r"mlp\..*_proj\.weight", {}, {}, "the config says 8 bits, but these layers hold 16"),
+        (r"attn\..*_proj\.weight", {}, {}, "experts are served in 16 bits"),
+        (r"_proj\.weight", {}, {"load_format": "sharded_state"}, "some linear layers go to vLLM's"),
+        (
+            r"_proj\.weight",
+            {"include": ["lm_head"]},
+            {"edit": _with_lora},
+            "(the output head is served in 16 bits|no LoRA)",
+        ),
+    ],
+)
+def test_strict_stops_the_start_for_what_nobody_asked_for(tmp_path, stored, options, settings, stops):
+    config, tensors = tiny(tmp_path, "Qwen3MoeForCausalLM", num_hidden_layers=1)
+    folder = write_fp8(tmp_path, config, encode_all(tensors, "block", "weight_scale_inv", stored)[0])
+    with pytest.raises(fl.Error, match=f'{stops}.*the option "strict" forbids that') if stops else nullcontext():
+        assert len(load(folder, options | {"strict": True}, **settings).ours) == (1 if options else 4)
+
+
+def test_an_error_that_may_be_a_changed_api_is_never_taken_for_a_refusal(monkeypatch):
+    monkeypatch.setattr(Fp8Config, "get_quant_method", lambda self, layer, prefix, more: None)
+    with pytest.raises(TypeError, match="more"):
+        method_of(dialect_config(FP8), "proj")

@@ -15,6 +15,7 @@ from fp8linear.integrations.vllm.experts.selection import agreed
 from fp8linear.integrations.vllm.loader import loader_class, watched
 
 from .harness import OneLayer, dialect_config, process_group, stored
+from .models import CPU_ONLY
 from .pieces import assert_product, split_layer
 
 WIDTH, OTHER = 168, 200
@@ -53,7 +54,9 @@ def check_loaders(pickled_config):
 def exit_codes(target, arguments):
     """Runs `target` once for each tuple of `arguments`, in fresh processes that have only registered the plugin."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "fp8linear.integrations.vllm.config"])  # once for all of them
+    context.set_forkserver_preload(
+        [f"{__package__}.no_gpu", __name__, "fp8linear.integrations.vllm.config"]
+    )  # once for all of them
     processes = [context.Process(target=target, args=each) for each in arguments]
     for process in processes:
         process.start()
@@ -70,7 +73,7 @@ def test_only_a_process_that_gets_our_config_gets_our_loader():
     assert exit_codes(check_loaders, [(pickle.dumps(dialect_config()),)]) == [0]
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, vLLM's groups want one GPU for each rank")
+@CPU_ONLY
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_ranks_agree_with_the_unsharded_layer(size, tmp_path):
     # Pickled, as it is for vLLM's own workers. The cached config would bring along an earlier test's FP8LINEAR_PATH.

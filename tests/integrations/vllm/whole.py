@@ -84,7 +84,7 @@ def no_kernels():
 
 
 def build(folder, options=None, *, draft=False, edit=None, **settings):
-    """The model, or its MTP draft, with only our own layers finished. `edit` may change the engine's config first."""
+    """The model, or its draft, with only our own layers finished. `edit` may change the engine's config first."""
     with no_kernels():
         config = engine_config(folder, options, attention={"mla_prefill_backend": "CPU"}, **settings)
         model_config = config.model_config
@@ -92,7 +92,7 @@ def build(folder, options=None, *, draft=False, edit=None, **settings):
             config.engram_config.cpu_offload = False  # pinned memory needs a GPU
         if draft:
             config.speculative_config = SpeculativeConfig(
-                method="mtp",
+                **{"method": "mtp"} if draft is True else draft,
                 num_speculative_tokens=1,
                 target_model_config=model_config,
                 target_parallel_config=config.parallel_config,
@@ -104,6 +104,7 @@ def build(folder, options=None, *, draft=False, edit=None, **settings):
         torch.manual_seed(0)
         with set_current_vllm_config(config), set_default_torch_dtype(model_config.dtype):
             model = loader.create_model(config, model_config)
+            model.engine = config
             loader.load_weights(model, model_config)
             finalize_layerwise_processing(model, model_config)
             for layer in model.modules():

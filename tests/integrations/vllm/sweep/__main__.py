@@ -36,8 +36,8 @@ def main():
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
-    print("| Architecture | Has | Tensors | Ours | With the flag | Stock, fp8-block | Stock, mxfp8 |")
-    print("|---|---|--:|--:|---|---|---|")
+    print("| Architecture | Has | Tensors | Ours | Runs | With the flag | Stock, fp8-block | Stock, mxfp8 |")
+    print("|---|---|--:|--:|---|---|---|---|")
     is_sound = True
     with tempfile.TemporaryDirectory() as scratch, process_group(Path(scratch, "store")):
         results = arguments.results or Path(scratch)
@@ -45,11 +45,12 @@ def main():
         for name in arguments.architectures:
             outcome = outcome_of(name, Path(scratch), results)
             stock = ["refuses" if scheme in outcome.stock_refuses else "right" for scheme in STOCK_READS]
-            cells = [name, ", ".join(outcome.features), outcome.tensors, outcome.ours]
+            cells = [name, ", ".join(outcome.features), outcome.tensors, outcome.ours, ", ".join(outcome.runs)]
             refused = FAMILIES[name].refused
             verdict = "WRONG" if outcome.faults else f"refuses {', '.join(refused)}" if refused else "right"
             print("|", " | ".join(map(str, [*cells, verdict, *stock])), "|", flush=True)
-            for line in (*outcome.faults, *(f"stock, {key}: {why}" for key, why in outcome.stock_refuses.items())):
+            limits = outcome.stock_refuses | outcome.cannot_run
+            for line in (*outcome.faults, *(f"stock, {key}: {why}" for key, why in limits.items())):
                 print(f"    {name}: {line}", file=sys.stderr)
             is_sound &= not outcome.faults
     sys.exit(not is_sound)

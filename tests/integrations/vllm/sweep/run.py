@@ -14,6 +14,7 @@ from fp8linear.policy import tower_of
 from fp8linear.quant.schemes import SCHEMES
 
 from ..whole import build, differences, load
+from . import forward
 from .tiny import write_tiny
 
 TOLERANCE = 0.1
@@ -21,6 +22,9 @@ TOLERANCE = 0.1
 
 LOGITS_TOLERANCE = 0.03
 """For an 8-bit head, as a share of the logits' norm."""
+
+OUTPUT_TOLERANCE = 0.12
+"""For a forward pass, as a share of the output's norm."""
 
 STOCK_READS = ("fp8-block", "mxfp8")
 
@@ -39,6 +43,8 @@ class Outcome:
     ours: int = 0  # weights on our kernels, after a conversion to fp8-block
     tensors: int = 0  # that vLLM holds
     stock_refuses: dict[str, str] = field(default_factory=dict)  # by scheme, of those whose dialect it reads
+    runs: list[str] = field(default_factory=list)  # the parts whose forward passes were compared
+    cannot_run: dict[str, str] = field(default_factory=dict)  # the others, and what stops stock's 16-bit model
     faults: list[str] = field(default_factory=list)
 
 
@@ -64,7 +70,7 @@ def _sweep(family, source, scratch, on_load_schemes, outcome):
         outcome.features += (
             ["draft"] if part else [key for key, sign in _FEATURES.items() if any(map(sign, truth.weights))]
         )
-        label = "draft, " * bool(part)
+        label, name = ("draft, ", "draft") if part else ("", "text")
         for scheme, conversion in conversions.items():
             if scheme in family.refused:
                 _check_refusal(conversion, settings, outcome)
@@ -72,11 +78,37 @@ def _sweep(family, source, scratch, on_load_schemes, outcome):
                 _check_conversion(conversion, truth, settings, outcome, f"{label}{scheme}")
         for scheme in on_load_schemes:
             _check(outcome, f"{label}{scheme} on load", truth, source, {"scheme": scheme}, **settings)
+        stored = [
+            (conversions[scheme].dest, None) for scheme in ("fp8-block", "int8-rotated") if scheme not in family.refused
+        ]
+        _check_outputs(outcome, name, source, [*stored, (source, None)], settings)
         if family.tower and not part:
             options = {"include": [family.tower]}
             loaded = _check(outcome, "tower on load", truth, source, options, **settings)
             if loaded and not any(family.tower in name for name in loaded.ours):
                 outcome.faults.append(f"the option include left all of {family.tower} in 16 bits")
+            _check_outputs(outcome, family.tower, source, [(source, options)], settings)
+
+
+def _check_outputs(outcome, part, source, variants, settings):
+    """Wherever the CPU can run stock's 16-bit model, each folder with its options must give nearly the same."""
+    settings = {key: value for key, value in settings.items() if key != "joined"}
+    try:
+        expected = forward.run(build(source, flag=None, **settings), part)
+        assert expected.isfinite().all(), "a kernel that is missing here leaves the output unwritten"
+    except Exception as error:
+        outcome.cannot_run[part] = _describe(error)
+        return
+    outcome.runs.append("tower" if tower_of(part) else part)
+    for folder, options in variants:
+        label = f"running the {part} of {folder.name}"
+        try:
+            found = forward.run(build(folder, options, **settings), part)
+        except Exception as error:
+            outcome.faults.append(f"{label}: {_describe(error)}")
+            continue
+        if not (error := (found - expected).norm() / expected.norm()) <= OUTPUT_TOLERANCE:
+            outcome.faults.append(f"{label}: the output is off by {error:.3g}")
 
 
 def _sweep_by_row(family, source, scratch, outcome):
