@@ -6,14 +6,13 @@ loads, and one of ours that receives 16-bit weights keeps them.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from ..checkpoint.dialects import Dialect, Encoding
 from ..errors import Error, about
-from ..paths.selection import is_timed, select_path
+from ..paths.selection import PREFER_WEIGHT_ONLY, is_timed, select_path
 from ..policy import Patterns, Policy
 from ..quant.blocks import weight_block
 from ..quant.schemes import CHANNEL, FP8_BLOCK, INT8_ROTATED, WHOLE, Block, Scheme, get_scheme
@@ -21,7 +20,6 @@ from .naming import Renames
 from .options import Options
 from .report import Report
 
-_UNROUNDED = "weight-only"
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w3", "w1", "w2"))
 
 
@@ -157,11 +155,11 @@ class Rules:
                 return None
         return encoding
 
-    def stored(self, encoding: Encoding, scale_name: str, are_experts: bool = False) -> Stored:
+    def stored(self, encoding: Encoding, scale_name: str) -> Stored:
         is_as_asked = encoding.scheme == INT8_ROTATED and (self.options.block is None or encoding.block == self.block)
         if self.options.scheme == INT8_ROTATED.name and not is_as_asked:
             return Stored(encoding, self.options.path, scale_name, self.block)
-        return Stored(encoding, self._path_for(encoding, are_experts), scale_name)
+        return Stored(encoding, self._path_for(encoding), scale_name)
 
     def objection_to_experts(self, source: Stored | OnLoad, device: torch.device, engine_has_method: bool) -> str:
         """Why our kernels should not serve a layer of experts on this GPU, or nothing."""
@@ -192,19 +190,12 @@ class Rules:
         block = self.block if scheme == self.scheme else CHANNEL  # a head that is a plain linear layer
         return OnLoad(scheme, block, self.options.path)
 
-    def _path_for(self, encoding: Encoding, are_experts: bool) -> str:
+    def _path_for(self, encoding: Encoding) -> str:
         """The `path` option, but that a W8A16 checkpoint keeps its 16-bit inputs unless some other path is forced."""
-        path, default = self.options.path, torch.get_default_device()
-        if not encoding.weight_only or path != "auto":
-            return path
-        device = None if default.type == "meta" else default  # for a model whose weights another process holds
-        blocks: dict[str, Any] = {"experts": _experts_block(encoding)} if are_experts else {"block": encoding.block}
-        with suppress(Error):  # no GPU, or one that cannot run that path
-            select_path(encoding.scheme, device=device, path=_UNROUNDED, **blocks)
-            if not select_path(encoding.scheme, device=device).forced:
-                self.report.keep_inputs(_UNROUNDED)
-                return _UNROUNDED
-        return path
+        if not encoding.weight_only or self.options.path != "auto":
+            return self.options.path
+        self.report.wants_16_bit_inputs = True
+        return PREFER_WEIGHT_ONLY
 
 
 def _experts_block(encoding: Encoding) -> Block:

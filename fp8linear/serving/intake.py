@@ -12,7 +12,7 @@ from ..errors import Error
 from .decision import Rules
 from .life import Roster
 from .report import listed
-from .stream import Stream, Tensors, weight_of
+from .stream import Stream, Tensors, are_scales
 from .tracing import Trace
 
 
@@ -42,6 +42,8 @@ class Intake:
             try:
                 return load_weights(tensors if self._trace is None else self._trace.follow(tensors), *more, **others)
             except Exception as error:
+                if stream is not None:
+                    stream.forget_halves()
                 if has_values:
                     roster.refuse(error)
                 raise
@@ -86,8 +88,8 @@ class Intake:
             raise Error(f"{engine} stopped at {name}, of shape {shape}: {cause}; {cure}") from error
         finally:
             self._trace = None
-        if trace is not None:
-            trace.check_nothing_was_dropped()
+        if trace is not None and self.stream is not None:
+            self.stream.settle(trace.landed, trace.unread, trace.read)
 
     def _find_widened(self, read: Callable[[], Tensors]) -> set[str]:
         self._trace = trace = Trace(self.rules.report.engine, dry_run=True)
@@ -101,7 +103,7 @@ class Intake:
 def _cure(tensor: str, error: Exception, engine: str) -> str:
     """What to do about an error that came as this tensor arrived. Empty if the tensor may not be its cause."""
     is_misfit = isinstance(error, AssertionError) or "must match the size" in str(error)
-    if weight_of(tensor) and (is_misfit or isinstance(error, KeyError | ValueError)):
+    if are_scales(tensor) and (is_misfit or isinstance(error, KeyError | ValueError)):
         layers = '"experts"' if expert_block(tensor) else "the layer"
         return (
             f"if the config belongs to these weights, {engine}'s code for this model cannot load such scales, "

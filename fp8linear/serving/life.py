@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..checkpoint.read.companions import check_zero_point
 from ..errors import Error, about
 from ..quant.schemes import FLOAT_DTYPES, Scheme
 from .decision import OnLoad, Stored
@@ -235,8 +236,8 @@ class ServedWeight(ABC):
     def _take_unused(self, name: str, place: Tensor, tensor: Tensor) -> None:
         """For what only the engine's own method would use. We scale inputs dynamically, and weights symmetrically."""
         place.view(-1)[:1].copy_(tensor.reshape(-1)[:1])  # by which a planned update knows that it has been loaded
-        if name.endswith("weight_zero_point") and tensor.any():
-            raise Error("the zero point is not zero, and fp8linear reads only symmetric weights; drop the flag")
+        if name.endswith("weight_zero_point"):
+            check_zero_point(name, tensor)
 
     def _check_complete(self) -> None:
         """An engine does not notice when a quantized checkpoint, or an update, lacks a piece."""

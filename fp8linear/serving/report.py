@@ -31,7 +31,7 @@ class Report:
         self._patterns: dict[Patterns, set[str]] = {}  # those of each option that have picked no layer so far
         self._bytes = self._unquantized_bytes = self.fused_inputs = 0
         self.reencoded = Tally()
-        self.warns_of_patterns = True
+        self.warns_of_patterns, self.wants_16_bit_inputs = True, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the config belongs to a model that has yet to load."""
@@ -77,12 +77,6 @@ class Report:
 
     def dequantize(self, weights: Sequence[str], is_asked_for: bool) -> None:
         self._fall_short(f"dequantized, because {self.engine} builds them in 16 bits: {listed(weights)}", is_asked_for)
-
-    def keep_inputs(self, path: str) -> None:
-        self._warn_once(
-            f"the checkpoint was made for 16-bit inputs, so it runs on the path {path}; for faster prefill with "
-            '8-bit inputs, name the GPU\'s own path in the "path" option'
-        )
 
     def keep_unquantized(self, layer: Any, name: str) -> None:
         self.forget(layer)
@@ -135,6 +129,11 @@ class Report:
         facts += [f"{what} go to {self.engine}'s {method}" for what, method in self._handed_over.items()]
         facts += filter(None, [self.reencoded.take()])
         self.logger.info("fp8linear: %s", "; ".join(facts))
+        if self.wants_16_bit_inputs and any(path == "weight-only" for _, _, path, _ in self._layers):
+            self._warn_once(
+                "the checkpoint was made for 16-bit inputs, so it runs on the path weight-only; for faster prefill "
+                'with 8-bit inputs, name the GPU\'s own path in the "path" option'
+            )
         idle = sorted(set().union(*self._patterns.values()))
         if idle and self.warns_of_patterns:  # not an error, since another pipeline stage may hold the layer
             self._warn_once(f"the patterns {idle} in the options match no layer here; check their spelling")

@@ -1,33 +1,27 @@
 """A quantized checkpoint's tensors on their way into a model's `load_weights`, before any model code has seen them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from ..checkpoint.architecture import families, roles
-from ..checkpoint.dialects import ACTIVATION_SCALE_NAMES, CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, unguarded
+from ..checkpoint.dialects import CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, unguarded
 from ..checkpoint.dialects.torchao import usual_name
+from ..checkpoint.read.companions import Companion, Companions, Meaning, check_zero_point, unknown_companion
+from ..checkpoint.read.weights import dequantize
 from ..errors import Error, about
 
 Tensors = Iterable[tuple[str, Tensor]]
 
-
-def weight_of(name: str, leaves: Iterable[str] = SCALE_NAMES) -> str | None:
-    """The weight whose scales `name` would be. Fused experts have no `.weight`: `down_proj` has `down_proj_scale`."""
-    for leaf in leaves:
-        if name.endswith(f".{leaf}"):
-            return name.removesuffix(leaf) + "weight"
-        for ending in (f"_{leaf}", leaf.removeprefix("weight")):
-            if ending.startswith("_") and name.endswith(f"proj{ending}"):
-                return name.removesuffix(ending)
-    return None
+_SCALE_ENDINGS = tuple(
+    ending for leaf in SCALE_NAMES for ending in (f".{leaf}", f"proj_{leaf}", f"proj{leaf.removeprefix('weight')}")
+)
 
 
-def owners_of(weight: str) -> list[str]:
-    """What `weight_of` may give for this weight's scales, which can be called after a whole table or stack."""
-    return [*roles.owner_names(weight), *([] if weight.endswith(".weight") else [f"{weight}.weight"])]
+def are_scales(name: str) -> bool:
+    """Fused experts have no `.weight`: `down_proj` has `down_proj_scale`."""
+    return name.endswith(_SCALE_ENDINGS)
 
 
 class Stream:
@@ -43,36 +37,66 @@ class Stream:
         self.dialect, self.dtype, self._config = dialect, dtype, {"model_type": model_type}
         self._scale_names = {encoding: scale_name(encoding) for encoding in dialect.encodings}
         self.widened: set[str] = set()  # stored in 8 bits, and built in 16
-        self._scaled: dict[str, list[str]] = {}  # those weights, by the name that their scales are called after
+        self._beside_widened = self._beside_served = Companions(())
+        self._applied: set[str] = set()
         self.codes: dict[str, Tensor] = {}  # these two hold whichever half of such a weight came first
         self.scales: dict[str, tuple[str, Tensor]] = {}
 
     def widen(self, weights: set[str]) -> None:
         self.widened = weights
-        for weight in weights:
-            for owner in owners_of(weight):
-                self._scaled.setdefault(owner, []).append(weight)
+        self._beside_widened = Companions(weights)
+
+    def settle(self, served: set[str], unread: dict[str, bool], read: set[str]) -> None:
+        """After the first load: refuse what the model has passed over beside an 8-bit weight, now and in updates.
+
+        `served` are the weights that it took, and `unread` says of each tensor that it skipped whether it is all zeros.
+        """
+        beside = Companions(served | self.widened)
+        for name, is_zero in unread.items():
+            match companion := beside.find(name):
+                case Companion(meaning=Meaning.SCALES):
+                    raise Error(
+                        f"the engine's code for this model loads {companion.weights[0]} and drops the scales; "
+                        'name that layer in the "ignore" option, which serves it in 16 bits'
+                    )
+                case Companion(meaning=Meaning.UNKNOWN):
+                    raise unknown_companion(name)
+                case Companion(meaning=Meaning.ZERO_POINT):
+                    check_zero_point(name, torch.tensor(not is_zero))
+        self._beside_served, self._applied = beside, read
 
     def adapt(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            tensor = unguarded(tensor)
-            name = usual_name(name) if self.dialect.method == "torchao" else name
+            name, tensor = usual_name(name) if self.dialect.method == "torchao" else name, unguarded(tensor)
             if self.drops_head and name.startswith("lm_head."):
                 continue
-            owner = weight_of(name)
-            weights = self._scaled.get(owner or "", [])
-            if weights:
-                self.scales |= dict.fromkeys(weights, (name, tensor))
-            elif name in self.widened and tensor.dtype in CODE_DTYPES:
-                self.codes[name], weights = tensor, [name]
-            elif owner is not None:
-                yield self._renamed(name, tensor), tensor
-            elif not self.widened or weight_of(name, ACTIVATION_SCALE_NAMES) not in self._scaled:
-                yield name, self._oriented(name, tensor) if tensor.dtype in CODE_DTYPES else tensor
+            if name not in self._applied and (companion := self._beside_served.find(name)):
+                if companion.meaning == Meaning.UNKNOWN:
+                    raise unknown_companion(name)
+                if companion.meaning == Meaning.ZERO_POINT and not tensor.is_meta:
+                    check_zero_point(name, tensor)
+            weights = []
+            match companion := self._beside_widened.find(name) if self.widened else None:
+                case Companion(meaning=Meaning.SCALES):
+                    weights = companion.weights
+                    self.scales |= dict.fromkeys(weights, (name, tensor))
+                case Companion(meaning=Meaning.ZERO_POINT):
+                    check_zero_point(name, tensor)
+                case Companion(meaning=Meaning.UNUSED):
+                    pass
+                case _ if name in self.widened and tensor.dtype in CODE_DTYPES:
+                    self.codes[name], weights = tensor, [name]
+                case _ if are_scales(name):
+                    yield self._renamed(name, tensor), tensor
+                case _:
+                    yield name, self._oriented(name, tensor) if tensor.dtype in CODE_DTYPES else tensor
             for weight in [each for each in weights if each in self.codes and each in self.scales]:
-                with about(weight):
-                    values = self._dequantize(weight, self.codes.pop(weight), *self.scales.pop(weight))
+                values = dequantize(self.dialect, (weight, self.codes.pop(weight)), self.scales.pop(weight), self.dtype)
                 yield weight, self._oriented(weight, values)
+
+    def forget_halves(self) -> None:
+        """After a failed update, whose codes must not meet the next one's scales."""
+        self.codes, self.scales = {}, {}
 
     def _oriented(self, name: str, weight: Tensor) -> Tensor:
         """GPT-2's 16-bit weights are K×N, so engines transpose them, but quantized ones are stored N×K already."""
@@ -96,21 +120,3 @@ class Stream:
         with about(layer):
             encoding.check_scale_name(leaf)
         return f"{layer}.{self._scale_names[encoding]}"
-
-    def _dequantize(self, name: str, codes: Tensor, scale_name: str, scales: Tensor) -> Tensor:
-        if codes.dim() == 3:  # fused experts
-            is_stacked = scales.shape[:1] == codes.shape[:1]
-            values = codes.new_empty(codes.shape, dtype=self.dtype)
-            for expert, matrix in enumerate(codes):
-                values[expert] = self._dequantize(name, matrix, scale_name, scales[expert] if is_stacked else scales)
-            return values
-        expected = self.dialect.encoding_of(name.removesuffix(".weight")) or self.dialect.encoding
-        for encoding in (expected, *self.dialect.encodings):
-            with suppress(Error):
-                encoding.check_scale_name(scale_name)
-                with suppress(Error):
-                    return encoding.decode(codes, scales).dequantize(self.dtype)
-                if scales.dim() == 2 and not name.endswith(".weight"):  # some families' fused experts are K×N
-                    return encoding.decode(codes.T, scales.T).dequantize(self.dtype).T
-        expected.check_scale_name(scale_name)
-        return expected.decode(codes, scales).dequantize(self.dtype)  # which raises the most telling error

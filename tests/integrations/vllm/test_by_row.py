@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 
 import fp8linear as fl
+from fp8linear import ops
 from fp8linear.errors import Error
-from fp8linear.paths.selection import Selection
 from fp8linear.quant.schemes import CHANNEL
-from fp8linear.serving import decision
 
 from ...support.oracle import assert_product, assert_same, uneven
+from ...support.simulator import Simulator, needs_simulator
 from ..engines.checkpoints import FP8, MX, ROTATED, ROTATED_BY_ROW, by_rows
 from .harness import OneLayer, column, dialect_config, gate_up, qkv, row, stored
 from .pieces import as_rank, held, load_dummy, random_weight, reload, split_layer
@@ -110,14 +110,17 @@ def test_asymmetric_inputs_are_not_traded_for_one_symmetric_scale_a_token(monkey
         assert torch.equal(held(model).dequantize(), weight.dequantize())
 
 
-@pytest.mark.parametrize(("forced", "path"), [(False, "weight-only"), (True, "auto")])
-def test_a_w8a16_checkpoint_keeps_its_16_bit_inputs_unless_a_path_is_forced(monkeypatch, log, forced, path):
-    dialect = by_rows(rounds_inputs=False)
-    assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.source.path == "auto"  # without a GPU
-    monkeypatch.setattr(decision, "select_path", lambda *_, **__: Selection("hopper", None, "", forced))
-    assert OneLayer(column(16, 16), dialect_config(dialect)).layer.quant_method.source.path == path
-    assert any("made for 16-bit inputs" in line for line in log()) != forced
-    assert OneLayer(column(16, 16), stored_config("fp8-block")).layer.quant_method.source.path == "auto"
+@needs_simulator
+@pytest.mark.parametrize(("options", "path"), [(None, "weight-only"), ({"path": "reference"}, "reference")])
+def test_a_w8a16_checkpoint_keeps_its_16_bit_inputs_unless_a_path_is_forced(monkeypatch, log, options, path):
+    Simulator(monkeypatch, (9, 0))
+    monkeypatch.setattr(ops, "prepare", lambda *_, **__: None)  # no kernel needs to run
+    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "off")
+    tensors = stored("weight_scale", proj=fl.quantize(torch.randn(16, 128), "fp8-block", block="channel"))
+    for rounds_inputs, expected in ((True, path.replace("weight-only", "hopper")), (False, path)):
+        model = OneLayer(column(128, 16), dialect_config(by_rows(rounds_inputs=rounds_inputs), options)).load(tensors)
+        assert model.layer.quant_method.served.packed().layout.path == expected
+    assert sum("made for 16-bit inputs" in line for line in log()) == (options is None)
 
 
 @pytest.mark.parametrize(

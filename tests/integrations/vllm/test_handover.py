@@ -22,6 +22,7 @@ from ..engines import checkpoints
 from ..engines.checkpoints import CUT_QWEN3, FP8, FP8_BLOCK, MX, ROTATED
 from .harness import RELEASE, dialect_config
 from .models import CPU_ONLY
+from .pieces import reload
 from .published import encode_all, load_like_its_twin, tiny
 from .whole import build, load, no_kernels
 
@@ -231,3 +232,36 @@ def test_an_error_that_may_be_a_changed_api_is_never_taken_for_a_refusal(monkeyp
     monkeypatch.setattr(Fp8Config, "get_quant_method", lambda self, layer, prefix, more: None)
     with pytest.raises(TypeError, match="more"):
         method_of(dialect_config(FP8), "proj")
+
+
+@pytest.mark.parametrize("options", [None, {"ignore": ["o_proj"]}], ids=["packed", "dequantized"])
+@pytest.mark.parametrize(
+    ("leaf", "value", "refusal"),
+    [
+        ("pre_quant_scale", 2, "o_proj.pre_quant_scale: this tensor lies beside an 8-bit weight"),
+        ("weight_scale_2", 2, "o_proj.weight_scale_2: this tensor lies beside an 8-bit weight"),
+        ("weight_zero_point", 3, "o_proj.weight_zero_point: the zero point is not zero"),
+        ("weight_zero_point", 0, ""),
+        ("input_amax", 2, ""),
+    ],
+)
+def test_what_a_model_skips_beside_an_8_bit_weight_is_harmless_or_refused(
+    tmp_path, monkeypatch, options, leaf, value, refusal
+):
+    """At the start, and in an update. Many families' loaders pass over a name that they do not know."""
+    fill = Qwen3ForCausalLM.load_weights
+    monkeypatch.setattr(
+        Qwen3ForCausalLM,
+        "load_weights",
+        lambda model, pairs: fill(model, (pair for pair in pairs if leaf not in pair[0])),
+    )
+    config, tensors = tiny(tmp_path, "Qwen3ForCausalLM", num_hidden_layers=1)
+    stored, _ = encode_all(tensors, "block", "weight_scale_inv")
+    with_more = stored | {f"model.layers.0.self_attn.o_proj.{leaf}": torch.full((256,), value)}
+    model = build(write_fp8(tmp_path, config, stored), options)
+    for step in (
+        lambda: build(write_fp8(tmp_path, config, with_more), options),
+        lambda: reload(model, with_more, model.engine),
+    ):
+        with pytest.raises(fl.Error, match=refusal) if refusal else nullcontext(), no_kernels():
+            step()

@@ -83,7 +83,7 @@ def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encod
     # A model may edit its config after we have read it, to leave experts out or to say that they have 4 bits.
     if "Unquantized" in (name := type(theirs).__name__) or _FOUR_BITS.search(name):
         return theirs
-    source = config.rules.stored(encoding, config.scale_name(encoding), are_experts=True)
+    source = config.rules.stored(encoding, config.scale_name(encoding))
     source = source._replace(flat_channels=config.dialect.method == "quark")
     if _is_ours(config, layer, source, theirs, f"has no method for {encoding.describe()}"):
         return ExpertsMethod(layer.moe_config, source, config.rules)

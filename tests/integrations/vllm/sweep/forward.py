@@ -12,6 +12,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention import Attention, MLAAttention, MMEncoderAttention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import weight_utils
@@ -114,6 +115,8 @@ def _on_a_cpu(model):
         stack.enter_context(mock.patch.object(torch.ops.vllm, "mamba_mixer2", _recurrence, create=True))
         stack.enter_context(mock.patch.object(torch.ops.vllm, "qwen_gdn_attention_core", _delta_net, create=True))
         for module in model.modules():
+            if isinstance(module, CustomOp):
+                stack.enter_context(mock.patch.object(module, "_forward_method", module.forward_native))
             for kind, forward in replacements.items():
                 if isinstance(module, kind):
                     stack.enter_context(mock.patch.object(module, "forward", forward.__get__(module)))
@@ -146,5 +149,7 @@ def _run_tower(tower, values):
     if "grid_thw" in inspect.signature(tower.forward).parameters:
         patches = tower.patch_embed.proj.weight
         return tower(values(16, patches[0].numel()), [[1, 4, 4]])
+    if hasattr(tower, "patch_conv"):  # Pixtral's takes a list of images of any size
+        return tower([values(3, 32, 32)])
     side = next(each.image_size for each in tower.modules() if hasattr(each, "image_size"))
     return tower(values(1, 3, side, side))
