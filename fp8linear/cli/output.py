@@ -14,8 +14,7 @@ from rich.filesize import decimal
 from rich.progress import Progress
 
 from ..errors import Error
-from ..quant.blocks import block_name
-from ..quant.schemes import CHANNEL, SCHEMES, Block
+from ..quant.schemes import CHANNEL, SCHEMES, Block, block_name
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.")]

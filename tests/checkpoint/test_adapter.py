@@ -203,6 +203,14 @@ def test_a_layer_that_transformers_rearranges_is_refused(original, tmp_path):
         convert(original("nomic-bert"), tmp_path / "out", adapter=tmp_path / "adapter", device="cpu")
 
 
+def test_a_head_is_not_untied_where_vllm_would_tie_it_again(tmp_path):
+    model = transformers.CohereForCausalLM(transformers.CohereConfig(**FAMILIES["llama"][1]))
+    model.save_pretrained(tmp_path / "base")
+    train(model, tmp_path / "adapter", target_modules=["lm_head"])
+    with pytest.raises(fl.Error, match="vLLM would ignore this family's head"):
+        convert(tmp_path / "base", tmp_path / "out", adapter=tmp_path / "adapter", device="cpu")
+
+
 def test_square_experts_from_an_unknown_peft_are_not_guessed(original, tmp_path):
     train(build("qwen3-moe"), tmp_path / "adapter", **EXPERTS)
     edit(tmp_path / "adapter", peft_version=None)

@@ -178,7 +178,7 @@ _PEAK = """
 import re, sys, pathlib
 from fp8linear.checkpoint.convert import convert
 for source in sys.argv[1:]:
-    convert(source, source + "-out", "int8-block", device="cpu")
+    convert(source, source + "-out", "int8-block", device="cpu", workers=1)  # several make the peak vary
     print(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 """
 

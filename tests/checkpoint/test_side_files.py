@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
 from fp8linear.checkpoint.folder.files import INDEX
 
@@ -66,6 +67,16 @@ def test_links_are_followed_only_inside_the_model(tmp_path):
     assert result.copied_files == sorted(followed)
     assert {name for name in outward for warning in result.warnings if f"{name} is a link" in warning} == set(outward)
     assert set(result.skipped_files) >= {"README.md", "1_Pooling/", "2_Loop/", "merges.txt", "tokenizer.model"}
+
+
+def test_a_config_that_is_a_link_to_any_other_json_is_refused(tmp_path):
+    source = write_checkpoint(tmp_path / "in", WEIGHTS)
+    (source / "config.json").rename(tmp_path / "settings.json")
+    (source / "config.json").symlink_to(tmp_path / "settings.json")
+    copies(source, tmp_path / "out")
+    put(tmp_path, {"settings.json": b'{"password": "made-up"}'})
+    with pytest.raises(fl.Error, match="leads out of the model"):
+        convert(source, tmp_path / "leak", device="cpu")
 
 
 @pytest.mark.parametrize("store", ["models--a--b/blobs", "blobs/3f"])

@@ -16,7 +16,7 @@ from ...quant.schemes import CHANNEL, SCHEMES, Block
 from ..architecture.roles import layer_name
 from ..devices import choose_device
 from ..folder import files
-from ..folder.kinds import NAMED_WEIGHTS, index_name, named_weights
+from ..folder.kinds import NAMED_WEIGHTS, FolderKind, index_name, named_weights
 from ..folder.shards import total_size
 from ..folder.side_files import SideFiles, find_side_files
 from ..folder.staging import staged
@@ -125,6 +125,7 @@ def convert(
     spoilt = [name for name, error in writing.errors.items() if math.isnan(error)]
     ranked = sorted(((error, name) for name, error in writing.errors.items() if not math.isnan(error)), reverse=True)
     notes = [f"{name} holds NaN, and was copied as it is." for name in spoilt]
+    notes += [f"{path} is a link that leads out of the model, so it was not copied." for path in side.outside]
     return Conversion(
         dest=staging.dest,
         scheme=scheme,
@@ -137,7 +138,7 @@ def convert(
         left=_left(plan),
         skipped_files=side.left,
         resumed_shards=writing.resumed,
-        warnings=advice.warnings + notes + side.warnings + (merge.warnings if merge else []),
+        warnings=advice.warnings + notes + (merge.warnings if merge else []),
         serve_command=advice.serve_command(staging.dest),
         load_code=advice.load_code(staging.dest),
         dropped_scales=plan.dropped,
@@ -169,7 +170,10 @@ def _side_files(checkpoint: Checkpoint) -> SideFiles:
         return SideFiles()
     rewritten = [files.CONFIG, checkpoint.kind.config_name, files.MODELOPT_CONFIG]
     rewritten += [named_weights(checkpoint.config) or files.INDEX, *map(index_name, files.WEIGHT_NAMES)]
-    return find_side_files(checkpoint.folder, checkpoint.shards, rewritten)
+    side = find_side_files(checkpoint.folder, checkpoint.shards, rewritten)
+    if side.is_config_outside and checkpoint.kind is FolderKind.MODULE:  # any JSON would pass, and be written out
+        raise Error(f"{checkpoint.folder / files.CONFIG}: this link leads out of the model; put a copy in its place")
+    return side
 
 
 def _write_config_and_index(checkpoint: Checkpoint, plan: ConversionPlan, folder: Path) -> None:

@@ -13,7 +13,8 @@ from functools import cache
 
 import torch
 
-from ...quant.quantized import Quantized, from_blocks, to_blocks
+from ...quant.grid import from_blocks, to_blocks
+from ...quant.quantized import Quantized
 from ...quant.reference import SMALLEST_MAXIMUM, encode
 from ...quant.schemes import FP8_BLOCK, Block
 

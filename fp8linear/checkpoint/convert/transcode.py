@@ -12,7 +12,8 @@ from ...errors import about
 from ...ops.functional import check_finite_weight
 from ...quant import reference
 from ...quant.blocks import as_channel
-from ...quant.quantized import Quantized, concatenate, scale_grid
+from ...quant.grid import scale_grid
+from ...quant.quantized import Quantized, concatenate
 from ...quant.schemes import BLOCK_K, CHANNEL, FLOAT_DTYPES, FP8_BLOCK, Scheme, round_up
 from ..folder.shards import ShardWriter
 from .plan import Step

@@ -1,13 +1,14 @@
 """The standard names of a model's files, and reading and writing such files."""
 
 import errno
+import io
 import json
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from ...errors import Error
 
@@ -105,7 +106,7 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: Path) -> Iterator[io.BufferedReader]:
     """A regular file. A pipe or a device could block for ever, or never end."""
     with file_errors(path):
         if not stat.S_ISREG(path.stat().st_mode):

@@ -1,7 +1,8 @@
 """Safetensors files, read and written a piece at a time.
 
-The safetensors library maps a file whole and writes one only from tensors that are all in memory. Converting needs
-neither to happen, so this module handles the layout itself: 8 bytes of length, a JSON header, then the data.
+Converting needs memory that follows neither a file's size nor a tensor's. The safetensors library writes a file only
+from tensors that are all in memory. It reads by mapping the file, or with `backend="pread"` (as of 0.8) by reading a
+whole tensor for each slice of it. So this module handles the format itself: 8 bytes of length, a JSON header, the data.
 """
 
 import json

@@ -44,7 +44,8 @@ class SideFiles:
     copied: dict[str, tuple[Path, FileState]] = field(default_factory=dict)
     left: list[str] = field(default_factory=list)  # a folder's name ends in a slash
     linked: list[Path] = field(default_factory=list)  # every link to a file, copied or not
-    warnings: list[str] = field(default_factory=list)
+    outside: list[Path] = field(default_factory=list)  # the links that lead out of the model, and were left
+    is_config_outside: bool = False
 
     def overlay(self, adapter: "SideFiles") -> None:
         """Prefer the tokenizer, the chat template and the generation settings with which an adapter was trained."""
@@ -55,7 +56,7 @@ class SideFiles:
         self.left += [name for name in outdated if name in self.copied and name not in taken]
         self.copied = {name: file for name, file in self.copied.items() if name not in outdated} | taken
         self.linked += adapter.linked
-        self.warnings += adapter.warnings
+        self.outside += adapter.outside
 
     def copy_to(self, target: Path) -> None:
         """Copy the contents alone, so that a read-only file or a link into the Hub's cache becomes an ordinary file."""
@@ -69,10 +70,10 @@ class SideFiles:
 
 def find_side_files(folder: Path, shards: Iterable[Path], rewritten: Iterable[str]) -> SideFiles:
     """Sort the files of `folder`, but for the `shards` and the configs that are `rewritten`."""
-    return _Search(folder, list(shards), {*rewritten, RECORD}).found
+    return _Sorter(folder, list(shards), {*rewritten, RECORD}).found
 
 
-class _Search:
+class _Sorter:
     def __init__(self, folder: Path, shards: list[Path], rewritten: set[str]) -> None:
         self.found = SideFiles()
         self._folder, self._real = folder, folder.resolve()
@@ -81,6 +82,8 @@ class _Search:
         self._seen: set[str] = set()
         for name in rewritten:
             self._follow(PurePosixPath(name))
+        configs = (PurePosixPath(name) for name in rewritten & {files.CONFIG, files.MISTRAL_CONFIG})
+        self.found.is_config_outside = any((folder / name).is_file() and not self._may_follow(name) for name in configs)
         self._take_standard(PurePosixPath())
         self.found.copied = dict(sorted(self.found.copied.items()))
         self._list_left(PurePosixPath())
@@ -99,9 +102,7 @@ class _Search:
         if _matches(key + "/" * path.is_dir(), files.UNNEEDED):
             return
         if not self._may_follow(name):
-            self.found.warnings.append(
-                f"{path} is a link that leads out of the model, so it was not copied; copy it yourself if need be."
-            )
+            self.found.outside.append(path)
         elif path.is_file():
             self.found.copied[key] = path.resolve(), FileState.of(path)
             self._follow(name)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ....errors import Error
+from ...architecture import families
 from ...folder import files
 from ...read.reader import Checkpoint
 from ..tied_head import head_beside
@@ -23,6 +24,8 @@ from .saved import MERGE_WITH_PEFT, Adapter, read_adapter
 from .updates import find_updates
 
 __all__ = ["Adapter", "Merge", "read_adapter"]
+
+_ALWAYS_TIED_IN_VLLM = ("cohere", "cohere2", "cohere2_moe", "lfm2", "lfm2_moe", "zamba2")
 
 
 class Merge:
@@ -71,7 +74,7 @@ class Merge:
             shape = update.replacement.shape
         is_stack = not is_whole or (update.low_rank is not None and update.low_rank.experts is not None)
         matrix = (shape[1], shape[2]) if is_stack else (math.prod(shape[:1]), math.prod(shape[1:]))
-        fields = vars(stored) | {"shape": shape if is_whole else stored.shape}
+        fields: dict[str, Any] = vars(stored) | {"shape": shape if is_whole else stored.shape}
         return MergedTensor(**fields, update=update, matrix=matrix, first_row=piece.first_row)
 
     def _untie(self, aliases: tuple[str, ...]) -> list[str]:
@@ -80,6 +83,11 @@ class Merge:
         if len(pair) != 2 or len(aliases) != 2 or not self._names.pieces(pair[0]):
             raise Error(
                 f"{' and '.join(aliases)} are tied, but the adapter changes them differently; {MERGE_WITH_PEFT}"
+            )
+        if families.is_family(self.checkpoint.config, *_ALWAYS_TIED_IN_VLLM):
+            raise Error(
+                f"the adapter changes {pair[0]} and {pair[1]} differently, and vLLM would ignore this family's head; "
+                "train with ensure_weight_tying, or convert the base alone and load the adapter onto it"
             )
         self._configure("tie_word_embeddings", False)
         self.warnings.append(f"The adapter changes {pair[0]} and {pair[1]} differently, so they are no longer tied.")

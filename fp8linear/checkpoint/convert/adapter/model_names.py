@@ -9,7 +9,7 @@ import copy
 import math
 import re
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -120,7 +120,7 @@ def _skeleton(checkpoint: Checkpoint) -> Any:
     if not isinstance(model_class, type) or not issubclass(model_class, transformers.PreTrainedModel):
         return None
     try:
-        config_class = model_class.config_class
+        config_class = cast(Any, model_class).config_class
         config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(checkpoint.config)))
         with torch.device("meta"):
             model = model_class(config)

@@ -136,7 +136,9 @@ def read_adapter(source: files.Source) -> Adapter:
 
 def _check_settings(settings: Settings) -> None:
     if settings.peft_type != "LORA":
-        raise Error(f"peft_type is {settings.peft_type!r:.60}, and only LoRA and DoRA are merged; {MERGE_WITH_PEFT}")
+        raise Error(
+            f"peft_type is {settings.peft_type!r:.60}, and only 'LORA' is merged, DoRA included; {MERGE_WITH_PEFT}"
+        )
     if settings.init_lora_weights not in _STARTS_THAT_LEAVE_THE_BASE:
         raise Error(
             f"init_lora_weights is {settings.init_lora_weights!r:.60}, which changes the base weights too; "
@@ -144,4 +146,5 @@ def _check_settings(settings: Settings) -> None:
         )
     for key, value in (settings.model_extra or {}).items():
         if value and key not in _NO_BEARING:
-            raise Error(f"{key} is set, and fp8linear merges no such adapter; {MERGE_WITH_PEFT}")
+            cure = f"remove that key if it mattered only in training, or {MERGE_WITH_PEFT}"
+            raise Error(f"{key} is set, and fp8linear merges no such adapter; {cure}")
