@@ -6,7 +6,7 @@ from enum import Enum
 from pathlib import Path, PurePosixPath
 
 from ...errors import Error, about
-from .. import families
+from ..architecture import families
 from . import files
 
 NAMED_WEIGHTS = "transformers_weights"

@@ -1,1 +1,0 @@
-from .architecture.families import *  # noqa: F403
