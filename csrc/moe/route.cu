@@ -9,6 +9,7 @@
 struct Arguments {
   Routing routing;
   Sorting sorting;
+  int* ends;  // for each expert, the position at which the next one's slots start; null if nothing needs it
   int block_m;
   int scatters;  // scatter.cu follows, and reads the tokens early
 };
@@ -86,6 +87,7 @@ extern "C" __global__ __launch_bounds__(1024, 1) void moe_route(const __grid_con
     for (int i = blockIdx.x; i < size.y; i += gridDim.x) sorting.groups[start.y + i] = group;
     earlier[expert] += start.x;  // from here on, the expert's next free position
     start.x += size.x, start.y += size.y;
+    if (arguments.ends && blockIdx.x == 0) arguments.ends[expert] = start.x;
   }
   if (blockIdx.x == 0 && threadIdx.x == blockDim.x - 1) *sorting.token_tiles = start.y;
   __syncthreads();

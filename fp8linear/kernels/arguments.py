@@ -181,7 +181,7 @@ class RouteArguments(Structure):
     """csrc/moe/route.cu."""
 
     __slots__ = ()
-    _fields_ = [("routing", Routing), ("sorting", Sorting), *_fields(c_int32, "block_m scatters")]
+    _fields_ = [("routing", Routing), ("sorting", Sorting), ("ends", c_void_p), *_fields(c_int32, "block_m scatters")]
 
 
 class ScatterArguments(Structure):
@@ -196,3 +196,34 @@ class CombineArguments(Structure):
 
     __slots__ = ()
     _fields_ = [*_fields(c_void_p, "slots position_of weights out"), *_fields(c_int32, "width top_k")]
+
+
+class ScalePlaces(Structure):
+    """csrc/dequantize/weights.cu."""
+
+    __slots__ = ()
+    _fields_ = _fields(c_int32, "stride row_bits shuffled factors")
+
+    @classmethod
+    def of(cls, stride: int, rows: int, shuffled: bool = False) -> "ScalePlaces":
+        """`rows`, a power of two, share a scale."""
+        return cls(stride, rows.bit_length() - 1, shuffled)
+
+
+class PackedMatrix(Structure):
+    """csrc/dequantize/weights.cu."""
+
+    __slots__ = ()
+    _fields_ = [*_fields(c_int32, "n end whole_k_blocks tail_bytes tail_start"), ("scales", ScalePlaces)]
+
+
+class DequantizeArguments(Structure):
+    """csrc/dequantize/weights.cu."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("matrix", PackedMatrix),
+        *_fields(c_void_p, "codes scales row_places out"),
+        *_fields(c_int64, "code_stride scale_stride out_stride"),
+        *_fields(c_int32, "rows columns first_column"),
+    ]

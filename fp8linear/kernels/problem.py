@@ -42,6 +42,8 @@ class Signature(NamedTuple):
 class Gemm(ABC):
     """One layout and signature on one device, ready to run. Arguments are already checked, and M is positive."""
 
+    layout: Layout
+
     @abstractmethod
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor

@@ -153,9 +153,7 @@ class QuantLinear(PackedModule, nn.Linear):
         )
 
     def _dispatch(self, x: Tensor) -> Tensor:
-        return torch.ops.fp8linear.linear(
-            autocast_input(x), self.packed_codes, self.packed_scales, self.bias, self._key
-        )
+        return ops.linear_with_gradient(autocast_input(x), self.packed_codes, self.packed_scales, self.bias, self._key)
 
     @classmethod
     def _own_scheme(cls) -> Scheme:

@@ -2,6 +2,18 @@
 
 from . import fused, moe
 from .linear import run_linear
+from .linear_gradient import linear_with_gradient
+from .moe_gradient import project_with_gradient
 from .packed import Packed, pack, prepare, unpack
 
-__all__ = ["Packed", "fused", "moe", "pack", "prepare", "run_linear", "unpack"]
+__all__ = [
+    "Packed",
+    "fused",
+    "linear_with_gradient",
+    "moe",
+    "pack",
+    "prepare",
+    "project_with_gradient",
+    "run_linear",
+    "unpack",
+]

@@ -12,10 +12,9 @@ for each token, and against MXFP8 weights it may be MXFP8's bytes.
 Where a layer would not quantize its input in 1×128, the last operator also takes plain values with `x_scales=None`.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..errors import Error
 from ..kernels.layout import Layout, parse_layout
@@ -23,7 +22,7 @@ from ..paths import PATHS
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, CHANNEL, MXFP8, SCHEMES, Scheme, check_float
 from . import packed
-from .library import LIBRARY, WEIGHT, define
+from .library import WEIGHT, define
 
 
 def check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout, width: int) -> None:
@@ -53,15 +52,16 @@ def takes_mx_input(path: str) -> bool:
 
 def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
     """The body of the operator `linear`. Calling it directly skips the dispatcher, and with it autograd and tracing."""
-    layout = parse_layout(key)
-    check_operands(x, codes, bias, layout, layout.inputs)
-    dtype = x.dtype
-    gemm = packed.bind(key, x.device, dtype, dtype, None if bias is None else bias.dtype, False)
-    out = x.new_empty((*x.shape[:-1], layout.n))
-    if out.numel():
-        if layout.inputs != layout.k:
-            x = torch.nn.functional.pad(x, layout.margins)
-        gemm.linear(x, codes, scales, bias, out)
+    device, dtype, shape = codes.device, x.dtype, [*x.shape]  # a list is several times cheaper than a torch.Size
+    gemm = packed.bind(key, device, dtype, dtype, None if bias is None else bias.dtype, False)
+    layout = gemm.layout
+    bias_fits = bias is None or (bias.shape == (layout.n,) and bias.device == device)
+    if not (shape and shape[-1] == layout.inputs and x.device == device and bias_fits):
+        check_operands(x, codes, bias, layout, layout.inputs)  # which says what is wrong
+    shape[-1] = layout.n
+    out = x.new_empty(*shape)
+    if 0 not in shape:
+        gemm.linear(x if layout.inputs == layout.k else pad(x, layout.margins), codes, scales, bias, out)
     return out
 
 
@@ -128,10 +128,6 @@ def run_linear_quantized(
     return out
 
 
-def _dequantize(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
-    return packed.unpack(codes, scales, parse_layout(key)).dequantize(dtype)
-
-
 def empty_product(x: Tensor, key: str, dtype: torch.dtype) -> Tensor:
     return x.new_empty((*x.shape[:-1], parse_layout(key).n), dtype=dtype)
 
@@ -140,27 +136,6 @@ def _fake_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, 
     layout = parse_layout(key)
     check_operands(x, codes, bias, layout, layout.inputs)
     return empty_product(x, key, x.dtype)
-
-
-def _empty_weight(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:
-    layout = parse_layout(key)
-    return codes.new_empty((layout.n, layout.inputs), dtype=dtype)
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, codes, scales, bias, ctx.key = inputs
-    ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(codes, scales)
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Straight through the quantization of the input. The weight is frozen."""
-    x_gradient = bias_gradient = None
-    if ctx.needs_input_grad[0]:
-        x_gradient = gradient @ torch.ops.fp8linear.dequantize(*ctx.saved_tensors, ctx.key, gradient.dtype)
-    if ctx.bias_dtype is not None and ctx.needs_input_grad[3]:
-        bias_gradient = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return x_gradient, None, None, bias_gradient, None
 
 
 define(f"linear(Tensor x, {WEIGHT}) -> Tensor", run_linear, _fake_linear)
@@ -174,5 +149,3 @@ define(
     _linear_quantized_into,
     lambda *arguments: None,
 )
-define("dequantize(Tensor codes, Tensor scales, str layout, ScalarType dtype) -> Tensor", _dequantize, _empty_weight)
-torch.library.register_autograd("fp8linear::linear", _backward, setup_context=_save_for_backward, lib=LIBRARY)

@@ -21,9 +21,8 @@ from torch import Tensor
 
 from ..errors import Error
 from ..kernels.moe.problem import Choices, ExpertsLayout, Logits, Projection, Which, parse_experts_layout
-from ..paths.experts import Slots
 from . import packed_experts
-from .library import LIBRARY, WEIGHT, define
+from .library import WEIGHT, define
 
 
 def run_experts(
@@ -41,15 +40,13 @@ def run_experts(
     layout = parse_experts_layout(key)
     _check(x, ids, weights, expert_map, up.codes, (layout.hidden,))
     biases = up.bias is not None, down.bias is not None
-    layer = packed_experts.bind(
-        key, x.device, x.dtype, ids.shape[1], _known_ids(layout, expert_map), biases, activation
-    )
+    layer = packed_experts.bind(key, x.device, x.dtype, ids.shape[1], count_ids(layout, expert_map), biases, activation)
     if out is None:
         out = x.new_empty(x.shape)
     elif (out.shape, out.dtype, out.device) != (x.shape, x.dtype, x.device) or not out.is_contiguous():
         raise Error(f"out is {tuple(out.shape)} {out.dtype} on {out.device}; pass a contiguous tensor like the input")
     if len(x):
-        layer.run(x, _choices(ids, weights, expert_map), up, down, out)
+        layer.run(x, as_choices(ids, weights, expert_map), up, down, out)
     return out
 
 
@@ -66,7 +63,7 @@ def run_from_logits(
 ) -> Tensor:
     """`run_experts` for a softmax router, whose top-k then needs no launch; see `prepare_routing`."""
     layout = parse_experts_layout(key)
-    known_ids, biases = _known_ids(layout, expert_map), (up.bias is not None, down.bias is not None)
+    known_ids, biases = count_ids(layout, expert_map), (up.bias is not None, down.bias is not None)
     layer = packed_experts.bind(key, x.device, x.dtype, top_k, known_ids, biases, activation, logits.dtype)
     if not 0 < len(x) <= layer.most_routed_tokens:
         raise Error(
@@ -90,7 +87,7 @@ def _fake_experts(x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | 
     return x.new_empty(x.shape)
 
 
-def _expert_linear(
+def run_expert_linear(
     x: Tensor,
     ids: Tensor,
     weights: Tensor | None,
@@ -101,12 +98,13 @@ def _expert_linear(
     key: str,
     which: Which,
 ) -> Tensor:
+    """The body of the operator `expert_linear`."""
     shape = _projected_shape(x, ids, weights, expert_map, codes, key, which)
-    known_ids, biases = _known_ids(parse_experts_layout(key), expert_map), (bias is not None, bias is not None)
+    known_ids, biases = count_ids(parse_experts_layout(key), expert_map), (bias is not None, bias is not None)
     layer = packed_experts.bind(key, x.device, x.dtype, ids.shape[1], known_ids, biases, None)
     if not len(x):
         return x.new_empty(shape)
-    choices, weight = _choices(ids, weights, expert_map), Projection(codes, scales, bias)
+    choices, weight = as_choices(ids, weights, expert_map), Projection(codes, scales, bias)
     return layer.project(which, x.flatten(0, -2), choices, weight).view(shape)
 
 
@@ -141,11 +139,11 @@ def _check_devices(codes: Tensor, *inputs: Tensor | None) -> None:
             raise Error(f"an input is on {tensor.device} and the experts on {device}; move one of them with .to()")
 
 
-def _known_ids(layout: ExpertsLayout, expert_map: Tensor | None) -> int:
+def count_ids(layout: ExpertsLayout, expert_map: Tensor | None) -> int:
     return layout.experts if expert_map is None else len(expert_map)
 
 
-def _choices(ids: Tensor, weights: Tensor | None, expert_map: Tensor | None) -> Choices:
+def as_choices(ids: Tensor, weights: Tensor | None, expert_map: Tensor | None) -> Choices:
     if ids.dtype == torch.uint32:  # as some of vLLM's routers give them
         ids = ids.view(torch.int32)
     return Choices(
@@ -153,59 +151,6 @@ def _choices(ids: Tensor, weights: Tensor | None, expert_map: Tensor | None) -> 
         None if weights is None else weights.float().contiguous(),
         None if expert_map is None else expert_map.int().contiguous(),
     )
-
-
-def _gradients(
-    gradient: Tensor,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor | None,
-    expert_map: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    key: str,
-    which: Which,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For `x`, the router's weights and the packed bias: straight through the quantization, one expert at a time."""
-    backend, top_k = packed_experts.backend_of(key), ids.shape[1]
-    rows, gradient = x.flatten(0, -2), gradient.flatten(0, -2)
-    for_x = x.new_zeros((ids.numel(), x.shape[-1]))
-    for_weights = x.new_zeros(ids.numel(), dtype=torch.float32)
-    for_bias = for_weights.new_zeros((len(codes), gradient.shape[1]))
-    biases = None if bias is None else backend.unpack_bias(which, bias)
-    for expert, slots in Slots.of(ids, expert_map, len(codes)).by_expert.items():
-        matrix = packed_experts.unpack_expert(codes, scales, key, which, expert).expert(0).dequantize(x.dtype)
-        above = gradient[slots if weights is None else slots // top_k]
-        below = above @ matrix
-        if weights is not None:
-            for_weights[slots] = (below.float() * rows[slots // top_k if which == "up" else slots]).sum(1)
-            if biases is not None:
-                for_weights[slots] += (above * biases[expert]).sum(1)
-            share = weights.flatten()[slots, None]
-            above, below = above * share, (below * share).to(x.dtype)
-        for_x[slots], for_bias[expert] = below, above.sum(0, dtype=torch.float32)
-    for_x = for_x.unflatten(0, ids.shape)
-    for_bias = for_bias.new_empty(0) if bias is None else backend.pack_bias(which, for_bias)
-    return for_x.sum(1, dtype=x.dtype) if which == "up" else for_x, for_weights.view(ids.shape), for_bias
-
-
-def _fake_gradients(gradient: Tensor, x: Tensor, ids: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    bias = others[4]
-    for_weights = x.new_empty(ids.shape, dtype=torch.float32)
-    return x.new_empty(x.shape), for_weights, for_weights.new_empty(0 if bias is None else bias.shape)
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.key, ctx.which = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    _, _, weights, *_, bias = saved = ctx.saved_tensors
-    for_x, for_weights, for_bias = torch.ops.fp8linear.expert_linear_backward(gradient, *saved, ctx.key, ctx.which)
-    for_weights = None if weights is None else for_weights.to(weights.dtype)
-    return for_x, None, for_weights, None, None, None, None if bias is None else for_bias, None, None
 
 
 _UP, _DOWN = (f"Tensor {which}_codes, Tensor {which}_scales, Tensor? {which}_bias" for which in ("up", "down"))
@@ -218,10 +163,6 @@ define(
 )
 define(
     f"expert_linear({_PROJECTION}) -> Tensor",
-    _expert_linear,
+    run_expert_linear,
     lambda *arguments: arguments[0].new_empty(_projected_shape(*arguments[:5], *arguments[7:])),
 )
-define(
-    f"expert_linear_backward(Tensor gradient, {_PROJECTION}) -> (Tensor, Tensor, Tensor)", _gradients, _fake_gradients
-)
-torch.library.register_autograd("fp8linear::expert_linear", _backward, setup_context=_save_for_backward, lib=LIBRARY)

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 
 from ..cuda.compiler import INSTALL_HINT
-from ..cuda.targets import Version, portable_target
+from ..cuda.targets import Target, Version, portable_target
+from ..kernels.dequantize import Dequantizer
 from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Signature
@@ -83,6 +84,10 @@ class Path(ABC):
     @abstractmethod
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         """The exact inverse of `pack`."""
+
+    def dequantizer(self, layout: Layout, dtype: torch.dtype, target: Target) -> Dequantizer | None:
+        """The kernel that does `unpack(...).dequantize(dtype)` in one pass, if it can read this path's packing."""
+        return None
 
     @abstractmethod
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm: ...

@@ -62,7 +62,7 @@ class CublasLtPath(Path):
 
 class _CublasLtGemm(Gemm):
     def __init__(self, path: CublasLtPath, layout: Layout, signature: Signature, device: torch.device) -> None:
-        self._path, self._layout, self._signature, self._index = path, layout, signature, device.index
+        self._path, self.layout, self._signature, self._index = path, layout, signature, device.index
         self._target = Chip.of(device.index).target
         # PyTorch's product takes no FP32 scales on these chips, so tokens that have them meet repacked weights.
         self._exact_path = WeightOnlyPath()
@@ -82,7 +82,7 @@ class _CublasLtGemm(Gemm):
     def linear(
         self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        n, k, offset = self._layout.n, self._layout.k, self._layout.offset
+        n, k, offset = self.layout.n, self.layout.k, self.layout.offset
         x, out, bias = x.detach().reshape(-1, k), out.view(-1, n), None if bias is None else bias.detach()
         if k != codes.shape[1]:
             x = pad(x, (offset, codes.shape[1] - offset - k))
@@ -90,7 +90,7 @@ class _CublasLtGemm(Gemm):
             self._multiply(x, codes, scales, None if bias is None else bias.contiguous(), out)
             return
         # cuBLASLt picks its order of summation by the shape, so an invariant layer gives it one shape.
-        step = _INVARIANT_TOKENS if self._layout.batch_invariant else len(x)
+        step = _INVARIANT_TOKENS if self.layout.batch_invariant else len(x)
         padded = pad(x, (0, 0, 0, -len(x) % step)) if len(x) % step else x
         sums = x.new_empty((round_up(len(x), step), len(codes)), dtype=torch.float32)
         for tokens, rows in zip(padded.split(step), sums.split(step), strict=True):
@@ -102,7 +102,7 @@ class _CublasLtGemm(Gemm):
         self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         self._exact.linear_quantized(
-            x, *self._exact_path.pack(self._path.unpack(self._layout, codes, scales)), bias, out
+            x, *self._exact_path.pack(self._path.unpack(self.layout, codes, scales)), bias, out
         )
 
     def _multiply(

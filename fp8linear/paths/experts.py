@@ -53,24 +53,24 @@ class KernelBackend(ExpertsBackend):
             up, down = (grid._replace(block=(1, BLOCK_K)) for grid in (layout.up, layout.down))
             self._held = replace(layout, scheme=FP8_BLOCK, up=up, down=down)
 
-    def _arrangement(self, which: Which) -> Arrangement:
+    def arrangement(self, which: Which) -> Arrangement:
         arrangement: Arrangement = getattr(arrange(self._held, self.for_wgmma), which)
         return arrangement
 
     def pack(self, which: Which, stack: Quantized) -> Projection:
-        return self._arrangement(which).pack(
+        return self.arrangement(which).pack(
             stack.with_flat(folding.as_blockwise(stack.flat())) if self._folded else stack
         )
 
     def unpack(self, which: Which, packed: Projection) -> Quantized:
-        stack = self._arrangement(which).unpack(packed)
+        stack = self.arrangement(which).unpack(packed)
         return stack.with_flat(folding.from_blockwise(stack.flat())) if self._folded else stack
 
     def pack_bias(self, which: Which, bias: Tensor) -> Tensor:
-        return self._arrangement(which).rows.apply(bias.float()).contiguous()
+        return self.arrangement(which).rows.apply(bias.float()).contiguous()
 
     def unpack_bias(self, which: Which, bias: Tensor) -> Tensor:
-        return self._arrangement(which).rows.undo(bias)
+        return self.arrangement(which).rows.undo(bias)
 
 
 class WgmmaBackend(KernelBackend):
@@ -103,6 +103,15 @@ class ReferenceBackend(ExpertsBackend):
         return _ReferenceExperts(self, signature)
 
 
+def own_experts(ids: Tensor, expert_map: Tensor | None, experts: int) -> Tensor:
+    """For each slot, its expert's index on this GPU, or `experts` if it has none."""
+    own = ids.flatten().long()
+    if expert_map is not None:
+        known = (own >= 0) & (own < len(expert_map))
+        own = expert_map[own * known].long().masked_fill(~known, -1)
+    return own.where((own >= 0) & (own < experts), experts)
+
+
 @dataclass(frozen=True)
 class Slots:
     """The slots of each expert that has any. Making it reads the routing on the host."""
@@ -112,14 +121,9 @@ class Slots:
 
     @classmethod
     def of(cls, ids: Tensor, expert_map: Tensor | None, experts: int) -> "Slots":
-        own = ids.flatten().long()
-        if expert_map is not None:
-            known = (own >= 0) & (own < len(expert_map))
-            own = expert_map[own * known].long().masked_fill(~known, -1)
-        served = (own >= 0) & (own < experts)
-        own = own.masked_fill(~served, experts)
+        own = own_experts(ids, expert_map, experts)
         groups = own.argsort(stable=True).split(torch.bincount(own, minlength=experts + 1).tolist())
-        return cls({expert: slots for expert, slots in enumerate(groups[:experts]) if len(slots)}, served)
+        return cls({expert: slots for expert, slots in enumerate(groups[:experts]) if len(slots)}, own < experts)
 
 
 class _ReferenceExperts(ExpertsLayer):

@@ -6,6 +6,8 @@ import torch
 
 from ..cuda.targets import Target, Version, oldest_nvrtc
 from ..kernels import packing
+from ..kernels.arguments import ScalePlaces
+from ..kernels.dequantize import Dequantizer
 from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Signature
@@ -15,7 +17,7 @@ from ..kernels.sm90.dense import sm90_gemm
 from ..kernels.sm90.kernel import TARGET
 from ..quant import folding
 from ..quant.quantized import Quantized
-from ..quant.schemes import CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme
+from ..quant.schemes import BLOCK_K, CHANNEL, FP8_BLOCK, MXFP8, Block, Scheme, ceil_div
 from .base import Path, compiler_refusal
 from .experts import ExpertsBackend, WgmmaBackend
 
@@ -62,6 +64,13 @@ class HopperPath(Path):
         if rows > layout.block[0]:
             scales = scales.repeat_interleave(rows, dim=1)[:, :n]
         return packing.unpack(layout, codes, scales)
+
+    def dequantizer(self, layout: Layout, dtype: torch.dtype, target: Target) -> Dequantizer:
+        rows = weight_scales.rows_of(layout)
+        places = ScalePlaces.of(weight_scales.stride(layout.n, rows), weight_scales.RUN if rows > 1 else 1, rows == 1)
+        if self.folds(layout.scheme):
+            layout, places.factors = layout.blockwise, places.stride * ceil_div(layout.offset + layout.k, BLOCK_K)
+        return Dequantizer.dense(target, layout, places, dtype)
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         return WgmmaBackend(layout, self.folds(layout.scheme))

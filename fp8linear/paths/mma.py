@@ -6,6 +6,8 @@ from ..cuda import compiler
 from ..cuda.device import capability_of
 from ..cuda.targets import Target, Version, oldest_nvrtc
 from ..kernels import packing
+from ..kernels.arguments import ScalePlaces
+from ..kernels.dequantize import Dequantizer
 from ..kernels.layout import Layout
 from ..kernels.mma import exponents
 from ..kernels.mma.configs import Chip
@@ -15,7 +17,7 @@ from ..kernels.problem import Gemm, Signature
 from ..kernels.quantizer import Quantizer, can_fuse_steps
 from ..quant import folding
 from ..quant.quantized import Quantized
-from ..quant.schemes import CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme
+from ..quant.schemes import CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme, ceil_div
 from .base import Path, compiler_refusal
 from .experts import ExpertsBackend, MmaBackend
 
@@ -62,6 +64,11 @@ class MmaPath(Path):
         if layout.block == CHANNEL:
             return packing.unpack(layout, codes, scales[:, : layout.n])
         return packing.unpack(layout, codes, exponents.separate(scales, layout) if layout.scheme == MXFP8 else scales)
+
+    def dequantizer(self, layout: Layout, dtype: torch.dtype, target: Target) -> Dequantizer:
+        layout = layout.blockwise if self.folds(layout.scheme) else layout
+        stride = 0 if layout.block == CHANNEL else ceil_div(layout.n, layout.block[0])
+        return Dequantizer.dense(target, layout, ScalePlaces.of(stride, layout.block[0]), dtype)
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         return MmaBackend(layout, self.folds(layout.scheme), self.token_scheme(layout.scheme), self.chip)

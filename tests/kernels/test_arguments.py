@@ -9,7 +9,7 @@ import torch
 
 from fp8linear.cuda import rates
 from fp8linear.cuda.targets import Target
-from fp8linear.kernels import arguments, mx_quantizer
+from fp8linear.kernels import arguments, dequantize, mx_quantizer
 from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.dense import mma_gemm
@@ -43,6 +43,7 @@ KERNELS = {
     arguments.ScatterArguments: SCATTER,
     arguments.CombineArguments: COMBINE,
     arguments.MxArguments: mx_quantizer.source_for("sm_90a", BF16, *6 * [True]),
+    arguments.DequantizeArguments: dequantize.source_for("sm_90", FP8_BLOCK, BF16, True),
     rates.ProbeArguments: rates.probe_source("sm_90"),
 }
 KINDS = {ctypes.c_void_p: "pointer", ctypes.c_int32: "signed", ctypes.c_int64: "signed", ctypes.c_float: "floating"}

@@ -248,7 +248,7 @@ class GroupedLayer(ExpertsLayer):
             x = rotate(x.float())
         plan = self._projection_plan(which, len(ids), weights.shape[1])
         self._run(plan, x, self._routing(len(ids), ids, weights, expert_map), out, weight)
-        return matrix.rows.undo(out, keep=True)
+        return matrix.rows.undo_columns(out)
 
     def _run_whole(self, x: Tensor, routing: _At, up: Projection, down: Projection, out: Tensor) -> None:
         direct = out.shape[1] == self._down.n and out.data_ptr() % 16 == 0

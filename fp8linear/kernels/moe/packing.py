@@ -25,6 +25,7 @@ from ...quant.grid import Grid
 from ...quant.quantized import Quantized
 from ...quant.schemes import BLOCK_K, MXFP8, WHOLE, Scheme, ceil_div, round_up
 from .. import packing
+from ..arguments import ScalePlaces
 from ..mma import exponents
 from ..sm90 import weight_scales
 from .problem import ExpertsLayout, Projection
@@ -43,6 +44,10 @@ class Reorder:
         self._is_identity = torch.equal(source, torch.arange(1, count + 1, device="cpu"))
         places = source.new_zeros(count + 1).scatter_(0, source, torch.arange(self.size, device="cpu"))
         self._tables = {"apply": source, "undo": places[1:]}
+        runs = places[1::ALIGNMENT] // ALIGNMENT
+        spread = (runs[:, None] * ALIGNMENT + torch.arange(ALIGNMENT, device="cpu")).flatten()
+        if self.size % ALIGNMENT == 0 and torch.equal(places[1:], spread):
+            self._tables["undo runs"] = runs
         self._kept: dict[tuple[str, torch.device], Tensor] = {}
 
     def apply(self, tensor: Tensor, axis: int = -1, filler: float = 0, keep: bool = False) -> Tensor:
@@ -53,6 +58,17 @@ class Reorder:
 
     def undo(self, tensor: Tensor, axis: int = -1, keep: bool = False) -> Tensor:
         return tensor if self._is_identity else tensor.index_select(axis, self._table("undo", tensor.device, keep))
+
+    def undo_columns(self, result: Tensor) -> Tensor:
+        """`undo` for a kernel's contiguous result. PyTorch picks values one at a time, so it is given wide ones."""
+        if self._is_identity or result.itemsize != 2 or "undo runs" not in self._tables:
+            return self.undo(result, keep=True)
+        wide = result.view(torch.complex128)
+        return wide.index_select(-1, self._table("undo runs", result.device, True)).view(result.dtype)
+
+    def places(self, device: torch.device) -> Tensor | None:
+        """Where `apply` puts each entry, unless all stay where they are."""
+        return None if self._is_identity else self._table("undo", device, True)
 
     def _table(self, name: str, device: torch.device, keep: bool) -> Tensor:
         """A forward pass must `keep` the table on the GPU, since a CUDA graph cannot capture the copy.
@@ -81,6 +97,7 @@ class Arrangement:
     factors: bool
     interleaved: bool
     offset: int  # if not 0, the first K block lacks this many columns, and the codes are row-major
+    scale_places: ScalePlaces
 
     @property
     def n(self) -> int:
@@ -185,19 +202,21 @@ def _arrange(
         """[K block][place]: indices into one expert's stored scales."""
         return ((scale_rows - 1) * across + scale_columns[:, None] + 1) * (scale_rows > 0)
 
+    run, shuffled = 1, False
     if scheme == MXFP8:
         source = exponents.interleave(table(own), 0)
     elif shared is None and not factors:
-        source = weight_scales.spread(table(own), n, 1) if for_wgmma else table(own)
+        source, shuffled = weight_scales.spread(table(own), n, 1) if for_wgmma else table(own), for_wgmma
     else:
         run = (ALIGNMENT if interleaved else weight_scales.RUN) if for_wgmma else BLOCK_K
         source = _filled(table(torch.zeros_like(own[::run]) if shared is None else shared[::run]), 4)
     stride, source = source.shape[1], source.flatten()
+    places = ScalePlaces.of(stride, run, shuffled)
     if factors:
-        source = weight_scales.join_factors(source, own)
+        places.factors, source = len(source), weight_scales.join_factors(source, own)
     scale_rows = 1 if shared is None and not factors else BLOCK_K
     reorders = Reorder(rows, grid.n), Reorder(columns, grid.k), Reorder(source, down * across)
-    return Arrangement(scheme, grid, *reorders, scale_rows, stride, factors, interleaved, offset)
+    return Arrangement(scheme, grid, *reorders, scale_rows, stride, factors, interleaved, offset, places)
 
 
 def _shared_by_tile(own: Tensor, interleaved: bool) -> Tensor | None:

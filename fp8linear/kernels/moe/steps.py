@@ -111,12 +111,12 @@ class Steps:
         defines = {**activation_defines(activation, gated), "INTERLEAVED": interleaved, "PASSES_ON": True}
         return self._quantize.with_defines(defines)
 
-    def route(self, routing: Routing, sorting: Sorting, block_m: int, scatters: bool = True) -> Call:
+    def route(self, routing: Routing, sorting: Sorting, block_m: int, scatters: bool = True, ends: int = 0) -> Call:
         slots, experts = routing.slots, routing.experts
         threads = min(_MOST_THREADS, round_up(max(slots, experts), 32))
         blocks = min(_MOST_ROUTING_BLOCKS, ceil_div(slots, 2 * threads))
         launch = self._launch(self._route, (blocks, 1), threads, 256 + 8 * experts)
-        return launch.with_arguments(RouteArguments(routing, sorting, block_m, scatters))
+        return launch.with_arguments(RouteArguments(routing, sorting, ends, block_m, scatters))
 
     def scatter(self, source: Tokens, to: Input, sorting: Sorting, copies: int, gathers: bool = False) -> Call:
         """Each row of `source` belongs to `copies` consecutive slots. It must come straight after `route`.

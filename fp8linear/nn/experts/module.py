@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from ... import migrations
 from ...errors import Error, about
 from ...kernels.moe.problem import ExpertsLayout, Projection, Which
-from ...ops import moe
+from ...ops import moe, project_with_gradient
 from ...ops.packed_experts import PackedExperts, backend_of, pack_experts, prepare_experts
 from ...quant.activation import Activation, parse_activation
 from ...quant.experts import ExpertWeights
@@ -209,7 +209,7 @@ class QuantExperts(PackedModule):
         return self._run_unfused(x, ids, weights, up, down).to(dtype)
 
     def _run_unfused(self, x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection) -> Tensor:
-        project, layout = torch.ops.fp8linear.expert_linear, self.layout
+        project, layout = project_with_gradient, self.layout
         inner = self._activate(project(x, ids, None, None, *up, self._key, "up").flatten(0, 1))
         if inner.shape != (shape := (ids.numel(), layout.inner)):
             raise Error(

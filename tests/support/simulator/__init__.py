@@ -18,7 +18,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import fused, packed, packed_experts
+from fp8linear.ops import dequantize, fused, moe_gradient, packed, packed_experts
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -65,6 +65,8 @@ class Simulator:
             (fused, "bind_mlp"),
             (packed_experts, "bind"),
             (packed_experts, "backend_of"),
+            (dequantize, "bind"),
+            (moe_gradient, "bind"),
             (Chip, "of"),
         ):  # they remember the device
             monkeypatch.setattr(owner, name, cache(getattr(owner, name).__wrapped__))
