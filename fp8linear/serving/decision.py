@@ -113,7 +113,7 @@ class Rules:
         if any(self.policy.ignore.picks(*each) for each in names):
             return None
         groups = [dialect.group_of(*each) for each in names]
-        encodings, stock = {group and group.encoding for group in groups}, ask()
+        encodings, stock = {group.encoding if group else None for group in groups}, ask()
         if not all(
             group.encoding if group else dialect.ignores(*each) for group, each in zip(groups, names, strict=True)
         ):

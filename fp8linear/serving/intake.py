@@ -23,7 +23,7 @@ class Intake:
     """
 
     def __init__(self, model: Any, rules: Rules, stream: Stream | None, roster: Roster) -> None:
-        self.rules, self.stream = rules, stream
+        self.rules, self.stream, self.roster = rules, stream, roster
         self._trace: Trace | None = None
         self._arriving: tuple[str, tuple[int, ...]] | None = None
         load_weights = model.load_weights
@@ -52,6 +52,11 @@ class Intake:
 
     def run_first(self, load: Callable[[], None], read: Callable[[], Tensors]) -> None:
         """A checkpoint that loads as it would without us is read once. Any other gets a dry run and a second try."""
+        self.roster.is_in_first_load = True
+        self._load_widening(load, read)
+        self.roster.is_in_first_load = False
+
+    def _load_widening(self, load: Callable[[], None], read: Callable[[], Tensors]) -> None:
         try:
             return self._attempt(load)
         except Exception:  # a scale without a parameter is a KeyError, ValueError or AttributeError, by model

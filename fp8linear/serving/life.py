@@ -60,13 +60,14 @@ class Roster:
 
     def __init__(self, weights: Sequence["ServedWeight"], abandon: Callable[[], None]) -> None:
         self.weights, self.abandon = list(weights), abandon
+        self.is_in_first_load = False
         self.refused: set[ServedWeight] = set()
         for weight in weights:
             weight.roster = self
 
     @property
     def has_started(self) -> bool:
-        return all(weight.key for weight in self.weights)
+        return not self.is_in_first_load and all(weight.key for weight in self.weights)
 
     def start(self) -> None:
         """The first load is over. A layer that it has not packed is one that the model has taken from us."""

@@ -24,7 +24,8 @@ def weights_read(
     """Those of `layers` that the model reads, each with the method that does. `guarded` names methods to pass over."""
     found = {}
     for module in model.modules():
-        for method, path, is_exact in _reads_of(type(module)):
+        kind: type = type(module)
+        for method, path, is_exact in _reads_of(kind):
             if method.rpartition(".")[2] not in guarded:
                 for name, layer in module.named_modules():
                     if layer in layers and (name == path or (not is_exact and name.endswith(f".{path}"))):
@@ -35,7 +36,8 @@ def weights_read(
 @cache
 def _reads_of(kind: type) -> list[tuple[str, str, bool]]:
     """The method, the attributes that lead it to a layer, and whether they start at the module itself."""
-    reads, seen = [], set()
+    reads = []
+    seen: set[str] = set()
     for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
         for name, method in _methods(base.__module__).get(base.__name__, {}).items():
             if name not in seen and not _BEFORE_PACKING.match(name):
@@ -70,7 +72,8 @@ def _reads(node: ast.AST) -> Iterator[tuple[str, bool]]:
         if _STILL_TRUE.fullmatch(node.attr):
             return
         if node.attr == "weight" and isinstance(node.ctx, ast.Load):
-            names, owner = [], node.value
+            names: list[str] = []
+            owner = node.value
             while isinstance(owner, ast.Attribute):
                 names, owner = [owner.attr, *names], owner.value
             if names:

@@ -68,7 +68,7 @@ class Stream:
     def adapt(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             name, tensor = usual_name(name) if self.dialect.method == "torchao" else name, unguarded(tensor)
-            if self.drops_head and name.startswith("lm_head."):
+            if self.drops_head and name.startswith("lm_head.weight"):
                 continue
             if name not in self._applied and (companion := self._beside_served.find(name)):
                 if companion.meaning == Meaning.UNKNOWN:

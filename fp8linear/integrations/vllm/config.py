@@ -149,7 +149,9 @@ class PluginConfig(QuantizationConfig):
         """
         by_row = encoding.block[0] == 1 and encoding.granularity != "tensor"
         is_stocks = not isinstance(self, stock.NoReader) and not self.quirks.permutes_rows_by_name
-        if encoding.scheme.scale_dtype == torch.uint8 or (by_row and not is_stocks):
+        if encoding.scheme.scale_dtype == torch.uint8 or (
+            (by_row or self.quirks.knows_one_scale_name) and not is_stocks
+        ):
             return "weight_scale"
         return encoding.scale_name if encoding.scale_name in SCALE_NAMES else "weight_scale"
 

@@ -8,6 +8,7 @@ class Quirks(NamedTuple):
     drops_experts_block_scales: bool = False
     hooks_into_experts_kernels: bool = False  # and accepts only vLLM's own
     dots_stacked_scales: bool = False  # it knows `down_proj.weight_scale`, and not `down_proj_scale`
+    knows_one_scale_name: bool = False  # `weight_scale`, whatever the format
     permutes_rows_by_name: bool = False  # before its mapper runs, and only in tensors with the names that it knows
     has_one_scale_a_table: bool = False  # in its FP8 embedding tables
     reads_head_type: bool = False  # to cast the hidden states
@@ -21,6 +22,7 @@ FAMILIES = {  # by the start of the config's `model_type`
     "ergo": Quirks(hooks_into_experts_kernels=True),
     "glm5": Quirks(own_decode="vllm.models.glm5next.nvidia.specialized_decode.runtime"),
     "gpt_oss": Quirks(fills_experts_itself=True, drops_experts_block_scales=True),
+    "granitemoehybrid": Quirks(knows_one_scale_name=True),
     "inkling": Quirks(fills_experts_itself=True, logits_scale="logits_mup_width_multiplier"),
     "llama4": Quirks(permutes_rows_by_name=True),
     "minimax_m3": Quirks(guarded_readers=("_qkv_proj_fused_epilogue",)),

@@ -188,6 +188,8 @@ class ExpertsWeight(ServedExperts):
 def _linear_shard(layer: Any, k: int, widths: Sequence[int]) -> LinearShard:
     columns = Span(0 if k == layer.input_size else layer.tp_rank * k, k, layer.input_size)
     parts = getattr(layer, "shard_ids", (None,))
+    own: dict[Any, int]
+    stored: dict[Any, int]
     if parts == (None,):
         own = {None: sum(widths)}
         stored = {None: layer.org_vocab_size if isinstance(layer, ParallelLMHead) else layer.output_size}

@@ -7,6 +7,7 @@ import pytest
 from fp8linear.checkpoint.convert import convert
 
 from ..engines.checkpoints import read, write
+from .harness import RELEASE
 from .models import CPU_ONLY
 from .sweep.families import FAMILIES
 from .sweep.run import TOLERANCE, sweep
@@ -21,13 +22,16 @@ VARIED = """
     Llama4ForCausalLM Mamba2ForCausalLM MixtralForCausalLM Phi3ForCausalLM Qwen2ForCausalLM Qwen3_5ForCausalLM
     Qwen3VLForConditionalGeneration WhisperForConditionalGeneration
 """
+NEED_A_GPU_TO_RUN = ("DeepseekV32ForCausalLM", "KimiLinearForCausalLM")
 
 
 @pytest.mark.parametrize("name", VARIED.split())
-def test_a_family_loads_with_the_right_weights(name, tmp_path):
+def test_a_family_loads_the_right_weights_and_runs_on_them(name, tmp_path):
     outcome = sweep(FAMILIES[name], tmp_path, on_load_schemes=["fp8-block"], by_row=False)
     assert outcome.faults == []
     assert outcome.ours
+    if RELEASE >= (0, 36):
+        assert bool(outcome.cannot_run) == (name in NEED_A_GPU_TO_RUN), outcome.cannot_run
 
 
 def test_the_comparison_sees_a_scale_in_the_wrong_place(tmp_path):

@@ -19,6 +19,8 @@ from ..engines import checkpoints
 from ..engines.checkpoints import LLAMA, SMALL_QWEN3
 from .models import CPU_ONLY, load
 from .pieces import as_rank, held_by, reload
+from .sweep.families import FAMILIES
+from .sweep.tiny import write_tiny
 from .whole import build
 
 pytestmark = CPU_ONLY
@@ -184,3 +186,11 @@ def test_the_head_does_not_go_through_the_dispatcher(with_head, tied):
         with Namespaces():
             model.compute_logits(x)
     assert seen == {"aten"}
+
+
+def test_layers_that_only_share_a_tied_heads_name_are_loaded(tmp_path):
+    """ModernBERT's decoder has a dense layer and a norm under `lm_head`."""
+    source = write_tiny(tmp_path / "source", FAMILIES["ModernBertDecoderForCausalLM"])
+    model = build(convert(source, tmp_path / "model", "int8-rotated", search=False, workers=1).dest)
+    (gains,) = [each for name, each in model.named_parameters() if name.endswith("norm.weight") and "head" in name]
+    assert torch.equal(gains, checkpoints.read(source)[1]["lm_head.norm.weight"])

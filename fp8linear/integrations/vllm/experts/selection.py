@@ -81,7 +81,10 @@ def _stored_method(config: Any, layer: Any, prefix: str, parts: list[str], encod
         with suppress(*REFUSALS):
             theirs = Fp8MoEMethod(Fp8Config(True, weight_block_size=[128, 128]), layer)
     # A model may edit its config after we have read it, to leave experts out or to say that they have 4 bits.
-    if "Unquantized" in (name := type(theirs).__name__) or _FOUR_BITS.search(name):
+    if "Unquantized" in (name := type(theirs).__name__):
+        return theirs
+    if _FOUR_BITS.search(name):
+        config.rules.report.hand_over_experts(theirs, "the model holds them in 4 bits")
         return theirs
     source = config.rules.stored(encoding, config.scale_name(encoding))
     source = source._replace(flat_channels=config.dialect.method == "quark")

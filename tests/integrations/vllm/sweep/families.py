@@ -22,6 +22,7 @@ class Family:
 
 _MLA = {"kv_lora_rank": 512, "head_dim": 64}
 _ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_ONE_EXPERT = {"num_experts_per_tok": 1}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _MROPE = {"rope_parameters": QWEN3_5["rope_parameters"]}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 64, "mamba_n_groups": 1}
@@ -55,17 +56,20 @@ _GEMMA4 = {"enable_moe_block": True, "top_k_experts": 2}
 _NESTED_TOWER = {r"^vision_tower\.": "vision_tower.vision_model."}
 
 _PLAIN = """
-    Apertus Arcee AXK1 Cohere Cohere2 Cohere2Moe Cwm Ernie4_5 Ernie4_5_Moe Exaone4 FalconH1 FlexOlmo Gemma
+    Apertus Arcee Cohere Cohere2 Cohere2Moe Cwm Ernie4_5 Ernie4_5_Moe Exaone4 FalconH1 FlexOlmo Gemma
     Gemma2 Gemma3 Glm Glm4 GPTBigCode GPTJ GptOss Granite GraniteMoe GraniteMoeShared GraniteMoeSWA
-    GraniteSWA HrmText HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Jais2 Kolibri1 Lfm3 Llama Llama4 Mellum MiniCPM3
+    GraniteSWA HrmText HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Jais2 Kolibri1 Lfm3 Llama Mellum MiniCPM3
     Ministral3 Mistral Mixtral ModernBertDecoder Nemotron Olmo Olmo2 Olmo3 Olmoe OPT Phi Phi3 Qwen2 Qwen2Moe Qwen3
-    Qwen3Moe SeedOss SmolLM3 StableLm Starcoder2 VaultGemma Youtu DeepseekV2 ExaoneMoe
+    Qwen3Moe SeedOss SmolLM3 StableLm Starcoder2 VaultGemma DeepseekV2 ExaoneMoe
 """
 _FAMILIES = [
     *(Family(f"{name}ForCausalLM") for name in _PLAIN.split()),
     Family("BeamForCausalLM", heads=()),  # whose logits need Triton
     Family("BloomForCausalLM", heads=("on load",)),  # vLLM's loader takes no tensor for its head
     Family("GPTNeoXForCausalLM", heads=()),
+    Family("AXK1ForCausalLM", {"head_dim": 64}),
+    Family("YoutuForCausalLM", {"head_dim": 64}),
+    Family("Llama4ForCausalLM", _ONE_EXPERT),
     Family("GPT2LMHeadModel"),
     Family("Gemma4ForCausalLM", _GEMMA4),
     Family("HYV4ForCausalLM", _MLA, renames=_HY_NAMES),
@@ -139,7 +143,7 @@ _FAMILIES = [
         renames={"attention_layer_norm": "input_layernorm", "feedforward_layer_norm": "post_attention_layernorm"},
     ),
     Family("Zamba2ForCausalLM", {"layers_block_type": ["mamba", "hybrid"]}),
-    Family("ZayaForCausalLM", {"num_experts_per_tok": 1}),
+    Family("ZayaForCausalLM", _ONE_EXPERT),
     Family("Qwen3NextForCausalLM", _HYBRID, draft=add_qwen_draft),
     Family("Qwen3_5ForCausalLM", _HYBRID | _MROPE),
     Family("Qwen3_5MoeForCausalLM", _HYBRID | _MROPE),
@@ -163,7 +167,7 @@ _FAMILIES = [
         transposed=r"experts\.\w+_proj$",
         tower="visual",
     ),
-    Family("Llama4ForConditionalGeneration", {"vision_config": _LLAMA4_VISION}),
+    Family("Llama4ForConditionalGeneration", {"text_config": _ONE_EXPERT, "vision_config": _LLAMA4_VISION}),
     Family("Gemma3ForConditionalGeneration", renames=_NESTED_TOWER, tower="vision_tower"),
     Family("Gemma4ForConditionalGeneration", {"text_config": _GEMMA4, "vision_config": {}}),
     Family(

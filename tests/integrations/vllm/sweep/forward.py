@@ -15,6 +15,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention import Attention, MLAAttention, MMEncoderAttention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.model_executor.model_loader import weight_utils
 
 from fp8linear.integrations.vllm.experts import ExpertsMethod
@@ -53,7 +54,7 @@ def _latent_attention(layer, query, latent, rotary, *_, **__):
 
 
 def _experts(runner, hidden_states, *_, **__):
-    """Every token goes to the first two experts, or to the first alone, so that rounding cannot change the routing."""
+    """Every token goes to the first experts, so that rounding cannot change the routing."""
     layer, x = runner.routed_experts, hidden_states.flatten(0, -2)
     ids = torch.arange(layer.top_k, dtype=torch.int32).expand(len(x), -1).contiguous()
     if isinstance(layer.quant_method, ExpertsMethod):
@@ -83,6 +84,10 @@ def _recurrence(projected, out, layer_name):
     out.copy_(projected[:, -out.shape[1] :])
 
 
+def _convolution(layer, hidden_states, output):
+    output.copy_(layer.out_proj(layer.in_proj(hidden_states)[0].chunk(3, -1)[2])[0])
+
+
 def _delta_net(qkv, b, a, out, layer_name):
     out.copy_(qkv[:, -out[0].numel() :].view_as(out) * (a - b).sigmoid()[..., None])
 
@@ -101,6 +106,7 @@ def _on_a_cpu(model):
         MMEncoderAttention: _tower_attention,
         MLAAttention: _latent_attention,
         MoERunner: _experts,
+        ShortConv: _convolution,
     }
     with ExitStack() as stack:
         for context in (

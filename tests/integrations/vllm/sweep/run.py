@@ -23,8 +23,8 @@ TOLERANCE = 0.1
 LOGITS_TOLERANCE = 0.03
 """For an 8-bit head, as a share of the logits' norm."""
 
-OUTPUT_TOLERANCE = 0.12
-"""For a forward pass, as a share of the output's norm."""
+OUTPUT_TOLERANCE = {"int8-rotated": 0.05, "fp8-block": 0.2}
+"""For a forward pass, as a share of the output's norm. FP8 rounds about four times as coarsely."""
 
 STOCK_READS = ("fp8-block", "mxfp8")
 
@@ -79,19 +79,25 @@ def _sweep(family, source, scratch, on_load_schemes, outcome):
         for scheme in on_load_schemes:
             _check(outcome, f"{label}{scheme} on load", truth, source, {"scheme": scheme}, **settings)
         stored = [
-            (conversions[scheme].dest, None) for scheme in ("fp8-block", "int8-rotated") if scheme not in family.refused
+            (conversions[scheme].dest, scheme, None) for scheme in OUTPUT_TOLERANCE if scheme not in family.refused
         ]
-        _check_outputs(outcome, name, source, [*stored, (source, None)], settings)
+        _check_outputs(outcome, name, source, [*stored, (source, "int8-rotated", {"scheme": "int8-rotated"})], settings)
         if family.tower and not part:
             options = {"include": [family.tower]}
             loaded = _check(outcome, "tower on load", truth, source, options, **settings)
             if loaded and not any(family.tower in name for name in loaded.ours):
                 outcome.faults.append(f"the option include left all of {family.tower} in 16 bits")
-            _check_outputs(outcome, family.tower, source, [(source, options)], settings)
+            _check_outputs(
+                outcome,
+                family.tower,
+                source,
+                [(source, "int8-rotated", options | {"scheme": "int8-rotated"})],
+                settings,
+            )
 
 
 def _check_outputs(outcome, part, source, variants, settings):
-    """Wherever the CPU can run stock's 16-bit model, each folder with its options must give nearly the same."""
+    """Wherever the CPU can run stock's 16-bit model, each folder, scheme and options must give nearly the same."""
     settings = {key: value for key, value in settings.items() if key != "joined"}
     try:
         expected = forward.run(build(source, flag=None, **settings), part)
@@ -100,14 +106,14 @@ def _check_outputs(outcome, part, source, variants, settings):
         outcome.cannot_run[part] = _describe(error)
         return
     outcome.runs.append("tower" if tower_of(part) else part)
-    for folder, options in variants:
+    for folder, scheme, options in variants:
         label = f"running the {part} of {folder.name}"
         try:
             found = forward.run(build(folder, options, **settings), part)
         except Exception as error:
             outcome.faults.append(f"{label}: {_describe(error)}")
             continue
-        if not (error := (found - expected).norm() / expected.norm()) <= OUTPUT_TOLERANCE:
+        if not (error := (found - expected).norm() / expected.norm()) <= OUTPUT_TOLERANCE[scheme]:
             outcome.faults.append(f"{label}: the output is off by {error:.3g}")
 
 
