@@ -67,6 +67,7 @@ USED = {
     f"{_MOE}.config": [
         *(f"FusedMoEConfig.{fact}" for fact in ("has_bias", "is_act_and_mul", "is_lora_enabled", "moe_backend")),
         *(f"FusedMoEConfig.{fact}" for fact in ("hidden_dim_unpadded", "tp_rank", "w13_num_shards")),
+        "FusedMoEConfig.require_partial_expert_execution",
         "FusedMoEQuantConfig(_a1, _a2, _w1, _w2, gemm1_alpha=, gemm1_beta=, gemm1_clamp_limit=)",
         "FusedMoEQuantDesc(dtype)",
     ],

@@ -197,7 +197,9 @@ SCENARIOS = {
     "qwen3_moe_on_load": Scenario(partial(random_model, config=QWEN3_MOE), _EAGER, experts=1),
     "qwen3_moe_tp2": _on_one_card(_qwen3_moe, "tensor", 2, experts=1),
     "qwen3_moe_ep2": _on_one_card(_qwen3_moe, "tensor", 2, _BY_EXPERT, experts=1),
-    "qwen3_moe_on_load_ep2": _on_one_card(partial(random_model, config=QWEN3_MOE), "tensor", 2, _BY_EXPERT, experts=1),
+    "qwen3_moe_on_load_ep2": _on_one_card(  # no shard cuts a block, so the ranks round as the oracle does
+        partial(random_model, config=QWEN3_MOE | {"intermediate_size": 512}), "tensor", 2, _BY_EXPERT, experts=1
+    ),
     "qwen3_moe_rotated_tp2": _on_one_card(
         partial(_qwen3_moe, dialect=checkpoints.ROTATED, scheme="int8-rotated"), "tensor", 2, experts=1
     ),

@@ -268,3 +268,11 @@ def test_on_an_untimed_gpu_vllm_keeps_what_it_has_a_method_for(
         method = OneExperts(config=dialect_config(dialect, options)).layer.quant_method
     assert type(method).__name__ == "Fp8MoEMethod" if reason else isinstance(method, ExpertsMethod)
     assert [reason in line for line in log()] == [True] * bool(reason)
+
+
+def test_a_layer_with_constants_in_place_of_some_experts_goes_to_vllm(log):
+    model = OneExperts()
+    model.layer.moe_config.require_partial_expert_execution = True
+    with set_current_vllm_config(model.config), skip_checkpoint_backend_selection():
+        assert type(model.quant_config.get_quant_method(model.layer, model.layer.layer_name)).__name__ == "Fp8MoEMethod"
+    assert "replaces some of its experts by constants" in log()[0]

@@ -129,6 +129,8 @@ def _lack(config: Any, layer: Any, source: Stored | OnLoad) -> str:
         return "the model accepts only vLLM's own kernels for its experts"
     if type(layer).__name__ not in PLAIN_EXPERTS:
         return f"the model runs its experts in a class of its own, {type(layer).__name__}"
+    if getattr(moe, "require_partial_expert_execution", False):  # new in vLLM 0.36
+        return "the model replaces some of its experts by constants"
     if layer.expert_map_manager.num_fused_shared_experts:
         return "the model puts its shared experts among the routed ones"
     if moe.intermediate_size_per_partition_unpadded != moe.intermediate_size_per_partition:
