@@ -17,8 +17,8 @@ from transformers import AutoTokenizer
 
 import fp8linear as fl
 from fp8linear.integrations.transformers.comparison import causal_windows, compare_models, read_text
+from fp8linear.nn.choice import choose_layers
 from fp8linear.nn.linear import layer_class
-from fp8linear.nn.selection import choose_layers
 from fp8linear.policy import Policy
 from fp8linear.quant import folding, reencoding
 from fp8linear.quant.schemes import Block

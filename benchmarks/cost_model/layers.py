@@ -19,7 +19,8 @@ from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.kernels.sm90.kernel import operands_of
 from fp8linear.paths import PATHS
 from fp8linear.paths.mma import MmaPath
-from fp8linear.quant.quantized import Quantized, scale_grid
+from fp8linear.quant.grid import scale_grid
+from fp8linear.quant.quantized import Quantized
 from fp8linear.quant.schemes import BLOCK_K, CHANNEL, SCHEMES
 
 from .models import MODELS, name_of

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import Error
-from ..kernels.launch import MOST_TOKENS_TO_PREFETCH
+from ..kernels.family import MOST_TOKENS_TO_PREFETCH
 from ..version import __version__
 
 Call = Callable[[torch.Tensor], object]

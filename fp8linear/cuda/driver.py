@@ -16,6 +16,7 @@ from .compiler import Source
 _CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
+_OUT_OF_MEMORY = 2  # CUresult
 # By size of cluster. Launches hold only the addresses, so these are made once, before any thread can race for them.
 _ATTRIBUTES = {
     cluster: ctypes.create_string_buffer(
@@ -38,7 +39,13 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+class _OutOfMemoryError(Error, torch.OutOfMemoryError):
+    pass
+
+
 def _check(status: int, doing: str) -> None:
+    if status == _OUT_OF_MEMORY:
+        raise _OutOfMemoryError(f"the GPU has no memory left for {doing}; free some")
     if status:
         name = _api().CUresult(status).name
         raise Error(f"the CUDA driver answered {name} to {doing}; an earlier kernel may have failed, or it is too old")

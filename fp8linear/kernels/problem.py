@@ -7,7 +7,7 @@ import torch
 
 from ..quant.activation import Activation
 from ..quant.quantized import Quantized
-from .layout import Layout, parse_layout  # noqa: F401
+from .layout import Layout
 
 Fused = Literal["gate", "norm", None]
 """The step before a layer that the kernel which quantizes its input also does."""

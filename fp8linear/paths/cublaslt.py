@@ -12,7 +12,8 @@ from ..kernels.layout import Layout
 from ..kernels.mma.configs import Chip
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Signature
-from ..quant.quantized import Quantized, scale_grid
+from ..quant.grid import scale_grid
+from ..quant.quantized import Quantized
 from ..quant.schemes import MXFP8, Scheme, round_up
 from .base import Path, compiler_refusal
 from .experts import ExpertsBackend, MmaBackend

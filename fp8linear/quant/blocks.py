@@ -2,9 +2,7 @@
 
 from ..errors import Error
 from .quantized import Quantized
-from .schemes import CHANNEL, Block, Scheme, block_argument, block_name, get_block
-
-__all__ = ["as_channel", "block_name", "weight_block"]
+from .schemes import CHANNEL, Block, Scheme, block_argument, get_block
 
 
 def weight_block(scheme: Scheme, block: Block | str | None) -> Block:

@@ -1,29 +1,11 @@
 """The quantized weights of a layer of routed experts, as a checkpoint or a shard of one holds them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from ..errors import Error
-from .grid import Grid
 from .quantized import Quantized
-from .schemes import WHOLE, Block, Scheme
-
-__all__ = ["WHOLE", "ExpertWeights", "Grid", "Stack", "expert_blocks"]
-
-
-def expert_blocks(scheme: Scheme) -> tuple[Block, ...]:
-    return scheme.stored_blocks
-
-
-class Stack(Quantized):
-    def __new__(cls, codes: Any, scales: Any, scheme: Scheme, grid: Grid) -> Any:
-        return Quantized.on_grid(grid, scheme, codes, scales)
-
-    @classmethod
-    def from_checkpoint(cls, *arguments: Any, **options: Any) -> Any:
-        return Quantized.from_checkpoint(*arguments, stacked=True, **options)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import torch
 
 from .. import migrations
 from ..errors import Error
-from .grid import Grid, check_block, from_blocks, scale_grid, to_blocks  # noqa: F401
+from .grid import Grid, check_block, from_blocks, to_blocks
 from .rotation import rotate
 from .schemes import (
     BLOCK_K,

@@ -15,7 +15,7 @@ import fp8linear as fl
 from fp8linear.bench import cases, precompile, timing
 from fp8linear.bench.shapes import SHAPES, TOKENS, Shape, with_drawn_counts
 from fp8linear.cli import main
-from fp8linear.kernels.sm90.gemm import PREFETCH_BYTES
+from fp8linear.kernels.sm90.kernel import PREFETCH_BYTES
 from fp8linear.nn.linear import layer_class
 from fp8linear.quant.schemes import CHANNEL
 

@@ -23,7 +23,7 @@ from fp8linear.kernels.sm90.experts import sm90_experts
 from fp8linear.ops import moe
 from fp8linear.ops.packed_experts import pack_experts, prepare_routing
 from fp8linear.quant.activation import Activation
-from fp8linear.quant.experts import Grid
+from fp8linear.quant.grid import Grid
 from fp8linear.quant.schemes import FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, ceil_div, round_up
 
 from ..support import chips

@@ -14,7 +14,7 @@ from fp8linear.kernels.moe.problem import ExpertsLayout, ExpertsSignature
 from fp8linear.kernels.problem import Signature
 from fp8linear.paths import PATHS
 from fp8linear.quant.activation import Activation
-from fp8linear.quant.experts import Grid
+from fp8linear.quant.grid import Grid
 from fp8linear.quant.schemes import SCHEMES
 
 from ..support.sass import disassemble_with, needs_compiler, needs_nvrtc

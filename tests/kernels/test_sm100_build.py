@@ -17,7 +17,7 @@ from fp8linear.kernels.sm100.dense import sm100_gemm
 from fp8linear.kernels.sm100.experts import sm100_experts
 from fp8linear.kernels.sm100.kernel import Sm100Kernel, has_instruction
 from fp8linear.quant.activation import Activation
-from fp8linear.quant.experts import Grid
+from fp8linear.quant.grid import Grid
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, MXFP8, ceil_div
 
 from ..support import twins

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fp8linear as fl
-from fp8linear.kernels.problem import Layout
+from fp8linear.kernels.layout import Layout
 from fp8linear.paths import PATHS
 from fp8linear.quant import reencoding
 from fp8linear.quant.folding import fold

@@ -15,8 +15,8 @@ from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.sm90.configs import Prefill
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.nn.experts import QuantExperts
-from fp8linear.nn.experts_stacks import quantize_stack
 from fp8linear.ops import fused
+from fp8linear.ops.functional import quantize_stack
 from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, INT8_ROTATED
 
 BF16 = torch.bfloat16

@@ -39,6 +39,3 @@ def mma_experts(
     layout: ExpertsLayout, signature: ExpertsSignature, tokens: Scheme | None, chip: Chip, index: int
 ) -> GroupedLayer:
     return GroupedLayer(_Family(layout, signature, tokens, chip, index))
-
-
-MmaExperts = mma_experts

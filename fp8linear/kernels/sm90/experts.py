@@ -48,6 +48,3 @@ class _Family(GroupedFamily[Config]):
 
 def sm90_experts(layout: ExpertsLayout, signature: ExpertsSignature, index: int) -> GroupedLayer:
     return GroupedLayer(_Family(layout, signature, index))
-
-
-Sm90Experts = Sm90RoutingExperts = sm90_experts

@@ -1,6 +1,6 @@
 """Kernels beside yardsticks that `fp8linear bench` lacks, timed by its method.
 
-python benchmarks/kernels.py cut-blocks | few-tokens | int8-gemm [--help]
+python benchmarks/layer_kinds.py cut-blocks | few-tokens | int8-gemm [--help]
 """
 
 from collections.abc import Sequence

@@ -1,1 +1,0 @@
-from .kernel import PREFETCH_BYTES  # noqa: F401

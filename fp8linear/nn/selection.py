@@ -1,4 +1,0 @@
-from .choice import *  # noqa: F403
-from .packed import PackedModule
-
-QUANTIZED = PackedModule
