@@ -180,6 +180,8 @@ class ServedExperts(ServedWeight):
         if isinstance(source, Stored) and source.reencoded:
             up, down = (each.with_flat(reencoding.as_rotated(each.flat(), source.reencoded)) for each in (up, down))
         biases = [getattr(self.layer, f"{stack}_bias").data if self.shard.has_bias else None for stack in STACKS]
+        if biases[1] is not None and self.shard.inner.start:  # the ranks' results add up, so only the first has it
+            biases[1] = torch.zeros_like(biases[1])
         weights = ExpertWeights(up, down, self.shard.interleaved)
         packed = pack_experts(
             weights, *biases, path=source.path, batch_invariant=self.terms.batch_invariant, rotate=True

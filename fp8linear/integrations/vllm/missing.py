@@ -17,7 +17,15 @@ from torch import Tensor, nn
 from ...errors import Error
 from ...quant.schemes import FLOAT_DTYPES
 from ...serving.report import listed
-from .engine import BaseKVCacheMethod, LinearBase, ParallelLMHead, RoutedExperts, VocabParallelEmbedding, get_pp_group
+from .engine import (
+    BaseKVCacheMethod,
+    LinearBase,
+    ParallelLMHead,
+    QKVParallelLinear,
+    RoutedExperts,
+    VocabParallelEmbedding,
+    get_pp_group,
+)
 from .identity import logger
 from .weights import shards_plainly
 
@@ -105,6 +113,7 @@ def _pieces(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
 
 
 def _pieces_of(layer: Any, leaf: str, data: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Attention often has no bias for its keys."""
     if type(layer) is RoutedExperts and leaf in ("w13_weight", "w2_weight") and data.dim() == 3:
         moe = layer.moe_config
         if moe.intermediate_size_per_partition == moe.intermediate_size_per_partition_unpadded:
@@ -114,8 +123,9 @@ def _pieces_of(layer: Any, leaf: str, data: Tensor) -> Iterator[tuple[str, Tenso
             )
     elif leaf in ("weight", "bias") and shards_plainly(layer) and len(parts := getattr(layer, "shard_ids", ())) > 1:
         widths = layer.output_partition_sizes
+        is_all_stored = isinstance(layer, QKVParallelLinear) or widths == [widths[0]] * 2  # other parts may be padding
         for part, start, width in zip(parts, accumulate(widths, initial=0), widths, strict=False):
-            if width and len(data) >= sum(widths) and (part, leaf) != ("k", "bias"):  # keys often have no bias
+            if is_all_stored and width and len(data) >= sum(widths) and (part, leaf) != ("k", "bias"):
                 yield f"part {part}", data[(start, *[0] * (data.dim() - 1))]
 
 

@@ -44,7 +44,7 @@ def test_a_piece_that_cuts_through_blocks(kind, size, rank, k, width, kv_heads):
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct", "on-load"])
 def test_a_captured_graph_sees_a_reload(mode, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "auto" if mode == "on-load" else mode)
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if mode == "on-load" else mode)
     fresh, first, second = reloadable(mode, "cuda")
     model, x = fresh(first), torch.randn(4, 320).to("cuda", torch.bfloat16)
     assert_on_kernels(model)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 import vllm
 from vllm import distributed
@@ -42,6 +43,10 @@ FUSED = {
 register()
 registry._run_in_subprocess = lambda job: job()  # or vLLM starts a new interpreter to inspect each model's class
 registry.ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # in place of the Transformers back end
+
+
+def not_on_0_34(lack):
+    return pytest.mark.skipif(RELEASE < (0, 35), reason=f"vLLM 0.34 {lack}")
 
 
 @contextmanager

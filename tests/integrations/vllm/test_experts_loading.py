@@ -22,6 +22,7 @@ from .expert_layers import (
 )
 from .harness import dialect_config
 from .pieces import reload
+from .whole import no_kernels
 
 pytestmark = pytest.mark.usefixtures("experts_workspace")
 
@@ -84,10 +85,8 @@ def test_a_shard_may_start_and_end_anywhere(configs, name, inner, size, gated, d
 
 
 def test_parameters_are_those_of_stock_until_loading_ends():
-    from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
-
     def parameters(dialect, flag):
-        with skip_checkpoint_backend_selection():
+        with no_kernels():
             layer = OneExperts(config=dialect_config(dialect, flag=flag)).layer
         assert ("fp8linear" in type(layer.quant_method).__module__) == bool(flag)
         return {name: (p.shape, p.dtype, getattr(p, "quant_method", None)) for name, p in layer.named_parameters()}

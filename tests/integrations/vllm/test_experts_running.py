@@ -10,7 +10,6 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts, all2all_utils, e
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 from fp8linear.integrations.vllm.experts import ExpertsMethod, selection
 from fp8linear.ops import packed_experts
@@ -32,7 +31,8 @@ from .expert_layers import (
     stored_experts,
     tensor_parallel,
 )
-from .harness import RELEASE, dialect_config
+from .harness import RELEASE, dialect_config, not_on_0_34
+from .whole import no_kernels
 
 pytestmark = pytest.mark.usefixtures("experts_workspace")
 
@@ -193,13 +193,18 @@ def _with(config, name, value):
         ),
         (None, {"routed_experts_cls": OwnExperts}, "a class of its own, OwnExperts"),
         (None, {"n_shared_experts": 1, "fuse_shared_experts": True}, "shared experts among the routed ones"),
-        (None, {"intermediate_size_unpadded": 100}, "the model pads its experts"),
+        pytest.param(
+            None,
+            {"intermediate_size_unpadded": 100},
+            "the model pads its experts",
+            marks=not_on_0_34("has no such setting"),
+        ),
     ],
 )
 def test_what_we_lack_goes_to_vllm_and_the_log_says_why(engine, settings, reason, log, monkeypatch):
     monkeypatch.setattr(ExpertMapManager, "_init_aiter_shared_experts_topK_buffer", lambda _: None)  # needs a GPU
     config = _with(dialect_config(), *engine) if engine else dialect_config()
-    with skip_checkpoint_backend_selection():
+    with no_kernels():
         assert type(OneExperts(config=config, **settings).layer.quant_method).__name__ == "Fp8MoEMethod"
     (line,) = log()
     assert "experts go to vLLM's Fp8MoEMethod" in line
@@ -209,7 +214,7 @@ def test_what_we_lack_goes_to_vllm_and_the_log_says_why(engine, settings, reason
 def test_experts_in_several_schemes_are_served_in_16_bits(log):
     rotated = {"scheme": "int8-rotated", "block": [1, 128], "layers": ["model.layers.0.mlp.experts.2.up_proj"]}
     groups = [rotated, {"scheme": "int8-block", "block": [1, 128]}]
-    with skip_checkpoint_backend_selection():
+    with no_kernels():
         config = dialect_config({"quant_method": "fp8linear_mixed", "version": 1, "groups": groups})
         assert OneExperts(config=config).layer.w13_weight.dtype == torch.bfloat16
         assert isinstance(
@@ -242,7 +247,7 @@ def test_other_routers_stay_vllms(settings, monkeypatch):
 
 def test_adapters_for_other_layers_leave_the_experts_to_us():
     config = _with(dialect_config(), "lora_config", LoRAConfig(target_modules=["o_proj"]))
-    with skip_checkpoint_backend_selection():
+    with no_kernels():
         assert isinstance(OneExperts(config=config).layer.quant_method, ExpertsMethod) == (RELEASE >= (0, 36))
 
 
@@ -264,7 +269,7 @@ def test_on_an_untimed_gpu_vllm_keeps_what_it_has_a_method_for(
     monkeypatch.setattr(selection, "capability_of", lambda _: (8, 9))
     monkeypatch.setattr(decision, "is_timed", lambda _: is_timed)
     monkeypatch.setattr(decision, "select_path", lambda *_, **asked: Selection(path, None, "", asked["path"] != "auto"))
-    with skip_checkpoint_backend_selection():
+    with no_kernels():
         method = OneExperts(config=dialect_config(dialect, options)).layer.quant_method
     assert type(method).__name__ == "Fp8MoEMethod" if reason else isinstance(method, ExpertsMethod)
     assert [reason in line for line in log()] == [True] * bool(reason)
@@ -273,6 +278,6 @@ def test_on_an_untimed_gpu_vllm_keeps_what_it_has_a_method_for(
 def test_a_layer_with_constants_in_place_of_some_experts_goes_to_vllm(log):
     model = OneExperts()
     model.layer.moe_config.require_partial_expert_execution = True
-    with set_current_vllm_config(model.config), skip_checkpoint_backend_selection():
+    with set_current_vllm_config(model.config), no_kernels():
         assert type(model.quant_config.get_quant_method(model.layer, model.layer.layer_name)).__name__ == "Fp8MoEMethod"
     assert "replaces some of its experts by constants" in log()[0]

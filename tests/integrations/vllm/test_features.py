@@ -64,7 +64,7 @@ def test_other_layers_quantize_their_own_inputs(options, k, size):
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct", "on-load"])
 def test_a_reload_equals_a_fresh_load_and_moves_nothing(mode, monkeypatch):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "auto" if mode == "on-load" else mode)
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if mode == "on-load" else mode)
     fresh, first, second = reloadable(mode)
     model, x = fresh(first), torch.randn(3, 320).bfloat16()
     addresses = [parameter.data_ptr() for parameter in model.parameters()]

@@ -20,7 +20,7 @@ from ...support.chips import use_path
 from ...support.simulator import needs_simulator
 from ..engines.oracle import Oracle
 from ..engines.scenarios import SCENARIOS
-from .harness import OneLayer, column, dialect_config, engine_config
+from .harness import OneLayer, column, dialect_config, engine_config, not_on_0_34
 from .models import CPU_ONLY, answer
 
 add_norm = torch.ops.vllm_ir.fused_add_rms_norm
@@ -29,7 +29,13 @@ add_norm = torch.ops.vllm_ir.fused_add_rms_norm
 @CPU_ONLY
 @needs_simulator
 @pytest.mark.usefixtures("attention_without_a_gpu")
-@pytest.mark.parametrize(("name", "back_end"), [("ragged", "vllm"), ("mxfp8", "transformers")])
+@pytest.mark.parametrize(
+    ("name", "back_end"),
+    [
+        ("ragged", "vllm"),
+        pytest.param("mxfp8", "transformers", marks=not_on_0_34("changes transformers' classes for good")),
+    ],
+)
 def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, log, name, back_end):
     scenario = SCENARIOS[name]
     folder = scenario.build(tmp_path / "model")

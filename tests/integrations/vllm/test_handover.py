@@ -20,7 +20,7 @@ from fp8linear.integrations.vllm.quirks import quirks_of
 
 from ..engines import checkpoints
 from ..engines.checkpoints import CUT_QWEN3, FP8, FP8_BLOCK, MX, ROTATED
-from .harness import RELEASE, dialect_config
+from .harness import RELEASE, dialect_config, not_on_0_34
 from .models import CPU_ONLY
 from .pieces import reload
 from .published import encode_all, load_like_its_twin, tiny
@@ -156,6 +156,7 @@ def test_an_embedding_table_that_our_first_release_stored_in_blocks_is_dequantiz
     assert {name.split(".")[-2] for name in found.eight_bit} == {"o_proj"}
 
 
+@not_on_0_34("needs a transformers without Dory")
 def test_scales_that_the_model_cannot_load_get_a_cure_that_works(tmp_path):
     """Dory's loader wants a row of scales for each row of a weight."""
     config, tensors = tiny(tmp_path, "DoryForCausalLM")

@@ -17,6 +17,7 @@ from fp8linear.quant.schemes import CHANNEL
 from ...support.oracle import assert_product
 from ..engines import checkpoints
 from ..engines.checkpoints import LLAMA, SMALL_QWEN3
+from .harness import not_on_0_34
 from .models import CPU_ONLY, load
 from .pieces import as_rank, held_by, reload
 from .sweep.families import FAMILIES
@@ -188,6 +189,7 @@ def test_the_head_does_not_go_through_the_dispatcher(with_head, tied):
     assert seen == {"aten"}
 
 
+@not_on_0_34("cannot load this model")
 def test_layers_that_only_share_a_tied_heads_name_are_loaded(tmp_path):
     """ModernBERT's decoder has a dense layer and a norm under `lm_head`."""
     source = write_tiny(tmp_path / "source", FAMILIES["ModernBertDecoderForCausalLM"])

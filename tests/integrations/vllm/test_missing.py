@@ -8,13 +8,12 @@ from vllm.model_executor.model_loader import (
     DefaultModelLoader,
     DummyModelLoader,
     get_model_loader,
-    get_model_loader_cls,
     register_model_loader,
 )
 from vllm.model_executor.models.llama import LlamaForCausalLM
 
 import fp8linear as fl
-from fp8linear.integrations.vllm.loader import install, watched
+from fp8linear.integrations.vllm.loader import install, loader_class, watched
 
 from ..engines import checkpoints
 from ..engines.checkpoints import FP8, FP8_BLOCK, LLAMA, QWEN3_MOE, RAGGED_LLAMA
@@ -163,7 +162,7 @@ def test_vllms_own_check_still_runs(checkpoint, settings):
 def test_another_plugins_loader_keeps_its_place():
     another = register_model_loader("auto")(type("Another", (DummyModelLoader,), {}))
     install.__wrapped__()
-    assert get_model_loader_cls(LoadConfig()) is another
+    assert loader_class("auto") is another
 
 
 def test_weight_transfer_finds_the_default_loader_and_a_draft_still_gets_ours(tmp_path, log):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import fp8linear as fl
 from fp8linear.kernels.layout import parse_layout
 
-from .harness import OneLayer, column, dialect_config, gate_up, qkv, replicated, row, stored
+from .harness import OneLayer, column, dialect_config, gate_up, not_on_0_34, qkv, replicated, row, stored
 from .pieces import as_rank, check_piece, held, load_dummy, ones, random_weight, reload, split_layer
 
 
@@ -122,6 +122,7 @@ def test_every_rank_holds_the_whole_of_a_layer_that_is_not_split(spec):
     assert torch.equal(held(model).dequantize(), weight.dequantize())
 
 
+@not_on_0_34("has no such padding")
 def test_rows_of_padding_give_zeros():
     tensors = stored(gate_proj=ones(64, 128, [1]), up_proj=ones(64, 128, [2]))
     assert probe(OneLayer(gate_up(128, (64, 64), padding_size=8)).load(tensors)) == [128] * 64 + [256] * 64 + [0] * 8
