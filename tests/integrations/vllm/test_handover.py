@@ -148,6 +148,7 @@ def test_zaya_loads_the_name_that_our_first_release_gave_the_scales_of_fused_exp
     load_like_its_twin(tmp_path, config, FP8, stored, plain, {"ignore": ["experts"]})
 
 
+@not_on_0_34("refuses the 16-bit twin of this model")
 def test_an_embedding_table_that_our_first_release_stored_in_blocks_is_dequantized(tmp_path):
     config, tensors = tiny(tmp_path, "Qwen4ExpForCausalLM")
     stored, plain = encode_all(tensors, "block", "weight_scale_inv", r"shard_\d+\.weight|o_proj\.weight")
