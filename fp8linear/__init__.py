@@ -7,6 +7,7 @@ from .api import dequantize_model, load_model, load_weights, quantize_model, sav
 from .errors import Error, SlowPathWarning, UnquantizedWarning
 from .integrations.attach import attach as _attach
 from .nn.experts import QuantExperts
+from .nn.head import RefinedHead
 from .nn.linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear, RotatedInt8Linear
 from .ops.functional import matmul, quantize
 from .ops.mx import Swizzled, quantize_mxfp8
@@ -24,6 +25,7 @@ __all__ = [
     "QuantExperts",
     "QuantLinear",
     "Quantized",
+    "RefinedHead",
     "RotatedInt8Linear",
     "Selection",
     "SlowPathWarning",

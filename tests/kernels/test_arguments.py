@@ -9,7 +9,7 @@ import torch
 
 from fp8linear.cuda import rates
 from fp8linear.cuda.targets import Target
-from fp8linear.kernels import arguments, dequantize, mx_quantizer
+from fp8linear.kernels import arguments, dequantize, head, mx_quantizer
 from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.dense import mma_gemm
@@ -45,6 +45,7 @@ KERNELS = {
     arguments.MxArguments: mx_quantizer.source_for("sm_90a", BF16, *6 * [True]),
     arguments.DequantizeArguments: dequantize.source_for("sm_90", FP8_BLOCK, BF16, True),
     rates.ProbeArguments: rates.probe_source("sm_90"),
+    head.RefineArguments: head.source_for("sm_90", BF16, True),
 }
 KINDS = {ctypes.c_void_p: "pointer", ctypes.c_int32: "signed", ctypes.c_int64: "signed", ctypes.c_float: "floating"}
 PRELUDE = """
@@ -97,7 +98,7 @@ def test_every_field_matches(struct):
 
 def test_every_struct_and_every_kernel_is_checked():
     defined = {kind for kind in vars(arguments).values() if hasattr(kind, "_fields_")}
-    assert defined | {rates.ProbeArguments} == set().union(*map(structs_in, KERNELS))
+    assert defined | {rates.ProbeArguments, head.RefineArguments} == set().union(*map(structs_in, KERNELS))
     files = {file.relative_to(ROOT / "csrc").as_posix() for file in ROOT.glob("csrc/*/*.cu")}
     assert {source.file for source in KERNELS.values()} == files
 
