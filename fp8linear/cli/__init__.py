@@ -16,9 +16,10 @@ from .doctor import doctor
 from .generate import generate
 from .inspect import inspect
 from .output import printable, warn
+from .verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (convert, generate, inspect, compare, doctor, bench):
+for _command in (convert, generate, inspect, compare, verify, doctor, bench):
     app.command()(_command)
 
 
