@@ -1,5 +1,6 @@
 """Which layers are quantized, and how patterns pick them."""
 
+import itertools
 import pickle
 from fnmatch import fnmatchcase
 
@@ -102,3 +103,9 @@ def test_a_slow_pattern_picks_nothing_or_is_refused(syntax, expression, monkeypa
     except fl.Error as error:
         outcome = str(error).removeprefix(f"the pattern {pattern!r} ")[:11]
     assert outcome in (False, "takes too l", "counts over")
+
+
+def test_many_patterns_that_are_each_fast_enough_are_refused_together(monkeypatch):
+    monkeypatch.setattr(patterns, "thread_time", itertools.count(step=0.3).__next__)  # so each match takes that long
+    with pytest.raises(fl.Error, match="takes too long"):
+        Patterns([f"re:layer{number}" for number in range(9)]).picks("model.norm")

@@ -34,7 +34,7 @@ Syntax = Callable[[str], Rule]
 _WILD_PART = re.compile(r"[^.]*[*?][^.]*")
 _REPEAT = re.compile(r"\{(\d{1,20})")
 _MOST_REPEATS = 10_000  # the compiler writes counted repeats out
-_FIRST_SECONDS, _SECONDS_A_NAME = 1.0, 1e-4  # that an expression may take; an ordinary one needs 1 µs for a name
+_FIRST_SECONDS, _SECONDS_A_NAME = 1.0, 1e-4  # that expressions may take; an ordinary one needs 1 µs for a name
 _PLAIN = re.compile(r"[\w.-]*\w")
 
 
@@ -45,7 +45,7 @@ def whole_parts(pattern: str) -> Rule:
     comes a regular expression, anchored at the start.
     """
     if pattern.startswith("re:"):
-        return Rule("", _Expression(pattern[3:], pattern))
+        return Rule("", Expression(pattern[3:], pattern))
     run = pattern.strip(".")
     if not _is_glob(run):
         return Rule(run, _holds_anchor)
@@ -82,7 +82,7 @@ def prefix_or_suffix(pattern: str) -> Rule:
         return Rule(pattern.partition(".")[2], _starts_or_ends)
     if pattern.startswith("*"):  # no regular expression, so its writer can only have meant a shell pattern
         return whole_parts(pattern)
-    test = _Expression(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", pattern)
+    test = Expression(rf"(?:{pattern})(?:(?<=\.)|(?=\.|$))", pattern)
     return Rule("", lambda name, _: test(name, pattern) or name.endswith(pattern))
 
 
@@ -200,8 +200,13 @@ def _glob_anchor(pattern: str) -> str:
     return max((run.strip(".") for run in _WILD_PART.split(pattern)), key=len)
 
 
-class _Expression:
-    """A regular expression that a user or a checkpoint gave. Such a one can take years to match a short name."""
+class Expression:
+    """A regular expression that a user or a checkpoint gave. Such a one can take years to match a short name.
+
+    All expressions draw on one allowance of time, or a long list of fairly slow ones would take as long.
+    """
+
+    _overrun = 0.0  # the seconds by which recent matches have exceeded their shares
 
     def __init__(self, expression: str, pattern: str) -> None:
         if prod(int(count) or 1 for count in _REPEAT.findall(expression)) > _MOST_REPEATS:
@@ -210,16 +215,18 @@ class _Expression:
             self._match = regex.compile(expression).match
         except (regex.error, RecursionError, OverflowError) as error:
             raise Error(f"the pattern {pattern!r:.200} is not a regular expression ({error}); correct it") from None
-        self._seconds_left = _FIRST_SECONDS
 
     def __call__(self, name: str, pattern: str) -> object:
         start = thread_time()
         try:
-            return self._match(name, timeout=max(self._seconds_left, _SECONDS_A_NAME))
+            found = self._match(name, timeout=_FIRST_SECONDS)
+            Expression._overrun = max(0.0, Expression._overrun + thread_time() - start - _SECONDS_A_NAME)
+            if Expression._overrun > _FIRST_SECONDS:
+                raise TimeoutError
         except TimeoutError:
+            Expression._overrun = 0.0
             raise Error(
                 f"the pattern {pattern!r:.200} takes too long to match {name!r:.200}; "
                 "write it with fewer repeats, and none inside another"
             ) from None
-        finally:
-            self._seconds_left += _SECONDS_A_NAME - (thread_time() - start)
+        return found

@@ -175,7 +175,8 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({"next_years_variant": True}, {}, "next_years_variant is set"),
         ({"r": 8}, {}, "the settings give the rank 8"),
         ({"lora_alpha": "big"}, {}, "lora_alpha"),
-        ({"alpha_pattern": {"(": 1}}, {}, "no regular expression"),
+        ({"alpha_pattern": {"(": 1}}, {}, "not a regular expression"),
+        ({"rank_pattern": {r"(.?){40}(.?){40}\3\4\d": 1}}, {}, "takes too long"),
         ({"use_dora": True}, {}, "no lora_magnitude_vector"),
         ({}, {f"{Q}.lora_magnitude_vector": torch.ones(128)}, "give .*lora_magnitude_vector no meaning"),
         ({}, {f"{Q}.lora_B.weight": None}, "no lora_B"),
@@ -211,11 +212,27 @@ def test_a_head_is_not_untied_where_vllm_would_tie_it_again(tmp_path):
         convert(tmp_path / "base", tmp_path / "out", adapter=tmp_path / "adapter", device="cpu")
 
 
-def test_square_experts_from_an_unknown_peft_are_not_guessed(original, tmp_path):
-    train(build("qwen3-moe"), tmp_path / "adapter", **EXPERTS)
-    edit(tmp_path / "adapter", peft_version=None)
-    with pytest.raises(fl.Error, match="down_proj is square"):
-        convert(original("qwen3-moe"), tmp_path / "out", adapter=tmp_path / "adapter", device="cpu")
+@pytest.mark.parametrize(
+    ("family", "merged", "refused"),
+    [
+        ("qwen3-moe", ["0.19.1", "0.20.0", "1.0.0"], [None, "0.18.1", "0.19.0", "0.19.1.dev0@UNKNOWN"]),
+        ("gpt-oss", [None, "0.18.1", "0.19.1"], ["0.18.2.dev0@UNKNOWN", "0.19.0"]),
+    ],
+)
+def test_square_experts_merge_only_if_their_peft_agrees_on_the_sides(tmp_path, family, merged, refused):
+    def merge(version):
+        edit(tmp_path / "adapter", peft_version=version)
+        return Merge(open_checkpoint(tmp_path / "base"), read_adapter(tmp_path / "adapter"))
+
+    name, settings = FAMILIES[family]
+    model_class = getattr(transformers, name)
+    model = model_class(model_class.config_class(**settings | {"intermediate_size": 128}))
+    model.save_pretrained(tmp_path / "base")
+    train(model, tmp_path / "adapter", **EXPERTS)
+    assert all(merge(version).changed for version in merged)
+    for version in refused:
+        with pytest.raises(fl.Error, match="down_proj is square"):
+            merge(version)
 
 
 def test_bad_arguments_are_named(original, adapter, tmp_path):

@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from ....errors import Error, about
+from ....policy.patterns import Expression
 from ...folder import files
 from ...folder.configs import Size, validate
 from ...folder.shards import StoredTensor, read_header
@@ -41,7 +42,7 @@ _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 _Tokens = Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 
 
-class Settings(BaseModel):
+class LoraSettings(BaseModel):
     """The keys of adapter_config.json that decide a merge, with PEFT's defaults."""
 
     model_config = ConfigDict(extra="allow")
@@ -63,21 +64,17 @@ class Settings(BaseModel):
     def rank_and_scale(self, name: str) -> tuple[int, float]:
         """The first pattern that matches the end of `name` overrides the adapter's own rank or alpha."""
         ranks, alphas = self._patterns
-        rank = int(next((value for pattern, value in ranks if pattern.fullmatch(name)), self.r))
-        alpha = next((value for pattern, value in alphas if pattern.fullmatch(name)), self.lora_alpha)
+        rank = int(next((value for key, pattern, value in ranks if pattern(name, key)), self.r))
+        alpha = next((value for key, pattern, value in alphas if pattern(name, key)), self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     @cached_property
-    def _patterns(self) -> list[list[tuple[re.Pattern[str], float]]]:
-        try:
+    def _patterns(self) -> list[list[tuple[str, Expression, float]]]:
+        with about("rank_pattern or alpha_pattern"):
             return [
-                [(re.compile(rf"(.*\.)?({key})"), value) for key, value in (patterns or {}).items()]
+                [(key, Expression(rf"(.*\.)?({key})$", key), value) for key, value in (patterns or {}).items()]
                 for patterns in (self.rank_pattern, self.alpha_pattern)
             ]
-        except re.error as error:
-            raise Error(
-                f"a key of rank_pattern or alpha_pattern is no regular expression ({error}); correct it"
-            ) from None
 
 
 class Wrapper(NamedTuple):
@@ -98,7 +95,7 @@ class Whole(NamedTuple):
 @dataclass(frozen=True)
 class Adapter:
     folder: Path
-    settings: Settings
+    settings: LoraSettings
     wrappers: dict[Wrapper, dict[str, StoredTensor]]  # by PEFT's name for each part, such as lora_A
     wholes: list[Whole]
 
@@ -110,7 +107,7 @@ def read_adapter(source: files.Source) -> Adapter:
         raise Error(f"{place}: there is no {file.name} here; pass the folder that PEFT's save_pretrained wrote")
     data = files.read_json(file)
     with about(str(file)):
-        settings = validate(Settings, data, "restore the file that PEFT saved")
+        settings = validate(LoraSettings, data, "restore the file that PEFT saved")
         _check_settings(settings)
     if not (folder / files.ADAPTER_WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
         raise Error(
@@ -134,7 +131,7 @@ def read_adapter(source: files.Source) -> Adapter:
     return Adapter(folder, settings, dict(wrappers), wholes)
 
 
-def _check_settings(settings: Settings) -> None:
+def _check_settings(settings: LoraSettings) -> None:
     if settings.peft_type != "LORA":
         raise Error(
             f"peft_type is {settings.peft_type!r:.60}, and only 'LORA' is merged, DoRA included; {MERGE_WITH_PEFT}"

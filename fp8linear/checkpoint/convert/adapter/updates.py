@@ -9,7 +9,7 @@ from ....errors import Error, about
 from ...folder.shards import StoredTensor
 from .merged import LowRank, Update
 from .model_names import ModelNames
-from .saved import MERGE_WITH_PEFT, Adapter, Settings, Wrapper
+from .saved import MERGE_WITH_PEFT, Adapter, LoraSettings, Wrapper
 
 _WRONG_BASE = "pass the base model that the adapter was trained on"
 _SAVE_AGAIN = "save the adapter again"
@@ -28,7 +28,7 @@ def find_updates(adapter: Adapter, names: ModelNames) -> dict[str, Update]:
 
 
 class _Updates:
-    def __init__(self, settings: Settings, names: ModelNames) -> None:
+    def __init__(self, settings: LoraSettings, names: ModelNames) -> None:
         self._settings, self._names = settings, names
         self.found: dict[str, Update] = defaultdict(Update)
 
@@ -109,12 +109,14 @@ class _Updates:
             return any(fitting)
         if not is_stack:
             return self._settings.fan_in_fan_out
-        if getattr(module, "is_transposed", False):
+        # Up to 0.18.1 PEFT takes every stack for a transposed one. 0.19.0 asks the module, and does the opposite.
+        version, is_transposed = self._settings.peft_version or "", getattr(module, "is_transposed", False)
+        release = [int(number) for number in re.findall(r"\d{1,9}", version)[:3]]
+        if module is not None and (release > [0, 19, 1] or version == "0.19.1"):
+            return is_transposed
+        if is_transposed and release <= [0, 18, 1]:
             return True
-        # PEFT once took every stack of experts for a transposed one.
-        if [int(number) for number in re.findall(r"\d{1,9}", self._settings.peft_version or "")[:2]] < [0, 19]:
-            raise Error(f"{name} is square, and versions of PEFT differ on which side is which; {MERGE_WITH_PEFT}")
-        return False
+        raise Error(f"{name} is square, and versions of PEFT differ on which side is which; {MERGE_WITH_PEFT}")
 
     def _find(self, saved_name: str) -> str:
         if (name := self._names.find(saved_name)) is None:
