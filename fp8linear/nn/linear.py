@@ -19,7 +19,7 @@ from ..quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, M
 from .hooks import check_hooks
 from .packed import PackedModule, Packing, autocast_input, bias_parameter, is_plain_call
 from .rounded import check_not_merged
-from .weight_view import WeightView
+from .weight_view import TracedWeight, WeightView
 
 
 class QuantLinear(PackedModule, nn.Linear):
@@ -109,7 +109,9 @@ class QuantLinear(PackedModule, nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """The weight in the layer's type, read-only, and dequantized only if something computes with it."""
         if is_compiling():
-            return self.dequantize(self.dtype)
+            # torch.export cannot trace a subclass made here. In PyTorch 2.11, is_exporting() holds for any compilation.
+            values = self.dequantize(self.dtype)
+            return values if torch.compiler._is_exporting_flag else TracedWeight(values)
         shape = (self.out_features, self.in_features)
         return WeightView(shape, self.dtype, self.packed_codes.device, lambda: self.dequantize(self.dtype))
 

@@ -41,11 +41,7 @@ class WeightView(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        for place, formal in enumerate(operator._schema.arguments):
-            actual = args[place] if place < len(args) else kwargs.get(formal.name)
-            is_written = formal.is_write or (place == 0 and operator.namespace == "c10d")  # collectives do not say so
-            if is_written and any(isinstance(leaf, cls) for leaf in tree_leaves(actual)):
-                refuse_write()
+        _check_not_written(cls, operator, args, kwargs)
         if operator.is_view and isinstance(args[0], cls):
             with torch.inference_mode(args[0].is_inference()):  # a view is of the same kind as its base
                 whole = args[0]._values()
@@ -61,8 +57,13 @@ class WeightView(Tensor):
         view._values = lambda: part
         return view
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+    def __setitem__(self, *arguments: Any) -> NoReturn:
         refuse_write()
+
+    apply_ = map_ = map2_ = __setitem__  # which write to the memory without an operator
+
+    def __dlpack__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise Error("a quantized weight has no memory that another library could share; pass its .clone()")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
@@ -91,6 +92,53 @@ class WeightView(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._values())
+
+
+class TracedWeight(Tensor):
+    """`WeightView` for compiled code, which can trace only a subclass that lists the tensors inside it.
+
+    It raises while the code is traced, and leaves nothing in the graph but the operators on `inner`.
+    """
+
+    inner: Tensor
+
+    def __new__(cls, values: Tensor) -> "TracedWeight":
+        return Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=values.device
+        )
+
+    def __init__(self, values: Tensor) -> None:
+        self.inner = values
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["inner"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], *others: Any) -> "TracedWeight":
+        return cls(inner["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _check_not_written(cls, operator, args, kwargs or {})
+        plain, options = tree_map_only(cls, lambda weight: weight.inner, (args, kwargs or {}))
+        result = operator(*plain, **options)
+        return tree_map_only(Tensor, cls, result) if operator.is_view and isinstance(args[0], cls) else result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            refuse_write()
+        super().__setattr__(name, value)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.inner)
+
+
+def _check_not_written(kind: type[Tensor], operator: Any, args: Any, kwargs: Any) -> None:
+    for place, formal in enumerate(operator._schema.arguments):
+        actual = args[place] if place < len(args) else kwargs.get(formal.name)
+        is_written = formal.is_write or (place == 0 and operator.namespace == "c10d")  # collectives do not say so
+        if is_written and any(isinstance(leaf, kind) for leaf in tree_leaves(actual)):
+            refuse_write()
 
 
 def refuse_write() -> NoReturn:
