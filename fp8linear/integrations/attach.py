@@ -1,4 +1,4 @@
-"""What importing fp8linear adds to other libraries. None of it acts on a model that has no quantized layer."""
+"""What importing fp8linear adds to other libraries. None of it acts on a model that has never been quantized."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -30,7 +30,7 @@ from .hooks import check_hooks, hand_over_hooks
 from .linear import QuantLinear, float_weight, layer_class
 from .packed import PackedModule, check_bias, check_run_options
 from .restore import remember_original
-from .rounded import check_not_merged
+from .rounded import HISTORY, check_history, check_not_merged, noted_history
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,8 @@ def replace_layers(model: nn.Module, settings: Settings, policy: Policy, base_na
     for choice in choices:
         with about(choice.names[0]):
             _check_layer(model.get_submodule(choice.names[0]), choice, settings.path)
+    for part in model.modules() if choices else ():
+        check_history({HISTORY: noted_history(part)})
     if not choices:
         _check_already_done(model, settings, policy, base_names)
     warn_of_unknown_experts(model, policy, base_names)
@@ -101,7 +103,7 @@ def replacement(
     path: str,
     batch_invariant: bool = False,
     dtype: torch.dtype | None = None,
-) -> nn.Module:
+) -> PackedModule:
     """What stands in for `module`, given each of its `replaceable_weights` quantized, whole or as its matrices."""
     dtype = dtype or next(iter(replaceable_weights(module).values())).dtype
     options: Any = {"name": name, "path": path, "dtype": dtype, "batch_invariant": batch_invariant}

@@ -1,14 +1,16 @@
 """PEFT on quantized models, through its public calls and with no warning."""
 
 import copy
+import json
 
 import pytest
 import torch
 import transformers
 
 import fp8linear as fl
+from fp8linear.checkpoint.convert import convert
 
-from ..checkpoint.models import build, distance, layers, outputs, read_tensors, same_bits
+from ..checkpoint.models import build, distance, layers, outputs, read_config, read_tensors, same_bits
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -120,6 +122,35 @@ def test_an_adapter_merges_after_dequantizing_and_is_not_rounded_away_again(fami
     with pytest.raises(fl.Error, match=r"dequantized and then changed.*convert BASE DEST --adapter DIR"):
         fl.quantize_model(model.get_base_model())
     assert not layers(model)
+
+
+@pytest.mark.parametrize("by", ["dequantize_model", "convert"])
+def test_saving_and_loading_do_not_hide_that_a_merge_would_be_rounded_away(tmp_path, by):
+    plain, merged = tmp_path / "plain", tmp_path / "merged"
+    fl.save_model(model := fl.quantize_model(build("llama")), tmp_path / "fp8")
+    if by == "convert":
+        convert(tmp_path / "fp8", plain, "bf16", device="cpu")
+    else:
+        fl.dequantize_model(model).save_pretrained(plain)
+    assert layers(fl.load_model(plain, scheme="int8-block", device="cpu"))  # nothing has changed yet
+    assert "_fp8linear_dequantized" not in read_config(convert(plain, tmp_path / "again", device="cpu").dest)
+
+    tuned = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(plain), lora())
+    tuned.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(fl.Error, match="was dequantized, so the adapter's update would round away"):
+        convert(plain, tmp_path / "out", adapter=tmp_path / "adapter", device="cpu")
+    tuned.merge_and_unload().save_pretrained(merged)
+    for quantize in (
+        lambda: convert(merged, tmp_path / "out", device="cpu"),
+        lambda: fl.load_model(merged, scheme="fp8-block", device="cpu"),
+        lambda: fl.quantize_model(transformers.AutoModelForCausalLM.from_pretrained(merged)),
+    ):
+        with pytest.raises(fl.Error, match=r"dequantized and then changed.*--adapter DIR.*delete _fp8linear_deq"):
+            quantize()
+
+    config = {key: value for key, value in read_config(merged).items() if key != "_fp8linear_dequantized"}
+    (merged / "config.json").write_text(json.dumps(config))
+    assert layers(fl.load_model(merged, scheme="fp8-block", device="cpu"))
 
 
 def test_an_adapter_can_be_taken_off_again():

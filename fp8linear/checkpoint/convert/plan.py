@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...errors import Error
+from ...errors import Error, about
+from ...nn.rounded import HISTORY, UNCHANGED, check_history
 from ...policy import Policy
 from ...quant.grid import scale_grid
 from ...quant.schemes import CHANNEL, Block, Scheme
@@ -102,6 +103,8 @@ def make_plan(
             raise Error("--include has no meaning with --scheme bf16, which quantizes nothing; leave it out")
         return planner.plan(dict.fromkeys(tensor.name for tensor in chooser.tensors), None, shard_bytes)
 
+    with about(str(checkpoint.folder)):
+        check_history(checkpoint.config if checkpoint.dialect is None else {})
     choices = chooser.choose(target)
     if aligned_only:
         steps = (planner.step(checkpoint.tensors[name], choice) for name, choice in choices.items())
@@ -167,7 +170,7 @@ class _Planner:
     def _is_lost_cache_scale(self, tensor: StoredTensor, is_fp8: bool) -> bool:
         """Of the dialects that we write only `fp8` has KV-cache scales, one a layer. vLLM fails on any others."""
         dialect = self._checkpoint.dialect
-        if dialect is None or not roles.is_cache_scale(tensor.name):
+        if dialect is None or not self._checkpoint.kind.has_engines or not roles.is_cache_scale(tensor.name):
             return False
         if tensor.size == tensor.dtype.itemsize:
             return not is_fp8 or _NO_PLACE.search(tensor.name) is not None
@@ -177,8 +180,9 @@ class _Planner:
     def _config(self, form: formats.Format | None, specs: dict[str, Spec], tables: list[str]) -> dict[str, Any]:
         source = self._checkpoint
         config = formats.without_quantization(source.config, keep_tables=bool(tables))
-        if form is None:
-            return config
+        if form is None:  # params.json is no place for keys of our own
+            return config if source.kind is FolderKind.MISTRAL else config | {HISTORY: UNCHANGED}
+        config.pop(HISTORY, None)
         quantization = config["quantization_config"] = form.config(specs)
         if tables and source.dialect is not None:  # how transformers learns of 8-bit embeddings
             quantization["modules_to_convert"] = source.dialect.config.get("modules_to_convert") or tables

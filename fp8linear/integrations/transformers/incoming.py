@@ -33,6 +33,7 @@ from ...errors import Error
 from ...nn.choice import Choice, choose_layers, nothing_to_quantize, replaceable_weights, warn_of_unknown_experts
 from ...nn.experts import quantize_experts
 from ...nn.replace import disable_fused_paths, quantize_in_place
+from ...nn.rounded import check_history
 from ...ops.functional import quantize_weight
 from ...quant.blocks import weight_block
 from ...quant.reencoding import logged_once
@@ -84,6 +85,7 @@ class Incoming(ConversionOps):
         choices = choose_layers(model, self._settings.scheme, policy, tied=tied)
         if not choices:
             raise nothing_to_quantize(policy)
+        check_history(vars(model.config))
         for choice in choices:
             name = choice.names[0]
             keys = self._weight_names(name)

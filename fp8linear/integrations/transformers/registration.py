@@ -3,7 +3,7 @@
 transformers has extension points for a new `quant_method`, but none for taking over a checkpoint that has a stock one,
 for saving a model whose layers were replaced after it was loaded, or for casting a quantized one. So a few of its
 functions are wrapped. They behave as before unless they are given an `Fp8LinearConfig`, a checkpoint that only we
-read, or a model with our layers.
+read, or a model that has or had our layers.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,6 +16,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
 from ...errors import Error
+from ...nn.rounded import HISTORY, history_of
 from ...nn.state import is_quantized
 from .config import METHOD, Fp8LinearConfig
 
@@ -91,7 +92,7 @@ def _casting(cast: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
-    """Without our quantizer, a model that was quantized part by part would be saved with no config for its codes."""
+    """Bring the config up to date: the model may have been quantized part by part, or dequantized and changed."""
 
     @wraps(save_pretrained)
     def wrapper(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +102,8 @@ def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
 
             update_marks(self)
             check_save(self, save_directory, kwargs.get("state_dict"))
+        if not is_quantized(self) and (history := history_of(self)):
+            setattr(self.config, HISTORY, history)
         return save_pretrained(self, save_directory, *args, **kwargs)
 
     return wrapper

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ....errors import Error
+from ....nn.rounded import HISTORY, IF_TRAINED_LONG
 from ...architecture import families
 from ...folder import files
 from ...read.reader import Checkpoint
@@ -37,9 +38,14 @@ class Merge:
                 f"{base.folder}: the model is already quantized, and would be rounded twice; "
                 "merge the adapter into the 16-bit model that this one was made from"
             )
+        if HISTORY in base.config:
+            raise Error(
+                f"{base.folder}: the model was dequantized, so the adapter's update would round away; merge it into "
+                f"the 16-bit original, or load the adapter onto the 8-bit model. {IF_TRAINED_LONG}"
+            )
         if (own := base.folder / files.ADAPTER_CONFIG).exists() and not base.folder.samefile(adapter.folder):
             raise Error(f"{own}: the source has an adapter of its own; move that one out of its folder, or merge it")
-        self._adapter, self._names = adapter, ModelNames(base)
+        self._names = ModelNames(base)
         self._updates = find_updates(adapter, self._names)
         self.checkpoint = replace(base, tensors=dict(base.tensors), config=copy.deepcopy(base.config))
         self.changed: set[str] = set()
