@@ -32,6 +32,13 @@ def unpickle(name, **options):
     return torch.load(STORED / f"{name}.pt", **{"weights_only": False} | options)
 
 
+def unpickle_transformers_model(release, name):
+    """transformers cannot open its own pickles of a later version, even of an unquantized model."""
+    config = json.loads((STORED / release / "checkpoints/experts/config.json").read_text())
+    pytest.importorskip("transformers", minversion=config["transformers_version"])
+    return unpickle(f"{release}/models/{name}")
+
+
 def in_any_format(described):
     """Later formats may give scales another name, and codes one more axis of length 1."""
     return {
@@ -141,7 +148,7 @@ def test_a_state_dict_with_experts_loads(release, tmp_path):
 
 @each_release
 def test_a_pickled_transformers_model_loads(release, tmp_path):
-    assert_model(unpickle(f"{release}/models/transformers"), f"{release}/checkpoints/experts", tmp_path)
+    assert_model(unpickle_transformers_model(release, "transformers"), f"{release}/checkpoints/experts", tmp_path)
 
 
 @each_release
@@ -170,7 +177,7 @@ def test_a_layer_that_was_taken_from_experts_loads():
 
 
 def test_a_pickled_model_that_was_quantized_in_memory_loads_and_can_be_dequantized():
-    model, expected = unpickle("13a5203/models/quantized"), OUTPUTS["13a5203/models/quantized"]
+    model, expected = unpickle_transformers_model("13a5203", "quantized"), OUTPUTS["13a5203/models/quantized"]
     assert distance(logits(model), expected) < MODEL_BOUND
     fl.dequantize_model(model)
     assert list(map(type, model.modules())) == list(map(type, common.qwen_moe().modules()))
