@@ -39,6 +39,7 @@ class PackedModule(nn.Module):
     name = ""
     dtype = torch.bfloat16  # of the input that kernels are compiled for
     batch_invariant = False
+    weight_only = False  # the weights were made for 16-bit inputs, whichever path runs them now
     reencoded_from: Scheme | None = None
     layout: Any = None
     _wanted_path = "auto"
@@ -100,6 +101,7 @@ class PackedModule(nn.Module):
         check_run_options(path, batch_invariant)
         check_float(dtype, "the layer")
         self.name, self._wanted_path, self.dtype, self.batch_invariant = name, path, dtype, bool(batch_invariant)
+        self.weight_only = path == PREFER_WEIGHT_ONLY
         for weight in weights:
             weight.check_finite()
         buffers, layout = self._pack(weights)
@@ -115,7 +117,8 @@ class PackedModule(nn.Module):
         for key, tensor in packing.buffers.items():
             self.register_buffer(key, _as_integers(tensor), persistent=False)
         self.layout, self._key, self._packed_for = layout, layout.key, self._codes.device
-        self._is_packed_for_cpu = not self._codes.is_cuda and self._wanted_path != "reference"
+        forced = PATHS.get(self._wanted_path)
+        self._is_packed_for_cpu = not self._codes.is_cuda and (forced is None or forced.has_kernels)
         if layout.scheme != given:
             self.reencoded_from = given
         elif layout.scheme == self.reencoded_from:
@@ -150,6 +153,10 @@ class PackedModule(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         self._check_writable(name)
         super().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._check_writable(name)
+        super().register_buffer(name, tensor, persistent)
 
     def _check_writable(self, name: str) -> None:
         if name in self.weight_names:
@@ -209,6 +216,9 @@ class PackedModule(nn.Module):
     ) -> None:
         scheme, source = self.layout.scheme, self.reencoded_from
         keys = self._state_keys(prefix, scheme)
+        for name in self.weight_names:  # `strict=False` would pass over the 16-bit weights of experts
+            if prefix + name in state_dict and prefix + name != keys[0][0][0]:
+                self._check_writable(name)
         dtypes = {getattr(state_dict.get(codes), "dtype", None) for pairs in keys for codes, _ in pairs}
         if source and source.code_dtype in dtypes:  # the checkpoint that the weights came from still loads
             scheme, keys = source, self._state_keys(prefix, source)

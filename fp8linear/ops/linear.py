@@ -47,7 +47,7 @@ def takes_plain_input(path: str, scheme: Scheme) -> bool:
 
 def takes_mx_input(path: str) -> bool:
     """Whether the path can multiply MXFP8 tokens as they are."""
-    return path == "reference" or takes_plain_input(path, MXFP8)
+    return not PATHS[path].has_kernels or takes_plain_input(path, MXFP8)
 
 
 def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
@@ -99,7 +99,7 @@ def _linear_quantized_into(
         check_input_scheme(x.scheme, layout.scheme)
         if x.scheme == MXFP8 and not takes_mx_input(layout.path):
             raise Error(f"the path {layout.path!r} cannot multiply an mxfp8 input exactly; use the path 'weight-only'")
-        if x.scheme == MXFP8 and layout.path != "reference":
+        if x.scheme == MXFP8 and PATHS[layout.path].has_kernels:
             x = x_codes = x.dequantize(torch.bfloat16)  # which holds the values; quantizing them again changes none
     shape = (x.shape[0], layout.n)
     if out.shape != shape or out.device != x.device:

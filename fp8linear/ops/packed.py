@@ -60,7 +60,7 @@ def choose_path(
     """The path for the device of `codes`, with a warning if a GPU is left without kernels."""
     path = "reference" if codes.is_meta else path
     selection = select_path(scheme, device=codes.device, path=path, experts=experts, block=block)
-    if codes.is_cuda and selection.name == "reference" and not (selection.forced or selection.checks):
+    if codes.is_cuda and not (selection.has_kernels or selection.forced or selection.checks):
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
     return PATHS[selection.name]
@@ -73,7 +73,7 @@ def rotates(chosen: Path, scheme: Scheme, codes: Tensor, path: str, experts: boo
 
 
 def check_device(path: str, device: torch.device) -> None:
-    if path != "reference" and capability_of(device) is None:
+    if PATHS[path].has_kernels and capability_of(device) is None:
         raise Error(f"weights packed for {path!r} were moved to {device}; move the layer itself, with .to()")
 
 

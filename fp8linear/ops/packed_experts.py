@@ -26,6 +26,10 @@ class PackedExperts(NamedTuple):
     down: Projection
     layout: ExpertsLayout
 
+    @property
+    def biases(self) -> tuple[bool, bool]:
+        return self.up.bias is not None, self.down.bias is not None
+
 
 def pack_experts(
     weights: ExpertWeights,
@@ -77,12 +81,11 @@ def prepare_experts(
     packed: PackedExperts, dtype: torch.dtype, top_k: int, activation: Activation | None, known_ids: int | None = None
 ) -> None:
     """Compile now what `experts` needs for any number of tokens, or without `activation` what `expert_linear` does."""
-    biases = packed.up.bias is not None, packed.down.bias is not None
     facts = packed.layout.key, packed.up.codes.device, dtype, top_k, known_ids or packed.layout.experts
     if activation:
-        bind(*facts, biases, activation.key)
+        bind(*facts, packed.biases, activation.key)
     else:
-        for biased in biases:
+        for biased in packed.biases:
             bind(*facts, (biased, biased), None)
 
 
@@ -90,9 +93,8 @@ def prepare_routing(
     packed: PackedExperts, dtype: torch.dtype, top_k: int, activation: Activation, logits: torch.dtype, known_ids: int
 ) -> int:
     """Compile what `run_from_logits` needs, and return the most tokens that it takes. That is 0 on most paths."""
-    biases = packed.up.bias is not None, packed.down.bias is not None
     facts = packed.layout.key, packed.up.codes.device, dtype, top_k, known_ids
-    return bind(*facts, biases, activation.key, logits).most_routed_tokens
+    return bind(*facts, packed.biases, activation.key, logits).most_routed_tokens
 
 
 @cache

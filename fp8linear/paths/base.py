@@ -28,6 +28,7 @@ class Path(ABC):
     """One way to run the GEMM, with a private arrangement of the weights."""
 
     name: str
+    has_kernels = True  # the others are plain PyTorch, which runs on any device and needs no check
     untried = False  # its kernels have never run on their own chips, so its self-check is isolated and timed
 
     @abstractmethod

@@ -91,6 +91,11 @@ class MmaBackend(KernelBackend):
 
 
 class ReferenceBackend(ExpertsBackend):
+    def __init__(self, layout: ExpertsLayout, tokens: Scheme | None) -> None:
+        """`tokens` is the scheme that inputs are quantized in, if they are."""
+        super().__init__(layout)
+        self.tokens = tokens
+
     def pack(self, which: Which, stack: Quantized) -> Projection:
         return Projection(stack.codes.view(torch.uint8).flatten(1).contiguous(), stack.scales.flatten(1).contiguous())
 
@@ -141,8 +146,9 @@ class _ReferenceExperts(ExpertsLayer):
             matrix, bias = stack.expert(expert), None if weight.bias is None else weight.bias[expert]
             # BLAS picks its order of summation by the shape, so batch invariance gives it one shape.
             for some in own.split(1) if layout.batch_invariant else [own]:
-                rows = torch.nn.functional.pad(x[some // copies], matrix.margins)
-                tokens = reference.quantize_activations(rows, layout.scheme, matrix.offset)
+                rows = torch.nn.functional.pad(x[some // copies].detach(), matrix.margins)
+                is_rounded = self._backend.tokens is not None
+                tokens = reference.quantize_activations(rows, layout.scheme, matrix.offset) if is_rounded else rows
                 results[some] = reference.matmul(tokens, matrix, bias).to(x.dtype)
         if choices.weights is None:
             return results

@@ -1,8 +1,9 @@
-"""The path that runs anywhere: weights stay as the checkpoint has them, and PyTorch multiplies."""
+"""The paths that run anywhere: weights stay as the checkpoint has them, and PyTorch multiplies."""
 
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ..cuda.targets import Version
 from ..kernels.layout import Layout
@@ -17,23 +18,33 @@ from .experts import ExpertsBackend, ReferenceBackend
 
 class ReferencePath(Path):
     name = "reference"
+    has_kernels = False
 
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
         return None
 
-    def pack(self, weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+    def pack(self, weight: Quantized) -> tuple[Tensor, Tensor]:
         return weight.codes.view(torch.uint8).contiguous(), weight.scales.contiguous()
 
-    def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
+    def unpack(self, layout: Layout, codes: Tensor, scales: Tensor) -> Quantized:
         return Quantized(
             codes.view(layout.scheme.code_dtype), scales.view(layout.scheme.scale_dtype), layout.block, layout.offset
         )
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
-        return ReferenceBackend(layout)
+        return ReferenceBackend(layout, self.token_scheme(layout.scheme))
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         return _ReferenceGemm(self, layout, signature)
+
+
+class ReferenceWeightOnlyPath(ReferencePath):
+    """Stands in for `weight-only` on a device that has no kernels, so it does not quantize inputs either."""
+
+    name = "reference-weight-only"
+
+    def token_scheme(self, scheme: Scheme) -> Scheme | None:
+        return None
 
 
 @dataclass
@@ -42,21 +53,22 @@ class _ReferenceGemm(Gemm):
     layout: Layout
     signature: Signature
 
-    def linear(
-        self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
+    def linear(self, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
         layout, x = self.layout, x.reshape(-1, self.layout.k)
-        tokens = reference.quantize_activations(x, layout.scheme, layout.offset, layout.token_block(len(x)))
+        tokens: Quantized | Tensor = x.detach()
+        if self.path.token_scheme(layout.scheme):
+            tokens = reference.quantize_activations(x, layout.scheme, layout.offset, layout.token_block(len(x)))
         self.linear_quantized(tokens, codes, scales, bias, out.view(-1, layout.n))
 
     def linear_quantized(
-        self, x: Quantized, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+        self, x: Quantized | Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor
     ) -> None:
         weight = self.path.unpack(self.layout, codes, scales)
         bias = None if bias is None else bias.detach()
         if self.layout.batch_invariant:
             # BLAS picks its order of summation by the shape, so give it one shape.
-            product = torch.cat([reference.matmul(x.rows(row, row + 1), weight, bias) for row in range(x.shape[0])])
+            rows = x.split(1) if isinstance(x, Tensor) else [x.rows(row, row + 1) for row in range(x.shape[0])]
+            product = torch.cat([reference.matmul(row, weight, bias) for row in rows])
         else:
             product = reference.matmul(x, weight, bias)
         if self.signature.accumulate:

@@ -19,15 +19,15 @@ from .blackwell import BlackwellPath
 from .blackwell_rtx import BlackwellRtxPath
 from .cublaslt import CublasLtPath
 from .hopper import HopperPath
-from .reference import ReferencePath
+from .reference import ReferencePath, ReferenceWeightOnlyPath
 from .weight_only import WeightOnlyPath
 
-_KINDS = BlackwellPath, BlackwellRtxPath, HopperPath, CublasLtPath, AdaPath, AmperePath, WeightOnlyPath, ReferencePath
-PATHS: dict[str, Path] = {kind.name: kind() for kind in _KINDS}
+_KINDS = BlackwellPath, BlackwellRtxPath, HopperPath, CublasLtPath, AdaPath, AmperePath, WeightOnlyPath
+PATHS: dict[str, Path] = {kind.name: kind() for kind in (*_KINDS, ReferencePath, ReferenceWeightOnlyPath)}
 """In order of preference."""
 
 PREFER_WEIGHT_ONLY = "prefer-weight-only"
-"""As "auto", but with `weight-only` first. For checkpoints that were made for 16-bit inputs."""
+"""As "auto", but with the paths that do not quantize inputs first. For checkpoints that were made for 16-bit inputs."""
 
 _TIMED = {(9, 0)}
 _NO_GPU = "the layer is not on an NVIDIA GPU"
@@ -40,6 +40,10 @@ class Selection:
     reason: str
     forced: bool = False
     checks: tuple[self_check.Verdict, ...] = ()  # of the paths that gave way, and then of this one
+
+    @property
+    def has_kernels(self) -> bool:
+        return PATHS[self.name].has_kernels
 
 
 def select_path(
@@ -65,22 +69,24 @@ def select_path(
     """
     scheme = get_scheme(scheme)
     block = None if block is None else _checked_block(scheme, get_block(block))
-    first, path = (WeightOnlyPath.name, "auto") if path == PREFER_WEIGHT_ONLY else (None, path)
+    first, last = None, ReferencePath.name
+    if path == PREFER_WEIGHT_ONLY:
+        path, first, last = "auto", WeightOnlyPath.name, ReferenceWeightOnlyPath.name
     if path == "auto" and (capability is None or nvrtc is None):
         path = os.environ.get("FP8LINEAR_PATH") or "auto"
     if path != "auto" and path not in PATHS:
         raise Error(f"unknown path {path!r}; choose one of auto, {', '.join(PATHS)}")
-    if path == "reference":
+    if path != "auto" and not PATHS[path].has_kernels:
         return Selection(path, None, "forced", forced=True)
     is_real = capability is None and nvrtc is None
     capability = capability or capability_of(device)
     if capability is None:
         if path != "auto":
             raise _cannot_force(path, _NO_GPU)
-        return Selection("reference", None, _NO_GPU)
+        return Selection(last, None, _NO_GPU)
     block, checked_on = scheme.block if experts is True else experts or block, resolve(device) if is_real else None
     choice = _Choice(scheme, capability, nvrtc or compiler.version(), checked_on, block, bool(experts), every_config)
-    return choice.best(first) if path == "auto" else choice.forced(PATHS[path])
+    return choice.best(first, last) if path == "auto" else choice.forced(PATHS[path])
 
 
 def select_quantizer(scheme: Scheme, device: torch.device) -> Selection:
@@ -115,9 +121,10 @@ class _Choice:
     experts: bool = False
     every_config: bool = False
 
-    def best(self, first: str | None = None) -> Selection:
+    def best(self, first: str | None = None, last: str = ReferencePath.name) -> Selection:
+        """`last` serves if no path with kernels can."""
         found, obstacles, checks = self._search(sorted(PATHS.values(), key=lambda path: path.name != first))
-        chosen = found or PATHS["reference"]
+        chosen = found or PATHS[last]
         passed_over = [f"{', '.join(names)}: {obstacle}" for obstacle, names in obstacles.items()]
         reason = "; ".join(["the GPU has compute capability {}.{}".format(*self.capability), *passed_over])
         if not all(verdict.passed for verdict in checks):
@@ -139,7 +146,7 @@ class _Choice:
         obstacles: dict[str, list[str]] = {}
         checks: list[self_check.Verdict] = []
         for path in paths:
-            if path.name == "reference" or not path.suits(self.scheme, self.capability):
+            if not path.has_kernels or not path.suits(self.scheme, self.capability):
                 continue
             if refusal := path.refusal(self.scheme, self.capability, self.nvrtc):
                 obstacles.setdefault(refusal, []).append(path.name)
@@ -152,7 +159,7 @@ class _Choice:
         return None, obstacles, checks
 
     def _target(self, path: Path) -> str | None:
-        return path.target(self.capability, self.nvrtc) if self.nvrtc and path.name != "reference" else None
+        return path.target(self.capability, self.nvrtc) if self.nvrtc and path.has_kernels else None
 
     def _check(self, path: Path) -> self_check.Verdict | None:
         if self.device is None or not self_check.is_on():

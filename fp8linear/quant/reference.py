@@ -70,9 +70,11 @@ def as_multiplied(
 
 
 def matmul(
-    a: Quantized, b: Quantized, bias: torch.Tensor | None = None, dtype: torch.dtype = torch.float32
+    a: Quantized | torch.Tensor, b: Quantized, bias: torch.Tensor | None = None, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
-    """`a @ b.T + bias`, computed and returned in `dtype`: FP32, or FP64 for an oracle."""
+    """`a @ b.T + bias`, computed and returned in `dtype`: FP32, or FP64 for an oracle. A plain `a` is not rounded."""
     with torch.autocast(a.device.type if a.device.type != "meta" else "cpu", enabled=False):
-        product = a.scaled_codes(dtype) @ b.scaled_codes(dtype).T  # a rotation of both cancels
+        left = a.scaled_codes(dtype) if isinstance(a, Quantized) else a.to(dtype)
+        left = rotate(left) if b.rotated and not isinstance(a, Quantized) else left
+        product = left @ b.scaled_codes(dtype).T  # a rotation of both cancels
     return product if bias is None else product + bias.to(dtype)

@@ -76,15 +76,17 @@ def test_a_scale_a_row_converts_to_blocks_without_loss(tmp_path):
     assert read_config(tmp_path / "out")["quantization_config"]["block"] == [1, 128]
 
 
-@pytest.mark.parametrize(("inputs", "block"), [(True, CHANNEL), (False, (1, 128))])
-def test_a_checkpoint_for_16_bit_inputs_keeps_them_where_a_path_can(device, tmp_path, inputs, block):
+@pytest.mark.parametrize("inputs", [True, False])
+def test_a_checkpoint_for_16_bit_inputs_keeps_them_on_any_device_and_when_saved(device, tmp_path, inputs):
     tensors = {"0.weight": values(N, K).to(FP8), "0.weight_scale": row_scales(N)}
-    source = write_checkpoint(tmp_path, tensors, compressed("channel", inputs))
-    (layer,) = fl.load_weights(nn.Sequential(nn.Linear(K, N, bias=False)), source)
-    assert layer.layout.block == block
+    source = write_checkpoint(tmp_path / "in", tensors, compressed("channel", inputs))
+    fl.save_model(fl.load_weights(nn.Sequential(nn.Linear(K, N, bias=False)), source), tmp_path / "saved")
+    (layer,) = fl.load_weights(nn.Sequential(nn.Linear(K, N, bias=False)), tmp_path / "saved")
+    assert layer.layout.block == CHANNEL
     assert torch.equal(layer.dequantize(), WEIGHT)
     assert (layer.to(device).path == "weight-only") == (not inputs and layer.weight.is_cuda)
-    assert layer.cpu().path == "reference"
+    x = torch.randn(40, K)
+    assert torch.equal(layer.cpu()(x), x @ WEIGHT.T) == (not inputs)
 
 
 @pytest.mark.parametrize("strategy", ["tensor", "channel"])

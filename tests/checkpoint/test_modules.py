@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import save_file, save_model
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import fp8linear as fl
@@ -163,3 +163,19 @@ def test_a_failure_to_load_changes_nothing(tmp_path, changes, options, message):
     with pytest.raises(fl.Error, match=message):
         fl.load_weights(target, tmp_path, **options)
     assert same_bits(target.state_dict(), before)
+
+
+@pytest.mark.parametrize(("scheme", "block"), [("fp8-block", None), ("mxfp8", None), ("int8-block", "channel")])
+@pytest.mark.parametrize("writer", ["save_model", "convert"])
+def test_a_plain_module_refuses_our_files_even_without_strict(tmp_path, writer, scheme, block):
+    def network():
+        return nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 1))
+
+    if writer == "save_model":
+        fl.save_model(fl.quantize_model(network(), scheme, block=block), tmp_path / "out")
+    else:
+        save_file(network().state_dict(), tmp_path / "plain.safetensors")
+        convert(tmp_path / "plain.safetensors", tmp_path / "out", scheme, block=block, device="cpu")
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        network().load_state_dict(load_file(tmp_path / "out/model.safetensors"), strict=False)
+    assert {layer.scheme.name for layer in fl.load_weights(network(), tmp_path / "out")} == {scheme}

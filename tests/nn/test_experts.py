@@ -209,6 +209,7 @@ def test_the_state_dict_is_that_of_its_layers():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
+        (lambda state: state.update(down_proj=torch.ones(4, 8, 8)), fl.Error, "read-only"),
         (lambda state: state.pop("down.1.weight"), fl.Error, "lacks down.1.weight"),
         (lambda state: state["down.3.weight_scale_inv"].fill_(float("nan")), fl.Error, "NaN"),
         (lambda state: state.update(layer_of(stored(inner=8)).state_dict()), fl.Error, "load the matching model"),

@@ -63,7 +63,7 @@ def test_moves_and_casts_keep_codes_and_scales(device, path):
 def test_a_layer_that_prefers_weight_only_can_be_on_any_device(device):
     layer = fl.BlockFP8Linear.from_linear(nn.Linear(8, 8, device=device), path="prefer-weight-only")
     on_kernels = fl.select_path("fp8-block", device=device).name != "reference"
-    assert layer.path == ("weight-only" if on_kernels else "reference")
+    assert layer.path == ("weight-only" if on_kernels else "reference-weight-only")
     assert layer.to("meta").path == "reference"
 
 
@@ -174,12 +174,41 @@ def test_the_weight_and_its_views_can_be_read_and_not_written(view, mode):
             assert not part.half().zero_().any()  # a copy is the caller's own
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.mul_(2),
+        lambda layer: layer.weight.data.T[1:].zero_(),
+        lambda layer: torch.add(layer.weight, 1, out=layer.weight),
+    ],
+)
+def test_compiled_code_cannot_write_the_weight_either(write):
+    layer = fl.BlockFP8Linear.from_linear(nn.Linear(16, 8))
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="a quantized weight is read-only"):
+        torch.compile(lambda x: (write(layer), layer(x))[1], backend="eager", fullgraph=True)(torch.ones(2, 16))
+
+
+def test_compiled_and_exported_code_can_read_the_weight():
+    class Reader(nn.Sequential):
+        def forward(self, x):
+            weight = self[0].weight
+            return self[0](x.to(weight.dtype)) + x @ weight.T + weight.clone().mul_(2)[:, 0]
+
+    model, x = fl.quantize_model(Reader(nn.Linear(16, 8))), torch.randn(3, 16)
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+
+
 def test_the_weight_cannot_be_replaced():
     layer = make("cpu")
     for write in (
         lambda: setattr(layer, "weight", torch.ones(192, 320)),
         lambda: setattr(layer, "weight", nn.Parameter(torch.ones(192, 320))),
         lambda: layer.register_parameter("weight", None),
+        lambda: layer.register_buffer("weight", torch.ones(192, 320)),
+        lambda: layer.weight.apply_(abs),
     ):
         with pytest.raises(fl.Error, match="read-only"):
             write()

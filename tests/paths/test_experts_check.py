@@ -57,11 +57,13 @@ def crash(*_):
 class FlawedExperts(ReferencePath):
     """Its dense layers are right. `flaw` wraps the whole layer of experts."""
 
+    has_kernels = True
+
     def __init__(self, name, flaw=None, untried=False):
         self.name, self.flaw, self.untried = name, flaw, untried
 
     def experts(self, layout):
-        backend = ReferenceBackend(layout)
+        backend = super().experts(layout)
 
         def bind(signature, device):
             layer = ReferenceBackend.bind(backend, signature, device)

@@ -80,7 +80,7 @@ def test_weight_only_can_be_preferred_without_being_forced(monkeypatch):
         return fl.select_path("fp8-block", path=PREFER_WEIGHT_ONLY, **options).name
 
     cards = [chosen(capability=capability, nvrtc=(13, 0)) for capability in ((7, 5), (8, 0), (9, 0), (10, 0))]
-    assert (cards, chosen(device="cpu")) == (["reference", *["weight-only"] * 3], "reference")
+    assert [chosen(device="cpu"), *cards] == ["reference-weight-only"] * 2 + ["weight-only"] * 3
     monkeypatch.setenv("FP8LINEAR_PATH", "ada")
     assert chosen(capability=(9, 0)) == "ada"
 

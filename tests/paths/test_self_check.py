@@ -33,6 +33,8 @@ SABOTAGE = {
 class Flawed(ReferencePath):
     """Multiplies rightly, and then shows its flaw: on a GPU by a kernel."""
 
+    has_kernels = True
+
     def __init__(self, name, flaw=None, untried=False):
         self.name, self.flaw, self.untried = name, flaw, untried
 

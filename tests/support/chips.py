@@ -31,6 +31,7 @@ RUNS_ON = {
     "ampere": ((8, 0), (99, 0)),
     "weight-only": ((8, 0), (99, 0)),
     "reference": ((0, 0), (99, 0)),
+    "reference-weight-only": ((0, 0), (99, 0)),
 }
 """In order of preference, each path's first compute capability, and the first that it does not run on."""
 

@@ -34,14 +34,17 @@ def offer(monkeypatch, tmp_path):
             monkeypatch.setitem(PATHS, path.name, path)
         for module, name in ((packed, "bind"), (packed_experts, "bind"), (packed_experts, "backend_of")):
             monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))  # they remember the path
+        plain = [path for path in PATHS.values() if not path.has_kernels]
         for module in (selection, diagnosis):
-            monkeypatch.setattr(module, "PATHS", {path.name: path for path in (*paths, PATHS["reference"])})
+            monkeypatch.setattr(module, "PATHS", {path.name: path for path in (*paths, *plain)})
 
     return install
 
 
 class Faulty(ReferencePath):
     """It fuses, and has the configs "narrow" and "wide". `flaw` sees each call, and says whether to spoil it."""
+
+    has_kernels = True
 
     def __init__(self, name, flaw=lambda gemm, m: False):
         self.name, self.flaw = name, flaw

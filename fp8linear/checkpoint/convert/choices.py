@@ -40,7 +40,7 @@ class Chooser:
         stored = self._checkpoint.weights
         included = any(name not in stored and self._defaults.why_left(name) for name in weights)
         chunked = any(name in stored and is_chunked(stored[name]) for name in weights)
-        return Format(weights, self._model, may_misread=included and self._model.kind.has_engines, as_published=chunked)
+        return Format(weights, self._model, may_misread=included, as_published=chunked)
 
     def check_patterns(self) -> None:
         """Refuse a pattern that can have no effect, which is most likely a typing error."""

@@ -32,6 +32,7 @@ class _Blocked(BaseModel):
 
 class _MixedGroup(_Blocked):
     scheme: str
+    weight_only: bool = False
     layers: Items[str] | None = Field(None, min_length=1)
 
 
@@ -54,7 +55,7 @@ def parse_mixed(method: str, data: Mapping[str, Any]) -> Dialect:
         scheme, block = get_scheme(group.scheme), get_block(group.block)
         if block == CHANNEL and CHANNEL not in scheme.blocks:
             raise Error(f"{scheme.name} has no scale a row; {FIX_CONFIG}")
-        encoding = blockwise(scheme, block, scheme.scale_name)
+        encoding = blockwise(scheme, block, scheme.scale_name, group.weight_only)
         groups.append(Group(encoding, Patterns(group.layers, patterns.exact)))
     return Dialect(method, tuple(groups), ignore)
 

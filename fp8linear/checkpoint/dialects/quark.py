@@ -23,7 +23,7 @@ class _Tensor(BaseModel):
     symmetric: bool | None = None
 
 
-class _Layer(BaseModel):
+class _LayerConfig(BaseModel):
     weight: _Tensor | Items[_Tensor] | None = None  # a list is quantization in several stages
     input_tensors: Any = None
     bias: Any = None
@@ -34,9 +34,9 @@ class _Export(BaseModel):
 
 
 class _Config(BaseModel):
-    global_quant_config: _Layer
+    global_quant_config: _LayerConfig
     layer_quant_config: dict[str, Any] | None = None
-    layer_type_quant_config: dict[str, _Layer] | None = None
+    layer_type_quant_config: dict[str, _LayerConfig] | None = None
     exclude: Items[str] | None = None
     algo_config: Items[dict[str, Any]] | dict[str, Any] | None = None
     export: _Export = _Export()
@@ -54,13 +54,13 @@ def parse(method: str, data: Mapping[str, Any]) -> Dialect:
     named, groups = config.layer_quant_config or {}, []
     for settings, names in groupby(named, named.get):  # Quark can repeat the same settings for every layer
         with about("layer_quant_config"):
-            layer = validate(_Layer, settings, FIX_CONFIG)
+            layer = validate(_LayerConfig, settings, FIX_CONFIG)
         groups.append(group(partial(_encoding, layer), Patterns(names, patterns.glob)))
     others = (config.layer_type_quant_config or {}).get("Linear", config.global_quant_config)
     return Dialect(method, (*groups, group(partial(_encoding, others))), Patterns(config.exclude, patterns.glob))
 
 
-def _encoding(layer: _Layer) -> Encoding:
+def _encoding(layer: _LayerConfig) -> Encoding:
     weight = layer.weight[0] if isinstance(layer.weight, list) and len(layer.weight) == 1 else layer.weight
     if not isinstance(weight, _Tensor):
         raise UnreadableError("Quark's weights in several stages" if weight else "Quark without quantized weights")

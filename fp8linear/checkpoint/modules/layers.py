@@ -31,7 +31,7 @@ class Weight(NamedTuple):
     @classmethod
     def of(cls, stored: StoredWeight) -> "Weight":
         def fetch(expert: int | None) -> Quantized:
-            return coarsen(stored.read_for_layer(expert))
+            return coarsen(stored.read(expert))
 
         return cls([partial(fetch, expert) for expert in stored.experts], stored.encoding.weight_only)
 
@@ -80,10 +80,11 @@ def install_layer(
     dtype: torch.dtype | None = None,
 ) -> nn.Module:
     """Put the 8-bit layer with these weights, by parameter name, in the place of `module` under all its `names`."""
-    if path == "auto" and any(weight.weight_only for weight in weights.values()):
-        path = PREFER_WEIGHT_ONLY
+    weight_only = any(weight.weight_only for weight in weights.values())
+    path = PREFER_WEIGHT_ONLY if path == "auto" and weight_only else path
     parts = {key: weight.parts for key, weight in weights.items()}
     layer = replacement(module, parts, name=names[0], path=path, batch_invariant=batch_invariant, dtype=dtype)
+    layer.weight_only |= weight_only
     install(model, names, module, layer)
     return layer
 

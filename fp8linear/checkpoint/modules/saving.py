@@ -30,14 +30,18 @@ class Unpacked(NamedTuple):
     """One stored weight: an N×K matrix, or one for each expert."""
 
     parts: list[Quantized]
-    stacked: bool = False
+    stacked: bool
+    weight_only: bool
     transposed: bool = False  # to be stored as K×N
 
 
 def save_module(module: nn.Module, folder: files.Source, force: bool = False) -> None:
     held = quantized_weights(module)
     plain = _separate(plain_state(module) | transient_buffers(module))
-    weights = {name: Unpacked([*map(unpack, weight.layers)], weight.stacked) for name, weight in held.items()}
+    weights = {
+        name: Unpacked([*map(unpack, weight.layers)], weight.stacked, weight.layers[0].weight_only)
+        for name, weight in held.items()
+    }
     # A diffusers model can be rebuilt from its config, so that is worth keeping.
     describe = getattr(module, "to_json_string", None)
     config = without_quantization(json.loads(describe())) if callable(describe) else {}
@@ -72,15 +76,15 @@ def add_weights(
     for scheme in {weight.parts[0].scheme for weight in weights.values()}:
         _share_blocks([weight.parts for weight in weights.values() if weight.parts[0].scheme == scheme])
     targets = {name: Target(weight.parts[0].scheme, weight.parts[0].block) for name, weight in weights.items()}
-    state, scales = dict(plain), {}
+    state, scales, weight_only = dict(plain), {}, {name for name, weight in weights.items() if weight.weight_only}
     for name, (scheme, _) in targets.items():
-        matrices, stacked, transposed = weights.pop(name)
+        matrices, stacked, _, transposed = weights.pop(name)
         matrices = [matrix.T if transposed else matrix for matrix in matrices]
         codes = torch.stack([matrix.codes.view(torch.uint8) for matrix in matrices]).view(scheme.code_dtype)
         grids = torch.stack([matrix.scales for matrix in matrices])
         state[name], scales[name] = (codes, grids) if stacked else (codes[0], grids[0])
     model = Outline(config, {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}, kind)
-    form = Format(targets, model, may_misread=kind.has_engines and _engines_may_misread(model, targets))
+    form = Format(targets, model, may_misread=_engines_may_misread(model, targets), weight_only=weight_only)
     for name in targets:
         state[name], state[form.scales_of(name)] = state[name][..., None] if form.is_ours else state[name], scales[name]
     return state, form.config(model.specs)

@@ -13,7 +13,7 @@ import torch
 from ...errors import Error, about
 from ...policy import Patterns, patterns
 from ...quant.quantized import Quantized, concatenate, scale_values
-from ...quant.schemes import CHANNEL, FP8_BLOCK
+from ...quant.schemes import FP8_BLOCK
 from ..architecture import families, roles
 from ..dialects import CODE_DTYPES, SCALE_NAMES, Dialect, Encoding, UnreadableError, is_guarded, unguarded
 from ..folder.shards import StoredTensor
@@ -78,11 +78,6 @@ class StoredWeight:
             firsts = range(0, len(codes), ends[-1])
             weight = concatenate([weight.rows(first + a, first + b) for a, b in pairwise(ends) for first in firsts])
         return weight.T if transpose else weight
-
-    def read_for_layer(self, expert: int | None = None, transpose: bool = False) -> Quantized:
-        """As `read`. A checkpoint that was made for 16-bit inputs gets K blocks, so that its inputs get them too."""
-        weight = self.read(expert, transpose)
-        return weight.per_k_block() if self.encoding.weight_only and weight.block == CHANNEL else weight
 
     def check(self) -> None:
         shape, scale_shape = self.codes.shape, self.scales.shape

@@ -2,13 +2,14 @@
 
 - `fp8` and `compressed-tensors` are the stock formats, for weights that stock vLLM reads rightly or refuses.
 - If stock transformers would misread such a checkpoint, its config gets an entry that transformers rejects.
-- Any other model gets one of our own two formats, whose codes have a guard axis that no other loader accepts.
+- Any other model, and any that no engine loads, gets one of our own two formats. Their codes have a guard axis that no
+  other loader accepts.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,20 +32,34 @@ _TIED_HEADS = {"cls.predictions.bias": "cls.predictions.decoder", "model.encoder
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
+class _Storage(NamedTuple):
+    """What the layers of one group in a config have in common."""
+
+    scheme: Scheme
+    block: Block
+    weight_only: bool
+
+
 class Format:
     """How to store a model's `weights`, by their tensors' names.
 
     The caller knows where they came from, and so whether stock engines `may_misread` any, and whether one must stay
-    `as_published` in `fp8`.
+    `as_published` in `fp8`. `weight_only` names those that were made for 16-bit inputs.
     """
 
     def __init__(
-        self, weights: Mapping[str, Target], model: Outline, *, may_misread: bool = False, as_published: bool = False
+        self,
+        weights: Mapping[str, Target],
+        model: Outline,
+        *,
+        may_misread: bool = False,
+        as_published: bool = False,
+        weight_only: Container[str] = (),
     ) -> None:
         self._weights, self._model = weights, model
         groups = defaultdict(list)
         for name, target in sorted(weights.items()):
-            groups[target].append(name)
+            groups[_Storage(*target, name in weight_only)].append(name)
         self._groups = dict(sorted(groups.items(), key=lambda item: len(item[1])))  # the largest last
         self._usual = [*self._groups][-1]
         self.method = self._choose_method(may_misread, as_published)
@@ -57,18 +72,19 @@ class Format:
         ]
 
     def _choose_method(self, may_misread: bool, as_published: bool) -> str:
-        model, (scheme, block), several = self._model, self._usual, len(self._groups) > 1
-        if scheme.rotated and not several:
+        model, (scheme, block, weight_only), several = self._model, self._usual, len(self._groups) > 1
+        if scheme.rotated and not (several or weight_only):
             return ROTATED_METHOD
-        has_stock_reader = all(not s.rotated and (s != INT8_BLOCK or b == CHANNEL) for s, b in self._groups)
-        if not has_stock_reader or may_misread or engines.vllm_transposes_codes(model, self._weights):
+        has_stock_reader = all(not s.rotated and (s != INT8_BLOCK or b == CHANNEL) for s, b, _ in self._groups)
+        is_safe = not (may_misread or engines.vllm_transposes_codes(model, self._weights))
+        if not (model.kind.has_engines and has_stock_reader and is_safe):
             return MIXED_METHOD
         if as_published:
-            return MIXED_METHOD if several else FP8
+            return MIXED_METHOD if several or weight_only else FP8
         # vLLM's loader for these knows one name for the scales of fused experts, that of compressed-tensors.
         is_hybrid_granite = self._is("granitemoehybrid") and any(map(roles.expert_block, self._weights))
-        shifts = model.kind.has_engines and engines.vllm_shifts_blocks(model, self._weights)
-        fits_fp8 = not (several or scheme == MXFP8 or block == CHANNEL)
+        shifts = engines.vllm_shifts_blocks(model, self._weights)
+        fits_fp8 = not (several or weight_only or scheme == MXFP8 or block == CHANNEL)
         return FP8 if fits_fp8 and not (is_hybrid_granite or shifts) else COMPRESSED_TENSORS
 
     def _is(self, *model_types: str) -> bool:
@@ -89,8 +105,10 @@ class Format:
             return ours | {"block": _block_entry(self._usual.block), "ignored_layers": ignore}
         if self.method == MIXED_METHOD:
             groups = [
-                {"scheme": scheme.name, "block": _block_entry(block)} | ({"layers": names} if names else {})
-                for (scheme, block), names in self._targets().items()
+                {"scheme": scheme.name, "block": _block_entry(block)}
+                | ({"weight_only": True} if weight_only else {})
+                | ({"layers": names} if names else {})
+                for (scheme, block, weight_only), names in self._targets().items()
             ]
             return ours | {"groups": groups, "ignored_layers": _with_first_experts(ignore)}
         if self.method == COMPRESSED_TENSORS:
@@ -105,7 +123,7 @@ class Format:
             "modules_to_not_convert": ignore,
         }
 
-    def _targets(self) -> dict[Target, list[str]]:
+    def _targets(self) -> dict[_Storage, list[str]]:
         """Each group's layers. The largest group lists none, and takes every layer that is not named elsewhere."""
         targets = {}
         for stored, weights in self._groups.items():
@@ -142,7 +160,7 @@ def _block_entry(block: Block) -> str | list[int]:
     return "channel" if block == CHANNEL else list(block)
 
 
-def _config_group(scheme: Scheme, block: Block, targets: list[str]) -> dict[str, Any]:
+def _config_group(scheme: Scheme, block: Block, weight_only: bool, targets: list[str]) -> dict[str, Any]:
     kind = "int" if scheme.code_dtype == torch.int8 else "float"
     common: dict[str, Any] = {"num_bits": 8, "type": kind, "symmetric": True}
     inputs = common | {"strategy": "group", "group_size": block[1] if scheme == MXFP8 else BLOCK_K}
@@ -154,7 +172,7 @@ def _config_group(scheme: Scheme, block: Block, targets: list[str]) -> dict[str,
         "targets": targets,
         "format": f"{'mxfp8' if scheme == MXFP8 else kind}-quantized",
         "weights": weights | {"dynamic": False},
-        "input_activations": inputs | {"dynamic": True},
+        "input_activations": None if weight_only else inputs | {"dynamic": True},
     }
 
 

@@ -58,7 +58,7 @@ class Placement:
             stored = checkpoint.weights[key]
             fused = roles.is_fused_experts(key, stored.codes.shape)
             transposed = fused and roles.experts_are_transposed(key, specs, checkpoint.config)
-            fetches = [partial(stored.read_for_layer, expert, transposed) for expert in stored.experts]
+            fetches = [partial(stored.read, expert, transposed) for expert in stored.experts]
             rows = stored.codes.shape[-1 if transposed else -2]
             target, pattern = self._rename(key)
             if target in self._state:

@@ -13,6 +13,7 @@ from ...errors import Error
 from ...nn.experts import QuantExperts
 from ...nn.restore import restore_layers
 from ...nn.state import is_quantized, quantized_weights
+from ...paths import PATHS
 from ...quant.schemes import check_float
 from .. import peft
 from .config import Fp8LinearConfig
@@ -148,7 +149,7 @@ def update_marks(model: nn.Module) -> None:
 
 def _reads_routing_on_host(module: nn.Module) -> bool:
     """Which the CUDA graphs that `generate` compiles cannot capture."""
-    return isinstance(module, QuantExperts) and module.path == "reference" and next(module.buffers()).is_cuda
+    return isinstance(module, QuantExperts) and not PATHS[module.path].has_kernels and next(module.buffers()).is_cuda
 
 
 def _has_our_quantizer(model: Any) -> bool:

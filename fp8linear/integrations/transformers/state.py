@@ -29,9 +29,11 @@ def checkpoint_state(model: Any, conversions: list[Any]) -> tuple[dict[str, Tens
         plain.pop(key, None)
     state = _revert(model, conversions, remove_tied_weights_from_state_dict(plain, model))
 
-    numbers, numbered = RowNumbers(), {}
+    numbers, numbered, weight_only = RowNumbers(), {}, set()
     for name, held in quantized_weights(model).items():  # still packed: only its rows' numbers are converted
-        stack = numbers.assign([partial(unpack, layer) for layer in held.layers], held.layers[0].out_features)
+        fetches = [partial(unpack, layer) for layer in held.layers]
+        weight_only.update(fetches if held.layers[0].weight_only else ())
+        stack = numbers.assign(fetches, held.layers[0].out_features)
         numbered[name] = stack.mT if held.transposed else stack if held.stacked else stack[0]
     weights = {}
     for name, value in _revert(model, [c for c in conversions if not transposes(c)], numbered).items():
@@ -39,8 +41,10 @@ def checkpoint_state(model: Any, conversions: list[Any]) -> tuple[dict[str, Tens
             if name in state:
                 raise Error("checkpoints hold this as one tensor, but only part of it is quantized; change `ignore`")
             transposed = value.dim() == 3 and not is_upright(value)
-            matrices = [gather(recipe) for recipe in numbers.recipes(value.mT if transposed else value)]
-        weights[name] = Unpacked(matrices, value.dim() == 3, transposed)
+            recipes = numbers.recipes(value.mT if transposed else value)
+            matrices = [*map(gather, recipes)]
+        is_weight_only = any(run.fetch in weight_only for recipe in recipes for run in recipe)
+        weights[name] = Unpacked(matrices, value.dim() == 3, is_weight_only, transposed)
     return add_weights(state, weights, model.config.to_dict(), FolderKind.TRANSFORMERS)
 
 

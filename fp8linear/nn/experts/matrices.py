@@ -21,35 +21,36 @@ class ExpertMatrix:
     """One expert's weight in one projection, still packed. It has the members by which a `QuantLinear` is read."""
 
     packed: Projection
-    experts: ExpertsLayout
+    layout: ExpertsLayout
     which: Which
     index: int
     name: str
     dtype: torch.dtype
+    weight_only: bool
 
     @property
-    def layout(self) -> Grid:
-        return self.experts.grid(self.which)
+    def grid(self) -> Grid:
+        return self.layout.grid(self.which)
 
     @property
     def scheme(self) -> Scheme:
-        return self.experts.scheme
+        return self.layout.scheme
 
     @property
     def path(self) -> str:
-        return self.experts.path
+        return self.layout.path
 
     @property
     def out_features(self) -> int:
-        return self.layout.n
+        return self.grid.n
 
     @property
     def weight(self) -> Tensor:
-        shape = self.out_features, self.layout.inputs
+        shape = self.out_features, self.grid.inputs
         return WeightView(shape, self.dtype, self.packed.codes.device, lambda: self.dequantize(self.dtype))
 
     def quantized(self) -> Quantized:
-        return unpack_expert(self.packed.codes, self.packed.scales, self.experts.key, self.which, self.index).expert(0)
+        return unpack_expert(self.packed.codes, self.packed.scales, self.layout.key, self.which, self.index).expert(0)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.quantized().dequantize(dtype)

@@ -167,7 +167,7 @@ class QuantExperts(PackedModule):
 
     def _matrix(self, which: Which, index: int) -> ExpertMatrix:
         name = f"{self.name}.{self._weight_name(which)}[{index}]"
-        return ExpertMatrix(self._packed(which), self.layout, which, index, name, self.dtype)
+        return ExpertMatrix(self._packed(which), self.layout, which, index, name, self.dtype, self.weight_only)
 
     def _layer(self, which: Which, index: int) -> QuantLinear:
         """Its bias shares the experts' memory."""
@@ -175,7 +175,7 @@ class QuantExperts(PackedModule):
         bias = None if biases is None else nn.Parameter(biases.detach()[index], requires_grad=False)
         options: Any = {"dtype": self.dtype, "batch_invariant": self.batch_invariant, "name": matrix.name}
         layer = layer_class(self.scheme)(matrix.quantized(), bias, path=self._wanted_path, **options)
-        layer.reencoded_from = layer.reencoded_from or self.reencoded_from
+        layer.reencoded_from, layer.weight_only = layer.reencoded_from or self.reencoded_from, self.weight_only
         layer.register_load_state_dict_post_hook(partial(write_back, self, f"{which}.{index}."))
         return layer.train(self.training)
 

@@ -338,7 +338,14 @@ def test_every_loader_asks_for_16_bit_inputs_if_the_checkpoint_was_made_for_them
     by_habit = type(load(folder)).from_pretrained(folder, quantization_config=fl.Fp8LinearConfig())
     for model in (load(folder), by_habit, fl.load_weights(build(family), folder)):
         assert wanted(model) == {PREFER_WEIGHT_ONLY}
-    assert wanted(load(folder, path="reference")) == {"reference"}
+    forced = load(folder, path="reference")
+    assert wanted(forced) == {"reference"}
+    fl.save_model(forced, tmp_path / "saved")
+    assert (
+        read_config(tmp_path / "saved")["quantization_config"]["config_groups"]["group_0"]["input_activations"] is None
+    )
+    exact = load(tmp_path / "saved", dtype=torch.float32)
+    torch.testing.assert_close(outputs(exact), outputs(fl.dequantize_model(exact)), atol=1e-4, rtol=1e-4)
     assert wanted(load(folder, scheme="int8-rotated")) == {"auto"}
 
 
