@@ -58,7 +58,7 @@ _NESTED_TOWER = {r"^vision_tower\.": "vision_tower.vision_model."}
 _PLAIN = """
     Apertus Arcee Cohere Cohere2 Cohere2Moe Cwm Ernie4_5 Ernie4_5_Moe Exaone4 FalconH1 FlexOlmo Gemma
     Gemma2 Gemma3 Glm Glm4 GPTBigCode GPTJ GptOss Granite GraniteMoe GraniteMoeShared GraniteMoeSWA
-    GraniteSWA HrmText HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Jais2 Kolibri1 Lfm3 Llama Mellum MiniCPM3
+    GraniteSWA HrmText HunYuanDenseV1 HunYuanMoEV1 HyperCLOVAX Jais2 Kolibri1 Lfm3 Llama Mellum
     Ministral3 Mistral Mixtral ModernBertDecoder Nemotron Olmo Olmo2 Olmo3 Olmoe OPT Phi Phi3 Qwen2 Qwen2Moe Qwen3
     Qwen3Moe SeedOss SmolLM3 StableLm Starcoder2 VaultGemma DeepseekV2 ExaoneMoe
 """
@@ -68,6 +68,7 @@ _FAMILIES = [
     Family("BloomForCausalLM", heads=("on load",)),  # vLLM's loader takes no tensor for its head
     Family("GPTNeoXForCausalLM", heads=()),
     Family("AXK1ForCausalLM", {"head_dim": 64}),
+    Family("MiniCPM3ForCausalLM", {"head_dim": 32, "v_head_dim": 64}),
     Family("YoutuForCausalLM", {"head_dim": 64}),
     Family("Llama4ForCausalLM", _ONE_EXPERT),
     Family("GPT2LMHeadModel"),

@@ -35,7 +35,11 @@ def _attend(query, key, value, heads, kv_heads):
 
 
 def _attention(layer, query, key, value, *_, **__):
-    return query.flatten(1) if key is None else _attend(query, key, value, layer.num_heads, layer.num_kv_heads)
+    return (
+        query.flatten(1)
+        if key is None
+        else _attend(query, key, value, layer.num_heads, key[0].numel() // layer.head_size)
+    )
 
 
 def _tower_attention(layer, query, key, value, *_, **__):
