@@ -60,7 +60,7 @@ class WeightView(Tensor):
     def __setitem__(self, *arguments: Any) -> NoReturn:
         refuse_write()
 
-    apply_ = map_ = map2_ = __setitem__  # which write to the memory without an operator
+    apply_ = map_ = map2_ = __setitem__  # type: ignore[assignment]  # these write without an operator
 
     def __dlpack__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise Error("a quantized weight has no memory that another library could share; pass its .clone()")
@@ -97,10 +97,10 @@ class WeightView(Tensor):
 class TracedWeight(Tensor):
     """`WeightView` for compiled code, which can trace only a subclass that lists the tensors inside it.
 
-    It raises while the code is traced, and leaves nothing in the graph but the operators on `inner`.
+    It raises while the code is traced, and leaves nothing in the graph but the operators on the plain tensor.
     """
 
-    inner: Tensor
+    _plain: Tensor
 
     def __new__(cls, values: Tensor) -> "TracedWeight":
         return Tensor._make_wrapper_subclass(
@@ -108,19 +108,19 @@ class TracedWeight(Tensor):
         )
 
     def __init__(self, values: Tensor) -> None:
-        self.inner = values
+        self._plain = values
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["_plain"], None
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], *others: Any) -> "TracedWeight":
-        return cls(inner["inner"])
+        return cls(inner["_plain"])
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         _check_not_written(cls, operator, args, kwargs or {})
-        plain, options = tree_map_only(cls, lambda weight: weight.inner, (args, kwargs or {}))
+        plain, options = tree_map_only(cls, lambda weight: weight._plain, (args, kwargs or {}))
         result = operator(*plain, **options)
         return tree_map_only(Tensor, cls, result) if operator.is_view and isinstance(args[0], cls) else result
 
@@ -130,7 +130,7 @@ class TracedWeight(Tensor):
         super().__setattr__(name, value)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.inner)
+        return repr(self._plain)
 
 
 def _check_not_written(kind: type[Tensor], operator: Any, args: Any, kwargs: Any) -> None:

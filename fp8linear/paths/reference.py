@@ -1,6 +1,6 @@
 """The paths that run anywhere: weights stay as the checkpoint has them, and PyTorch multiplies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -63,7 +63,7 @@ class _ReferenceGemm(Gemm):
     def linear_quantized(
         self, x: Quantized | Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor
     ) -> None:
-        weight = self.path.unpack(self.layout, codes, scales)
+        weight = replace(self.path.unpack(self.layout, codes, scales), rotated=self.layout.scheme.rotated)
         bias = None if bias is None else bias.detach()
         if self.layout.batch_invariant:
             # BLAS picks its order of summation by the shape, so give it one shape.

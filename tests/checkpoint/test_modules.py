@@ -179,3 +179,12 @@ def test_a_plain_module_refuses_our_files_even_without_strict(tmp_path, writer, 
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
         network().load_state_dict(load_file(tmp_path / "out/model.safetensors"), strict=False)
     assert {layer.scheme.name for layer in fl.load_weights(network(), tmp_path / "out")} == {scheme}
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8-block", "int8-rotated", "mxfp8"])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_weight_only_model_rounds_no_input_on_a_cpu_even_after_saving(tmp_path, scheme, batch_invariant):
+    model = fl.quantize_model(build("qwen2-moe-ragged").float(), scheme, path="prefer-weight-only")
+    fl.save_model(model, tmp_path)
+    loaded = fl.load_model(tmp_path, device="cpu", dtype=torch.float32, batch_invariant=batch_invariant)
+    torch.testing.assert_close(outputs(loaded), outputs(fl.dequantize_model(model)), atol=1e-4, rtol=1e-4)

@@ -9,6 +9,7 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...checkpoint.folder.kinds import FolderKind
+from ...checkpoint.modules.layers import Fetch
 from ...checkpoint.modules.saving import Unpacked, add_weights, unpack
 from ...errors import Error, about
 from ...nn.state import plain_state, quantized_weights
@@ -29,7 +30,8 @@ def checkpoint_state(model: Any, conversions: list[Any]) -> tuple[dict[str, Tens
         plain.pop(key, None)
     state = _revert(model, conversions, remove_tied_weights_from_state_dict(plain, model))
 
-    numbers, numbered, weight_only = RowNumbers(), {}, set()
+    numbers, numbered = RowNumbers(), {}
+    weight_only: set[Fetch] = set()
     for name, held in quantized_weights(model).items():  # still packed: only its rows' numbers are converted
         fetches = [partial(unpack, layer) for layer in held.layers]
         weight_only.update(fetches if held.layers[0].weight_only else ())
