@@ -17,7 +17,8 @@ from ..quant.grid import Grid
 from ..quant.quantized import Quantized
 from ..quant.schemes import FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8, Block, Scheme, block_name
 from .hooks import check_hooks
-from .packed import PackedModule, Packing, autocast_input, bias_parameter, is_plain_call
+from .inputs import autocast_input, bias_parameter, is_plain_call
+from .packed import PackedModule, Packing
 from .rounded import check_not_merged
 from .weight_view import TracedWeight, WeightView
 

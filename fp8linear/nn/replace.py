@@ -27,8 +27,9 @@ from .choice import (
 from .experts import QuantExperts
 from .experts.source import parts_of
 from .hooks import check_hooks, hand_over_hooks
+from .inputs import check_bias
 from .linear import QuantLinear, float_weight, layer_class
-from .packed import PackedModule, check_bias, check_run_options
+from .packed import PackedModule, check_run_options
 from .restore import remember_original
 from .rounded import HISTORY, check_history, check_not_merged, noted_history
 

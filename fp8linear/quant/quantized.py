@@ -112,7 +112,7 @@ class Quantized:
         matrix, or in its part.
         """
         scales = _stored_scales(scheme, codes, scales).detach()
-        codes = unguarded(codes, 2 + stacked).detach()
+        codes = (codes.squeeze(-1) if codes.dim() == 3 + stacked else codes).detach()  # without a guard axis
         if codes.dim() != 2 + stacked or (stacked and 0 in codes.shape):
             cure = "E×N×K codes, each size at least 1" if stacked else "an N×K matrix"
             raise Error(f"the weight has shape {tuple(codes.shape)}; pass {cure}")
@@ -347,11 +347,6 @@ def coarsen(weight: Quantized) -> Quantized:
 def guarded(codes: torch.Tensor) -> torch.Tensor:
     """Codes with a last axis of length 1, the guard axis. A loader that would take them for weights then raises."""
     return codes.unsqueeze(-1)
-
-
-def unguarded(codes: torch.Tensor, axes: int) -> torch.Tensor:
-    """Stored codes without the guard axis, if they have it besides their own `axes`."""
-    return codes.squeeze(-1) if codes.dim() == axes + 1 else codes
 
 
 def pickled_fields(weight: object) -> migrations.State:

@@ -19,8 +19,9 @@ from ...quant.grid import Grid
 from ...quant.quantized import Quantized, stack
 from ...quant.schemes import Scheme, get_scheme
 from ..hooks import ACCELERATE_ATTRIBUTES
+from ..inputs import autocast_input, bias_parameter, check_bias, is_plain_call
 from ..linear import QuantLinear, layer_class
-from ..packed import PackedModule, Packing, autocast_input, bias_parameter, check_bias, is_plain_call
+from ..packed import PackedModule, Packing
 from .gate import Reading, apply_gate, stand_in, study
 from .matrices import ExpertMatrix, LayerList, write_back
 from .source import is_interleaved, parts_of, stores_transposed, top_k_of, weight_names
