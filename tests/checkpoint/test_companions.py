@@ -25,7 +25,9 @@ LOADERS = {
         folder, quantization_config=fl.Fp8LinearConfig()
     ),
     "load_weights": lambda folder: fl.load_weights(build("qwen3-moe"), folder),
-    "convert": lambda folder: fl.load_model(convert(folder, folder.parent / "again", device="cpu").dest, device="cpu"),
+    "convert": lambda folder: fl.load_model(
+        convert(folder, folder.parent / "again", force=True, device="cpu").dest, device="cpu"
+    ),
 }
 
 
@@ -68,6 +70,16 @@ def test_harmless_tensors_change_nothing(with_tensors, loader):
     harmless |= {"bias": torch.zeros(128), "weight_scale": lambda stored: stored[f"{DENSE}weight_scale_inv"].clone()}
     clean, more = with_tensors(DENSE, harmless)
     assert not inspect_checkpoint(more).faults
+    assert torch.equal(outputs(LOADERS[loader](more)), outputs(fl.load_model(clean, device="cpu")))
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_tensor_for_all_of_a_layers_experts_is_refused_unless_it_is_harmless(with_tensors, loader):
+    experts = "model.layers.0.mlp.experts."
+    for leaf in ("pre_quant_scale", "down_proj_scale_2"):
+        with pytest.raises(fl.Error, match=f"^{experts}{leaf}: "):
+            LOADERS[loader](with_tensors(experts, {leaf: torch.ones(3)})[1])
+    clean, more = with_tensors(experts, {"w2_input_scale": torch.ones(3)})
     assert torch.equal(outputs(LOADERS[loader](more)), outputs(fl.load_model(clean, device="cpu")))
 
 

@@ -76,6 +76,11 @@ class Companions:
         return None
 
 
+def is_unused(name: str) -> bool:
+    """Whether a tensor of this name changes nothing for us, whichever weight it belongs to."""
+    return name.endswith(_UNUSED)
+
+
 def unknown_companion(name: str) -> Error:
     return Error(
         f"{name}: this tensor lies beside an 8-bit weight and may change what the layer computes, "

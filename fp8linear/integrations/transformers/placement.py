@@ -14,7 +14,7 @@ from ...checkpoint.architecture import roles
 from ...checkpoint.folder.files import first_line
 from ...checkpoint.modules.layers import Weight
 from ...checkpoint.modules.loading import unquantized_state
-from ...checkpoint.read.companions import Meaning, unknown_companion
+from ...checkpoint.read.companions import Meaning, is_unused, unknown_companion
 from ...checkpoint.read.reader import Checkpoint
 from ...errors import Error, about
 from .rows import Recipe, RowNumbers, Run, gather
@@ -76,6 +76,7 @@ class Placement:
                         loose_experts[name].setdefault(int(match["expert"]), []).append(Run(fetches[0], 0, rows))
         for key, target in targets.items():
             self._check_companions(key, target)
+        self._check_rest_of_experts(targets)
 
         placed |= {name: list(experts.values()) for name, experts in loose_experts.items()}
         weight_only = {target for key, target in targets.items() if checkpoint.weights[key].encoding.weight_only}
@@ -110,6 +111,18 @@ class Placement:
                 place = self._rename(name)[0]  # a pattern for the weight can match its companions too
                 is_placed = place in self._state and place != target
                 if not is_placed and (companion.leaf != "bias" or self._checkpoint.tensors[name].read().any()):
+                    raise unknown_companion(name)
+
+    def _check_rest_of_experts(self, targets: dict[str, str]) -> None:
+        """A tensor that serves all of a layer's experts is named after none of their weights."""
+        checkpoint, filled = self._checkpoint, set(targets.values())
+        blocks = set(map(roles.expert_block, targets)) - {None}
+        known = {*checkpoint.weights, *(name for beside in checkpoint.beside.values() for name in beside)}
+        for name in sorted(checkpoint.tensors.keys() - known):
+            is_weight = name.endswith(".weight")  # an expert that is left in 16 bits gets a more exact error
+            if roles.expert_block(name) in blocks and not (is_weight or is_unused(name)):
+                place = self._rename(name)[0]
+                if place not in self._state or place in filled:  # a pattern for a weight can match it too
                     raise unknown_companion(name)
 
     def _rename(self, key: str) -> tuple[str, Any]:
