@@ -130,7 +130,8 @@ def test_new_tokens_come_with_the_adapters_tokenizer(original, tmp_path, family)
     dest = convert(base, tmp_path / "out", "int8-block", adapter=adapter, device="cpu").dest
     assert distance(outputs(fl.load_model(dest, device="cpu")), outputs(tuned)) < 0.05
     side = {name: data for name, data in content(dest).items() if data in (b"base", b"tuned")}
-    assert side == {"README.md": b"base", "tokenizer.json": b"tuned", "tokenizer_config.json": b"tuned"}
+    assert side == {"tokenizer.json": b"tuned", "tokenizer_config.json": b"tuned"}
+    assert "\nbase\n" in (dest / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,9 @@ def test_every_folder_that_13a5203_left_is_completed_or_opens(tmp_path, monkeypa
             assert content(dest) == content(finished)
         else:
             run(dest)
-            assert content(dest) == content(expected), step
+            found = content(dest)
+            assert found.pop("README.md.kept-2", b"theirs") == b"theirs"  # 13a5203 copied the source's card as it was
+            assert found == content(expected), step
         assert list(dest.parent.iterdir()) == [dest]
 
 

@@ -58,7 +58,7 @@ def test_the_earlier_model_goes_and_all_else_stays_as_it_is(source, dest, tmp_pa
     put(dest, USERS | dict.fromkeys(earlier, b""))
     before = identities(dest, USERS)
     result = replace(source, dest)
-    assert result.removed_files == sorted([*earlier, "config.json", "model.safetensors"])
+    assert result.removed_files == sorted([*earlier, "README.md", "config.json", "model.safetensors"])
     assert (result.renamed_files, result.warnings) == ({}, [])
     assert identities(dest, USERS) == before
     found, fresh = content(dest), content(replace(source, tmp_path / "fresh").dest)
@@ -79,7 +79,7 @@ def test_files_in_the_way_are_kept_under_another_name(source, dest, tmp_path):
     kept = ("README.md.kept-2", "README.md.kept", "NOTICE.kept/a", "1_Part.kept", "2_Part/config.json.kept")
     kept += ("2_Part/other", "old/consolidated_ema.safetensors.kept", "3_Part.kept/config.json")
     assert b"".join((dest / name).read_bytes() for name in kept) == b"12345678"
-    assert content(dest).items() >= {name: data for name, data in content(source).items() if data == b"new"}.items()
+    assert all(b"new" in (dest / name).read_bytes() for name, data in content(source).items() if data == b"new")
 
 
 def test_a_name_that_is_not_utf_8_is_ordinary(source, dest):
@@ -105,7 +105,7 @@ def test_an_index_identifies_only_weights_inside_the_folder(source, dest, tmp_pa
     others = ["../outside/a.safetensors", "link/a.safetensors", str(outside / "a.safetensors"), "notes.txt"]
     index = json.dumps({"weight_map": dict(enumerate(shards + others))}).encode()
     put(dest, dict.fromkeys([*shards, "notes.txt"], b"data") | {INDEX: index})
-    assert replace(source, dest).removed_files == ["config.json", "model.safetensors", INDEX, *shards]
+    assert replace(source, dest).removed_files == ["README.md", "config.json", "model.safetensors", INDEX, *shards]
     assert (outside / "a.safetensors").exists()
     assert (dest / "notes.txt").exists()
 

@@ -19,8 +19,9 @@ WEIGHTS = {"model.layers.0.mlp.up_proj.weight": torch.ones(8, 8)}
 def copies(source, dest):
     result = convert(source, dest, device="cpu")
     found = visible(content(dest))
-    assert found.keys() - {"config.json", "model.safetensors", INDEX} == set(result.copied_files)
-    assert all(found[name] == (source / name).read_bytes() for name in result.copied_files)
+    assert found.keys() - {"config.json", "model.safetensors", INDEX} == {*result.copied_files, "README.md"}
+    assert all(found[name] == (source / name).read_bytes() for name in set(result.copied_files) - {"README.md"})
+    assert (b"source's own card" in found["README.md"]) == ("README.md" in result.copied_files)
     return result
 
 

@@ -17,6 +17,7 @@ from ..architecture.roles import layer_name
 from ..devices import choose_device
 from ..folder import files
 from ..folder.kinds import NAMED_WEIGHTS, FolderKind, index_name, named_weights
+from ..folder.model_files import CARD
 from ..folder.shards import total_size
 from ..folder.side_files import SideFiles, find_side_files
 from ..folder.staging import staged
@@ -24,6 +25,7 @@ from ..read.reader import Checkpoint, open_checkpoint
 from ..write.engines import Target
 from .adapter import Merge, read_adapter
 from .advice import Advice
+from .card import Origin, write_card
 from .plan import ConversionPlan, make_plan, output_specs
 from .tied_head import with_tied_head
 from .transcode import Transcoder
@@ -107,6 +109,17 @@ def convert(
         side.overlay(find_side_files(lora.folder, [lora.folder / files.ADAPTER_WEIGHTS], []))
         sources += [lora.folder / name for name in (files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS)]
     job = hashlib.sha256(repr((writing.fingerprints, plan.config, side.copied)).encode()).hexdigest()
+    options: dict[str, str | bool | list[str] | None] = {
+        "block": "channel" if target and target.block == CHANNEL else None,
+        "ignore": list(policy.ignore),
+        "include": list(policy.include),
+        "aligned-only": bool(aligned_only),
+        "no-search": not search,
+        "revision": revision,
+        "subfolder": subfolder,
+    }
+    origin, advice = Origin(source, adapter, scheme, target is not None, options), Advice(checkpoint, plan, target)
+    card, notes = next((name for name in side.copied if name.lower() == CARD.lower()), CARD), []
     with staged(dest, force=force, sources=[*sources, *side.linked], job=job) as staging:
         if not staging.done:
             try:
@@ -114,17 +127,17 @@ def convert(
             except torch.OutOfMemoryError:
                 raise Error(f"{place} is out of memory; free some, or convert with --device cpu") from None
             side.copy_to(staging.new)
+            notes += write_card(staging.new / card, origin, advice)
             _write_config_and_index(checkpoint, plan, staging.new)
             # A source that was saved anew after we read it would have given us the side files of another model.
             for tensor in {tensor.file: tensor for tensor in checkpoint.tensors.values()}.values():
                 tensor.check_unchanged()
             staging.publish()
 
-    advice = Advice(checkpoint, plan, target)
     converted = [step.source for step in plan.steps if (step.scheme if target else step.stored)]
     spoilt = [name for name, error in writing.errors.items() if math.isnan(error)]
     ranked = sorted(((error, name) for name, error in writing.errors.items() if not math.isnan(error)), reverse=True)
-    notes = [f"{name} holds NaN, and was copied as it is." for name in spoilt]
+    notes += [f"{name} holds NaN, and was copied as it is." for name in spoilt]
     notes += [f"{path} is a link that leads out of the model, so it was not copied." for path in side.outside]
     return Conversion(
         dest=staging.dest,

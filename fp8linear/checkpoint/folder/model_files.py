@@ -1,5 +1,6 @@
 """Which of a folder's files are a model's weights and configs. These may be deleted, so no name here is a glob."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable
@@ -14,6 +15,8 @@ from .shards import StoredTensor, read_header
 
 RECORD = ".fp8linear.json"
 """Says which conversion wrote the folder, so that the same command can tell that it is done."""
+
+CARD = "README.md"
 
 _WEIGHTS = re.compile(
     r"""
@@ -62,6 +65,19 @@ def configs_for(weights: Iterable[str]) -> set[str]:
     if any(name.startswith("consolidated") for name in weights):  # elsewhere, params.json is anyone's name
         names.add(files.MISTRAL_CONFIG)
     return names
+
+
+def sealed(card: bytes) -> bytes:
+    """A model card with a last line by which `has_unedited_card` knows it."""
+    return card + f"\n<!-- fp8linear {hashlib.sha256(card).hexdigest()[:16]} -->\n".encode()
+
+
+def has_unedited_card(folder: Path) -> bool:
+    """Whether the folder's README is just as the converter wrote it, and so holds nobody's work."""
+    with suppress(Error), files.reading(folder / CARD) as file:
+        card = file.read(files.CONFIG_LIMIT.bytes)
+        return not file.read(1) and card == sealed(card[: -len(sealed(b""))])
+    return False
 
 
 def is_own_file(folder: Path, name: str) -> bool:

@@ -24,7 +24,16 @@ from pathlib import Path, PurePosixPath
 from ...errors import Error
 from . import files, journal, kinds
 from .journal import Journal, stamp
-from .model_files import RECORD, configs_for, file_format, is_own_file, is_quantized, weights_in
+from .model_files import (
+    CARD,
+    RECORD,
+    configs_for,
+    file_format,
+    has_unedited_card,
+    is_own_file,
+    is_quantized,
+    weights_in,
+)
 
 WORK_INSIDE = ".fp8linear.partial"
 
@@ -79,7 +88,7 @@ class Destination:
         earlier = {name for name, save in self._weights.items() if file_format(save) in formats}
         # Weights that are kept need their config. Where there are none, a config.json may be any program's.
         if earlier and earlier == self._weights.keys():
-            earlier |= configs_for(earlier) | tokenizer
+            earlier |= configs_for(earlier) | tokenizer | ({CARD} if has_unedited_card(folder) else set())
         earlier |= self._leftovers | {RECORD}
 
         # In the way are the files that a loader would take for the new model's, and those whose names it needs.
