@@ -1,6 +1,6 @@
 import json as json_format
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +14,7 @@ from ..errors import Error
 from ..nn.state import is_quantized
 from ..policy import Policy
 from ..quant.blocks import weight_block
-from ..quant.schemes import SCHEMES, Block, block_name, get_scheme
+from ..quant.schemes import CHANNEL, INT8_ROTATED, SCHEMES, Block, block_name, get_scheme
 from .output import (
     BlockText,
     Device,
@@ -32,9 +32,10 @@ if TYPE_CHECKING:
     from ..integrations.transformers.comparison import Window
 
 _LAYERS_SHOWN = 10
+_RECOMMENDED = INT8_ROTATED.name, CHANNEL
 _MEASURES = {"kl": ("KL", ".5f"), "top1_agreement": ("Top-1", ".2%"), "output_error": ("Output error", ".2%")}
 
-Report = dict[str, Any]
+Results = dict[str, Any]
 
 
 def compare(
@@ -44,7 +45,10 @@ def compare(
         typer.Argument(help="A quantized model's folder or Hub id. Without it, schemes are tried in memory."),
     ] = None,
     scheme: Annotated[
-        list[str] | None, typer.Option(help=f"A scheme to try; may be repeated. By default {', '.join(SCHEMES)}.")
+        list[str] | None,
+        typer.Option(
+            help=f"A scheme to try; may be repeated. By default {', '.join(SCHEMES)}, and int8-rotated per channel."
+        ),
     ] = None,
     block: BlockText = None,
     layers: Annotated[bool, typer.Option("--layers", help="Rank the layers by the error that each adds.")] = False,
@@ -73,7 +77,8 @@ def compare(
         raise Error("--quantized-revision and --quantized-subfolder need a second model; name one, or leave them out")
     wanted = parse_block(block)
     possible = [name for name, each in SCHEMES.items() if wanted in each.blocks]
-    schemes = {name: weight_block(get_scheme(name), wanted) for name in scheme or possible or SCHEMES}
+    schemes = [(name, weight_block(get_scheme(name), wanted)) for name in dict.fromkeys(scheme or possible or SCHEMES)]
+    schemes += [] if scheme or block else [_RECOMMENDED]
     policy, content = Policy(ignore, include), read_text(text)
     folders = [locate(original, extras=False, revision=revision, subfolder=subfolder)]
     if quantized is not None:
@@ -89,8 +94,20 @@ def compare(
     else:
         report = {
             "original_bytes": stored_size(models[0], dtype),
-            "schemes": [trial.scheme(name, own, layers) for name, own in schemes.items()],
+            "schemes": [trial.scheme(name, own, layers) for name, own in schemes],
         }
+        options = {
+            "--ignore": policy.ignore,
+            "--include": policy.include,
+            "--revision": [revision],
+            "--subfolder": [subfolder],
+        }
+        shared = [
+            word for option, values in options.items() for each in filter(None, values) for word in (option, each)
+        ]
+        for entry in report["schemes"]:
+            entry["command"] = _command(entry, original, shared)
+        report["best"] = _label(min(report["schemes"], key=lambda entry: entry.get("kl", entry.get("output_error"))))
     if json:
         print(json_format.dumps(report, indent=2))
     elif quantized is not None:
@@ -103,13 +120,13 @@ class _Trial:
     def __init__(self, original: Any, windows: Sequence["Window"], policy: Policy, dtype: Any) -> None:
         self.original, self.windows, self.policy, self.dtype = original, windows, policy, dtype
 
-    def scheme(self, scheme: str, block: Block, layers: bool, more_ignored: Sequence[str] = ()) -> Report:
+    def scheme(self, scheme: str, block: Block, layers: bool, more_ignored: Sequence[str] = ()) -> Results:
         """Only one quantized model exists at a time, beside the original."""
         from ..integrations.transformers.comparison import stored_size, twin
 
         ignore = [*self.policy.ignore, *more_ignored]
         model = quantize_model(twin(self.original), scheme, block=block, ignore=ignore, include=self.policy.include)
-        report: Report = {"scheme": scheme, "block": block_name(block), "bytes": stored_size(model, self.dtype)}
+        report: Results = {"scheme": scheme, "block": block_name(block), "bytes": stored_size(model, self.dtype)}
         report |= self.measure(model, _label(report) + " with --ignore" * bool(more_ignored))
         if layers:
             report |= self.rank(model)
@@ -118,14 +135,14 @@ class _Trial:
                 report["with_ignore"] = self.scheme(scheme, block, False, report["ignore"])
         return report
 
-    def measure(self, model: Any, label: str) -> Report:
+    def measure(self, model: Any, label: str) -> Results:
         from ..integrations.transformers.comparison import compare_models
 
         with progress_bar(label) as progress:
             (result,) = compare_models(self.original, [model], self.windows, progress)
         return {key: value for key, value in asdict(result).items() if value is not None}
 
-    def rank(self, model: Any) -> Report:
+    def rank(self, model: Any) -> Results:
         from ..integrations.transformers.sensitivity import pattern_for, rank_layers, worth_ignoring
 
         with progress_bar("Ranking layers") as progress:
@@ -135,11 +152,21 @@ class _Trial:
         return {"layers": [asdict(layer) for layer in ranked], "ignore": ignore}
 
 
-def _label(entry: Report) -> str:
+def _label(entry: Results) -> str:
     return scheme_label(entry["scheme"], parse_block(entry["block"]))
 
 
-def _print_pair(report: Report, text: Path | None) -> None:
+def _command(entry: Results, original: str, options: Sequence[str]) -> str:
+    """The converter writes a scheme's own block or a scale a row. Other blocks exist only on load."""
+    scheme, block = entry["scheme"], parse_block(entry["block"])
+    if block not in (SCHEMES[scheme].block, CHANNEL):
+        return f"fp8linear.load_model({original!r}, scheme={scheme!r}, block={block})"
+    dest = f"{Path(original).resolve().name}-{scheme}" + "-channel" * (block == CHANNEL)
+    words = ["fp8linear", "convert", original, dest, "--scheme", scheme, *["--block", "channel"] * (block == CHANNEL)]
+    return shlex.join([*words, *options])
+
+
+def _print_pair(report: Results, text: Path | None) -> None:
     rows = [("Tokens", f"{report['tokens']:,} of {text or 'the built-in text'}"), ("Path", report["path"])]
     if "kl" in report:
         rows.append(("KL divergence", f"{report['kl']:.5f} nats a token"))
@@ -153,7 +180,7 @@ def _print_pair(report: Report, text: Path | None) -> None:
     _print_layers(report, "Layers")
 
 
-def _print_schemes(report: Report, text: Path | None) -> None:
+def _print_schemes(report: Results, text: Path | None) -> None:
     first = report["schemes"][0]
     print(
         f"{first['tokens']:,} tokens of {text or 'the built-in text'}; the original is {size(report['original_bytes'])}"
@@ -169,11 +196,22 @@ def _print_schemes(report: Report, text: Path | None) -> None:
     print()
     for name, *figures, path in table:
         print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), path, sep="  ")
+    print()
+    print_rows(_advice(report))
     for entry in report["schemes"]:
         _print_layers(entry, f"{_label(entry)}: layers")
 
 
-def _print_layers(report: Report, title: str) -> None:
+def _advice(report: Results) -> Iterator[tuple[str, str]]:
+    for entry in report["schemes"]:
+        if _label(entry) == report["best"]:
+            yield from (("Closest", report["best"]), ("", entry["command"]))
+    for entry in report["schemes"]:
+        if _label(entry) == scheme_label(*_RECOMMENDED) != report["best"]:
+            yield from (("Recommended", f"{_label(entry)}, whose prefill is faster"), ("", entry["command"]))
+
+
+def _print_layers(report: Results, title: str) -> None:
     if "layers" in report:
         print(f"\n{title} by their estimated share of the {'KL divergence' if 'kl' in report else 'squared error'}")
         for layer in report["layers"][:_LAYERS_SHOWN]:

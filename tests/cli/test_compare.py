@@ -46,10 +46,17 @@ def test_a_scheme_in_memory_measures_as_its_checkpoint_does(compare, run, model,
         assert row["bytes"] == sum(tensor.nbytes for tensor in read_tensors(folder).values())
 
 
-def test_by_default_one_table_has_every_scheme(compare, model):
-    header, *rows = compare(model.parent, "--subfolder", model.name).out.splitlines()[2:]
+def test_by_default_one_table_has_every_scheme_and_the_command_for_the_best(compare, run, model, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    _, table, advice = compare(model.parent, "--subfolder", model.name, "--ignore", "o_proj").out.split("\n\n")
+    header, *rows = table.splitlines()
     assert header.split() == ["Scheme", "KL", "Top-1", "Size", "Path"]
-    assert [row.split()[0] for row in rows] == ["fp8-block", "int8-block", "int8-rotated", "mxfp8"]
+    kl = {row.split("  ")[0]: float(row.split()[-5]) for row in rows}
+    assert list(kl) == ["fp8-block", "int8-block", "int8-rotated", "mxfp8", "int8-rotated (channel)"]
+    assert kl[advice.splitlines()[0].removeprefix("Closest").strip()] == min(kl.values())
+    program, *words = shlex.split(advice.splitlines()[-1])
+    assert (program, words[-4:]) == ("fp8linear", ["--ignore", "o_proj", "--subfolder", model.name])
+    assert "as int8-rotated (channel)" in run(*words).out
 
 
 @pytest.mark.parametrize("kind", ["encoder", "encoder-decoder"])
