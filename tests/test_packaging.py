@@ -1,8 +1,10 @@
 """An installed copy works outside the checkout, with its CUDA sources inside it."""
 
 import os
+import re
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -47,3 +49,25 @@ def test_an_installed_copy_compiles_its_kernels(tmp_path, source):
     subprocess.run([sys.executable, "-c", CHECK, site], cwd=tmp_path, env=environment, check=True)
     usage = subprocess.check_output([site / "bin/fp8linear", "--help"], cwd=tmp_path, env=environment, text=True)
     assert "generate" in usage
+
+
+def test_the_steps_of_the_dockerfile(tmp_path):
+    """In an environment that has all of this one's packages but ours, and with no index to download from."""
+    pytest.importorskip("uv")
+    image, packages = tmp_path / "image", Path(sysconfig.get_path("purelib"))
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", image], check=True)
+    for package in packages.iterdir():
+        if "fp8linear" not in package.name:
+            (image / packages.relative_to(sys.prefix) / package.name).symlink_to(package)
+    if not (packages / "pip").exists():
+        subprocess.run([image / "bin/python", "-m", "ensurepip"], check=True)
+    wheel(tmp_path)
+    script = ""
+    for step, rest in re.findall(r"(?m)^([A-Z]+) (.*)", (ROOT / "examples/Dockerfile").read_text()):
+        rest = rest.replace("/opt/", f"{image}/opt/")
+        forms = {"FROM": "", "COPY": f"mkdir -p {rest.split()[-1]}; cp {rest}", "ENV": f"export {rest}", "RUN": rest}
+        script += f"{forms[step]} || exit\n" * bool(forms[step])
+    environment = os.environ | {"PATH": f"{image}/bin:{os.defpath}", "PYTHONPATH": "", "PIP_NO_INDEX": "1"}
+    output = subprocess.check_output(["sh", "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert f"- Kernel cache: {image}/opt/fp8linear/cache" in output
+    assert "vllm.general_plugins" in next(image.glob("lib/*/*/fp8linear-*/entry_points.txt")).read_text()

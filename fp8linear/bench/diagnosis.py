@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ..cuda import compiler, rates
-from ..cuda.cache import cache_folder
-from ..cuda.device import capability_of, describe, driver_version, resolve
+from ..cuda.cache import cache_folder, survey
+from ..cuda.device import capability_of, describe, driver_cuda, driver_version, resolve
 from ..errors import Error, SlowPathWarning
 from ..integrations.vllm import compatibility
 from ..paths import PATHS, Selection, select_path, self_check
@@ -63,7 +63,8 @@ class Device:
 class Diagnosis:
     versions: dict[str, str | None]
     cache: str | None
-    vllm: str | None  # whether the flag can serve on it, if it is installed
+    vllm: str | None = None  # whether the flag can serve on it, if it is installed
+    cache_state: str | None = None
     devices: list[Device] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # those of the devices too
 
@@ -82,7 +83,10 @@ def diagnose(
 
     If `full`, it checks and times every kind of weights on the current GPU, and the result holds nothing personal.
     """
-    result = Diagnosis(_versions(), str(cache_folder()), None)
+    result = Diagnosis(_versions(), str(cache_folder()))
+    with _recording_faults(result.faults, "the kernel cache"):
+        _check_cache(result)
+    result.faults += _cuda_faults()
     with _recording_faults(result.faults, "vLLM"), redirect_stdout(sys.stderr):  # vLLM logs to standard output
         if verdict := compatibility.verdict():
             result.vllm = verdict.message
@@ -117,6 +121,35 @@ def _versions() -> dict[str, str | None]:
         "NVRTC": nvrtc and "{}.{}".format(*nvrtc),
         **{name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES},
     }
+
+
+def _check_cache(result: Diagnosis) -> None:
+    found = survey()
+    result.cache_state = f"{len(found.kernels)} kernels, {'writable' if found.is_writable else 'read-only'}"
+    if not found.is_writable and (found.unusable or not found.kernels):
+        held = f"has {found.unusable} damaged or unreadable entries" if found.unusable else "is empty"
+        raise Error(
+            f"it {held} and cannot be written, so every start compiles; "
+            "fill it with `fp8linear warm`, or set FP8LINEAR_CACHE_DIR to a folder that can be written"
+        )
+
+
+def _cuda_faults() -> Iterator[str]:
+    """A driver runs the code of any CUDA that has its major version or an older one."""
+    supported, nvrtc = driver_cuda(), compiler.version()
+    if nvrtc is None and torch.version.cuda and torch.cuda.is_available():
+        yield f"the CUDA compiler NVRTC was not found; {compiler.INSTALL_HINT}"
+    if supported is None:
+        return
+    if torch.version.cuda is None:
+        yield f"there is an NVIDIA driver, but this PyTorch has no CUDA; {compiler.INSTALL_HINT}"
+    for name, major in (
+        ("PyTorch", int((torch.version.cuda or "0").split(".")[0])),
+        ("NVRTC", nvrtc[0] if nvrtc else 0),
+    ):
+        if major > supported[0]:
+            cure = f"upgrade the driver, or install builds for CUDA {supported[0]}"
+            yield f"{name} is built for CUDA {major}, and the driver for {supported[0]}.{supported[1]}; {cure}"
 
 
 def _brief_steps(schemes: Sequence[Scheme], experts: bool) -> Iterator[Step]:
@@ -160,7 +193,7 @@ def _check_every_config(weights: Weights, device: Device) -> None:
 
 
 def _read_rates(device: Device) -> None:
-    if any(chosen.name != "reference" for chosen in device.paths.values()):
+    if any(chosen.has_kernels for chosen in device.paths.values()):
         device.rates = rates.of(resolve(device.name).index)._asdict()
 
 
@@ -174,7 +207,7 @@ def _time(weights: Weights, rivals: bool, device: Device) -> None:
 def _next_path(name: str, scheme: Scheme, device: str) -> str | None:
     capability, later = capability_of(device), list(PATHS.values())[list(PATHS).index(name) + 1 :]
     assert capability
-    able = (path for path in later if path.suits(scheme, capability) and path.name != "reference")
+    able = (path for path in later if path.suits(scheme, capability) and path.has_kernels)
     return next((path.name for path in able if not path.refusal(scheme, capability, compiler.version())), None)
 
 

@@ -17,9 +17,10 @@ from .generate import generate
 from .inspect import inspect
 from .output import printable, warn
 from .verify import verify
+from .warm import warm
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (convert, generate, inspect, compare, verify, doctor, bench):
+for _command in (convert, generate, inspect, compare, verify, warm, doctor, bench):
     app.command()(_command)
 
 

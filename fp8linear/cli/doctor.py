@@ -23,7 +23,7 @@ def doctor(
     scheme: Annotated[list[str] | None, typer.Option(help="Only this scheme. May repeat.")] = None,
     rivals: Annotated[bool, typer.Option(help="With --full, time vLLM's kernels too, if it is installed.")] = True,
 ) -> None:
-    """Show versions, GPUs, whether vLLM can serve, and each scheme's path and self-check. Status 1 after a fault."""
+    """Check the driver, the engines, the kernel cache, and each scheme's path on each GPU. Status 1 after a fault."""
     schemes = [get_scheme(name) for name in dict.fromkeys(scheme or SCHEMES)]
     if full and not self_check.is_on():
         raise Error("FP8LINEAR_SELF_CHECK=off would skip the checks that --full reports; unset it")
@@ -38,8 +38,9 @@ def doctor(
 
 def _print_markdown(result: Diagnosis) -> None:
     facts = {name: version or "none" for name, version in result.versions.items()}
+    cache = "; ".join(filter(None, (result.cache, result.cache_state)))
     print("## fp8linear doctor\n")
-    for name, fact in (facts | {"Serving": result.vllm, "Kernel cache": result.cache}).items():
+    for name, fact in (facts | {"Serving": result.vllm, "Kernel cache": cache}).items():
         if fact:
             print(f"- {name}: {literal(fact)}")
     print("\n### Faults\n", *([f"- {literal(fault)}" for fault in result.faults] or ["None."]), "", sep="\n")

@@ -8,10 +8,12 @@ import hashlib
 import logging
 import os
 import re
+import tempfile
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import Error
 
@@ -38,15 +40,9 @@ def cache_folder() -> Path:
 
 def read_entry(entry: Path) -> bytes | None:
     """What `write_entry` stored, if it is there and whole."""
-    try:
-        stored = entry.read_bytes()
-    except OSError:
-        return None
-    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    if hashlib.sha256(content).digest() != digest:
-        return None
-    with suppress(OSError):  # a read-only cache still serves
-        os.utime(entry)
+    if (content := _content(entry)) is not None:
+        with suppress(OSError):  # a read-only cache still serves
+            os.utime(entry)
     return content
 
 
@@ -64,6 +60,37 @@ def write_entry(entry: Path, content: bytes) -> None:
             draft.unlink()
     with suppress(OSError):
         _evict(entry.parent, limit)
+
+
+class Survey(NamedTuple):
+    folder: Path
+    kernels: set[str]  # the names of the whole entries
+    bytes: int
+    unusable: int  # entries that are damaged, or that this user may not read
+    is_writable: bool
+
+
+def survey() -> Survey:
+    """What the cache holds. Looking is no use of an entry, so it keeps none from eviction."""
+    _limit_bytes()  # which refuses a bad setting
+    folder, entries, is_writable = cache_folder(), {}, False
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        is_writable = True
+    with suppress(OSError):
+        entries = {path.name: len(_content(path) or b"") for path in folder.iterdir() if _ENTRY.fullmatch(path.name)}
+    kernels = {name for name, size in entries.items() if size}
+    return Survey(folder, kernels, sum(entries.values()), len(entries) - len(kernels), is_writable)
+
+
+def _content(entry: Path) -> bytes | None:
+    try:
+        stored = entry.read_bytes()
+    except OSError:
+        return None
+    digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else None
 
 
 def _limit_bytes() -> int:

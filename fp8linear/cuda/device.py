@@ -27,17 +27,22 @@ def describe(device: torch.device) -> str:
     return f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {size}"
 
 
-def driver_version() -> str | None:
-    """The driver's release where the kernel shows it, and the CUDA version that it supports."""
+def driver_cuda() -> tuple[int, int] | None:
+    """The CUDA version that the driver supports, or None without a driver."""
     try:
         from cuda.bindings import driver
 
         status, number = driver.cuDriverGetVersion()
     except (ImportError, RuntimeError, OSError):
         return None
-    if int(status):
+    return None if int(status) else (number // 1000, number % 1000 // 10)
+
+
+def driver_version() -> str | None:
+    """The driver's release where the kernel shows it, and the CUDA version that it supports."""
+    if (cuda := driver_cuda()) is None:
         return None
-    supported = f"for CUDA {number // 1000}.{number % 1000 // 10}"
+    supported = "for CUDA {}.{}".format(*cuda)
     try:
         release = re.search(r"\d+\.\d+[.\d]*", Path("/proc/driver/nvidia/version").read_text(errors="replace"))
     except OSError:

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import fp8linear as fl
+from fp8linear.bench import diagnosis
+from fp8linear.cuda.cache import write_entry
 from fp8linear.integrations.vllm import compatibility
 
 
@@ -50,3 +52,38 @@ def test_without_vllm_it_says_nothing_of_serving(run, monkeypatch):
     monkeypatch.setattr(compatibility, "verdict", lambda: None)
     status, out, _ = run("doctor")
     assert (status, "Serving" in out) == (0, False)
+
+
+def test_a_cache_that_cannot_be_written_must_be_filled_and_whole(run, monkeypatch, tmp_path):
+    def refuse(**_):
+        raise OSError("Read-only file system")
+
+    monkeypatch.setattr(compatibility, "verdict", lambda: None)
+    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(tmp_path))
+    assert "kernels, writable" in run("doctor").out
+    monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(cache := tmp_path / "mounted"))
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)
+    assert "it is empty and cannot be written" in run("doctor").err
+    write_entry(entry := cache / f"kernel-{'0' * 32}.bin", b"code")
+    status, out, _ = run("doctor")
+    assert (status, "kernels, read-only" in out) == (0, True)
+    entry.write_bytes(b"cut")
+    assert "it has 1 damaged or unreadable entries" in run("doctor").err
+
+
+@pytest.mark.parametrize(
+    ("driver", "built", "nvrtc", "faults"),
+    [
+        ((13, 0), "13.2", (13, 2), []),
+        ((13, 0), "12.8", (12, 8), []),
+        (None, None, None, []),
+        ((12, 8), "13.0", (13, 0), ["PyTorch is built for CUDA 13", "NVRTC is built for CUDA 13"]),
+        ((12, 8), "12.8", (13, 0), ["NVRTC is built for CUDA 13"]),
+        ((13, 0), None, None, ["there is an NVIDIA driver"]),
+    ],
+)
+def test_it_names_a_driver_that_cannot_run_what_is_installed(monkeypatch, driver, built, nvrtc, faults):
+    monkeypatch.setattr(diagnosis, "driver_cuda", lambda: driver)
+    monkeypatch.setattr(torch.version, "cuda", built)
+    monkeypatch.setattr(diagnosis.compiler, "version", lambda: nvrtc)
+    assert [fault.partition(",")[0] for fault in diagnosis._cuda_faults()] == faults

@@ -1,4 +1,4 @@
-"""`fp8linear verify`, against a stand-in for vLLM's server."""
+"""`fp8linear verify` and `fp8linear warm`, against a stand-in for vLLM's server."""
 
 import json
 import math
@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 
 from fp8linear.bench.engines import prompt_of
 from fp8linear.bench.verify import answers, probe, server
+
+from ..support.sass import needs_compiler
 
 STAND_IN = Path(__file__).parent / "stand_in"
 
@@ -165,6 +167,20 @@ def test_bad_input_starts_no_engine(run, starts, tmp_path, name, content, argume
 def test_without_vllm_it_says_so(run, monkeypatch, tmp_path):
     monkeypatch.setattr(server.importlib.util, "find_spec", _finding_vllm(server.importlib.util.find_spec, None))
     assert "vLLM is not installed" in run("verify", tmp_path).err
+
+
+@needs_compiler
+def test_warm_fills_the_cache_or_says_why_not(run, starts, tmp_path, monkeypatch):
+    def warm(cache, fault):
+        monkeypatch.setenv("FP8LINEAR_CACHE_DIR", str(cache))
+        return run("warm", tmp_path, "--logs", tmp_path, "--", "--fault", fault)
+
+    assert "cannot be written" in warm(starts.file / "cache", "compile").err
+    assert "did not start: ValueError" in warm(tmp_path / "cache", "flag").err
+    assert "left no kernel" in warm(tmp_path / "cache", "idle").err
+    assert "1, of which 1 are new" in warm(tmp_path / "cache", "compile").out
+    assert "1, of which 0 are new" in warm(tmp_path / "cache", "idle").out
+    assert {each["quantization"] for each in starts()} == {"fp8linear"}
 
 
 def listed(logprobs):

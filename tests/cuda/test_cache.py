@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -92,6 +93,16 @@ def test_a_user_who_cannot_write_the_cache(tmp_path):
     cache.mkdir(mode=0o555)
     assert run_workers(cache, "cpu", 1, user=65534)[1] == 1
     assert not list(cache.iterdir())
+
+
+def test_a_filled_cache_that_cannot_be_written_compiles_nothing():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users
+        cache = Path(folder, "cache")
+        results, _ = run_workers(cache, "cpu", 1)
+        for path in (Path(folder), cache, *cache.iterdir()):
+            path.chmod(0o555)
+        assert run_workers(cache, "cpu", 1, user=65534) == (results, 0)
+        Path(folder).chmod(0o700)
 
 
 def test_a_layer_runs_without_a_cache(tmp_path, device):

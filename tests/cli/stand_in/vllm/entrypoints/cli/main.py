@@ -2,6 +2,7 @@
 
 Like vLLM it has a second process, which outlives a SIGTERM. Each start is recorded in the file $STAND_IN_STARTS.
 `--fault` is `hang`, `stock` (only the flag starts), `flag` (only stock does), or the name of a layer to spoil under it.
+With `idle` it starts without a model, and with `compile` it first builds one kernel.
 """
 
 import argparse
@@ -66,6 +67,17 @@ if options.fault == "hang":
 if options.fault == ("flag" if options.quantization == "fp8linear" else "stock"):
     print("(EngineCore pid=1) ERROR 01-01 00:00:00 [core.py:1] ValueError: no such format")
     sys.exit("RuntimeError: Engine core initialization failed")
+
+if options.fault == "compile":
+    import torch
+
+    from fp8linear.cuda import compiler
+    from fp8linear.cuda.targets import Target
+    from fp8linear.kernels.quantizer import Quantizer
+
+    compiler.build(Quantizer(Target("sm_90a", 0), torch.bfloat16, torch.float8_e4m3fn, 256, 0).source)
+if options.fault in ("compile", "idle"):
+    socketserver.UnixStreamServer(options.uds, Handler).serve_forever()
 
 from ...worker import Worker  # noqa: E402
 
