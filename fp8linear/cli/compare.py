@@ -1,6 +1,6 @@
 import json as json_format
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -96,15 +96,13 @@ def compare(
             "original_bytes": stored_size(models[0], dtype),
             "schemes": [trial.scheme(name, own, layers) for name, own in schemes],
         }
-        options = {
+        given: dict[str, Iterable[str | None]] = {
             "--ignore": policy.ignore,
             "--include": policy.include,
             "--revision": [revision],
             "--subfolder": [subfolder],
         }
-        shared = [
-            word for option, values in options.items() for each in filter(None, values) for word in (option, each)
-        ]
+        shared = [word for option, values in given.items() for each in filter(None, values) for word in (option, each)]
         for entry in report["schemes"]:
             entry["command"] = _command(entry, original, shared)
         report["best"] = _label(min(report["schemes"], key=lambda entry: entry.get("kl", entry.get("output_error"))))

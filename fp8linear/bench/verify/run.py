@@ -15,7 +15,7 @@ from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..engines import BATCHES, tokens_a_second, warm_up
+from ..engines import BATCHES, Batch, tokens_a_second, warm_up
 from . import probe
 from .answers import TOLERANCE, Difference, Prompt, difference
 from .server import FLAG, Candidates, EngineError, Server, serving, value_of, without
@@ -152,7 +152,7 @@ class Verifier:
         for name in TIMED:
             requests, prompt, new = BATCHES[name]
             new = min(new, context // 2)
-            batch = BATCHES[name]._make((requests, min(prompt, context - new), new))
+            batch = Batch(requests, min(prompt, context - new), new)
             warm_up(server.generate, batch, vocabulary)
             speeds[name] = tokens_a_second(server.generate, batch, vocabulary)
         workers = server.ask_workers("describe")
