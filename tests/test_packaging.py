@@ -21,7 +21,7 @@ from fp8linear.kernels.sm90.configs import CONFIGS
 from fp8linear.kernels.sm90.kernel import kernel_of
 assert fl.__file__.startswith(sys.argv[1]), fl.__file__
 layout = Layout("hopper", fl.BlockFP8Linear.scheme, 256, 256, (128, 128))
-kernel = kernel_of(CONFIGS[-1], layout, Signature(torch.bfloat16, torch.bfloat16), 0)
+kernel = kernel_of(CONFIGS[0], layout, Signature(torch.bfloat16, torch.bfloat16), 0)
 assert compiler.build(kernel.source).startswith(b"\\x7fELF")
 assert compiler.compiled
 """

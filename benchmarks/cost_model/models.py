@@ -35,7 +35,7 @@ class Model(ABC):
 
     @abstractmethod
     def choice(self, problem: Problem, constants: Any) -> Any:
-        """The config that a layer would run, which is the best of its shortlist."""
+        """The config that a layer would run, which is the best of its shortlist from the sweep's configs."""
 
 
 class Sm90Model(Model):
@@ -50,7 +50,7 @@ class Sm90Model(Model):
         return sm90_heuristics.estimate(config, problem.m, self._layer(problem, constants))
 
     def choice(self, problem: Problem, constants: Any) -> Any:
-        return sm90_heuristics.config_for(problem.m, self._layer(problem, constants))
+        return sm90_heuristics.config_for(problem.m, self._layer(problem, constants), tuple(self.configs))
 
 
 class MmaModel(Model):

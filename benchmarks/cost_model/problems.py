@@ -5,6 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from fp8linear.kernels.problem import Fused
+from fp8linear.kernels.sm90.widened import MOST_TOKENS_ON_MMA
 from fp8linear.quant.schemes import MOST_TOKENS_BY_BLOCK
 
 # N × K of linear layers as vLLM fuses them: qkv_proj, o_proj, gate_up_proj and down_proj, unless a comment differs.
@@ -21,7 +22,33 @@ HELD_OUT = (
 )
 """The fit never minimises over these, so they show how the models do on other layers."""
 
-TOKENS = (1, 8, 16, 24, 32, 48, 64, 96, 128, 200, 256, 384, 512, 1024, 2048, 4096)
+TOKENS = (
+    1,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    76,
+    96,
+    128,
+    140,
+    180,
+    200,
+    256,
+    270,
+    310,
+    384,
+    430,
+    512,
+    570,
+    720,
+    1024,
+    1300,
+    2048,
+    4096,
+)
 
 
 class Kind(NamedTuple):
@@ -33,10 +60,16 @@ class Kind(NamedTuple):
     fused: Fused = None
     share: int = 1  # how often its problems come up in a sweep that is cut short, relative to other kinds'
     dependent: bool = True  # if not, the `mma.sync` kernel is launched as on Ampere and Ada, whatever the GPU
+    wgmma: bool = False  # `weight-only` runs on Hopper's swapped kernel
 
     @property
     def model(self) -> str:
-        return "sm90" if self.path == "hopper" else "mma"
+        return "sm90" if self.path == "hopper" or self.wgmma else "mma"
+
+    @property
+    def fewest_tokens(self) -> int:
+        """Fewer take another kind's kernels."""
+        return 1 + (MOST_TOKENS_ON_MMA if self.wgmma else 0 if self.scale_rows else MOST_TOKENS_BY_BLOCK)
 
 
 KINDS = {
@@ -53,6 +86,8 @@ KINDS = {
     "hopper int8": Kind("hopper", "int8-block", 128),
     "hopper fp8 by row": Kind("hopper", "fp8-block", 0, share=2),
     "hopper int8-rotated by row": Kind("hopper", "int8-rotated", 0),
+    "hopper weight-only fp8": Kind("weight-only", "fp8-block", 128, wgmma=True),
+    "hopper weight-only mxfp8": Kind("weight-only", "mxfp8", 1, wgmma=True),
 }
 
 
@@ -67,7 +102,5 @@ def problems(kinds: list[str]) -> list[Problem]:
     """All problems of these kinds, in a seeded random order, so that a sweep that is cut short is a fair sample."""
     draw = random.Random(0).random
     every = [Problem(kind, n, k, m) for kind, (n, k), m in product(kinds, FITTED + HELD_OUT, TOKENS)]
-    every = [
-        problem for problem in every if KINDS[problem.kind].scale_rows or problem.m > MOST_TOKENS_BY_BLOCK
-    ]  # unscaled
+    every = [problem for problem in every if problem.m >= KINDS[problem.kind].fewest_tokens]
     return sorted(every, key=lambda problem: draw() / KINDS[problem.kind].share)

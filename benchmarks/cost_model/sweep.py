@@ -114,5 +114,6 @@ def sweep_this_gpu(file: Path, seconds: float, within: float, model: str | None 
     if all(refusals.values()):
         raise Error(f"this GPU runs none of the kernels that have a cost model: {refusals['weight-only fp8']}")
     names = [name for name, refusal in refusals.items() if not refusal and model in (None, KINDS[name].model)]
+    names = [name for name in names if gpu == (9, 0) or not KINDS[name].wgmma]
     layers = {name: Layers(KINDS[name], device) for name in names}
     sweep(layers, Timer(), file, seconds, within)

@@ -4,14 +4,15 @@ The header describes the GPU, and each kind's operands and configs. A config tha
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .models import MODELS, Model
 from .problems import KINDS, Problem
 
-COMMITTED = [Path(__file__).with_name(name) for name in ("h100.jsonl", "h100-mma.jsonl")]
-"""Of Hopper's kernels, and of the `mma.sync` kernel."""
+COMMITTED = [Path(__file__).with_name(name) for name in ("h100.jsonl", "h100-swapped.jsonl", "h100-mma.jsonl")]
+"""Of Hopper's decode and prefill kernels, of those with the swapped kernel, and of the `mma.sync` kernel."""
 
 
 class Timed(NamedTuple):
@@ -30,12 +31,16 @@ def write(file: Path, about: dict[str, Any], models: dict[str, Model], rows: lis
 
 def read(file: Path | None = None) -> dict[str, list[Timed]]:
     """The timed problems, by the name of their cost model. Without a file, the committed ones."""
-    if file is None:
-        return {name: rows for each in COMMITTED for name, rows in read(each).items()}
+    rows: dict[str, list[Timed]] = {}
+    for each in [file] if file else COMMITTED:
+        for row in _rows(each):
+            rows.setdefault(KINDS[row.problem.kind].model, []).append(row)
+    return rows
+
+
+def _rows(file: Path) -> Iterator[Timed]:
     header, *lines = map(json.loads, file.read_text().splitlines())
     models = {kind: MODELS[KINDS[kind].model](description) for kind, description in header["kinds"].items()}
-    rows: dict[str, list[Timed]] = {}
     for kind, n, k, m, values in lines:
         times = {config: time for config, time in zip(models[kind].configs, values, strict=True) if time}
-        rows.setdefault(KINDS[kind].model, []).append(Timed(Problem(kind, n, k, m), models[kind], times))
-    return rows
+        yield Timed(Problem(kind, n, k, m), models[kind], times)

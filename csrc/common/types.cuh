@@ -58,6 +58,9 @@ INLINE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is the same in every lane, which keeps it in a uniform register.
 INLINE u32 warp_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
+// ptxas would rather work a value out again in every iteration than give it a register, but it cannot repeat a shuffle.
+INLINE u32 kept(u32 value) { return __shfl_sync(~0u, value, lane_index()); }
+
 INLINE int warp_index() { return warp_uniform(threadIdx.x / 32); }
 
 // A zero that the compiler cannot see: grids here have no third dimension.

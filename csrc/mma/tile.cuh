@@ -82,9 +82,6 @@ constexpr u32 weight_place(u32 row, u32 column) { return row * BLOCK_K + (column
 // The same for a token. Lanes read four values each, and the tokens that are read together fall in different banks.
 constexpr u32 token_place(u32 row, u32 column) { return row * TOKEN_BYTES + (column ^ row * 16 * sizeof(Token) % 128); }
 
-// ptxas would rather work a value out again in every iteration than give it a register, but it cannot repeat a shuffle.
-INLINE u32 kept(u32 value) { return __shfl_sync(~0u, value, lane_index()); }
-
 // The value, as if it could have changed since it was last looked at.
 INLINE int opaque(int value) {
   asm volatile("mov.b32 %0, %0;" : "+r"(value));

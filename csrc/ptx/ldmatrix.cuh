@@ -16,3 +16,11 @@ INLINE void stmatrix_x4(u32 address, const u32 (&words)[4]) {
                : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
+
+// Each matrix of 8 x 8 16-bit values is stored with its columns as rows.
+INLINE void stmatrix_x4_transposed(u32 address, const u32 (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}

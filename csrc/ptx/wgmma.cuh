@@ -7,6 +7,9 @@
 template <class Code>
 using Sum = Conditional<same<Code, s8>, int, float>;
 
+template <int N>
+struct Width {};
+
 // The low word of the descriptor of a tile of swizzled 128-byte rows, aligned to 1024 bytes. Adding bytes / 16 moves
 // within the tile.
 INLINE u32 describe_tile(const void* tile) { return (shared_address(tile) & 0x3ffff) >> 4; }
@@ -73,8 +76,10 @@ INLINE void fence_registers(T (&d)[COUNT]) {
 #define SUMS_160(C) SUMS_144(C), EIGHT(C, 72)
 #define SUMS_176(C) SUMS_160(C), EIGHT(C, 80)
 #define SUMS_192(C) SUMS_176(C), EIGHT(C, 88)
-#define SUMS_224(C) SUMS_192(C), EIGHT(C, 96), EIGHT(C, 104)
-#define SUMS_256(C) SUMS_224(C), EIGHT(C, 112), EIGHT(C, 120)
+#define SUMS_208(C) SUMS_192(C), EIGHT(C, 96)
+#define SUMS_224(C) SUMS_208(C), EIGHT(C, 104)
+#define SUMS_240(C) SUMS_224(C), EIGHT(C, 112)
+#define SUMS_256(C) SUMS_240(C), EIGHT(C, 120)
 
 #define WGMMA(N, TYPES, CONSTRAINT, SIGNS)                                                                    \
   asm volatile("{ .reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %2, 0;\n"                                  \
@@ -83,11 +88,14 @@ INLINE void fence_registers(T (&d)[COUNT]) {
                : "+r"(a), "+r"(b), "+r"(add), SUMS_##N(CONSTRAINT))
 
 // With `add` zero, d starts afresh.
-#define DEFINE_WGMMA(N)                                                                                       \
-  INLINE void wgmma(float (&d)[N / 2], u32 a, u32 b, int add) { WGMMA(N, "f32.e4m3.e4m3", "+f", ", 1, 1"); }  \
-  INLINE void wgmma(int (&d)[N / 2], u32 a, u32 b, int add) { WGMMA(N, "s32.s8.s8", "+r", ""); }
+#define DEFINE_WGMMA(N)                                                                                          \
+  INLINE void wgmma(Width<N>, float* d, u32 a, u32 b, int add) { WGMMA(N, "f32.e4m3.e4m3", "+f", ", 1, 1"); }    \
+  INLINE void wgmma(Width<N>, int* d, u32 a, u32 b, int add) { WGMMA(N, "s32.s8.s8", "+r", ""); }
 
-DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(24) DEFINE_WGMMA(32) DEFINE_WGMMA(64) DEFINE_WGMMA(80)
-DEFINE_WGMMA(96) DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144)
-DEFINE_WGMMA(160) DEFINE_WGMMA(176) DEFINE_WGMMA(192) DEFINE_WGMMA(224) DEFINE_WGMMA(256)
-    // clang-format on
+DEFINE_WGMMA(8) DEFINE_WGMMA(16) DEFINE_WGMMA(24) DEFINE_WGMMA(32) DEFINE_WGMMA(48) DEFINE_WGMMA(64)
+DEFINE_WGMMA(80) DEFINE_WGMMA(96) DEFINE_WGMMA(112) DEFINE_WGMMA(128) DEFINE_WGMMA(144) DEFINE_WGMMA(160)
+DEFINE_WGMMA(176) DEFINE_WGMMA(192) DEFINE_WGMMA(208) DEFINE_WGMMA(224) DEFINE_WGMMA(240) DEFINE_WGMMA(256)
+
+template <class T, int COUNT>
+INLINE void wgmma(T (&d)[COUNT], u32 a, u32 b, int add) { wgmma(Width<2 * COUNT>{}, d, a, b, add); }
+// clang-format on

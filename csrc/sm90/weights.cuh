@@ -1,4 +1,4 @@
-// How both Hopper kernels find and prefetch packed weights. fp8linear/kernels/sm90/weight_scales.py packs the scales.
+// How the Hopper kernels find and prefetch packed weights. fp8linear/kernels/sm90/weight_scales.py packs the scales.
 #pragma once
 #include "moe/schedulers.cuh"
 #include "ptx/tma.cuh"
@@ -24,14 +24,19 @@ INLINE int weight_row(const Problem& problem, const Tile& tile, int i) {
   return tile.first_row / 2 + i % (WIDTH / 2) + i / (WIDTH / 2) * (problem.n / 2);
 }
 
-// Weight rows that one packed scale serves. A block's scale is repeated so that tiles of any width find their own.
-constexpr int PACKED_ROWS = SCALE_ROWS == 1 ? 1 : INTERLEAVED ? 8 : 16;
+// Defined and true if the scales are packed as for the mma.sync kernel, with which a path shares them.
+#ifndef PLAIN_SCALES
+#define PLAIN_SCALES false
+#endif
 
-// Where a row's scale is packed. Scales of single rows are ordered so that the four columns in each 16 of a wgmma
-// result that one lane holds lie side by side.
-INLINE int scale_place(int row) {
-  return SCALE_ROWS == 1 ? (row & ~14) | (row & 6) << 1 | (row & 8) >> 2 : u32(row) / PACKED_ROWS;
-}
+// Weight rows that one packed scale serves. A block's scale is repeated so that tiles of any width find their own.
+constexpr int PACKED_ROWS = SCALE_ROWS == 1 || (PLAIN_SCALES && SCALE_ROWS) ? SCALE_ROWS : INTERLEAVED ? 8 : 16;
+
+// An order of wgmma's columns in which the four of each 16 that one lane holds lie side by side.
+INLINE int lane_order(int column) { return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2; }
+
+// Where a row's scale is packed.
+INLINE int scale_place(int row) { return SCALE_ROWS == 1 && !PLAIN_SCALES ? lane_order(row) : u32(row) / PACKED_ROWS; }
 
 // The size of a bulk copy of up to `count` scales of one K block. Each K block's run is a multiple of 16 bytes.
 INLINE u32 weight_scale_bytes(const Problem& problem, int place, int count) {

@@ -118,6 +118,13 @@ class PrefillArguments(Structure):
     _fields_ = _maps_and_problem("tail tokens last_tokens out")
 
 
+class SwappedArguments(Structure):
+    """csrc/sm90/swapped_tile.cuh."""
+
+    __slots__ = ()
+    _fields_ = _maps_and_problem("tail tokens last_tokens out", tiles=c_int32, whole_tiles=c_int32)
+
+
 class Sm100Arguments(Structure):
     """csrc/sm100/tile.cuh."""
 

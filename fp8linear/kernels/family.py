@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import Structure
+from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
@@ -66,7 +67,7 @@ class GemmKernel(ABC, Generic[Config]):
     cluster = 1
     block_m: int  # the tokens in a tile
     quantizes = False  # it quantizes its tokens itself, after any fused step
-    copies_scales = False  # it loads the tokens' scales in bulk, so each K block's must lie side by side
+    copies_scales = False  # it loads a K block's scales of many tokens at once, so they must lie side by side
     writes_codes = False  # its epilogue quantizes the activation's result
 
     def __init__(
@@ -116,6 +117,7 @@ class GemmKernel(ABC, Generic[Config]):
 
         return call
 
+    @cached_property
     def resident_clusters(self) -> int:
         """How many of its clusters the device runs at once."""
         (kernel,) = driver.load([self.source], self.target.index)

@@ -129,7 +129,7 @@ class KernelGemm(Gemm):
         _held, tokens = self._copyable(
             route, x.codes.to(route.widened) if route.widened else x.codes.view(torch.uint8), m
         )
-        x_scales = _in_runs(x.scales) if plan.kernel.copies_scales else x.scales
+        x_scales = _in_runs(x.scales, self.signature.per_token) if plan.kernel.copies_scales else x.scales
         token_scales = x_scales.data_ptr(), x_scales.stride(0), 0 if self.signature.per_token else x_scales.stride(1)
         _run(plan, tokens, token_scales, None, codes, scales, bias, out)
 
@@ -185,10 +185,10 @@ def _workspace_end(geometry: Geometry) -> int:
     return round_up(geometry.workspace_bytes, _SCRATCH_ALIGNMENT)
 
 
-def _in_runs(scales: Tensor) -> Tensor:
+def _in_runs(scales: Tensor, per_token: bool) -> Tensor:
     """The tokens' scales, such that each K block's can be copied in chunks without passing the tensor's end."""
     (m, k_blocks), (down, across) = scales.shape, scales.stride()
-    if down == 1 and across % 4 == 0 and across >= m and scales.data_ptr() % CHUNK == 0:
+    if down == 1 and (per_token or (across % 4 == 0 and across >= m and scales.data_ptr() % CHUNK == 0)):
         return scales
     return scales.new_empty((k_blocks, round_up(m, 4)))[:, :m].T.copy_(scales)
 

@@ -1,5 +1,10 @@
 """Any GPU from Ampere on, when the inputs are not to be quantized."""
 
+import torch
+
+from ..kernels.layout import Layout
+from ..kernels.problem import Gemm, Signature
+from ..kernels.sm90.widened import widened_gemm
 from ..quant.schemes import Scheme
 from .mma import MmaPath
 
@@ -11,3 +16,8 @@ class WeightOnlyPath(MmaPath):
 
     def token_scheme(self, scheme: Scheme) -> Scheme | None:
         return None
+
+    def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
+        if tuple(torch.cuda.get_device_capability(device.index)) != (9, 0):
+            return super().bind(layout, signature, device)
+        return widened_gemm(layout, signature, self.chip(device.index), device.index)

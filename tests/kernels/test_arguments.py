@@ -16,8 +16,8 @@ from fp8linear.kernels.mma.dense import mma_gemm
 from fp8linear.kernels.moe.steps import Steps
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.quantizer import Quantizer
-from fp8linear.kernels.sm90.configs import Decode, Prefill
-from fp8linear.kernels.sm90.kernel import kernel_of
+from fp8linear.kernels.sm90.configs import Decode, Prefill, Swapped
+from fp8linear.kernels.sm90.kernel import WidenedKernel, kernel_of
 from fp8linear.kernels.sm100.dense import sm100_gemm
 from fp8linear.quant.schemes import FP8_BLOCK
 
@@ -35,6 +35,7 @@ ROUTE, SCATTER, COMBINE = Steps(Target("sm_90a", 0), BF16, FP8_BLOCK, False).sou
 KERNELS = {
     arguments.DecodeArguments: kernel_of(Decode(8, 1, 1), *DENSE, 0).source,
     arguments.PrefillArguments: kernel_of(Prefill(1, 64), *DENSE, 0).source,
+    arguments.SwappedArguments: WidenedKernel(Swapped(32), *DENSE, 0).source,
     arguments.MmaArguments: mma_gemm(*DENSE, False, CHIP, 0).sources()[0],
     arguments.Sm100Arguments: sm100_gemm(*DENSE, CHIP, 0).sources()[0],
     arguments.TokenArguments: Quantizer(Target("sm_90a", 0), BF16, FP8, 256, 0).source,

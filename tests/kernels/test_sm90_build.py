@@ -13,7 +13,7 @@ from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90 import cost, heuristics, weight_scales
-from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Operands, Prefill
+from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Operands, Prefill, Swapped
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.kernels.sm90.kernel import TARGET, kernel_of
 from fp8linear.paths import PATHS
@@ -32,8 +32,10 @@ LARGEST = (
     Prefill(2, 192, 2),
     Prefill(2, 256, 2),
     Prefill(2, 160, 2, 2),
+    Prefill(3, 128, 2),
 )
-OPERANDS = st.builds(Operands, *5 * [st.booleans()], norms=st.just(False))
+UNSWAPPED = [config for config in CONFIGS if not isinstance(config, Swapped)]  # test_sm90_swapped.py has the others
+OPERANDS = st.builds(Operands, *5 * [st.booleans()], norms=st.just(False), widened=st.just(False))
 
 
 def layout(scheme=FP8_BLOCK, rows=128, n=4096, k=4096):
@@ -47,7 +49,7 @@ BY_ROW = replace(layout(), block=CHANNEL)
 @pytest.mark.parametrize(
     ("configs", "layout", "signature"),
     [
-        pytest.param(CONFIGS, layout(), Signature(BF16, BF16), id="every config"),
+        pytest.param(UNSWAPPED, layout(), Signature(BF16, BF16), id="every config"),
         pytest.param(LARGEST, layout(rows=1), Signature(BF16, BF16), id="scales of rows"),
         pytest.param(LARGEST, replace(layout(rows=1), run=16), Signature(BF16, BF16), id="cut blocks"),
         pytest.param(LARGEST, BY_ROW, Signature(BF16, BF16, BF16), id="a scale a row"),
@@ -61,7 +63,7 @@ BY_ROW = replace(layout(), block=CHANNEL)
     ],
 )
 def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
-    configs = [config for config in configs if config in (*LARGEST, *sample(CONFIGS))]  # the largest spill first
+    configs = [config for config in configs if config in (*LARGEST, *sample(UNSWAPPED))]  # the largest spill first
     machines = disassemble_all([kernel_of(config, layout, signature, 0).source for config in configs]).values()
     opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
     for config, machine in zip(configs, machines, strict=True):
@@ -107,7 +109,13 @@ def test_the_quantizer_of_whole_tokens_does_not_spill():
 @pytest.mark.parametrize("layout", [layout(), BY_ROW], ids=["blocks", "by row"])
 def test_swiglu_in_the_epilogue_does_not_spill(monkeypatch, sample, layout):
     describe_card(monkeypatch, (9, 0), 132)
-    configs = {Decode(24, 2, 2, 6), Prefill(2, 256, 2), Prefill(1, 256), *sample(SWIGLU_CONFIGS)[::4]}
+    configs = {
+        Decode(24, 2, 2, 6),
+        Prefill(2, 256, 2),
+        Prefill(3, 128, 2),
+        Prefill(1, 256),
+        *sample(SWIGLU_CONFIGS)[::4],
+    }
     gemms = [sm90_gemm(layout, Signature(BF16, BF16, codes_out=True), 0, config).with_swiglu for config in configs]
     assert_no_spills(source for gemm in gemms for source in gemm.sources())
 
@@ -145,7 +153,7 @@ def test_a_few_configs_serve_every_batch(n, k_blocks, sms, invariant, operands):
     configs = heuristics.configs_for(layer)
     assert len(configs) < len(CONFIGS) / 2
     assert all(config.splits <= (1 if invariant else k_blocks) for config in configs)
-    assert isinstance(heuristics.config_for(1_000_000, layer), Prefill)
+    assert not isinstance(heuristics.config_for(1_000_000, layer), Decode)
 
 
 def test_a_narrow_layer_splits_k_to_use_the_card():

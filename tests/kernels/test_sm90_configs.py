@@ -1,4 +1,4 @@
-"""Every config of both Hopper kernels, whether or not the heuristics would pick it for the shape."""
+"""Every config of Hopper's decode and prefill kernels, whether or not the heuristics would pick it for the shape."""
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ pytestmark = [
 
 
 def check_configs(configs, weight, tokens, dtype, bias):
+    configs = [config for config in configs if isinstance(config, Decode | Prefill)]
     codes, scales, layout = ops.pack(weight, path="hopper")
     signature = Signature(dtype, dtype, None if bias is None else bias.dtype)
     compiler.build_all(source for config in configs for source in sm90_gemm(layout, signature, 0, config).sources())

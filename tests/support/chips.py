@@ -62,6 +62,7 @@ def this_gpu():
 def describe_card(monkeypatch, capability, sms):
     """Lets layers plan for such a card, and list their kernels, without one."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=sms))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: capability)
     monkeypatch.setattr(rates, "of", lambda _: rates.Rates.usual(capability))
 
 

@@ -12,7 +12,7 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
-from fp8linear.kernels.sm90.configs import Prefill
+from fp8linear.kernels.sm90.configs import Prefill, Swapped
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.nn.experts import QuantExperts
 from fp8linear.ops import fused
@@ -64,7 +64,8 @@ def dense(path, device):
                 torch.ops.fp8linear.norm_mlp(x, residual, x[0], 1e-5, *up, *down)
         if path == "hopper":  # configs that refill their stages, and one whose blocks take several tiles
             forced = [(config, plain, layout) for config in (Prefill(1, 64), Prefill(2, 128, 2, 2))]
-            for config, tensors, shape in [*forced, (Prefill(2, 256, 2), *weight(12_000, 640))]:
+            wide = [Prefill(2, 256, 2), *[Swapped(96, multicast=2)] * (block == CHANNEL)]
+            for config, tensors, shape in [*forced, *((config, *weight(12_000, 640)) for config in wide)]:
                 x, out = random(device, 259, shape.k), random(device, 259, shape.n)
                 sm90_gemm(shape, Signature(BF16, BF16), x.device.index, config).linear(x, *tensors[:3], out)
 

@@ -1,12 +1,13 @@
-"""The configs that the two Hopper kernels are compiled in. The kernels' headers explain each field."""
+"""The configs that the Hopper kernels are compiled in. The kernels' headers explain each field."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...quant.schemes import BLOCK_K, ceil_div
+from ...quant.schemes import BLOCK_K, ceil_div, round_up
 
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 1024  # the driver keeps this much for each block
+_STAGING_BYTES = 8192  # for each consumer of the swapped kernel
 
 
 class Operands(NamedTuple):
@@ -16,8 +17,9 @@ class Operands(NamedTuple):
     row_scales: bool = False  # each weight row has its own
     rotated: bool = False
     quantized: bool = False  # even a few tokens come as codes
-    unscaled: bool = False  # tokens and weight rows have one scale each
+    unscaled: bool = False  # nothing is scaled between K blocks: tokens and weight rows have one scale each, or none
     norms: bool = False  # the decode kernel also does the norm before the layer
+    widened: bool = False  # the tokens keep their 16 bits
 
 
 @dataclass(frozen=True)
@@ -106,10 +108,13 @@ class Prefill:
         return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.block_n > 320 else 6)
 
     def batch(self, operands: Operands) -> int:
-        """Overlapping K blocks pays for narrow tiles, and for fewer of them if a value needs more than its one FMA."""
+        """Overlapping K blocks pays for narrow tiles, and for fewer of them if a value needs more than its one FMA.
+
+        Three consumers overlap each other enough.
+        """
         if operands.unscaled:
             return 1
-        return 4 if self.block_n <= (64 if operands.int8 or operands.row_scales else 128) else 1
+        return 4 if self.consumers < 3 and self.block_n <= (64 if operands.int8 or operands.row_scales else 128) else 1
 
     @property
     def holds_a_k_block(self) -> bool:
@@ -135,7 +140,80 @@ class Prefill:
         }
 
 
-Config = Decode | Prefill
+class Waves(NamedTuple):
+    """How a persistent grid covers the tiles."""
+
+    clusters: int
+    whole_tiles: int
+    split_tiles: int
+
+
+@dataclass(frozen=True)
+class Swapped:
+    """csrc/sm90/swapped_gemm.cu."""
+
+    block_m: int
+    consumers: int = 2
+    splits: int = 2
+    multicast: int = 1
+    blocks_per_sm: int = 1
+
+    kernel = "sm90_swapped_gemm"
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.block_m, 64 * self.consumers
+
+    @property
+    def cluster(self) -> int:
+        return self.splits
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    @property
+    def shared(self) -> int:
+        """All but the largest tiles leave room for a few blocks of the next layer's quantizer."""
+        return _SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES * (
+            1 if self.block_m > 192 else 6 // self.blocks_per_sm
+        )
+
+    def passes(self, operands: Operands) -> int | None:
+        """The fewest whose scratch sums fit the registers beside the totals; None if no number does.
+
+        Passes must be equal, or the compiler makes each wgmma wait for the one before.
+        """
+        spare = (232 if self.consumers <= 2 else 152) - self.block_m // 2 - (64 if operands.widened else 48)
+        stage = (self.block_m * (1 + operands.widened) + self.tile[1]) * BLOCK_K + 4 * self.block_m
+        if 3 * stage + _STAGING_BYTES * self.consumers > self.shared:
+            return None
+        if operands.unscaled:  # INT8 sums become FP32 totals at the end, and for a moment need the registers of both
+            return None if operands.int8 and not operands.widened and self.block_m > 192 else 1
+        scratch = self.block_m // 2
+        return next((count for count in (1, 2) if self.block_m % (16 * count) == 0 and scratch <= count * spare), None)
+
+    def waves(self, m: int, n: int, resident_clusters: int) -> Waves:
+        """The last wave is split along K if it has at most a tile for each cluster."""
+        tiles = ceil_div(m, self.block_m) * ceil_div(n, 64 * self.consumers)
+        clusters = tiles if tiles <= resident_clusters else min(resident_clusters, ceil_div(tiles, self.splits))
+        rest = tiles % (clusters * self.splits)
+        split = rest if rest <= clusters else 0
+        return Waves(clusters, round_up(tiles - split, self.multicast), split)
+
+    def defines(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in vars(self).items()} | {"SHARED_BYTES": self.shared}
+
+
+Config = Decode | Prefill | Swapped
+
+SWAPPED_CONFIGS: tuple[Swapped, ...] = (
+    *(Swapped(tokens, 1, splits, blocks_per_sm=2) for tokens in range(32, 97, 16) for splits in (2, 4)),
+    *(Swapped(tokens, 1) for tokens in (112, 144, 160, 192)),
+    *(Swapped(tokens) for tokens in (96, 112, 128, 144, 160, 192)),
+    *(Swapped(tokens, multicast=2) for tokens in (96, 128, 160, 176, 192, 208, 224)),
+    *(Swapped(tokens, 3, multicast=2) for tokens in (128, 144)),
+)
 
 CONFIGS: tuple[Config, ...] = (
     *(
@@ -153,10 +231,13 @@ CONFIGS: tuple[Config, ...] = (
     *(Prefill(consumers, columns, 1, 2) for consumers in (1, 2) for columns in (64, 96, 128)),
     *(Prefill(consumers, columns, 1, 4) for consumers, columns in ((1, 64), (1, 96), (2, 64), (2, 96), (2, 128))),
     *(Prefill(2, columns, 2, 2) for columns in (128, 160)),
+    *(Prefill(3, columns, multicast) for columns, multicast in ((96, 2), (128, 1), (128, 2))),
+    *(Prefill(3, columns, 1, 2) for columns in (64, 96)),
+    *SWAPPED_CONFIGS,
 )
 
 SWIGLU_CONFIGS: tuple[Config, ...] = (
-    *(config for config in CONFIGS if config.tile[1] % BLOCK_K == 0),
+    *(config for config in CONFIGS if config.tile[1] % BLOCK_K == 0 and not isinstance(config, Swapped)),
     Prefill(1, 256),
 )
 """Those whose tiles take 64 or 128 rows of a gate, and as many of its up projection."""

@@ -4,13 +4,13 @@ The estimates only rank configs, so they need not match a card's real times. doc
 constants come from, and how to refit them.
 """
 
-from math import gcd
+from math import ceil, gcd
 from typing import NamedTuple
 
 from ...cuda.rates import Rates, coarse_ratio
 from ...quant.schemes import BLOCK_K, ceil_div
 from ..shortlist import smooth_max
-from .configs import Config, Decode, Operands, Prefill
+from .configs import Config, Decode, Operands, Prefill, Swapped
 
 
 class Constants(NamedTuple):
@@ -19,65 +19,89 @@ class Constants(NamedTuple):
     A unit of area is 64 tokens by 128 weight rows. `python -m benchmarks.cost_model fit --write` rewrites the values.
     """
 
-    dram_megabyte: float = 0.3191  # reading 10⁶ bytes of weights
+    dram_megabyte: float = 0.3268  # reading 10⁶ bytes of weights
 
     # The decode kernel's main loop, for each K block: one block's latency, and its use of an SM that blocks share.
-    decode_mma_latency: float = 0.0681
-    decode_token_latency: float = 0.0469  # for each token that one warp loads and quantizes
-    decode_mma_issue: float = 0.124  # for each 64 weight rows
-    decode_token_issue: float = 0.006025  # for each token
-    decode_rotation_factor: float = 1.848  # on the work for tokens, if the kernel also rotates them
+    decode_mma_latency: float = 0.06039
+    decode_token_latency: float = 0.05007  # for each token that one warp loads and quantizes
+    decode_mma_issue: float = 0.1254  # for each 64 weight rows
+    decode_token_issue: float = 0.006424  # for each token
+    decode_rotation_factor: float = 1.819  # on the work for tokens, if the kernel also rotates them
     # Its start and its epilogue.
-    decode_launch: float = 0.6992
-    decode_wave: float = 0.6519  # for each wave after the first
-    decode_block_start: float = 0.5663  # for each block on an SM
-    decode_split_k: float = 0.4654  # adding the partial sums
-    decode_store: float = 0.02278  # for each token and 64 weight rows
-    decode_quantizer: float = 0.9856  # the launch that this kernel saves when it can quantize the tokens itself
-    decode_widest_factor: float = 1.109  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
+    decode_launch: float = 0.8228
+    decode_wave: float = 0.6116  # for each wave after the first
+    decode_block_start: float = 0.5572  # for each block on an SM
+    decode_split_k: float = 0.5537  # adding the partial sums
+    decode_store: float = 0.02302  # for each token and 64 weight rows
+    decode_quantizer: float = 1.064  # the launch that this kernel saves when it can quantize the tokens itself
+    decode_widest_factor: float = 1.1  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
     # Its DRAM time, beyond one read of the weights.
-    decode_reread_extra: float = 0.6531  # for each further tile of tokens, whose weights partly hit L2
-    decode_deep_split_extra: float = 0.1153  # with more than two splits
-    decode_waves_extra: float = 0.05753  # with more than one wave
+    decode_reread_extra: float = 0.7559  # for each further tile of tokens, whose weights partly hit L2
+    decode_deep_split_extra: float = 0.1257  # with more than two splits
+    decode_waves_extra: float = 0.05226  # with more than one wave
 
     # The prefill kernel's main loop, for each K block. Four limits compete. First, one consumer's latency.
-    prefill_pass_latency: float = 0.09635  # for each pass over the tile's columns
-    prefill_mma_latency: float = 0.1004  # for each 128 weight rows
-    prefill_promotion_extra: float = 0.6621  # on that, once for INT8 and once for row scales
+    prefill_pass_latency: float = 0.09923  # for each pass over the tile's columns
+    prefill_mma_latency: float = 0.1058  # for each 128 weight rows
+    prefill_promotion_extra: float = 0.6371  # on that, once for INT8 and once for row scales
     # Second, the tensor cores, which wait while partial sums are promoted to FP32.
-    prefill_mma: float = 0.1511  # for each unit of area
-    prefill_int8_extra: float = 0.2898
-    prefill_row_scales_extra: float = 0.3778
-    prefill_scale_run_extra: float = 0.0514  # for each run of rows with its own scale, beyond three
-    prefill_overlap_extra: float = 0.09875  # for a narrow tile, whose K blocks overlap
+    prefill_mma: float = 0.1568  # for each unit of area
+    prefill_int8_extra: float = 0.2808
+    prefill_row_scales_extra: float = 0.4002
+    prefill_scale_run_extra: float = 0.04825  # for each run of rows with its own scale, beyond three
+    prefill_overlap_extra: float = 0.1043  # for a narrow tile, whose K blocks overlap
     # Third, TMA's loads into one SM.
-    prefill_token_load: float = 0.2992  # for each 128 tokens
-    prefill_weight_load: float = 0.0124  # for each 128 weight rows
-    prefill_idle_load_factor: float = 0.555  # on both, when the other SMs are idle
+    prefill_token_load: float = 0.3037  # for each 128 tokens
+    prefill_weight_load: float = 0.01369  # for each 128 weight rows
+    prefill_idle_load_factor: float = 0.576  # on both, when the other SMs are idle
     # Fourth, the bandwidth of L2.
-    prefill_l2_read: float = 0.4356  # for each 128 weight rows, when every SM reads its own
+    prefill_l2_read: float = 0.4475  # for each 128 weight rows, when every SM reads its own
     # Its start and its epilogue.
-    prefill_quantizer: float = 2.112  # the quantizer's launch
-    prefill_quantizer_million: float = 0.4613  # for each 10⁶ values quantized
-    prefill_late_start: float = 1.01  # if it needs over half the SMs, and so cannot overlap the kernel before
-    prefill_second_consumer: float = 0.2605
-    prefill_store: float = 0.9388  # for each unit of area
-    prefill_narrow_store_extra: float = 0.3727  # on that, if each TMA store takes only 32 bytes of a row
-    prefill_split_k: float = 0.1705  # adding the partial sums
-    prefill_split_k_area: float = 0.4076  # the same, for each unit of area
-    prefill_deep_split: float = 0.1604  # with more than two splits
-    prefill_next_tile: float = 1.049  # between two tiles of one block, besides the epilogue
+    prefill_quantizer: float = 2.368  # the quantizer's launch
+    prefill_quantizer_million: float = 0.5199  # for each 10⁶ values quantized
+    prefill_late_start: float = 1.007  # if it needs over half the SMs, and so cannot overlap the kernel before
+    prefill_further_consumer: float = 0.2411
+    prefill_store: float = 0.9164  # for each unit of area
+    prefill_narrow_store_extra: float = 0.379  # on that, if each TMA store takes only 32 bytes of a row
+    prefill_split_k: float = 0.1467  # adding the partial sums
+    prefill_split_k_area: float = 0.4344  # the same, for each unit of area
+    prefill_deep_split: float = 0.1701  # with more than two splits
+    prefill_next_tile: float = 0.8452  # between two tiles of one block, besides the epilogue
     # The same, with no scaling inside the main loop.
-    unscaled_mma_latency: float = 0.1064  # for each 128 weight rows
-    unscaled_mma: float = 0.141  # for each unit of area
-    unscaled_mma_start: float = 0.01639  # for each consumer, however wide its tile
-    unscaled_token_load: float = 0.1831
-    unscaled_weight_load: float = 0.1778
-    unscaled_l2_read: float = 0.4773
-    unscaled_store: float = 0.6476
-    unscaled_next_tile: float = 0.262
+    unscaled_mma_latency: float = 0.107  # for each 128 weight rows
+    unscaled_mma: float = 0.1485  # for each unit of area
+    unscaled_mma_start: float = 0.009736  # for each consumer, however wide its tile
+    unscaled_token_load: float = 0.1879
+    unscaled_weight_load: float = 0.1716
+    unscaled_l2_read: float = 0.4847
+    unscaled_store: float = 0.6914
+    unscaled_next_tile: float = 0.3714
     # Its DRAM time.
-    prefill_reread_factor: float = 1.35  # if several clusters read the same weights
+    prefill_reread_factor: float = 1.365  # if several clusters read the same weights
+
+    # The swapped kernel's main loop, for each K block. The same four limits compete.
+    swapped_pass_latency: float = 0.1012
+    swapped_mma_latency: float = 0.1365  # for each 128 tokens
+    swapped_mma: float = 0.1582  # for each unit of area
+    swapped_promotion_extra: float = 0.5209  # on both, if each K block is scaled
+    swapped_int8_extra: float = 0.2459
+    swapped_load: float = 0.1868  # for each 16 KB into one SM
+    swapped_l2_read: float = 0.4838
+    # The same, for tokens of 16 bits.
+    widened_latency: float = 0.263
+    widened_mma_latency: float = 0.1962
+    widened_mma: float = 0.1729
+    widened_issue: float = 0.1896  # for each consumer, however many tokens it has
+    widened_promotion_extra: float = 0.1522
+    # Its start and its epilogue.
+    swapped_start: float = 1.866
+    swapped_late_start: float = 0.4172  # if it takes over half of the SMs
+    swapped_store: float = 0.7005  # for each unit of area
+    swapped_next_tile: float = 1.307
+    swapped_split_k: float = 0.4287
+    swapped_split_k_area: float = 0.5529
+    swapped_deep_split: float = 0.5023
+    swapped_reread_factor: float = 1.189
 
 
 SHIPPED = Constants()
@@ -122,6 +146,8 @@ def microseconds(
     one_read = card.dram * constants.dram_megabyte * n * k_blocks * BLOCK_K / 1e6
     if isinstance(config, Decode):
         return _decode(config, m, n, k_blocks, sms, operands, one_read, constants, card)
+    if isinstance(config, Swapped):
+        return _swapped(config, m, n, k_blocks, sms, operands, one_read, constants, card)
     return _prefill(config, m, n, k_blocks, sms, operands, one_read, constants, card)
 
 
@@ -137,9 +163,11 @@ def after_swiglu(config: Config, values: int, writes_codes: bool, sms: int, c: C
     """
     if writes_codes or isinstance(config, Decode):
         return 0
-    return (
-        c.prefill_quantizer + c.prefill_quantizer_million * values / 1e6 - c.prefill_store * values / _UNIT_AREA / sms
-    )
+    return _quantizer(values, c) - c.prefill_store * values / _UNIT_AREA / sms
+
+
+def _quantizer(values: int, c: Constants) -> float:
+    return c.prefill_quantizer + c.prefill_quantizer_million * values / 1e6
 
 
 def _decode(
@@ -214,9 +242,57 @@ def _prefill(
     split_k = (c.prefill_split_k + c.prefill_split_k_area * area) * (config.splits > 1)
     store = store * (1 + c.prefill_narrow_store_extra * (config.box_columns == 16))
     epilogue = store * area + split_k + c.prefill_deep_split * (config.splits > 2)
-    quantizer = c.prefill_quantizer + c.prefill_quantizer_million * m * k_blocks * BLOCK_K / 1e6
     late = 2 * clusters * config.cluster > sms
-    start = c.prefill_late_start * late + c.prefill_second_consumer * (config.consumers > 1)
+    start = c.prefill_late_start * late + c.prefill_further_consumer * (config.consumers - 1)
     dram = one_read * (c.prefill_reread_factor if weight_reads > 1 else 1)
     tiles = waves * loop + (waves - 1) * (epilogue + next_tile)
-    return quantizer + start + epilogue + smooth_max(_DRAM_OR_SMS, dram, tiles)
+    return _quantizer(m * k_blocks * BLOCK_K, c) + start + epilogue + smooth_max(_DRAM_OR_SMS, dram, tiles)
+
+
+def _swapped(
+    config: Swapped,
+    m: int,
+    n: int,
+    k_blocks: int,
+    sms: int,
+    operands: Operands,
+    one_read: float,
+    c: Constants,
+    card: Card,
+) -> float:
+    (block_m, block_n), waves = config.tile, config.waves(m, n, max(1, sms * config.blocks_per_sm // config.cluster))
+    area, tiles_m = block_m * block_n / _UNIT_AREA, ceil_div(m, block_m)
+    if operands.widened:
+        scaling = card.tensor + c.widened_promotion_extra * (not operands.unscaled)
+        latency = c.widened_latency + c.widened_mma_latency * block_m / 128 * scaling
+        tensor_cores = c.widened_mma * area * scaling + c.widened_issue * config.consumers
+    else:
+        extra = c.swapped_promotion_extra + c.swapped_int8_extra * operands.int8
+        scaling = card.tensor + extra * (not operands.unscaled)
+        latency = c.swapped_pass_latency * (config.passes(operands) or 0) * (not operands.unscaled)
+        latency = latency + c.swapped_mma_latency * block_m / 128 * scaling
+        tensor_cores = c.swapped_mma * area * scaling
+    loads = c.swapped_load * (m / tiles_m * (1 + operands.widened) + block_n) / 128
+
+    def k_block(blocks: float, reads: float) -> float:
+        """While so many blocks are at work, and each loads this share of its weights."""
+        crowd, l2 = ceil(blocks / sms), c.swapped_l2_read * block_n / 128 * reads * blocks / sms
+        return smooth_max(_PREFILL_LIMITS, latency, crowd * tensor_cores, crowd * loads, l2)
+
+    rounds, weight_reads = (
+        ceil_div(waves.whole_tiles, waves.clusters * config.cluster),
+        ceil_div(tiles_m, config.multicast),
+    )
+    tiles = (c.swapped_store * area + c.swapped_next_tile) * (rounds - 1 + bool(waves.split_tiles))
+    end = c.swapped_store * area
+    if rounds:
+        tiles = tiles + rounds * k_blocks * k_block(waves.whole_tiles / rounds, weight_reads / tiles_m)
+    if waves.split_tiles:
+        tiles = tiles + ceil_div(k_blocks, config.splits) * k_block(waves.split_tiles * config.splits, 1)
+        end = end / config.splits + c.swapped_split_k + c.swapped_split_k_area * area
+        end = end + c.swapped_deep_split * (config.splits > 2)
+    late = 2 * waves.clusters * config.cluster > sms * config.blocks_per_sm
+    start = c.swapped_start + c.swapped_late_start * late + c.prefill_further_consumer * (config.consumers - 1)
+    quantizer = 0 if operands.widened else _quantizer(m * k_blocks * BLOCK_K, c)
+    dram = one_read * (c.swapped_reread_factor if weight_reads > 1 else 1)
+    return quantizer + start + end + smooth_max(_DRAM_OR_SMS, dram, tiles)

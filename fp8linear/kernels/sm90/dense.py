@@ -15,9 +15,9 @@ from ..gemm import KernelGemm
 from ..layout import Layout
 from ..problem import Signature
 from . import heuristics, weight_scales
-from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode
+from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Swapped
 from .cost import Card
-from .kernel import TARGET, kernel_of, operands_of
+from .kernel import TARGET, can_store_by_tma, kernel_of, operands_of
 
 _MOST_TOKENS_NORMED = 8  # see csrc/sm90/decode_norm.cuh; half as many if they are rotated too
 
@@ -37,6 +37,7 @@ class Sm90Route(Route[Config]):
             card=Card.of(rates.of(index)),
             tokens=(tokens[0], tokens[-1]),
             swiglu=None if not signature.activation else "codes" if signature.codes_out else "values",
+            stores_by_tma=can_store_by_tma(layout, signature),
         )
 
     def shortlist(self) -> Sequence[Config]:
@@ -52,15 +53,13 @@ class Sm90Route(Route[Config]):
         def suits(config: Config) -> bool:
             if isinstance(config, Decode):
                 return m <= MOST_TOKENS_BY_BLOCK and (every_tile or (m > 8) == (config.block_m > 8))
-            return m > (16 if config.consumers == 1 else MOST_TOKENS_BY_BLOCK)
+            return isinstance(config, Swapped) or m > (16 if config.consumers == 1 else MOST_TOKENS_BY_BLOCK)
 
         configs = filter(suits, dict.fromkeys(CONFIGS + SWIGLU_CONFIGS))
         return [config for config in configs if isfinite(heuristics.estimate(config, m, self.layer))]
 
     def accepts(self, config: Any) -> bool:
-        if self.signature.activation and config not in SWIGLU_CONFIGS:
-            return False
-        return not self.layer.operands.norms or isfinite(heuristics.estimate(config, 1, self.layer))
+        return isinstance(config, Config) and heuristics.can_run(config, self.layer)
 
     def kernel(self, config: Config) -> GemmKernel[Any]:
         return kernel_of(config, self.layout, self.signature, self.target.index, norms=self.layer.operands.norms)

@@ -4,15 +4,15 @@ from functools import cache
 from math import inf
 from typing import Literal, NamedTuple
 
-from ...quant.schemes import WHOLE
+from ...quant.schemes import MOST_TOKENS_BY_BLOCK, WHOLE
 from ..shortlist import shortlist
 from . import cost
-from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands, Prefill
+from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands, Prefill, Swapped
 
 _MOST_DECODE_TOKENS = 1024
 # The shortlist also tries these numbers of tokens, which lie at the edges of tiles. One more row of tiles can start a
 # wave that is nearly empty, and a config that suits the numbers on either side is then up to a fifth slower.
-_TILE_EDGES = (24, 48, *range(64, 1024, 64), *range(65, 512, 64), *range(1024, 8192, 128))
+_TILE_EDGES = (24, *range(48, 320, 16), *range(320, 1024, 32), *range(65, 512, 64), *range(1024, 8192, 128))
 
 
 class Layer(NamedTuple):
@@ -25,6 +25,7 @@ class Layer(NamedTuple):
     card: cost.Card = cost.H100
     tokens: tuple[int, int] = (1, WHOLE)  # the fewest and the most that meet these operands
     swiglu: Literal["values", "codes", None] = None  # if the epilogue does it, the most that it may write
+    stores_by_tma: bool = True  # the output allows that
 
 
 def writes_codes(config: Config, layer: Layer) -> bool:
@@ -32,16 +33,33 @@ def writes_codes(config: Config, layer: Layer) -> bool:
     return layer.swiglu == "codes" and isinstance(config, Prefill) and config.holds_a_k_block
 
 
+def can_run(config: Config, layer: Layer) -> bool:
+    """Whether the config's kernel can do the layer's work at all."""
+    operands = layer.operands
+    if layer.swiglu and config not in SWIGLU_CONFIGS:
+        return False
+    if isinstance(config, Swapped):
+        # Where rows share their scales, the prefill kernel scales a sum with one multiplication less, and is faster.
+        has_loop = operands.widened or operands.unscaled or operands.row_scales
+        fits = has_loop and config.passes(operands) is not None and config.splits <= layer.k_blocks
+        return fits and layer.stores_by_tma and not operands.norms
+    if operands.norms:
+        return isinstance(config, Decode) and config.block_m == 8 and not (layer.swiglu and operands.rotated)
+    return not operands.widened
+
+
 def estimate(config: Config, m: int, layer: Layer) -> float:
     """The cost model's microseconds, or infinity for a config that is not to be used.
 
     Configs that do not split K all add the K blocks in the same order, and so give the same bits in any batch.
     """
-    suits = m <= _MOST_DECODE_TOKENS if isinstance(config, Decode) else config.multicast == 1 or m > config.tile[0]
-    suits &= not layer.operands.norms or (isinstance(config, Decode) and config.block_m == 8)
-    # After the decode kernel's SwiGLU, every block of the next GEMM would rotate the same values for itself.
-    suits &= not (layer.swiglu and layer.operands.rotated and isinstance(config, Decode))
-    if not suits or config.splits > (1 if layer.batch_invariant else layer.k_blocks):
+    if isinstance(config, Decode):
+        # After its SwiGLU, every block of the next GEMM would rotate the same values for itself.
+        suits = m <= _MOST_DECODE_TOKENS and not (layer.swiglu and layer.operands.rotated)
+    else:
+        suits = config.multicast == 1 or m > config.tile[0]
+        suits &= isinstance(config, Prefill) or layer.operands.widened or m > MOST_TOKENS_BY_BLOCK
+    if not (suits and can_run(config, layer)) or config.splits > (1 if layer.batch_invariant else layer.k_blocks):
         return inf
     own = cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
     if layer.swiglu:
@@ -52,14 +70,15 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
 
 
 @cache
-def configs_for(layer: Layer) -> tuple[Config, ...]:
+def configs_for(layer: Layer, among: tuple[Config, ...] = ()) -> tuple[Config, ...]:
+    """The shortlist, by default from all configs."""
     fewest, most = layer.tokens
-    configs = SWIGLU_CONFIGS if layer.swiglu else CONFIGS
+    configs = among or (SWIGLU_CONFIGS if layer.swiglu else CONFIGS)
     return shortlist(configs, lambda config, m: estimate(config, min(max(m, fewest), most), layer), _TILE_EDGES)
 
 
-def config_for(m: int, layer: Layer) -> Config:
-    return min(configs_for(layer), key=lambda config: estimate(config, m, layer))
+def config_for(m: int, layer: Layer, among: tuple[Config, ...] = ()) -> Config:
+    return min(configs_for(layer, among), key=lambda config: estimate(config, m, layer))
 
 
 def mlp_time(m: int, layer: Layer) -> float:

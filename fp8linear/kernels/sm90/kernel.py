@@ -6,14 +6,14 @@ import torch
 
 from ...cuda.targets import Target
 from ...quant.schemes import BLOCK_K, CHANNEL, MXFP8, ceil_div
-from ..arguments import DecodeArguments, PrefillArguments, Problem
+from ..arguments import DecodeArguments, PrefillArguments, Problem, SwappedArguments
 from ..family import MOST_TOKENS_TO_PREFETCH, NO_MAP, Defines, GemmKernel, Geometry, Grouping
 from ..layout import Layout
 from ..packing import split_width
 from ..problem import Signature
 from ..quantizer import C_TYPES, is_aligned
 from . import weight_scales
-from .configs import Config, Decode, Operands, Prefill
+from .configs import Config, Decode, Operands, Prefill, Swapped, Waves
 
 TARGET = "sm_90a"
 
@@ -31,6 +31,15 @@ def operands_of(layout: Layout, signature: Signature, norms: bool = False) -> Op
     quantized = signature.input.itemsize == 1 or (signature.fused is not None and not norms) or unscaled
     row_scales = weight_scales.rows_of(layout) == 1
     return Operands(scheme.code_dtype == torch.int8, row_scales, scheme.rotated, quantized, unscaled, norms)
+
+
+def can_store_by_tma(layout: Layout, signature: Signature) -> bool:
+    return signature.output.itemsize == 2 and layout.n % 8 == 0
+
+
+def widened_operands(layout: Layout) -> Operands:
+    unscaled = layout.block == CHANNEL or layout.scheme == MXFP8  # whose scales are applied as the codes are widened
+    return Operands(layout.scheme.code_dtype == torch.int8, quantized=True, unscaled=unscaled, widened=True)
 
 
 class Sm90Kernel(GemmKernel[_Config]):
@@ -70,7 +79,7 @@ class Sm90Kernel(GemmKernel[_Config]):
         """A grid for sorted slots is persistent. Otherwise it has a row for each tile of tokens."""
         across, cluster = ceil_div(self.layout.n, self.block_n), self.cluster
         if self.grouping and self.grouping.schedule == "SORTED":
-            grid = cluster * min(self.resident_clusters(), ceil_div(across * token_tiles, cluster)), 1
+            grid = cluster * min(self.resident_clusters, ceil_div(across * token_tiles, cluster)), 1
         else:
             grid = across * cluster, token_tiles
         return Geometry(grid, self._band_bits, ceil_div(int(PREFETCH_BYTES), grid[0] * self.block_n * BLOCK_K))
@@ -87,7 +96,7 @@ class Sm90Kernel(GemmKernel[_Config]):
     def _persistent(self, m: int, clusters: int) -> Geometry:
         """For a kernel whose blocks fill an SM. They start too late to prefetch, so a quantizer before them does."""
         layout, grid = self.layout, (clusters * self.cluster, 1)
-        if self.signature.input.itemsize == 1:
+        if self.signature.input.itemsize == 1 or self.operands.widened:
             return Geometry(grid, self._band_bits, ceil_div(self._head, self.config.splits))
         head = min(self._head, split_width(layout.k, layout.offset)[0]) if m <= MOST_TOKENS_TO_PREFETCH else 0
         scale_bytes = 4 * weight_scales.stride(layout.n, weight_scales.rows_of(layout))
@@ -126,7 +135,7 @@ class PrefillKernel(Sm90Kernel[Prefill]):
 
     @property
     def _stores_by_tma(self) -> bool:
-        return self.signature.output.itemsize == 2 and self.layout.n % 8 == 0 and not self.writes_codes
+        return can_store_by_tma(self.layout, self.signature) and not self.writes_codes
 
     def defines(self) -> Defines:
         return super().defines() | {
@@ -138,7 +147,7 @@ class PrefillKernel(Sm90Kernel[Prefill]):
 
     def dense(self, m: int) -> Geometry:
         clusters = self.config.clusters(m, self.layout.n)
-        return self._persistent(m, clusters if self.config.splits > 1 else min(clusters, self.resident_clusters()))
+        return self._persistent(m, clusters if self.config.splits > 1 else min(clusters, self.resident_clusters))
 
     def arguments(self, problem: Problem, out_rows: int) -> PrefillArguments:
         m, block_m = problem.tokens.rows, self.block_m
@@ -152,6 +161,58 @@ class PrefillKernel(Sm90Kernel[Prefill]):
         )
 
 
+class SwappedKernel(Sm90Kernel[Swapped]):
+    """csrc/sm90/swapped_gemm.cu."""
+
+    copies_scales = True
+
+    def defines(self) -> Defines:
+        passes = self.config.passes(self.operands)
+        assert passes, "the cost model rules such a config out"
+        return super().defines() | {
+            "OUT_VECTOR": 1,
+            "PASSES": passes,
+            "UNSCALED": self.signature.per_token,
+            "MX": False,
+        }
+
+    def dense(self, m: int) -> Geometry:
+        return self._persistent(m, self._waves(m).clusters)
+
+    def arguments(self, problem: Problem, out_rows: int) -> SwappedArguments:
+        box, item, waves = self.block_m, 2 if self.operands.widened else 1, self._waves(out_rows)
+        return SwappedArguments(
+            tail=self.tail_map(problem, self.block_n),
+            tokens=self.token_map(problem, min(out_rows, box), item),
+            last_tokens=self.token_map(problem, out_rows % box or box, item),
+            out=self.out_map(problem, out_rows, (16, 64)),
+            problem=problem,
+            tiles=waves.whole_tiles + waves.split_tiles,
+            whole_tiles=waves.whole_tiles,
+        )
+
+    def _waves(self, m: int) -> Waves:
+        return self.config.waves(m, self.layout.n, self.resident_clusters)
+
+
+class WidenedKernel(SwappedKernel):
+    """The same for tokens that keep their 16 bits. Its weights are packed for the `mma.sync` kernel."""
+
+    def __init__(self, config: Swapped, layout: Layout, signature: Signature, index: int) -> None:
+        super().__init__(config, layout, signature, index)
+        self.operands = widened_operands(layout)
+
+    def defines(self) -> Defines:
+        layout = self.layout
+        return super().defines() | {
+            "INPUT": C_TYPES[self.signature.input],
+            "SCALE_ROWS": 0 if layout.block == CHANNEL else layout.block[0],
+            "FACTORS": layout.block == CHANNEL,
+            "MX": layout.scheme == MXFP8,
+            "PLAIN_SCALES": True,
+        }
+
+
 def kernel_of(
     config: Config,
     layout: Layout,
@@ -159,7 +220,9 @@ def kernel_of(
     index: int,
     grouping: Grouping | None = None,
     norms: bool = False,
-) -> DecodeKernel | PrefillKernel:
+) -> DecodeKernel | PrefillKernel | SwappedKernel:
     if isinstance(config, Decode):
         return DecodeKernel(config, layout, signature, index, grouping, norms)
+    if isinstance(config, Swapped):
+        return SwappedKernel(config, layout, signature, index)
     return PrefillKernel(config, layout, signature, index, grouping)

@@ -83,6 +83,13 @@ void store_matrices(const u32* words, u32 address) {
   exchange(nullptr, 0);
 }
 
+void store_transposed(const u32* words, u32 address) {
+  const Slot* lanes = exchange(words, 16);
+  u16* row = reinterpret_cast<u16*>(shared(address, 16, 16));
+  for (u32 i = 0, lane = threadIdx.x % 32; i < 8; ++i) row[i] = lanes[4 * i + lane % 8 / 2].words[lane / 8] >> lane % 2 * 16;
+  exchange(nullptr, 0);
+}
+
 // A lane's six words hold two runs of K for each of row g of a, row g + 8 of a, and row g of b. The first lane that
 // goes on multiplies for the whole warp, and leaves each lane's four sums in that lane's slot.
 void mma(Type type, void* d, const u32* a, const u32* b) {
@@ -118,27 +125,54 @@ void mma(Type type, void* d, const u32* a, const u32* b) {
   for (int i = 0; i < 4; ++i) add(type, d, i, lanes[lane].values[SUMS + i], true);
 }
 
-// `a` and `b` are the low words of descriptors of swizzled rows of 128 bytes. Nothing is read before the wait.
-void wgmma(Type type, int columns, void* d, u32 a, u32 b, bool keep) {
-  defer([=, thread = threadIdx.x % 128, rank = address_of(block_shared) >> 24] {
-    auto read = [&](u32 descriptor, u32 row) {
-      std::array<float, 32> values;
-      for (u32 chunk = 0; chunk < 2; ++chunk) {
-        const u32 plain = (descriptor & 0x3fff) * 16 + row * 128 + chunk * 16;
-        const u8* codes = shared(in_block(plain ^ (plain >> 3 & 0x70), rank), 16, 16);
-        for (int k = 0; k < 16; ++k) values[16 * chunk + k] = VALUES[type][codes[k]];
-      }
-      return values;
-    };
-    const u32 row = thread / 32 * 16 + thread % 32 / 4;
-    const std::array<float, 32> of_a[] = {read(a, row), read(a, row + 8)};
+namespace {
+
+using Row = std::array<float, 32>;  // the values of 32 bytes, and then zeros
+
+Row row_of(Type type, const u8* first_half, const u8* second_half) {
+  Row values = {};
+  const int size = type == E4M3 || type == S8 ? 1 : 2;
+  for (int byte = 0; byte < 32; byte += size) {
+    const u8* at = (byte < 16 ? first_half : second_half) + byte % 16;
+    values[byte / size] = VALUES[type][size == 1 ? at[0] : at[0] | at[1] << 8];
+  }
+  return values;
+}
+
+// A descriptor here is the low word of one for swizzled rows of 128 bytes.
+Row described_row(Type type, u32 descriptor, u32 row, u32 rank) {
+  auto chunk = [&](u32 plain) { return shared(in_block(plain ^ (plain >> 3 & 0x70), rank), 16, 16); };
+  const u32 start = (descriptor & 0x3fff) * 16 + row * 128;
+  return row_of(type, chunk(start), chunk(start + 16));
+}
+
+// `row_of_a(half, rank)` gives this thread's two rows. Nothing in shared memory is read before the wait.
+template <class RowOfA>
+void start_wgmma(Type type, int columns, void* d, RowOfA row_of_a, u32 b, bool keep) {
+  defer([=, lane = threadIdx.x % 32, rank = address_of(block_shared) >> 24] {
+    const Row of_a[] = {row_of_a(0, rank), row_of_a(1, rank)};
     for (int i = 0; i < columns / 4; ++i) {
-      const auto of_b = read(b, i / 2 * 8 + thread % 4 * 2 + i % 2);
+      const Row of_b = described_row(type, b, i / 2 * 8 + lane % 4 * 2 + i % 2, rank);
       float sums[2] = {};
       for (int k = 0; k < 32; ++k) sums[0] += of_a[0][k] * of_b[k], sums[1] += of_a[1][k] * of_b[k];
       for (int half = 0; half < 2; ++half) add(type, d, i / 2 * 4 + 2 * half + i % 2, sums[half], keep);
     }
   });
+}
+
+}  // namespace
+
+void wgmma(Type type, int columns, void* d, u32 a, u32 b, bool keep) {
+  const u32 row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  start_wgmma(type, columns, d, [=](int half, u32 rank) { return described_row(type, a, row + 8 * half, rank); }, b, keep);
+}
+
+void wgmma_rs(Type type, int columns, void* d, const u32* a, u32 b, bool keep) {
+  const Slot* quad = exchange(a, 16) + threadIdx.x % 32 / 4 * 4;
+  u32 chunks[4][4];
+  for (int i = 0; i < 16; ++i) chunks[i / 4][i % 4] = quad[i % 4].words[i / 4];
+  auto own_row = [=](int half, u32) { return row_of(type, (const u8*)chunks[half], (const u8*)chunks[2 + half]); };
+  start_wgmma(type, columns, d, own_row, b, keep);
 }
 
 }  // namespace sim

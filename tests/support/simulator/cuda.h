@@ -55,8 +55,10 @@ u32 narrow(Type type, double value);
 u32 permute(u32 low, u32 high, u32 selectors);
 u32 fma_pair(Type type, u32 a, u32 b, u32 c);
 void load_matrices(u32* words, u32 address);
+void store_transposed(const u32* words, u32 address);
 void store_matrices(const u32* words, u32 address);
 void mma(Type type, void* d, const u32* a, const u32* b);
+void wgmma_rs(Type type, int columns, void* d, const u32* a, u32 b, bool keep);
 void wgmma(Type type, int columns, void* d, u32 a, u32 b, bool add);
 
 }  // namespace sim

@@ -34,9 +34,13 @@ _MEANINGS = {
     r"st\.relaxed": "((u64*)%0)[0] = %1, ((u64*)%0)[1] = %2;",
     r"ld\.relaxed": "%0 = ((const u64*)%2)[0], %1 = ((const u64*)%2)[1];",
     r"ldmatrix": "u32 got[4]; sim::load_matrices(got, %4); %0 = got[0], %1 = got[1], %2 = got[2], %3 = got[3];",
+    r"stmatrix.*trans": "const u32 given[] = {%1, %2, %3, %4}; sim::store_transposed(given, %0);",
     r"stmatrix": "const u32 given[] = {%1, %2, %3, %4}; sim::store_matrices(given, %0);",
     r"^mma\.sync\.aligned\.m16n8k\d+\.row\.col\.\w+\.(\w+)": (
         r"const u32 of_a[] = {%4, %5, %6, %7}, of_b[] = {%8, %9}; sim::mma(\1, &%0, of_a, of_b);"
+    ),
+    r"m64n(\d+)k\d+\.\w+\.(\w+)\S+ {.*?}, {(.*?)}": (
+        r"const u32 of_a[] = {\3}; sim::wgmma_rs(\2, \1, &%3, of_a, %1, %2);"
     ),
     r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k32\.\w+\.(\w+)": r"sim::wgmma(\2, \1, &%3, %0, %1, %2);",
     r"cvt\.f32\.f16": "%0 = sim::widen(sim::F16, %1);",
