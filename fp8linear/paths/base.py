@@ -29,7 +29,7 @@ class Path(ABC):
 
     name: str
     has_kernels = True  # the others are plain PyTorch, which runs on any device and needs no check
-    untried = False  # its kernels have never run on their own chips, so its self-check is isolated and timed
+    untried = False  # its kernels have never run on their own chips, so its self-check runs in a child process
 
     @abstractmethod
     def refusal(self, scheme: Scheme, capability: Version, nvrtc: Version | None) -> str | None:
