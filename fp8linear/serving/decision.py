@@ -173,7 +173,7 @@ class Rules:
         if is_untimed and not select_path(scheme, device=device, path=self.options.path).forced:
             return 'ours have not been timed on this GPU; "experts": "fp8linear" chooses them anyway'
         chosen = select_path(scheme, device=device, path=source.path, experts=block)
-        if chosen.name == "reference":  # which reads the routing on the host, so that no CUDA graph can hold it
+        if not chosen.has_kernels:  # plain PyTorch reads the routing on the host, so that no CUDA graph can hold it
             return f"this GPU has no kernels of ours for {scheme.name} experts ({chosen.reason})"
         return ""
 

@@ -13,6 +13,7 @@ import torch
 
 from ...checkpoint.dialects import ACTIVATION_SCALE_NAMES, SCALE_NAMES, Dialect, parse_dialect
 from ...errors import Error, about
+from ...nn.rounded import check_history
 from ...serving.decision import Rules, Stock
 from ...serving.options import read_options
 from ...serving.report import Report
@@ -96,6 +97,9 @@ class PluginConfig(QuantizationConfig):
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         super().maybe_update_config(model_name, hf_config=hf_config, revision=revision)
         self.model_type, self.source = getattr(hf_config, "model_type", ""), model_name
+        if self.dialect is None and hf_config is not None:
+            with about(model_name):
+                check_history(hf_config.to_dict())
         if self.quirks.has_one_scale_a_table and hasattr(self, "ignored_layers"):
             self.ignored_layers: list[str] = [*self.ignored_layers, *headers.tables_with_block_scales(model_name)]
         options, target = (

@@ -1,6 +1,7 @@
 """The flag, the options, and which layers they pick."""
 
 import copy
+import json
 import pickle
 import re
 import tomllib
@@ -19,9 +20,10 @@ from vllm.model_executor.models.utils import WeightsMapper
 import fp8linear as fl
 from fp8linear.integrations.vllm.config import PluginConfig
 from fp8linear.integrations.vllm.flag import Flag
+from fp8linear.nn import rounded
 
-from ..engines.checkpoints import FP8, FP8_BLOCK
-from .harness import OneLayer, column, dialect_config, stored
+from ..engines.checkpoints import FP8, FP8_BLOCK, LLAMA
+from .harness import OneLayer, column, dialect_config, engine_config, stored
 from .pieces import random_weight
 
 
@@ -132,3 +134,10 @@ def test_whatever_changes_the_graph_changes_the_compile_cache_key():
     assert key() == key()
     # Another N stands for any other layout, such as another GPU's: the engine's settings do not tell them apart.
     assert len({key(), key({"fuse_inputs": ["*"]}), key(n=256)}) == 3
+
+
+def test_a_model_that_was_dequantized_and_merged_is_not_rounded_again(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {rounded.HISTORY: rounded.CHANGED}))
+    assert engine_config(tmp_path, flag=None).quant_config is None
+    with pytest.raises(fl.Error, match="dequantized"):
+        engine_config(tmp_path)
