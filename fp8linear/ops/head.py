@@ -47,9 +47,10 @@ def most_tokens(n: int, k: int, ranks: int = 1) -> int:
     return max(_FEWEST_REFINED, n * k // (6 * n + 2 * head.GROUPS * head.PICKS * k + gathering))
 
 
-def copy_of(weight: Tensor, path: str = "auto") -> packed.Packed:
+def copy_of(weight: Tensor, path: str = "auto", batch_invariant: bool = False) -> packed.Packed:
     """A row that is not finite gives a logit that is not, and spoils no other."""
-    return packed.pack(quantize(weight.detach(), INT8_ROTATED, block=CHANNEL), path=path, exact=True)
+    quantized = quantize(weight.detach(), INT8_ROTATED, block=CHANNEL)
+    return packed.pack(quantized, path=path, batch_invariant=batch_invariant, exact=True)
 
 
 def version_of(weight: Tensor) -> tuple[int, int]:

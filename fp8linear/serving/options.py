@@ -11,6 +11,7 @@ from ..policy import Patterns
 from ..quant.schemes import get_scheme
 
 NAME = "fp8linear"
+HEADS = ("auto", "refined", "16-bit")
 
 
 class Options(BaseModel):
@@ -24,6 +25,7 @@ class Options(BaseModel):
     fuse_inputs: tuple[str, ...] = ()  # layers whose input the engine's norm or activation kernel quantizes
     fuse_steps: bool = True  # our kernels also do the RMSNorm or SwiGLU before a layer, or the router's top-k
     experts: str = "auto"  # whose kernels serve routed experts: "fp8linear", or the engine's name
+    head: str = "auto"  # for an output head that is not included or stored in 8 bits; see `HEADS`
     strict: bool = False  # stop the start if a layer that we were asked to serve goes to the engine, or to 16 bits
 
 
@@ -42,10 +44,12 @@ def read_options(hf_config: Any, engine: str) -> Options | None:
     with about(f'the options "{NAME}"'):
         cure = "pass an object with any of scheme and path (strings), block (channel, or two integers), ignore, "
         cure += "include and fuse_inputs (lists of strings), fuse_steps and strict (true or false), "
-        cure += f"and experts (auto, {engine} or {NAME})"
+        cure += f"head ({', '.join(HEADS)}), and experts (auto, {engine} or {NAME})"
         options = validate(Options, given, cure)
         if options.experts not in ("auto", engine, NAME):
             raise Error(f"experts: unknown value {options.experts!r}; choose auto, {engine} or {NAME}")
+        if options.head not in HEADS:
+            raise Error(f"head: unknown value {options.head!r}; choose one of {', '.join(HEADS)}")
         if options.scheme is not None:
             get_scheme(options.scheme)
         if options.path not in ("auto", *PATHS):

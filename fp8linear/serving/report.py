@@ -75,6 +75,15 @@ class Report:
     def leave_head(self, reason: str) -> None:
         self._fall_short(f"the output head is served in 16 bits, because {reason}")
 
+    def pass_over_head(self, reason: str) -> None:
+        """Nobody asked for a refined head."""
+        self.logger.info("fp8linear: the output head is not refined, because %s", reason)
+
+    def refine_head(self, copy: Packed, most_tokens: int) -> None:
+        size, path = _size(copy.codes.nbytes + copy.scales.nbytes), copy.layout.path
+        message = "fp8linear: the output head is refined for up to %d tokens, on path %s; its 8-bit copy takes %s"
+        self.logger.info(message, most_tokens, path, size)
+
     def dequantize(self, weights: Sequence[str], is_asked_for: bool) -> None:
         self._fall_short(f"dequantized, because {self.engine} builds them in 16 bits: {listed(weights)}", is_asked_for)
 

@@ -33,6 +33,7 @@ USED = {
         "CompilationMode.STOCK_TORCH_COMPILE",
         "CompilationMode.VLLM_COMPILE",
         "LoadConfig(load_format=)",
+        "ParallelConfig.enable_elastic_ep",
         "CompilationConfig.inductor_compile_config",
         "CompilationConfig.static_forward_context",
         *(f"VllmConfig.{part}_config" for part in ("aux_output", "offload", "quant", "speculative", "weight_transfer")),
@@ -117,6 +118,7 @@ USED = {
         "def LinearMethodBase.apply(layer, x, bias)",
         "def LinearMethodBase.tie_weights(layer, embed_tokens)",
     ],
+    f"{_LAYERS}.logits_processor": ["def LogitsProcessor._apply_head(lm_head, hidden_states, embedding_bias)"],
     _QUANTIZATION: [
         "QuantizationMethods",
         "get_quantization_config(quantization)",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...errors import about
-from ...ops.functional import quantize_weight
+from ...ops.head import copy_of, renew
 from ...paths import select_path
 from ...quant.schemes import CHANNEL, INT8_ROTATED
 from ...serving.decision import OnLoad, Stored
@@ -18,16 +18,17 @@ from .engine import (
     OnlineLinearBase,
     ParallelLMHead,
     UnquantizedEmbeddingMethod,
+    UnquantizedLinearMethod,
     VocabParallelEmbedding,
     direct_reload_enabled,
     envs,
     get_current_vllm_config,
     get_pp_group,
-    has,
 )
 from .methods import PackedMethod, bias_dtype
 
 _HEAD = "lm_head"
+_SAMPLING = ("generate", "draft")  # kinds of runner
 
 
 def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
@@ -36,19 +37,20 @@ def head_method(config: Any, prefix: str, names: Sequence[str]) -> Any:
         return None
     engine = get_current_vllm_config()
     rules, path = config.rules, config.rules.options.path
-    if reason := _why_16_bits(engine, config):
+    if reason := why_16_bits(engine, config):
         return rules.report.leave_head(reason)
-    needs_16_bits = _is_tied(engine) or config.quirks.reads_head_type
+    # A draft may compare the weight with its own, quantize it, or multiply by it.
+    needs_16_bits = _is_tied(engine) or config.quirks.reads_head_type or engine.speculative_config is not None
     if _is_stored(config, names) and not needs_16_bits:
         encoding = config.dialect.encoding_of(*names)
         return HeadMethod(Stored(encoding, path, config.scale_name(encoding)), rules.report, [prefix])
     if needs_16_bits or _must_reload_directly(engine):
-        return _copy_method(path, rules.report)
+        return _copy_method(path, rules.report, engine)
     return OnLoadHeadMethod(OnLoad(INT8_ROTATED, CHANNEL, path), rules.report, [prefix])
 
 
-def adopt_head(model: nn.Module, config: Any, engine: Any) -> None:
-    """For a built model that has not offered its head: it keeps the config from it, or uses its embedding instead."""
+def find_head(model: nn.Module, config: Any, engine: Any) -> tuple[Any, Sequence[str]]:
+    """A built model's one head and its names, if vLLM's own method serves it in 16 bits. It may be the embedding."""
     modules = dict(model.named_modules())
     has_head = any(isinstance(module, ParallelLMHead) for module in modules.values())
     leaf = "embed_tokens" if _was_tied(engine) and not has_head else _HEAD
@@ -56,20 +58,25 @@ def adopt_head(model: nn.Module, config: Any, engine: Any) -> None:
         module
         for name, module in modules.items()
         if isinstance(module, VocabParallelEmbedding)
-        and type(module.quant_method) is UnquantizedEmbeddingMethod
+        and type(module.quant_method) in (UnquantizedEmbeddingMethod, UnquantizedLinearMethod)
         and name.rpartition(".")[2] == leaf
     ]
     if len(tables) != 1 or not get_pp_group().is_last_rank:
-        return
+        return None, ()
     owners = (name for name, module in modules.items() if hasattr(module, "logits_processor"))
-    names = config.rules.note(_HEAD, *(f"{owner}.{_HEAD}" for owner in owners if owner))
-    if not _is_wanted(config, names):
+    return tables[0], config.rules.note(_HEAD, *(f"{owner}.{_HEAD}" for owner in owners if owner))
+
+
+def adopt_head(model: nn.Module, config: Any, engine: Any) -> None:
+    """For a built model that has not offered its head: it keeps the config from it, or uses its embedding instead."""
+    head, names = find_head(model, config, engine)
+    if head is None or not _is_wanted(config, names):
         return
-    if reason := _why_16_bits(engine, config):
+    if reason := why_16_bits(engine, config):
         config.rules.report.leave_head(reason)
-    elif method := _copy_method(config.rules.options.path, config.rules.report):
-        tables[0].quant_method = method
-        method.attach(tables[0])
+    elif method := _copy_method(config.rules.options.path, config.rules.report, engine):
+        head.quant_method = method
+        method.attach(head)
 
 
 def has_no_room_for_head(model: nn.Module, config: Any, engine: Any) -> bool:
@@ -98,11 +105,16 @@ def _is_wanted(config: Any, names: Sequence[str]) -> bool:
     return (is_included or _is_stored(config, names)) and not config.rules.policy.ignore.picks(*names)
 
 
-def _copy_method(path: str, report: Report) -> Any:
-    if has("finalize_model_weights"):
-        return CopiedHeadMethod(path, report)
-    report.leave_head("this vLLM would not tell its 8-bit copy of a reload")
-    return None
+def why_no_copy(engine: Any) -> str:
+    """Every other way to update weights ends in the layers' hooks."""
+    is_elastic = engine.parallel_config.enable_elastic_ep
+    return "elastic expert parallelism would not tell its 8-bit copy of new weights" if is_elastic else ""
+
+
+def _copy_method(path: str, report: Report, engine: Any) -> Any:
+    if reason := why_no_copy(engine):
+        return report.leave_head(reason)
+    return CopiedHeadMethod(path, report)
 
 
 def _is_anothers(config: Any, names: Sequence[str]) -> bool:
@@ -120,18 +132,17 @@ def _was_tied(engine: Any) -> bool:
     """For a model that makes logits. vLLM unties the config if the checkpoint has a head, but some tie anyway."""
     model = engine.model_config
     is_tied = _is_tied(engine) or getattr(model, "word_embeddings_untied_by_checkpoint", False)
-    return is_tied and model.runner_type == "generate"
+    return is_tied and model.runner_type in _SAMPLING
 
 
-def _why_16_bits(engine: Any, config: Any) -> str:
+def why_16_bits(engine: Any, config: Any) -> str:
     """In each of these cases vLLM multiplies by the head's weight itself."""
     model = engine.model_config
     reasons = {
-        "the model does not sample tokens one by one": model.runner_type != "generate" or model.is_diffusion,
+        "the model does not sample tokens one by one": model.runner_type not in _SAMPLING or model.is_diffusion,
         "the model computes logits in another type": model.head_dtype != model.dtype,
         "the model scales logits in a GEMM of its own": getattr(model.hf_text_config, config.quirks.logits_scale, None),
         "LoRA is enabled": engine.lora_config is not None,
-        "a draft model may read it": engine.speculative_config is not None,
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
 
@@ -148,7 +159,7 @@ class HeadMethod(PackedMethod):
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """LFM2 ties its head whatever the config says. Packing that weight would ruin the embedding."""
         self.served.withdraw()
-        if method := _copy_method(self.source.path, self.report):
+        if method := _copy_method(self.source.path, self.report, get_current_vllm_config()):
             method.attach(layer)
         layer.quant_method = method or UnquantizedEmbeddingMethod()
         return layer.quant_method.tie_weights(layer, embed_tokens)
@@ -193,14 +204,12 @@ class CopiedHeadMethod(UnquantizedEmbeddingMethod):
         return _logits(x, self.packed.codes, self.packed.scales, bias, self.key)
 
     def _copy(self, layer: Any) -> None:
+        """The weight need not be finite: nothing fills that of a draft which will borrow its target's head."""
         table = layer.weight.data
-        with about(layer.prefix or _HEAD):
-            weight = quantize_weight(table, INT8_ROTATED, CHANNEL)
-            packed = ops.pack(weight, path=self.path, batch_invariant=bool(envs.VLLM_BATCH_INVARIANT))
         if self.packed is not None:  # in place, in case a graph has captured the head
-            self.packed.codes.copy_(packed.codes)
-            self.packed.scales.copy_(packed.scales)
-            return
+            return renew(self.packed, table)
+        with about(layer.prefix or _HEAD):
+            packed = copy_of(table, self.path, bool(envs.VLLM_BATCH_INVARIANT))
         self.packed, self.key = packed, packed.layout.key
         ops.prepare(packed.layout, table.device, table.dtype, bias_dtype(layer))
         self.report.add_copy(layer, packed, select_path(INT8_ROTATED, device=table.device, path=self.path).reason)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...serving.intake import Intake
 from ...serving.life import Roster
 from ...serving.readers import weights_read
-from . import eager, engine, fusion
+from . import eager, engine, fusion, refined_head
 from .engine import (
     DefaultModelLoader,
     DummyModelLoader,
@@ -51,6 +51,8 @@ class Watcher:
         if (config := _plugin_config(model, vllm_config, model_config)) is not None:
             model.fp8linear_roster.start()
             eager.fuse(model, vllm_config, config.rules.options)
+        if _is_ours(config := config or vllm_config.quant_config):
+            refined_head.refine(model, config, vllm_config, _is_draft(vllm_config, model_config))
         return model
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
@@ -67,7 +69,7 @@ class Watcher:
             return model
         self._intake = intake
         # A draft borrows tensors after it has loaded. A user who has set vLLM's own check gets that, or none.
-        is_draft = model_config.runner_type == "draft" or model_config is not vllm_config.model_config
+        is_draft = _is_draft(vllm_config, model_config)
         if not is_draft and self.stock is DefaultModelLoader and self.loader.enable_weights_track is None:
             self._inventory = Inventory(model, model_config)
         return model
@@ -167,4 +169,12 @@ def _plugin_config(model: nn.Module, vllm_config: Any, model_config: Any) -> Any
     configs = [getattr(module, "quant_config", None) for module in model.modules()]
     if model_config is vllm_config.model_config:
         configs.append(vllm_config.quant_config)
-    return next((config for config in configs if hasattr(config, "new_stream")), None)
+    return next(filter(_is_ours, configs), None)
+
+
+def _is_ours(config: Any) -> bool:
+    return hasattr(config, "new_stream")
+
+
+def _is_draft(vllm_config: Any, model_config: Any) -> bool:
+    return model_config.runner_type == "draft" or model_config is not vllm_config.model_config

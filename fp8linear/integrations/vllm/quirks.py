@@ -13,14 +13,16 @@ class Quirks(NamedTuple):
     has_one_scale_a_table: bool = False  # in its FP8 embedding tables
     reads_head_type: bool = False  # to cast the hidden states
     logits_scale: str = ""  # a key of its config that makes it multiply by the head's weight itself
+    has_own_logits: bool = False  # it reorders them after the head, or gathers them by a kernel for 16 bits
     own_decode: str = ""  # the module that decides, unasked, whether a specialized decode reads the weights
     guarded_readers: tuple[str, ...] = ()  # methods that read a weight, but run only for vLLM's own kernels
     fusing_norms: str = ""  # the module whose decoder layers tell each norm which layer reads it
 
 
 FAMILIES = {  # by the start of the config's `model_type`
+    "dory": Quirks(has_own_logits=True),
     "ergo": Quirks(hooks_into_experts_kernels=True),
-    "glm5": Quirks(own_decode="vllm.models.glm5next.nvidia.specialized_decode.runtime"),
+    "glm5": Quirks(own_decode="vllm.models.glm5next.nvidia.specialized_decode.runtime", has_own_logits=True),
     "gpt_oss": Quirks(fills_experts_itself=True, drops_experts_block_scales=True),
     "granitemoehybrid": Quirks(knows_one_scale_name=True),
     "inkling": Quirks(fills_experts_itself=True, logits_scale="logits_mup_width_multiplier"),

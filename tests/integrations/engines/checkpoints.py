@@ -243,6 +243,20 @@ def model_with_draft_layer(folder):
     return write(folder, *quantized(config, tensors))
 
 
+def hybrid_with_draft_layer(folder):
+    """Qwen3.5, with a copy of its layer of attention for multi-token prediction."""
+    config, tensors = read(random_model(folder, QWEN3_5))
+    last = {name.partition(".layers.1.")[2]: tensor for name, tensor in tensors.items() if ".layers.1." in name}
+    own, width = {f"layers.0.{name}": tensor.clone() for name, tensor in last.items()}, config["hidden_size"]
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        own[f"{name}.weight"] = torch.zeros(width, dtype=torch.bfloat16)
+    own["fc.weight"] = torch.eye(width, dtype=torch.bfloat16).repeat(1, 2)
+    tensors |= {f"mtp.{name}": tensor for name, tensor in own.items()}
+    config, tensors = quantized(config | {"mtp_num_hidden_layers": 1}, tensors)
+    config["quantization_config"]["modules_to_not_convert"].append("mtp.fc")
+    return write(folder, config, tensors)
+
+
 def model_with_cache_scales(folder):
     """Its values are far beyond E4M3's 448, so an 8-bit KV cache is right only with the stored scales."""
     config, tensors = read(random_quantized_model(folder, LLAMA))

@@ -87,8 +87,13 @@ _DELTA_NET = {"gdn-prefill-backend": "triton"}  # FlashInfer's would compile wit
 # vLLM's MLA prefill in plain PyTorch is called CPU, but runs on any device and needs no FlashAttention.
 _MLA = {"attention-backend": "TRITON_MLA", "attention-config": {"mla_prefill_backend": "CPU"}}
 _DRAFTS = {"num_speculative_tokens": 2, "attention_backend": "TRITON_ATTN"}
+_MTP = {
+    "speculative-config": _DRAFTS | {"method": "mtp", "draft_sample_method": "probabilistic"},
+    "compilation-config": {"cudagraph_capture_sizes": [1, 3, 4, 12]},
+}
 _TIED, _PADDED = {"tie_word_embeddings": True}, {"vocab_size": 300}  # which vLLM pads to 320
 _HEAD = {"hf-overrides": {"fp8linear": {"include": ["lm_head"]}}}
+_REFINED = {"hf-overrides": {"fp8linear": {"head": "refined"}}}
 _ROTATED_BY_ROW = {"scheme": "int8-rotated", "block": "channel"}
 _HEAD_LOGGED = "1 linear layers run int8-rotated by row"
 # Whether a token gets one scale depends on the others in its step, so the oracle may round it otherwise. If it does so
@@ -275,6 +280,21 @@ SCENARIOS = {
         _qwen3_moe, environment={"VLLM_SERVER_DEV_MODE": "1"}, experts=1, start_from=partial(_qwen3_moe, seed=1)
     ),
     "head": Scenario(checkpoints.model_with_8_bit_head, _EAGER, logged=("1 linear layers run int8-rotated",)),
+    "refined": Scenario(partial(random_quantized_model, config=LLAMA | {"vocab_size": 5000}), _REFINED),
+    "refined_tp2": _on_one_card(partial(random_quantized_model, config=CUT_QWEN3 | _PADDED), "tensor", 2, _REFINED),
+    "refined_reloaded": Scenario(
+        partial(random_quantized_model, config=RAGGED_LLAMA | _TIED),
+        _EAGER | _REFINED,
+        {"VLLM_SERVER_DEV_MODE": "1"},
+        start_from=partial(random_quantized_model, config=RAGGED_LLAMA | _TIED, seed=1),
+    ),
+    "refined_mtp": Scenario(  # the draft's graphs hold the head, and vLLM keeps its logits in the model's type
+        checkpoints.hybrid_with_draft_layer,
+        _DELTA_NET | _REFINED | _MTP,
+        compiles=False,
+        loads=2,
+    ),
+    "head_mtp": Scenario(checkpoints.hybrid_with_draft_layer, _EAGER | _DELTA_NET | _HEAD | _MTP, loads=2),
     "offloaded": Scenario(partial(random_model, config=CUT_QWEN3), _EAGER | {"cpu-offload-gb": 1}),
 }
 for _folder in filter(None, os.environ.get("FP8LINEAR_TEST_CHECKPOINTS", "").split(os.pathsep)):

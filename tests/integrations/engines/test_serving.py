@@ -103,7 +103,24 @@ def test_a_draft_proposes_tokens(engine, show):
         assert "builds them in 16 bits: model.layers.2.eh_proj.weight" in engine.log.read_text(errors="replace")
 
 
-@engines("reloaded", "reloaded_directly")
+@engines("refined", "refined_tp2", "refined_reloaded", "refined_mtp")
+def test_the_sampler_gets_refined_logits(engine):
+    """The gap between two BF16 logits of about one is a multiple of 2^-10. Between FP32 ones it seldom is."""
+    log, answer = engine.log.read_text(errors="replace"), engine.alone[0]
+    assert log.count("the output head is refined") == engine.scenario.flags.get("tensor-parallel-size", 1), engine.tail
+    assert "output head is served in 16 bits" not in log
+    best = [sorted(step.values())[-2:] for step in answer.logprobs[answer.prompt_length :]]
+    gaps = [(first - second) * 2**10 for second, first in best]
+    assert sum(abs(gap - round(gap)) for gap in gaps) > 0.1 * len(gaps)
+
+
+@engines("refined_mtp", "head_mtp")
+def test_a_draft_runs_with_the_8_bit_head(engine):
+    assert engine.draft_tokens[0] > 0
+    assert "output head is served in 16 bits" not in engine.log.read_text(errors="replace")
+
+
+@engines("reloaded", "reloaded_directly", "refined_reloaded")
 def test_the_answers_were_others_before_the_reload(engine):
     assert engine.oracle.distance(engine.before_reload).prefill > 10 * engine.scenario.bound
 
