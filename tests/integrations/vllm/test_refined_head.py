@@ -5,7 +5,7 @@ import torch
 from vllm.config import LoRAConfig, SpeculativeConfig, set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader import get_model
-from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.models import qwen3
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
@@ -183,7 +183,8 @@ def test_the_copy_follows_every_kind_of_update(tmp_path, monkeypatch, way, is_ti
         model.lm_head.weight.copy_(padded)
     else:
         if way == "kernel format":
-            reload_weights_from_iterator(engines[0], model, [(name, padded)], False)
+            model.lm_head.weight.data.copy_(padded)
+            finalize_model_weights(model)
         else:
             reload(model, tensors, engines[0])
         assert not torch.equal(codes, before), "a draft's captured graph would still see the old head"

@@ -10,6 +10,7 @@ import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from fp8linear.checkpoint.convert import convert
+from fp8linear.integrations.vllm.refined_head import refine
 from fp8linear.policy import tower_of
 from fp8linear.quant.schemes import SCHEMES
 
@@ -133,11 +134,22 @@ def _sweep_by_row(family, source, scratch, outcome):
     plain = build(source, flag=None, **settings)
     if _logits_error(build(folder, **settings), plain):
         outcome.faults.append("a head that was not included has changed")
+    _check_refined_head(source, plain, settings, outcome)
     for way in family.heads:
         folder = converted("head", "int8-rotated", ["lm_head"]) if way == "stored" else source
         model = build(folder, None if way == "stored" else {"include": ["lm_head"], "block": "channel"}, **settings)
         if not (error := _logits_error(model, plain)) <= LOGITS_TOLERANCE:
             outcome.faults.append(f"head {way}: the logits are off by {error:.3g}")
+
+
+def _check_refined_head(source, plain, settings, outcome):
+    """A model that takes the memory for a copy must also use it."""
+    model = build(source, {"head": "refined", "block": "channel"}, **settings)
+    refine(model, model.engine.quant_config, model.engine, is_draft=False)
+    has_copy, error = any(hasattr(module, "fp8linear_head") for module in model.modules()), _logits_error(model, plain)
+    if not error <= LOGITS_TOLERANCE or has_copy != bool(error):
+        outcome.faults.append(f"refined head, {'with' if has_copy else 'without'} a copy: off by {error:.3g}")
+    return has_copy
 
 
 @torch.no_grad()
