@@ -61,7 +61,7 @@ def version_of(weight: Tensor) -> tuple[int, int]:
 def renew(copy: packed.Packed, weight: Tensor) -> None:
     """Make `copy` that of `weight`, in place. It takes a few rows at a time, since a running engine has no room."""
     layout, step = copy.layout, round_up(ceil_div(_VALUES_AT_ONCE, copy.layout.k), BLOCK_K)
-    whole = layout.k // BLOCK_K if layout.path != "reference" else 0
+    whole = layout.k // BLOCK_K if PATHS[layout.path].has_kernels else 0
 
     def by_row(each: packed.Packed) -> tuple[Tensor, ...]:
         """Its tensors as [K block][row][bytes] or the like; see kernels/packing.py."""

@@ -118,7 +118,7 @@ USED = {
         "def LinearMethodBase.apply(layer, x, bias)",
         "def LinearMethodBase.tie_weights(layer, embed_tokens)",
     ],
-    f"{_LAYERS}.logits_processor": ["def LogitsProcessor._apply_head(lm_head, hidden_states, embedding_bias)"],
+    f"{_LAYERS}.logits_processor": ["LogitsProcessor"],
     _QUANTIZATION: [
         "QuantizationMethods",
         "get_quantization_config(quantization)",

@@ -4,6 +4,7 @@ The head keeps vLLM's own method and weight. So it loads, ties and reloads as in
 multiplies by it in another way runs as written. The copy goes with the head's module, which a draft may borrow.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -18,11 +19,18 @@ from .head import find_head, why_16_bits, why_no_copy
 
 def refine(model: nn.Module, config: Any, engine: Any, is_draft: bool) -> None:
     """For a model that has loaded. A draft may have no config of ours, and then gets its target's."""
-    processors: list[Any] = [module for module in model.modules() if type(module) is LogitsProcessor]
+    processors: list[Any] = [module for module in model.modules() if _is_known(module)]
     keeps_head = not is_draft or _keeps_its_head(model, engine)
     is_refined = keeps_head and _refine_own(model, config, engine, bool(processors))
     for processor in processors if is_refined or is_draft else ():
         processor._apply_head = partial(_apply_head, processor, processor._apply_head, is_draft)
+
+
+def _is_known(module: Any) -> bool:
+    """Whether it is vLLM's plain processor, as we have read it."""
+    if type(module) is not LogitsProcessor or not {"_apply_head", "head_dtype", "scale"} <= set(dir(module)):
+        return False
+    return list(inspect.signature(module._apply_head).parameters) == ["lm_head", "hidden_states", "embedding_bias"]
 
 
 def _keeps_its_head(draft: nn.Module, engine: Any) -> bool:

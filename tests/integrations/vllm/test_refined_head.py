@@ -101,12 +101,17 @@ class OwnProcessor(LogitsProcessor):
     pass
 
 
+def newer_apply_head(self, lm_head, hidden_states, embedding_bias, something_new=None):
+    return lm_head.quant_method.apply(lm_head, hidden_states, embedding_bias)
+
+
 OBSTACLES = {
     "LoRA": lambda patch, engine: setattr(engine, "lora_config", LoRAConfig()),
     "another type": lambda patch, engine: setattr(engine.model_config.hf_config, "head_dtype", "float32"),
     "on the batch": lambda patch, engine: patch.setenv("VLLM_BATCH_INVARIANT", "1"),
     "elastic": lambda patch, engine: setattr(engine.parallel_config, "enable_elastic_ep", True),
     "of its own": lambda patch, engine: patch.setattr(qwen3, "LogitsProcessor", OwnProcessor),
+    "in a way": lambda patch, engine: patch.setattr(LogitsProcessor, "_apply_head", newer_apply_head),
 }
 
 
