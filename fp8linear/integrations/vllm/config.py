@@ -18,7 +18,7 @@ from ...serving.decision import Rules, Stock
 from ...serving.options import read_options
 from ...serving.report import Report
 from ...serving.stream import Stream
-from . import headers, loader, selection, stock
+from . import choice, headers, loader, stock
 from .engine import QuantizationConfig, UnquantizedLinearMethod, WeightsMapper, get_current_vllm_config_or_none
 from .identity import DROP_FLAG, NAME, logger
 from .quirks import Quirks, quirks_of
@@ -173,7 +173,7 @@ class PluginConfig(QuantizationConfig):
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         with about(prefix):
-            return selection.choose_method(self, layer, prefix)
+            return choice.choose_method(self, layer, prefix)
 
     def stock_method(self, layer: torch.nn.Module, prefix: str, names: Sequence[str]) -> Any:
         """What stock vLLM would give the layer. `names` are those that it may look up for it."""

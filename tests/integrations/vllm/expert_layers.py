@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.reload import record_metadata_for_reloadin
 from vllm.platforms import current_platform
 from vllm.v1.worker import workspace
 
-from fp8linear.integrations.vllm.experts import selection
+from fp8linear.integrations.vllm.experts import choice
 from fp8linear.ops.packed_experts import unpack_experts
 from fp8linear.quant import reference
 from fp8linear.quant.activation import Activation
@@ -145,7 +145,7 @@ class OneExperts(torch.nn.Module):
         settings = {"top_k": TOP_K, "params_dtype": self.config.model_config.dtype, "prefix": PREFIX} | settings
         with ExitStack() as stack:
             stack.enter_context(mock.patch.object(FusedMoEParallelConfig, "make", return_value=place))
-            stack.enter_context(mock.patch.object(selection, "get_ep_group", selection.get_tp_group))  # this rank alone
+            stack.enter_context(mock.patch.object(choice, "get_ep_group", choice.get_tp_group))  # this rank alone
             if not sizes.gated:  # vLLM refuses these layers without a GPU
                 stack.enter_context(mock.patch.object(type(current_platform), "is_xpu", return_value=True))
             stack.enter_context(set_current_vllm_config(self.config))

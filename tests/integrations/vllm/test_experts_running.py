@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.fused_moe.prepare_finalize import naive_dp_ep
 
-from fp8linear.integrations.vllm.experts import ExpertsMethod, selection
+from fp8linear.integrations.vllm.experts import ExpertsMethod, choice
 from fp8linear.ops import packed_experts
 from fp8linear.paths.selection import Selection
 from fp8linear.serving import decision
@@ -266,7 +266,7 @@ def test_adapters_for_other_layers_leave_the_experts_to_us():
 def test_on_an_untimed_gpu_vllm_keeps_what_it_has_a_method_for(
     dialect, options, is_timed, path, reason, log, monkeypatch
 ):
-    monkeypatch.setattr(selection, "capability_of", lambda _: (8, 9))
+    monkeypatch.setattr(choice, "capability_of", lambda _: (8, 9))
     monkeypatch.setattr(decision, "is_timed", lambda _: is_timed)
     monkeypatch.setattr(decision, "select_path", lambda *_, **asked: Selection(path, None, "", asked["path"] != "auto"))
     with no_kernels():

@@ -11,7 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 import fp8linear as fl
-from fp8linear.integrations.vllm.experts.selection import agreed
+from fp8linear.integrations.vllm.experts.choice import agreed
 from fp8linear.integrations.vllm.loader import loader_class, watched
 
 from .harness import OneLayer, dialect_config, process_group, stored

@@ -85,7 +85,7 @@ class GroupedExperts(FusedMoEExpertsModular):
 
     expects_unquantized_inputs = True
 
-    # vLLM asks these only of the classes that it chooses among. selection.py has our limits.
+    # vLLM asks these only of the classes that it chooses among. choice.py has our limits.
     _supports_current_device = _supports_no_act_and_mul = _supports_quant_scheme = staticmethod(_always)
     _supports_activation = _supports_parallel_config = _supports_batch_invariance = staticmethod(_always)
     _supports_expert_bias = staticmethod(_always)
