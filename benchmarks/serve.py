@@ -11,38 +11,33 @@ An engine is MODEL:CHECKPOINT[:SERVER[:OPTIONS]]. Without a server it means both
     SERVER      stock or ours
 
 As many engines as fit on the card start side by side. They are then timed one at a time, while the others idle.
-Each figure is from the fastest of three runs; serve_loads.py has the requests. An engine's figures are printed as one
-line of JSON as soon as they are known, and a table follows at the end.
+Each figure is from the fastest of three runs; fp8linear/bench/engines.py and serve_loads.py have the requests. An
+engine's figures are printed as one line of JSON as soon as they are known, and a table follows at the end.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from .serve_loads import BATCHES, CLIENTS, mixed_load, tokens_a_second
+from fp8linear.bench.engines import BATCHES, LOCAL_ONLY, REPEATS, process_group, tokens_a_second, warm_up
+
+from .serve_loads import CLIENTS, VOCABULARY, generate, mixed_load
 from .serve_models import CHECKPOINTS, MODELS, WorkerExtension, config_of
 
 DEFAULT = ("dense:block", "dense:channel", "hybrid:block", "moe:block")
 SERVERS = ("stock", "ours")
-REPEATS = 3
 MEASURING_SECONDS = 180
 OVERHEAD_GIB = 4  # the 16-bit embedding and head, activations, CUDA graphs and the context
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-}
 
 Figures = dict[str, float]
 
@@ -105,9 +100,9 @@ def settings_of(engine: Engine, attention_backend: str) -> dict[str, Any]:
     }
 
 
-def serve(engine: Engine, arguments: argparse.Namespace, log: Path, parent: Connection) -> None:
+def serve(engine: Engine, arguments: argparse.Namespace, log: Path, group: int, parent: Connection) -> None:
     """One engine's process. It reports when it is warm, waits for its turn, and reports its figures."""
-    os.setsid()
+    os.setpgid(0, group)
     with log.open("w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
@@ -120,14 +115,15 @@ def serve(engine: Engine, arguments: argparse.Namespace, log: Path, parent: Conn
     llm = LLM(str(folder), **settings_of(engine, arguments.attention_backend))
     figures = {"start_s": time.perf_counter() - started, "weights_gib": llm.collective_rpc("prepare_weights")[0]}
     is_mixed = f"{engine.model}:{engine.checkpoint}" in arguments.mixed
-    for batch in BATCHES.values():  # stock vLLM compiles some kernels at their first use
-        tokens_a_second(llm, batch._replace(new_tokens=min(batch.new_tokens, 3)))
+    send = partial(generate, llm)
+    for batch in BATCHES.values():
+        warm_up(send, batch, VOCABULARY)
     if is_mixed:
         mixed_load(llm.llm_engine)
     parent.send({})
     parent.recv()
 
-    figures |= {name: max(tokens_a_second(llm, batch) for _ in range(REPEATS)) for name, batch in BATCHES.items()}
+    figures |= {name: tokens_a_second(send, batch, VOCABULARY) for name, batch in BATCHES.items()}
     if is_mixed:
         figures |= max((mixed_load(llm.llm_engine) for _ in range(REPEATS)), key=lambda run: run["mixed"])
     parent.send(figures)
@@ -141,7 +137,9 @@ class Child:
         context = multiprocessing.get_context("spawn")
         self.engine, self.log = engine, log
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(engine, arguments, log, theirs))
+        self.cleanup = ExitStack()
+        group = self.cleanup.enter_context(process_group())
+        self.process = context.Process(target=serve, args=(engine, arguments, log, group, theirs))
         self.process.start()
         theirs.close()
 
@@ -158,11 +156,10 @@ class Child:
         return None
 
     def stop(self) -> None:
-        """End the process and vLLM's, which are the group that it leads."""
-        with suppress(ProcessLookupError):
-            os.killpg(cast(int, self.process.pid), signal.SIGKILL)
-        self.process.kill()  # if it leads none yet
+        """End the process and vLLM's."""
+        self.process.kill()  # which may not have joined its group yet
         self.process.join()
+        self.cleanup.close()
 
 
 def measure(
@@ -220,8 +217,7 @@ def main(words: Sequence[str] | None = None) -> int:
     folder = arguments.logs or Path(tempfile.mkdtemp(prefix="serve-"))
     folder.mkdir(parents=True, exist_ok=True)
     logs = {engine: folder / f"{index}-{'-'.join(engine[:3])}.log" for index, engine in enumerate(engines)}
-    os.environ.update(ENVIRONMENT)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the engines are stopped
+    os.environ.update(LOCAL_ONLY, HF_HUB_OFFLINE="1")
 
     results = {}
     for group in in_groups(engines, arguments.card_gib):

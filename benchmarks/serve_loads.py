@@ -3,35 +3,19 @@
 import random
 from itertools import islice, pairwise
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
+from fp8linear.bench.engines import prompt_of
 
-class Batch(NamedTuple):
-    requests: int
-    prompt_tokens: int
-    new_tokens: int
-
-
-BATCHES = {
-    "decode_1": Batch(1, 8, 96),
-    "decode_16": Batch(16, 8, 96),
-    "decode_64": Batch(64, 8, 96),
-    "decode_256": Batch(256, 8, 64),
-    "prefill": Batch(8, 2048, 1),
-}
+VOCABULARY = range(150_000)
 CLIENTS, MIXED_REQUESTS, LONG_EVERY = 32, 160, 8
 LONG_PROMPT, SHORT_PROMPT, NEW_TOKENS = 2048, 192, (16, 96)
 
 
-def tokens_a_second(llm: Any, batch: Batch) -> float:
-    """Of requests sent together. New tokens count, or the prompts' if there is only one."""
-    prompts = [_prompt(request, batch.prompt_tokens) for request in range(batch.requests)]
-    started = perf_counter()
-    llm.generate(prompts, _greedy(batch.new_tokens), use_tqdm=False)
-    counted = batch.new_tokens if batch.new_tokens > 1 else batch.prompt_tokens
-    return batch.requests * counted / (perf_counter() - started)
+def generate(llm: Any, prompts: list[list[int]], new_tokens: int) -> None:
+    llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], _greedy(new_tokens), use_tqdm=False)
 
 
 def mixed_load(engine: Any) -> dict[str, float]:
@@ -45,10 +29,10 @@ def mixed_load(engine: Any) -> dict[str, float]:
 
     def send(count: int) -> None:
         for request in islice(waiting, count):
-            prompt = _prompt(request, SHORT_PROMPT if request % LONG_EVERY else LONG_PROMPT)
+            prompt = prompt_of(request, SHORT_PROMPT if request % LONG_EVERY else LONG_PROMPT, VOCABULARY)
             sampling = _greedy(lengths.randint(*NEW_TOKENS), streamed=True)
             times[str(request)] = [perf_counter()]
-            engine.add_request(str(request), prompt, sampling)
+            engine.add_request(str(request), {"prompt_token_ids": prompt}, sampling)
 
     started = perf_counter()
     send(CLIENTS)
@@ -67,10 +51,6 @@ def mixed_load(engine: Any) -> dict[str, float]:
     for name, seconds in latencies.items():
         result |= {f"{name}_p{share}_ms": 1e3 * float(numpy.percentile(seconds, share)) for share in (50, 99)}
     return result
-
-
-def _prompt(request: int, length: int) -> dict[str, list[int]]:
-    return {"prompt_token_ids": [(997 * request + 31 * position) % 150000 for position in range(length)]}
 
 
 def _greedy(new_tokens: int, streamed: bool = False) -> Any:
