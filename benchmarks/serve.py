@@ -1,7 +1,8 @@
-"""Speed in vLLM, stock against ours, on models of real shapes with random weights. It needs no network.
+"""Speed in vLLM or SGLang, stock against ours, on models of real shapes with random weights. It needs no network.
 
     python -m benchmarks.serve
     python -m benchmarks.serve hybrid:block
+    python -m benchmarks.serve --engine sglang dense:block moe:block
     python -m benchmarks.serve dense:block:stock 'dense:block:ours:{"include": ["lm_head"]}'
 
 An engine is MODEL:CHECKPOINT[:SERVER[:OPTIONS]]. Without a server it means both. The options are the plugin's.
@@ -31,6 +32,7 @@ from typing import Any, NamedTuple
 
 from fp8linear.bench.engines import BATCHES, LOCAL_ONLY, REPEATS, process_group, tokens_a_second, warm_up
 
+from . import serve_sglang
 from .serve_loads import CLIENTS, VOCABULARY, generate, mixed_load
 from .serve_models import CHECKPOINTS, MODELS, WorkerExtension, config_of
 
@@ -107,15 +109,20 @@ def serve(engine: Engine, arguments: argparse.Namespace, log: Path, group: int, 
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     started = time.perf_counter()
-    from vllm import LLM
-
     folder = log.with_suffix("")
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config_of(engine.model, engine.checkpoint)))
-    llm = LLM(str(folder), **settings_of(engine, arguments.attention_backend))
-    figures = {"start_s": time.perf_counter() - started, "weights_gib": llm.collective_rpc("prepare_weights")[0]}
-    is_mixed = f"{engine.model}:{engine.checkpoint}" in arguments.mixed
-    send = partial(generate, llm)
+    if arguments.engine == "sglang":
+        sizes = {batch.requests for batch in BATCHES.values() if batch.new_tokens > 1}
+        llm = serve_sglang.start(folder, engine.options if engine.server == "ours" else None, sizes)
+        figures, send = {"start_s": time.perf_counter() - started}, partial(serve_sglang.generate, llm)
+    else:
+        from vllm import LLM
+
+        llm = LLM(str(folder), **settings_of(engine, arguments.attention_backend))
+        figures = {"start_s": time.perf_counter() - started, "weights_gib": llm.collective_rpc("prepare_weights")[0]}
+        send = partial(generate, llm)
+    is_mixed = arguments.engine == "vllm" and f"{engine.model}:{engine.checkpoint}" in arguments.mixed
     for batch in BATCHES.values():
         warm_up(send, batch, VOCABULARY)
     if is_mixed:
@@ -200,6 +207,9 @@ def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engines", nargs="*", type=parse_engines, help=f"default: {' '.join(DEFAULT)}")
     parser.add_argument(
+        "--engine", choices=("vllm", "sglang"), default="vllm", help="sglang has no hybrid or mixed load"
+    )
+    parser.add_argument(
         "--mixed",
         nargs="*",
         default=DEFAULT[:1],
@@ -212,12 +222,16 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument("--logs", type=Path, help="a folder for the engines' logs (default: a temporary one)")
     arguments = parser.parse_args(words)
     engines = list(dict.fromkeys(each for given in arguments.engines or map(parse_engines, DEFAULT) for each in given))
+    if arguments.engine == "sglang":
+        if any(each.model == "hybrid" for given in arguments.engines for each in given):
+            parser.error("--engine sglang has no weights for the model hybrid")
+        engines = [each for each in engines if each.model != "hybrid"]
     if unknown := set(arguments.mixed) - {f"{model}:{checkpoint}" for model in MODELS for checkpoint in CHECKPOINTS}:
         parser.error(f"--mixed takes MODEL:CHECKPOINT, not {', '.join(sorted(unknown))}")
     folder = arguments.logs or Path(tempfile.mkdtemp(prefix="serve-"))
     folder.mkdir(parents=True, exist_ok=True)
     logs = {engine: folder / f"{index}-{'-'.join(engine[:3])}.log" for index, engine in enumerate(engines)}
-    os.environ.update(LOCAL_ONLY, HF_HUB_OFFLINE="1")
+    os.environ.update(LOCAL_ONLY | serve_sglang.ENVIRONMENT, HF_HUB_OFFLINE="1")
 
     results = {}
     for group in in_groups(engines, arguments.card_gib):
