@@ -57,7 +57,7 @@ def test_a_single_file_converts_without_its_neighbours(run, tmp_path, scheme):
     assert "7 tensors" in run("inspect", tmp_path / "net.safetensors").out
     options = ("--scheme", scheme, "--ignore", "0", "--no-search", "--device", "cpu")
     summary = run("convert", tmp_path / "net.safetensors", tmp_path / "out", *options).out
-    assert {path.name for path in (tmp_path / "out").glob("[!.]*")} == {"config.json", "model.safetensors"}
+    assert {path.name for path in (tmp_path / "out").glob("[!.]*")} == {"README.md", "config.json", "model.safetensors"}
     loaded = follow(summary, fp8linear=fl, model=network())
     assert same_bits(loaded.state_dict(), fl.quantize_model(model, scheme).state_dict())
 
