@@ -12,7 +12,7 @@ import fp8linear as fl
 from fp8linear.bench import cases, diagnosis, privacy, shapes, timing
 from fp8linear.cli import main
 from fp8linear.cuda import rates
-from fp8linear.ops import packed, packed_experts
+from fp8linear.ops import packed
 from fp8linear.paths import selection, self_check
 from fp8linear.paths.self_check import child, trial
 
@@ -58,7 +58,6 @@ def card(monkeypatch):
     monkeypatch.setattr(shapes, "DOCTOR_EXPERTS", [shapes.ExpertsShape(2, 1, 128, 128)])
     monkeypatch.setattr(shapes, "DOCTOR_TOKENS", (1, 41))
     monkeypatch.setattr(packed, "capability_of", lambda _: (10, 0))
-    monkeypatch.setattr(packed_experts, "capability_of", lambda _: (10, 0))
 
 
 def rows_of(out, start):
