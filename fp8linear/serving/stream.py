@@ -43,8 +43,8 @@ class Stream:
         self.scales: dict[str, tuple[str, Tensor]] = {}
 
     def widen(self, weights: set[str]) -> None:
-        self.widened = weights
-        self._beside_widened = Companions(weights)
+        self.widened |= weights
+        self._beside_widened = Companions(self.widened)
 
     def settle(self, served: set[str], unread: dict[str, bool], read: set[str]) -> None:
         """After the first load: refuse what the model has passed over beside an 8-bit weight, now and in updates.
@@ -79,13 +79,13 @@ class Stream:
             match companion := self._beside_widened.find(name) if self.widened else None:
                 case Companion(meaning=Meaning.SCALES):
                     weights = companion.weights
-                    self.scales |= dict.fromkeys(weights, (name, tensor))
+                    self.scales |= dict.fromkeys(weights, (name, tensor.clone()))  # the caller may reuse its buffer
                 case Companion(meaning=Meaning.ZERO_POINT):
                     check_zero_point(name, tensor)
                 case Companion(meaning=Meaning.UNUSED):
                     pass
                 case _ if name in self.widened and tensor.dtype in CODE_DTYPES:
-                    self.codes[name], weights = tensor, [name]
+                    self.codes[name], weights = tensor.clone(), [name]
                 case _ if are_scales(name):
                     yield self._renamed(name, tensor), tensor
                 case _:
