@@ -4,17 +4,17 @@ VLLM ?= 0.36
 BIN := .venv/bin
 # A GPU is hidden from the CPU's tests, so that they are the same on every machine.
 NO_GPU := CUDA_VISIBLE_DEVICES= PYTHONPATH=.
-CPU_TESTS := -m "not gpu" -p tests.integrations.vllm.no_gpu
+CPU_TESTS := -m "not gpu and not sglang" -p tests.integrations.vllm.no_gpu
 
-.PHONY: demo test test-cpu lint test-gpu test-vllm
+.PHONY: demo test test-cpu lint test-gpu test-vllm test-sglang
 
 demo: .venv/.base
 	$(BIN)/fp8linear generate HuggingFaceTB/SmolLM2-135M-Instruct --scheme fp8-block \
 		--prompt "What is the capital of France?" --max-new-tokens 32
 
-# Side by side, since mypy uses one core.
+# Side by side, since mypy and SGLang's tests use one core each.
 test: .venv/.dev .venv/.oracles
-	$(MAKE) --jobs 2 lint test-cpu
+	$(MAKE) --jobs 2 lint test-sglang test-cpu
 
 test-cpu: .venv/.dev .venv/.oracles
 	$(NO_GPU) $(BIN)/pytest $(CPU_TESTS) --numprocesses $(WORKERS) --dist worksteal
@@ -27,7 +27,16 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu --require-gpu
+	$(BIN)/pytest -m "gpu and not sglang" --require-gpu
+
+test-sglang: .venv/.dev .venvs/sglang/.done
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=.:.venvs/sglang OMP_NUM_THREADS=1 $(BIN)/pytest -m "not gpu" tests/integrations/sglang
+
+# SGLang pins another torch than vLLM. On a CPU its Python code runs on the environment's, given these few packages.
+.venvs/sglang/.done: Makefile | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(@D) \
+		"sglang==1.0.*" "meteorjson==3.*" "gguf==0.19.*" zstandard
+	touch $@
 
 # The plugin's tests on any version of vLLM, in an environment of its own: make test-vllm VLLM=0.34
 test-vllm: .venvs/vllm-$(VLLM)/.done
