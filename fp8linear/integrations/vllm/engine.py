@@ -1,17 +1,12 @@
 """All that the plugin takes from vLLM. Its other modules import these names from here, and never from vLLM itself.
 
-A name is imported when it is first asked for, so a process without our flag loads almost nothing.
-`compatibility` checks the same table against a version of vLLM that we have not tested. An entry is one of:
-
-    name                  it exists
-    name(a, b, c=)        we call it with `a` and `b` in this order, and with `c` by keyword
-    Class.member(...)     the same, for a member; attributes that a dataclass declares count too
-    def Class.method(a)   vLLM calls our version of it, which takes exactly these parameters
+`serving/compatibility.py` explains the entries, and checks them against a version that we have not tested.
 """
 
 import importlib
-import re
 from typing import Any
+
+from ...serving.compatibility import Interface
 
 _LAYERS = "vllm.model_executor.layers"
 _MOE, _QUANTIZATION = f"{_LAYERS}.fused_moe", f"{_LAYERS}.quantization"
@@ -193,18 +188,14 @@ USED = {
     "vllm.transformers_utils.config": ["get_safetensors_params_metadata(model)"],
 }
 
-ENTRY = re.compile(r"(?P<is_ours>def )?(?P<name>\w+)(\.(?P<member>\w+))?(\((?P<parameters>.*)\))?")
-
-_HOMES = {ENTRY.split(entry)[2]: module for module, entries in USED.items() for entry in entries}
-_HOMES["_LOAD_FORMAT_TO_MODEL_LOADER"] = _LOADER  # for vLLM 0.34 alone
+INTERFACE = Interface("vLLM", USED, oldest=(0, 34), newest=(0, 36))
+INTERFACE.homes["_LOAD_FORMAT_TO_MODEL_LOADER"] = _LOADER  # for vLLM 0.34 alone
 
 
 def has(name: str) -> bool:
     """For the few names that an older version lacks."""
-    return hasattr(importlib.import_module(_HOMES[name]), name)
+    return hasattr(importlib.import_module(INTERFACE.homes[name]), name)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"{name} is not in the table of names that the plugin takes from vLLM")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return INTERFACE.get(name)

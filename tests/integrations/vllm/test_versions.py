@@ -13,6 +13,7 @@ import fp8linear as fl
 from fp8linear.integrations import vllm as plugin
 from fp8linear.integrations.vllm import compatibility, engine, flag
 from fp8linear.integrations.vllm.config import PluginConfig
+from fp8linear.serving.compatibility import ENTRY
 
 from ..engines.checkpoints import FP8
 from .harness import RELEASE, dialect_config
@@ -119,7 +120,7 @@ def test_registering_never_raises(monkeypatch, caplog, log, words, lines):
 
 
 def test_the_plugin_takes_nothing_from_vllm_that_the_table_lacks():
-    assert all(engine.ENTRY.fullmatch(entry) for entries in engine.USED.values() for entry in entries)
+    assert all(ENTRY.fullmatch(entry) for entries in engine.USED.values() for entry in entries)
     files = [file for file in Path(plugin.__file__).parent.rglob("*.py") if not file.stem.endswith("rivals")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     imported = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}

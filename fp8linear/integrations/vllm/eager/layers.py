@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ..engine import ColumnParallelLinear, RowParallelLinear
 from ..methods import PackedMethod
@@ -34,15 +33,3 @@ def operands(layer: Any) -> tuple[Tensor, Tensor, Tensor | None, str]:
     """Read at each call, since a reload or an offloader may replace the parameters."""
     adds_bias = not isinstance(layer, RowParallelLinear) or layer.tp_rank == 0
     return layer.quant_method.operands(layer, layer.bias if adds_bias else None)
-
-
-def are_hooked(*modules: nn.Module) -> bool:
-    """Whether someone is waiting to see, or to change, what passes through one of them."""
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return True
-    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
-
-
-def are_intercepted(*modules: nn.Module) -> bool:
-    """The same, or one of them has been given another `forward`, as an offloader does."""
-    return are_hooked(*modules) or any("forward" in vars(module) for module in modules)

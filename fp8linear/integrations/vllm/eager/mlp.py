@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from ....ops.fused import can_fuse_mlp
 from ....serving.formula import formula_of
+from ....serving.hooks import are_intercepted
 from ..engine import SiluAndMul, maybe_fused_act_quant, tensor_model_parallel_all_reduce
 from ..finished import Finished
-from .layers import are_intercepted, is_plain_column, is_plain_row, operands
+from .layers import is_plain_column, is_plain_row, operands
 
 
 def fuse_mlp(module: nn.Module) -> bool:

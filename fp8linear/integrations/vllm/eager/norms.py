@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from ....kernels.layout import parse_layout
 from ....ops.fused import can_fuse, run_norm_linear
 from ....quant.schemes import CHANNEL
+from ....serving.hooks import are_hooked, are_intercepted
 from ..finished import Finished
 from ..quirks import FAMILIES
-from .layers import are_hooked, are_intercepted, is_plain_column, operands
+from .layers import is_plain_column, operands
 from .mlp import FusedMlp
 
 _MODEL = FAMILIES["qwen3_5"].fusing_norms
