@@ -16,6 +16,7 @@ from ..cuda import compiler, rates
 from ..cuda.cache import cache_folder, survey
 from ..cuda.device import capability_of, describe, driver_cuda, driver_version, resolve
 from ..errors import Error, SlowPathWarning
+from ..integrations.sglang.engine import INTERFACE as SGLANG
 from ..integrations.vllm import compatibility
 from ..paths import PATHS, Selection, select_path, self_check
 from ..quant.schemes import Block, Scheme, block_name
@@ -24,7 +25,7 @@ from . import privacy, shapes
 from .cases import Benchmark, Measurements, reason_for
 from .experts import ExpertsBenchmark
 
-_PACKAGES = ("cuda-bindings", "transformers", "vllm")
+_PACKAGES = ("cuda-bindings", "transformers", "vllm", "sglang")
 _WORST_ERROR = 0.15  # of a timed result; quantizing costs a layer of experts up to half as much
 
 
@@ -64,6 +65,7 @@ class Diagnosis:
     versions: dict[str, str | None]
     cache: str | None
     vllm: str | None = None  # whether the flag can serve on it, if it is installed
+    sglang: str | None = None
     cache_state: str | None = None
     devices: list[Device] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # those of the devices too
@@ -87,10 +89,8 @@ def diagnose(
     with _recording_faults(result.faults, "the kernel cache"):
         _check_cache(result)
     result.faults += _cuda_faults()
-    with _recording_faults(result.faults, "vLLM"), redirect_stdout(sys.stderr):  # vLLM logs to standard output
-        if verdict := compatibility.verdict():
-            result.vllm = verdict.message
-            result.faults += [] if verdict.serves else [verdict.message]
+    result.vllm = _check_engine("vLLM", compatibility.verdict, result.faults)
+    result.sglang = _check_engine("SGLang", SGLANG.verdict, result.faults)
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     gpus = [resolve(None)] if full and gpus else gpus
     result.devices = [Device(str(gpu), describe(gpu)) for gpu in gpus] or [Device("cpu", "PyTorch sees no CUDA GPU")]
@@ -121,6 +121,14 @@ def _versions() -> dict[str, str | None]:
         "NVRTC": nvrtc and "{}.{}".format(*nvrtc),
         **{name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES},
     }
+
+
+def _check_engine(name: str, judge: Callable[[], Any], faults: list[str]) -> str | None:
+    with _recording_faults(faults, name), redirect_stdout(sys.stderr):  # engines log to standard output
+        if verdict := judge():
+            faults += [] if verdict.serves else [verdict.message]
+            return verdict.message
+    return None
 
 
 def _check_cache(result: Diagnosis) -> None:
@@ -235,4 +243,5 @@ def _without_personal_details(result: Diagnosis) -> Diagnosis:
             device.paths[name] = replace(chosen, reason=scrub(chosen.reason), checks=tuple(scrubbed(chosen.checks)))
         for case in (case for timed in device.timings for case in timed.report.cases):
             case.refusals = {rival: scrub(reason) for rival, reason in case.refusals.items()}
-    return replace(result, cache=None, vllm=result.vllm and scrub(result.vllm), faults=list(map(scrub, result.faults)))
+    vllm, sglang = (message and scrub(message) for message in (result.vllm, result.sglang))
+    return replace(result, cache=None, vllm=vllm, sglang=sglang, faults=list(map(scrub, result.faults)))

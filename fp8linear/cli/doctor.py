@@ -39,8 +39,9 @@ def doctor(
 def _print_markdown(result: Diagnosis) -> None:
     facts = {name: version or "none" for name, version in result.versions.items()}
     cache = "; ".join(filter(None, (result.cache, result.cache_state)))
+    serving = "; ".join(filter(None, (result.vllm, result.sglang)))
     print("## fp8linear doctor\n")
-    for name, fact in (facts | {"Serving": result.vllm, "Kernel cache": cache}).items():
+    for name, fact in (facts | {"Serving": serving, "Kernel cache": cache}).items():
         if fact:
             print(f"- {name}: {literal(fact)}")
     print("\n### Faults\n", *([f"- {literal(fault)}" for fault in result.faults] or ["None."]), "", sep="\n")

@@ -36,19 +36,22 @@ def test_it_needs_no_gpu(run, monkeypatch, tmp_path, flags):
 
 
 @pytest.mark.parametrize("serves", [True, False])
-def test_it_gives_the_flags_verdict_on_vllm(run, monkeypatch, serves):
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_it_gives_the_flags_verdict_on_each_engine(run, monkeypatch, engine, serves):
     def verdict():
         print("a line of vLLM's log")
         return compatibility.Verdict("9.9", serves, "what the flag would say")
 
-    monkeypatch.setattr(compatibility, "verdict", verdict)
+    for name, judge in (("vllm", compatibility), ("sglang", diagnosis.SGLANG)):
+        monkeypatch.setattr(judge, "verdict", verdict if name == engine else lambda: None)
     status, out, err = run("doctor", "--json")
-    assert (status, json.loads(out)["vllm"]) == (0 if serves else 1, "what the flag would say")
+    assert (status, json.loads(out)[engine]) == (0 if serves else 1, "what the flag would say")
     assert ("error: what the flag would say" in err) != serves
     assert "- Serving: what the flag would say" in run("doctor").out
 
 
-def test_without_vllm_it_says_nothing_of_serving(run, monkeypatch):
+def test_without_an_engine_it_says_nothing_of_serving(run, monkeypatch):
+    monkeypatch.setattr(diagnosis.SGLANG, "verdict", lambda: None)
     monkeypatch.setattr(compatibility, "verdict", lambda: None)
     status, out, _ = run("doctor")
     assert (status, "Serving" in out) == (0, False)
