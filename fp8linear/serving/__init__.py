@@ -7,7 +7,9 @@ of method for a layer, and the signal that a load is over.
     shard.py                    where one rank's piece lies among a weight's scale blocks
     life.py                     a served weight's states, through the first load and every update
     linear.py, experts.py       the two kinds of served weight
+    staging.py                  memory as a layer loads, and updates in place, for an engine that gives neither
     stream.py, tracing.py, intake.py    a checkpoint's tensors on their way through the model's own code
-    readers.py, formula.py      what the model's code does with its layers
+    readers.py, formula.py, hooks.py    what the model's code does with its layers
+    compatibility.py            whether an engine's version has what its adapter uses
     naming.py, report.py        a layer's names, and the log
 """

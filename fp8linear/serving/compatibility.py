@@ -12,10 +12,12 @@ entries for each of the engine's modules. An entry is one of:
 import importlib
 import importlib.util
 import inspect
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..errors import Error
 from ..version import __version__
 
 ENTRY = re.compile(r"(?P<is_ours>def )?(?P<name>\w+)(\.(?P<member>\w+))?(\((?P<parameters>.*)\))?")
@@ -63,6 +65,15 @@ class Interface:
         more = len(found) - _CHANGES_SHOWN
         cause = ", ".join(found[:_CHANGES_SHOWN]) + f" and {more} more" * (more > 0)
         return Verdict(version, False, self.refusal(version, cause))
+
+    def demand(self, logger: logging.Logger) -> None:
+        """Once the flag is seen: raise unless it can serve."""
+        verdict = self.verdict()
+        assert verdict is not None
+        if not verdict.serves:
+            raise Error(verdict.message)
+        if not verdict.is_tested:
+            logger.warning("fp8linear: %s", verdict.message)
 
     def refusal(self, version: str, cause: str) -> str:
         return (

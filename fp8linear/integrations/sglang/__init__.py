@@ -5,7 +5,6 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from ...errors import Error
 from ...serving.options import NAME
 from . import engine
 from .engine import INTERFACE, logger
@@ -30,12 +29,7 @@ def _verify_quantization(verify: Callable[[Any], None], model_config: Any) -> No
 
 @cache
 def _plugin() -> ModuleType:
-    verdict = INTERFACE.verdict()
-    assert verdict is not None
-    if not verdict.serves:
-        raise Error(verdict.message)
-    if not verdict.is_tested:
-        logger.warning("fp8linear: %s", verdict.message)
+    INTERFACE.demand(logger)
     from . import claim
 
     return claim

@@ -17,7 +17,7 @@ from .engine import LogitsProcessor, VocabParallelEmbedding, get_exec
 
 def refine(model: Any, rules: Rules) -> Callable[[], None] | None:
     """For a model that has loaded. It returns what renews the copy after an update."""
-    options, report, processor = rules.options, rules.report, getattr(model, "logits_processor", None)
+    options, report, processor = rules.options, rules.report, model.logits_processor
     layer = getattr(model, "lm_head", getattr(model.model, "embed_tokens", None))  # Gemma 2 has only the table
     if not isinstance(layer, VocabParallelEmbedding) or rules.policy.ignore.picks("lm_head"):
         return None

@@ -8,9 +8,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from ...errors import Error
-from . import compatibility
-from .engine import QuantizationConfig
+from .engine import INTERFACE, QuantizationConfig
 from .identity import NAME, logger
 
 
@@ -42,12 +40,7 @@ class Flag(QuantizationConfig):
 
 @cache
 def _plugin() -> ModuleType:
-    verdict = compatibility.verdict()
-    assert verdict is not None
-    if not verdict.serves:
-        raise Error(verdict.message)
-    if not verdict.is_tested:
-        logger.warning("fp8linear: %s", verdict.message)
+    INTERFACE.demand(logger)
     from . import config
 
     return config

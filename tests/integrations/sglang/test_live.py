@@ -54,6 +54,7 @@ def start(name, folder):
     log.parent.mkdir(parents=True, exist_ok=True)
     # torch's TCP store listens on every interface, so the rank meets itself in a file.
     environment = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store", "NCCL_SOCKET_IFNAME": "lo"}
+    environment["TORCHDYNAMO_DISABLE"] = "1"  # SGLang would spend long on compiling some routers
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.live", folder / "job"],
