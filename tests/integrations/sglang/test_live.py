@@ -35,7 +35,7 @@ class Scenario(NamedTuple):
 SCENARIOS = {
     "dense": Scenario(models.CONFIGS["qwen3"]),
     "qwen3_moe": Scenario(models.CONFIGS["qwen3_moe"], experts=2),
-    # With its experts scaled by 2.5, rounding alone puts it 0.025 from the oracle on a CPU, and the others 0.02 or less.
+    # With its experts scaled by 2.5, rounding alone puts it 0.025 from the oracle on a CPU.
     "deepseek_v3": Scenario(models.CONFIGS["deepseek_v3"] | {"kv_lora_rank": 512}, experts=1, bound=0.04),
     "updated": Scenario(models.CONFIGS["qwen3_moe"], experts=2, is_updated=True),
     "on_load": Scenario(models.CONFIGS["qwen3"], is_stored=False, options='{"head": "refined"}'),
