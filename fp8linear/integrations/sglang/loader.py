@@ -179,6 +179,7 @@ class Loading:
             logger.warning("fp8linear: no layer of %s here is ours", model_config.model_path)
         for layer in layers:
             layer._direct_weight_update_error = "fp8linear packs its weights, so update them without load_format direct"
+            layer._weight_export_error = "fp8linear packs its weights, so export them from an engine without the flag"
             # With this, an update by IPC ends as all others do. Without it, SGLang only logs an error at its end.
             layer.quant_method._stages_deepgemm_scales = lambda: True
         self.roster = Roster([layer.fp8linear_weight for layer in layers], self._abandon_update)

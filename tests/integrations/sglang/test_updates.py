@@ -1,5 +1,7 @@
 """Weight updates, through SGLang's own updater."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -93,3 +95,11 @@ def test_a_write_past_the_loaders_is_noticed(sglang, stored):
     with pytest.raises(fl.Error, match="packed weight was overwritten"):
         served.updater.end_weight_update(run_post_load=True)
     assert "update failed" in served._weights_invalid_error
+
+
+def test_packed_weights_are_not_exported(sglang, stored):
+    from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
+
+    served = sglang.load(stored("qwen3", "fp8-native")[0])
+    exporter = SimpleNamespace(get_model=lambda: served)
+    assert "fp8linear packs" in WeightExporter._weight_export_unsupported_reason(exporter)
