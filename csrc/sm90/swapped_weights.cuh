@@ -64,6 +64,7 @@ struct WidenedWeights {
     address = shared_address(shared.codes[stage].weights) + own_byte;
 #pragma unroll
     for (int h = 0; MX && h < 2; ++h) scales[h] = shared.stages[stage].row_scales[own_row(warp, h)];
+    wgmma_wait<STEPS - 1>();  // the compiler gives `first_words` the registers that the last first step is reading
     read(0), read(1);
     widen(first_words, 0);
   }
@@ -78,7 +79,7 @@ struct WidenedWeights {
       if (FIRST || step == 0) fence_registers(words[step]), wgmma_fence();
       const u32 byte = step / 4 * BLOCK_M * BLOCK_K + step % 4 * 32;
       wgmma<T>(Width<N>{}, sums, words[step], tokens + byte / 16, adds || step);
-      if (FIRST || step == STEPS - 1) wgmma_commit();
+      wgmma_commit();
       if (FIRST && step + 1 < STEPS) widen(words[step + 1], step + 1);
     }
   }

@@ -138,7 +138,7 @@ def test_every_config_on_ragged_edges(path, scheme, block, n, k, dtype):
     codes, scales, layout = ops.pack(weight, path=path)
     index, room = codes.device.index, torch.cuda.get_device_properties(codes.device).shared_memory_per_block_optin
     bind = partial(mma_gemm, layout, Signature(dtype, dtype, dtype), path == "weight-only", Chip.of(index), index)
-    operands, chips = bind().operands, [Chip.described(capability, 1, "") for capability in ((8, 0), (8, 6))]
+    operands, chips = bind().routes[0].operands, [Chip.described(capability, 1, "") for capability in ((8, 0), (8, 6))]
     configs = {config for chip in (*chips, Chip.of(index)) for config in configs_of(chip, operands)}
     gemms = {config: bind(config) for config in configs if config.shared(operands) <= room}
     compiler.build_all(source for gemm in gemms.values() for source in gemm.sources())
@@ -164,7 +164,7 @@ def test_every_config_with_a_scale_for_128_tokens(block, widened):
     codes, scales, layout = ops.pack(weight, path=path)
     signature = Signature(torch.int8, torch.float32, scale_rows=128)
     bind = partial(mma_gemm, layout, signature, widened, chip, codes.device.index)
-    for config in configs_of(chip, bind().operands):
+    for config in configs_of(chip, bind().routes[0].operands):
         out = scales.new_full((301, 333), float("nan"))
         bind(config).linear_quantized(x, codes, scales, None, out)
         assert_product(out, x, weight, path=path)

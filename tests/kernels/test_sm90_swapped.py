@@ -1,5 +1,7 @@
 """Hopper's kernel with swapped operands, element by element against FP64."""
 
+import re
+
 import pytest
 import torch
 
@@ -63,6 +65,21 @@ def test_whole_and_split_tiles_with_ragged_edges(monkeypatch, device, name, sche
                     raise
 
 
+def writes_to_operands_in_flight(loop):
+    """A wgmma reads its operand's four registers until a wait has covered its group. Two turns of the loop count."""
+    groups, open_group = [], set()
+    for line in 2 * loop:
+        text = re.sub(r"^@\S+ ", "", line.text)
+        if wait := re.match(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", text):
+            groups = groups[max(0, len(groups) - int(wait[1])) :]
+        elif wgmma := re.match(r"HGMMA\S* R\d+, R(\d+)", text):
+            open_group |= set(range(int(wgmma[1]), int(wgmma[1]) + 4))
+            if "gsb0" in text:
+                groups, open_group = [*groups, open_group], set()
+        elif (write := re.match(r"\S+ (?:P\d, )?R(\d+)", text)) and int(write[1]) in open_group.union(*groups):
+            yield text
+
+
 @needs_compiler
 @pytest.mark.parametrize(
     ("name", "scheme", "block"),
@@ -84,6 +101,8 @@ def test_wgmmas_overlap_and_nothing_spills(monkeypatch, sample, name, scheme, bl
     configs = list(dict.fromkeys([max(accepted, key=lambda config: config.block_m), *sample(accepted)[::2]]))
     machines = disassemble_all([route.kernel(config).source for config in configs]).values()
     for config, machine in zip(configs, machines, strict=True):
-        assert machine.count(r"WARPGROUP\.DEPBAR") <= 2 < machine.count("[QHI]GMMA"), f"{config} is serialised"
+        (loop,) = machine.loops_with("[QHI]GMMA")
+        assert sum("DEPBAR.LE gsb0, 0x0" in line.text for line in loop) <= 2, f"{config} is serialised"
+        assert not list(writes_to_operands_in_flight(loop)), config
         assert machine.stack_bytes == machine.count("(ATOMG?|REDG?)") == 0, config
         assert machine.registers * config.threads * config.blocks_per_sm <= 65536, config
