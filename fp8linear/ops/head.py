@@ -30,6 +30,7 @@ from .linear import check_operands, empty_product
 
 _FEWEST_REFINED = 16  # tokens; even a head that is too small to gain refines that many, if someone asks for it
 _VALUES_AT_ONCE = 2**24
+_LOGIT_BYTES = 9  # six more are moved, but an H100 takes as long for them as for nine of a weight
 _LINK_SLOWNESS = 9  # an H100's DRAM over its NVLink
 
 
@@ -38,13 +39,13 @@ class CheckFailed(Error):
 
 
 def most_tokens(n: int, k: int, ranks: int = 1) -> int:
-    """Up to which batch the refined head moves fewer bytes than the plain one, for N×K weights on each of `ranks`.
+    """Up to which batch the refined head is faster than the plain one, for N×K weights on each of `ranks`.
 
     It saves a byte for each weight. For each token it writes and reads FP32 logits where the plain head writes 16-bit
     ones, and reads the candidates' rows. Ranks also gather logits that are twice as large, and copy them into order.
     """
     gathering = 0 if ranks == 1 else n * (2 * (ranks - 1) * _LINK_SLOWNESS + 4 * ranks)
-    return max(_FEWEST_REFINED, n * k // (6 * n + 2 * head.GROUPS * head.PICKS * k + gathering))
+    return max(_FEWEST_REFINED, n * k // (_LOGIT_BYTES * n + 2 * head.GROUPS * head.PICKS * k + gathering))
 
 
 def copy_of(weight: Tensor, path: str = "auto", batch_invariant: bool = False) -> packed.Packed:
