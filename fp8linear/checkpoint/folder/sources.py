@@ -109,7 +109,7 @@ def _download(
         wanted = set(kinds.read_index(folder / entry, names)) if kinds.is_index(entry) else {entry}
     if extras:
         wanted |= {name for name in names if not any(fnmatchcase(name, pattern) for pattern in files.UNNEEDED)}
-    if wanted := names & {*wanted, files.GENERATION_CONFIG, *files.TOKENIZER_FILES}:
+    if wanted := names & {*wanted, files.GENERATION_CONFIG, files.ADAPTER_WEIGHTS, *files.TOKENIZER_FILES}:
         fetch(wanted)
     return folder
 

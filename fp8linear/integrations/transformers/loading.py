@@ -78,6 +78,9 @@ def load(
             f"{name}: {model_class.__name__} needs this tensor, and {source} lacks it; download the model again"
         )
     model.name_or_path = model.config.name_or_path = str(source)
+    if (adapter := checkpoint.folder / files.ADAPTER_CONFIG).exists():  # which `from_pretrained` would apply too
+        with _blaming(adapter, device, []):
+            model.load_adapter(str(checkpoint.folder))
     return model
 
 

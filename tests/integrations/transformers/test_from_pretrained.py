@@ -369,6 +369,15 @@ def test_a_stored_checkpoint_is_reencoded_as_rotated_on_request(converted, tmp_p
     assert same_bits(again.state_dict(), model.state_dict())
 
 
+def test_an_adapter_in_the_models_folder_is_applied(converted):
+    peft, folder = pytest.importorskip("peft"), converted()
+    base = outputs(load(folder))
+    trained = peft.get_peft_model(load(folder), peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    trained.save_pretrained(folder)
+    wanted = outputs(trained.eval())
+    assert (outputs(load(folder)) - wanted).norm() < 0.2 * (base - wanted).norm()
+
+
 def test_a_quantized_model_casts_and_needs_an_adapter_to_train(converted):
     for model in (load(converted()), fl.quantize_model(build("llama"))):
         codes = layers(model)["model.layers.0.mlp.up_proj"].dequantize()
