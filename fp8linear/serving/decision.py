@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoint.dialects import Dialect, Encoding
+from ..cuda.device import capability_of
 from ..errors import Error, about
 from ..paths.selection import PREFER_WEIGHT_ONLY, is_timed, select_path
 from ..policy import Patterns, Policy
@@ -133,7 +134,12 @@ class Rules:
         encoding = encodings.pop()
         if stock.is_unquantized or encoding is None or encodings:
             return None
-        return self.stored(encoding, scale_name(encoding))._replace(fine_inputs=stock.has_zero_points)
+        stored = self.stored(encoding, scale_name(encoding))
+        if stock.method is not None and _is_untimed_weight_only(stored):
+            reason = 'ours for 16-bit inputs have not been timed on this GPU; "path": "weight-only" chooses them anyway'
+            self.report.hand_over_linear(stock.method, reason)
+            return stock
+        return stored._replace(fine_inputs=stock.has_zero_points)
 
     def experts(
         self, prefix: str, names: Sequence[str], count: int, is_gated: bool
@@ -196,6 +202,13 @@ class Rules:
             return self.options.path
         self.report.wants_16_bit_inputs = True
         return PREFER_WEIGHT_ONLY
+
+
+def _is_untimed_weight_only(source: Stored) -> bool:
+    device = torch.get_default_device()
+    if source.path != PREFER_WEIGHT_ONLY or (capability := capability_of(device)) is None or is_timed(device):
+        return False
+    return not select_path(source.encoding.scheme, capability=capability, path=source.path).forced
 
 
 def _experts_block(encoding: Encoding) -> Block:

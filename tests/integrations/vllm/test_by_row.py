@@ -12,6 +12,7 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.errors import Error
 from fp8linear.quant.schemes import CHANNEL
+from fp8linear.serving import decision
 
 from ...support.oracle import assert_product, assert_same, uneven
 from ...support.simulator import Simulator, needs_simulator
@@ -121,6 +122,20 @@ def test_a_w8a16_checkpoint_keeps_its_16_bit_inputs_unless_a_path_is_forced(monk
         model = OneLayer(column(128, 16), dialect_config(by_rows(rounds_inputs=rounds_inputs), options)).load(tensors)
         assert model.layer.quant_method.served.packed().layout.path == expected
     assert sum("made for 16-bit inputs" in line for line in log()) == (options is None)
+
+
+@pytest.mark.parametrize(
+    ("is_timed", "options", "has_method", "is_ours"),
+    [(False, {}, True, False), (True, {}, True, True), (False, {}, False, True), (False, {"path": "ada"}, True, True)],
+)
+def test_on_an_untimed_gpu_the_engine_keeps_w8a16_layers(monkeypatch, is_timed, options, has_method, is_ours):
+    config = dialect_config(by_rows(rounds_inputs=False), options)
+    rules = OneLayer(column(128, 16), config).quant_config.rules
+    monkeypatch.setattr(decision, "capability_of", lambda _: (8, 9))
+    monkeypatch.setattr(decision, "is_timed", lambda _: is_timed)
+    stock = decision.Stock(object() if has_method else None)
+    source = rules.linear("proj", ["proj"], lambda: stock, lambda _: "weight_scale")
+    assert isinstance(source, decision.Stored) if is_ours else source is stock
 
 
 @pytest.mark.parametrize(
