@@ -3,7 +3,7 @@ WORKERS ?= auto
 VLLM ?= 0.36
 BIN := .venv/bin
 # A GPU is hidden from the CPU's tests, so that they are the same on every machine.
-NO_GPU := CUDA_VISIBLE_DEVICES= PYTHONPATH=.
+NO_GPU := CUDA_VISIBLE_DEVICES=-1 PYTHONPATH=.
 CPU_TESTS := -m "not gpu and not sglang" -p tests.integrations.vllm.no_gpu
 
 .PHONY: demo test test-cpu lint test-gpu test-vllm test-sglang

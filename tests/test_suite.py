@@ -19,7 +19,9 @@ OK, FAILED, REFUSED = pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.E
 
 def run_pytest(*arguments):
     program = "import pytest, sys; sys.exit(pytest.main())"
-    done = run_python(program, "-p", "no:cacheprovider", *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1)
+    done = run_python(
+        program, "-p", "no:cacheprovider", *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, PYTEST_ADDOPTS=""
+    )
     return done.returncode, done.stdout + done.stderr
 
 

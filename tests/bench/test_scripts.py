@@ -66,14 +66,14 @@ class OnTheCpu(TorchFunctionMode):
 )
 def test_the_benchmarks_of_kernels_run(monkeypatch, capsys, command, rows):
     pytest.importorskip("triton")
-    from benchmarks import kernels
+    from benchmarks import layer_kinds
 
     monkeypatch.setattr(timing, "microseconds", lambda calls, x: (calls[0](x), 2.0)[1])
     monkeypatch.setattr(timing, "copies_needed", lambda *_: 1)
-    monkeypatch.setattr(kernels, "SHAPES", [Shape(128, 256, "qkv")])
-    monkeypatch.setattr(kernels, "_read", lambda words, sums: None)
+    monkeypatch.setattr(layer_kinds, "SHAPES", [Shape(128, 256, "qkv")])
+    monkeypatch.setattr(layer_kinds, "_read", lambda words, sums: None)
     with OnTheCpu():
-        kernels.app(command.split(), standalone_mode=False)
+        layer_kinds.app(command.split(), standalone_mode=False)
     assert capsys.readouterr().out.count("\n| ") == 1 + rows
 
 

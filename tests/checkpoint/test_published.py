@@ -177,7 +177,11 @@ def test_mistrals_format_stays_in_mistrals_format(tmp_path):
 
     assert check_reading(source, expected, tmp_path).serve_command
     assert json.loads((tmp_path / "bf16" / "params.json").read_text()) == params
-    assert {path.name for path in (tmp_path / "fp8").glob("[!.]*")} == {"params.json", "consolidated.safetensors"}
+    assert {path.name for path in (tmp_path / "fp8").glob("[!.]*")} == {
+        "README.md",
+        "params.json",
+        "consolidated.safetensors",
+    }
     assert open_checkpoint(tmp_path / "fp8").dialect.ignores("model.layers.0.self_attn.o_proj")  # vLLM's name
 
 

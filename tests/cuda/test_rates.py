@@ -79,10 +79,8 @@ def test_an_h20_has_a_quarter_of_the_tensor_rate_and_faster_memory():
 @pytest.mark.parametrize(("n", "k_blocks"), [(4096, 32), (24576, 32), (7168, 128)])
 def test_an_h20_pads_fewer_tokens_than_an_h100_of_its_size(n, k_blocks):
     def padded(card):
-        tiles = {
-            m: heuristics.config_for(m, heuristics.Layer(n, k_blocks, 78, card=card)).tile[0] for m in (32, 72, 160)
-        }
-        return sum(-m % tile for m, tile in tiles.items())
+        layer = heuristics.Layer(n, k_blocks, 78, card=card)
+        return sum(-m % heuristics.config_for(m, layer).tile[0] for m in range(8, 513, 8))
 
     assert padded(H20) < padded(H100)
 

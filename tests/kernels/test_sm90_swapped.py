@@ -24,7 +24,7 @@ CASES = [  # with the config that the simulator runs; a GPU runs them all
     ("hopper", "fp8-block", (1, 128), 0, F16, Swapped(224, 2, 2, 2)),
     ("hopper", "fp8-block", (128, 128), 8, BF16, Swapped(144, 2, 2, 2)),
     ("hopper", "int8-rotated", (1, 128), 0, BF16, Swapped(48, 1, 4, 1, 2)),
-    ("hopper", "int8-rotated", "channel", 0, F16, Swapped(208, 2, 2, 2)),
+    ("hopper", "int8-rotated", "channel", 0, F16, Swapped(176, 2, 2, 2)),
     ("hopper", "fp8-block", "channel", 0, BF16, Swapped(64, 3)),
     ("weight-only", "mxfp8", None, 0, BF16, Swapped(48)),
     ("weight-only", "fp8-block", (128, 128), 0, BF16, Swapped(192, 2, 2, 2)),
