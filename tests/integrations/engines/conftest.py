@@ -97,8 +97,6 @@ class Run:
 class Engines:
     """Runs scenarios side by side. One engine's failure fails only its own tests."""
 
-    is_closed = False
-
     def __init__(self, folders):
         self.folders, self.runs, self.outcomes, self.servers = folders, {}, {}, []
         self.logs = Path(os.environ.get("FP8LINEAR_TEST_LOGS") or folders.mktemp("logs"))
@@ -113,14 +111,7 @@ class Engines:
             self.outcomes[name] = Future()
             self.outcomes[name].set_exception(error)
         else:
-            first = [*self.outcomes.values()][:1]
-            self.outcomes[name] = self.pool.submit(self._ask_after, first, run, self.servers[-1])
-
-    def _ask_after(self, first, run, server):
-        """The first engine fills Triton's cache for the others."""
-        wait(first)
-        if not self.is_closed:
-            run.ask(server)
+            self.outcomes[name] = self.pool.submit(run.ask, self.servers[-1])
 
     def finish(self, name):
         if name not in self.runs:
@@ -135,7 +126,6 @@ class Engines:
         return sorted(tests, key=lambda test: not self.outcomes[_engine_of(test)].done())
 
     def close(self):
-        self.is_closed = True
         self.pool.shutdown(wait=False, cancel_futures=True)
         for server in self.servers:
             server.stop(patience=0)

@@ -7,8 +7,6 @@ import random
 import re
 import signal
 import socket
-import subprocess
-import sys
 import time
 import tomllib
 from contextlib import suppress
@@ -17,6 +15,7 @@ from pathlib import Path
 
 import fp8linear
 
+from . import launch
 from .oracle import Answer
 
 HOST = "127.0.0.1"
@@ -66,31 +65,23 @@ class Server:
     def __init__(self, model, flags, environment, scratch, log, seconds):
         """Everything asked of the engine must be over within `seconds` of its start."""
         self.log, self.port, self.seconds, self.process = log, _free_port(), seconds, None
+        self.context, _ = launch.fork_server(**ENVIRONMENT)
         self.environment = os.environ | environment_in(scratch) | environment
         self.arguments = [str(model), *arguments(SMALL_ENGINE | flags | {"host": HOST, "port": self.port})]
 
     def start(self):
-        command = [sys.executable, "-m", f"{__package__}.launch", "serve", *self.arguments]
         self.deadline = time.monotonic() + self.seconds
-        with self.log.open("w") as file:
-            print(*command, file=file, flush=True)
-            self.process = subprocess.Popen(
-                command,
-                env=self.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        self.log.write_text(" ".join(["vllm serve", *self.arguments]) + "\n")
+        self.process = launch.start(self.context, ["serve", *self.arguments], self.environment, self.log)
 
     def wait_until_ready(self):
         process = self.process
-        while process.poll() is None:
+        while process.exitcode is None:
             with suppress(OSError, http.client.HTTPException):
                 if self._call("GET", "/health", patience=2)[0] == 200:
                     return
             time.sleep(0.5)
-        raise EngineError(f"the server exited with status {process.returncode}")
+        raise EngineError(f"the server exited with status {process.exitcode}")
 
     def kernels(self):
         """Those that this engine has compiled so far. Its cache starts empty."""
@@ -127,10 +118,10 @@ class Server:
             return
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGTERM)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
+        process.join(patience)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        process.kill()  # in case it has no group yet
         self.process = None
 
     def _ask(self, path, request=None):
