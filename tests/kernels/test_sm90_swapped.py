@@ -98,7 +98,7 @@ def test_wgmmas_overlap_and_nothing_spills(monkeypatch, sample, name, scheme, bl
     layout = Layout(name, scheme, 4096, 4096, block)
     route = PATHS[name].bind(layout, Signature(BF16, BF16, BF16), torch.device("cuda", 0)).routes[-1]
     accepted = list(filter(route.accepts, SWAPPED_CONFIGS))
-    configs = list(dict.fromkeys([max(accepted, key=lambda config: config.block_m), *sample(accepted)[::2]]))
+    configs = list(dict.fromkeys([max(accepted, key=lambda config: config.block_m), *sample(accepted)]))
     machines = disassemble_all([route.kernel(config).source for config in configs]).values()
     for config, machine in zip(configs, machines, strict=True):
         (loop,) = machine.loops_with("[QHI]GMMA")
