@@ -153,7 +153,8 @@ def test_a_few_configs_serve_every_batch(n, k_blocks, sms, invariant, operands):
     configs = heuristics.configs_for(layer)
     assert len(configs) < len(CONFIGS) / 2
     assert all(config.splits <= (1 if invariant else k_blocks) for config in configs)
-    assert not isinstance(heuristics.config_for(1_000_000, layer), Decode)
+    kinds = (Prefill, Swapped) if operands.row_scales or operands.unscaled else Prefill
+    assert isinstance(heuristics.config_for(1_000_000, layer), kinds)
 
 
 def test_a_narrow_layer_splits_k_to_use_the_card():

@@ -143,17 +143,25 @@ class Oracle:
         return Bounded((exact * shares).sum(1), ((bound + 2.0**-22 * exact.abs()) * shares.abs()).sum(1)).rounded(dtype)
 
 
+def _token_errors(result, exact):
+    return (result.double() - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
+
+
 def assert_layer(result, x, ids, weights, packed, activation, biases=(None, None)):
     """Every element is within its worst case. That is wide where codes may tip over, so each token is held too.
 
-    A token is compared with a layer that does not round its inner values. Two right roundings of a value can lie a
+    A token is also compared with a layer that does not round its inner values. Two right roundings of a value can lie a
     whole step apart, which is an eighth of it, and one channel may carry most of a token. Each lies within a sixteenth
     of the value itself, and on average within 2.7%.
     """
     oracle = Oracle(packed, biases)
-    oracle.layer(x, ids, weights, activation).assert_holds(result)
+    expected = oracle.layer(x, ids, weights, activation)
+    expected.assert_holds(result)
+    errors = _token_errors(result, expected.exact)
+    assert errors.max() <= 0.2  # one step of a token's largest code is an eighth of it
+    assert errors.mean() <= 0.025 + 0.05 / len(x) ** 0.5
+
     slots = oracle.project("down", oracle.inner(x, ids, activation).exact, ids, rounds=False)
-    exact = oracle.weighted(slots, ids, weights, x.dtype).exact
-    errors = (result.double() - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
+    errors = _token_errors(result, oracle.weighted(slots, ids, weights, x.dtype).exact)
     assert errors.max() <= 0.07
     assert errors.mean() <= 0.03 + 0.04 / len(x) ** 0.5
