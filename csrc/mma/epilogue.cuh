@@ -9,6 +9,18 @@ struct Epilogue {
   static constexpr int SLOTS = 2 * MMAS_M, TURNS = ceil_div(SLOTS, SLICES);
   ColumnEpilogue<RUN> columns[HALVES];
   float token_scales[TURNS];
+  u64 roll_before;  // in the thread that signs for its block
+
+  static constexpr int MESSAGES = BLOCK_N * BLOCK_M / 2;
+  static INLINE bool signs(const Arguments& arguments) { return arguments.splits() > 1 && threadIdx.x == 0; }
+  static INLINE Roll roll(const Arguments& arguments, const Work& work) {
+    uint4* word = tile_workspace<MESSAGES>(arguments.problem.workspace, arguments.split_k);
+    return {reinterpret_cast<u64*>(word), arguments.split_k, work.split};
+  }
+
+  INLINE void sign_in(const Arguments& arguments, const Work& work) {
+    if (signs(arguments)) roll_before = roll(arguments, work).sign();
+  }
 
   static INLINE int token_of(const Work& work, int slot) {
     return work.tile.first_token + work.warp_token + slot / 2 * 8 + lane_index() % 4 * 2 + slot % 2;
@@ -29,6 +41,7 @@ struct Epilogue {
 
   // Each slice adds the parts of its own tokens in the order of the slices, so the sum does not depend on timing.
   INLINE void run(const Arguments& arguments, const Work& work, Shared& shared, const Totals& totals) const {
+    bool receives = false;
     if constexpr (SLICES > 1) {
       __syncthreads();  // the parts overwrite the stages
 #pragma unroll
@@ -36,7 +49,11 @@ struct Epilogue {
         const float* pair = totals[i / MMAS_N] + i % MMAS_N * 2;
         shared.parts[work.slice][i][work.thread] = {pair[0], pair[1]};
       }
-      __syncthreads();
+      if constexpr (CAN_SPLIT) {
+        receives = __syncthreads_or(signs(arguments) && roll(arguments, work).close_if_last(roll_before));
+      } else {
+        __syncthreads();
+      }
     }
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
@@ -52,11 +69,10 @@ struct Epilogue {
         sums[2 * r] += part.x, sums[2 * r + 1] += part.y;
       }
       if (arguments.splits() > 1) {
-        using Box = Mailbox<MMAS_N, SLICE_THREADS, BLOCK_N * BLOCK_M / 2>;
-        const Box box{reinterpret_cast<uint4*>(arguments.problem.workspace), arguments.split_k,
-                      int(slot * MMAS_N * SLICE_THREADS + work.thread)};
-        if (work.split + 1 < arguments.splits()) {
-          box.send(work.split, sums);
+        const Mailbox<MMAS_N, SLICE_THREADS, MESSAGES> box(arguments.problem.workspace, arguments.split_k, work.split,
+                                                           slot * MMAS_N * SLICE_THREADS + work.thread);
+        if (!receives) {
+          box.send(sums);
           continue;
         }
         box.add_received(sums);

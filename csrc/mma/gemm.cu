@@ -65,10 +65,14 @@ INLINE void run(const Arguments& arguments, const Work& work, Shared& shared) {
   Loader loader(problem, work, stages);
   if constexpr (!GROUPED) wait_for_previous_kernel();
 
-  if constexpr (FUSED) raw.load(problem, work, work.first_k_block());
+  Epilogue epilogue;
+  if constexpr (FUSED) {
+    epilogue.sign_in(arguments, work);  // first, since the wait for the tokens is a wait for its answer too
+    raw.load(problem, work, work.first_k_block());
+  }
 #pragma unroll 1
   for (int stage = 0; stage < LEAD; ++stage) loader.start(stage), loader.commit();
-  Epilogue epilogue;
+  if constexpr (!FUSED) epilogue.sign_in(arguments, work);
   if constexpr (EARLY_EPILOGUE) epilogue.load(problem, work);
 
   Loop loop(problem, work);

@@ -79,7 +79,8 @@ def test_every_config_holds_its_instruction_without_spilling(sample, chip, layou
         machine = machines[route.kernel(config).source]
         assert machine.count(opcode) == machine.count("[A-Z]MMA") >= 4 * config.mmas_n * config.mmas_m, config
         assert min(machine.count("LDSM"), machine.count(r"LDGSTS\.E\.BYPASS(\.LTC128B)?\.128")) > 0, config
-        assert machine.count("(ATOM[SG]?|REDG?)") == 0, config
+        atomics = re.findall(r"\s(?:ATOM[SG]?|REDG?)\b(?:\.E\.(\w+\.64))?", machine.code)
+        assert atomics == ["MAX.64", "MIN.64", "XOR.64"] * (config.slices > 1), config  # split-K's roll, and no sum
         assert machine.stack_bytes == 0, config
         assert (machine.count(r"LDG\.E\.128\.STRONG\.GPU") > 0) == (config.slices > 1), config  # split-K's messages
         assert {machine.count(each) > 0 for each in ("ACQBULK", "PREEXIT", "UBLKPF")} == {chip.dependent}, config

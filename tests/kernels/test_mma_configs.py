@@ -1,6 +1,7 @@
 """The `mma.sync` kernel's loops, split-K and SwiGLU epilogue in each config, against FP64."""
 
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from fp8linear.quant.schemes import CHANNEL, INT8_ROTATED, WIDEST_TOKEN
 from ..support.chips import on_each_machine, use_path
 from ..support.experts import assert_layer, random_experts, random_routing
 from ..support.oracle import Guarded, assert_product, uneven
+from ..support.simulator import CHIPS, Simulator, needs_simulator
 
 BF16, F32 = torch.bfloat16, torch.float32
 PLAIN = Signature(BF16, BF16, BF16)
@@ -162,6 +164,30 @@ def test_split_k_leaves_no_message_in_its_workspace(monkeypatch, device, bound):
     gemm.forced(replace(SLICED, splits=2)).linear(x, *packed, x[0, :40], x.new_zeros(3, 40))
     (workspace,) = workspaces
     assert not workspace.any()
+
+
+@needs_simulator
+@pytest.mark.parametrize("splits", [2, 3, 8])
+def test_split_k_gives_the_same_bits_on_one_sm_in_any_order_of_blocks(monkeypatch, splits):
+    """The workspace starts below or above the tag, and each call gets it as the last one left it, as a replay does."""
+    simulator, k = Simulator(monkeypatch, CHIPS["weight-only"], sms=1), 512 * splits
+    weight, bias = fl.quantize(uneven(24, k, "cpu"), "fp8-block"), uneven(1, 24, "cpu")[0]
+    codes, scales, layout = ops.pack(weight, path="weight-only")
+    gemm = PATHS["weight-only"].bind(layout, Signature(BF16, F32, BF16), codes.device)
+    gemm, inputs = gemm.forced(replace(SLICED, splits=splits)), uneven(6, k, "cpu").view(2, 3, k)
+    rotations = [[(first - i) % splits for i in range(splits)] for first in range(splits)]
+    orders = [range(splits), *(permutations(range(splits)) if splits <= 3 else rotations)]
+    workspace, results = torch.empty(2**16, dtype=torch.uint8), torch.empty(2, len(orders), 2, 3, 24)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda _, size: workspace[:size])
+    for byte, by_order in zip((0, 255), results, strict=True):
+        for order, outputs in zip(orders, by_order, strict=True):
+            simulator.order = lambda _, order=order: order
+            workspace.fill_(byte)
+            for x, out in zip(inputs, outputs, strict=True):
+                gemm.linear(x, codes, scales, bias, out.fill_(torch.nan))
+            assert set(workspace.unique().tolist()) == {0, byte}
+    assert_product(results[0, 0].flatten(0, 1), inputs.flatten(0, 1), weight, bias, path="weight-only")
+    assert (results == results[0, 0]).all()
 
 
 @pytest.mark.gpu

@@ -89,8 +89,8 @@ class Config:
         return ceil_div(m, self.block_m) * ceil_div(n, self.block_n) * self.splits
 
     def workspace(self, tiles: int) -> int:
-        """The bytes that split-K needs: a message of 16 for every two sums."""
-        return tiles * (self.splits - 1) * self.block_n * self.block_m * 8
+        """The bytes that split-K needs: for each tile a cache line, and a message of 16 for every two sums."""
+        return tiles * (128 + self.splits * self.block_n * self.block_m * 8) if self.splits > 1 else 0
 
     @property
     def block_n(self) -> int:

@@ -5,6 +5,7 @@ of memory ordering or of how tensor cores round, and it believes what we believe
 """
 
 import ctypes
+import random
 import shutil
 import struct
 import sys
@@ -72,6 +73,10 @@ class Simulator:
         ):  # they remember the device
             monkeypatch.setattr(owner, name, cache(getattr(owner, name).__wrapped__))
 
+    def order(self, clusters):
+        """In which a grid's clusters run, each to its end. CUDA promises none, nor that any two run at once."""
+        return random.Random(0).sample(range(clusters), clusters)
+
     def _load(self, sources, index, wants_l1=False):
         """Builds nothing: a layer loads kernels for every batch size, and a test launches few of them."""
         facts = {"index": index, "resident_clusters": lambda threads, shared, cluster: self.sms // cluster}
@@ -90,10 +95,12 @@ class Simulator:
             library = build.kernel_library(self._folder, kernel.source)
             assert ctypes.sizeof(arguments) == ctypes.c_int.in_dll(library, "argument_bytes").value
             aligned = torch.frombuffer(bytearray(arguments), dtype=torch.uint8).clone()
+            order = self.order(grid[0] * grid[1] // cluster)
+            order = (ctypes.c_uint32 * len(order))(*order)
             with _one_at_a_time:
                 self.launched.append(kernel.source)
                 address = ctypes.c_void_p(aligned.data_ptr())
-                failure = build.runtime().launch(library.enter, address, *grid, threads, shared, cluster)
+                failure = build.runtime().launch(library.enter, address, *grid, threads, shared, cluster, order)
             if failure:
                 raise fl.Error(f"{kernel.source.name}: {failure.decode()}")
 

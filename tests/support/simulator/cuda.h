@@ -31,9 +31,11 @@ inline u32 in_block(u32 address, u32 rank) { return (address & 0xffffff) | rank 
 union alignas(16) Slot { u32 words[32]; float values[32]; };
 const Slot* exchange(const void* data, int bytes);
 void sync_block(int name, int threads);  // 0 threads are all that still run
+bool any_in_block(bool vote);            // also a barrier
 void arrive_at_cluster();
 void wait_for_cluster();
 void sleep();
+void poll();  // before a load of what another cluster writes
 
 void init_barrier(u32 barrier, int arrivals);
 void arrive(u32 barrier, int expected_bytes);
@@ -95,7 +97,7 @@ inline u64 __cvta_generic_to_shared(const void* pointer) { return sim::address_o
 inline void* __cvta_shared_to_generic(u64 address) { return sim::shared(address, 1, 1); }
 inline void __syncwarp() { sim::exchange(nullptr, 0); }
 inline void __syncthreads() { sim::sync_block(0, 0); }
-int __syncthreads_or(int);  // for the probe of rates, which is never simulated
+inline int __syncthreads_or(int vote) { return sim::any_in_block(vote); }
 inline void __nanosleep(u32) { sim::sleep(); }
 inline void __trap() { sim::fault("the kernel trapped"); }
 #define clock() 0

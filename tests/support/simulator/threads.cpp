@@ -37,6 +37,7 @@ struct Block {
   uint3 index;
   u32 running;
   Meeting named[16];
+  u32 voted[2];  // one more than the last even and odd round of barrier 0 in which a thread voted yes
 };
 
 struct Thread {
@@ -62,7 +63,7 @@ Meeting cluster;
 Thread* current;
 Place scheduler;
 const char* failure;
-u32 shared_bytes, cluster_threads;
+u32 shared_bytes, cluster_threads, polls;
 void (*kernel)(const void*);
 const void* arguments;
 
@@ -178,6 +179,14 @@ void sync_block(int name, int threads) {
   meet(block.named[name], threads ? threads : block.running);
 }
 
+bool any_in_block(bool vote) {
+  Block& block = blocks[current->rank];
+  const u32 round = block.named[0].round;
+  if (vote) block.voted[round % 2] = round + 1;
+  sync_block(0, 0);
+  return block.voted[round % 2] == round + 1;
+}
+
 void arrive_at_cluster() {
   current->cluster_round = cluster.round;
   if (++cluster.arrived == cluster_threads) cluster.arrived = 0, ++cluster.round;
@@ -188,6 +197,10 @@ void wait_for_cluster() {
 }
 
 void sleep() { yield(); }
+
+void poll() {
+  if (++polls > 1 << 24) fault("deadlock: a block waits for one that has not started");
+}
 
 void init_barrier(u32 address, int arrivals) { barrier_at(address) = {0, u32(arrivals), u32(arrivals), 0}; }
 
@@ -228,9 +241,10 @@ void arrive_after_copies(u32 barrier) {
   current->groups.back().clear();
 }
 
-// Returns what went wrong, if anything. Shared memory starts as bytes of 0xff, which are NaN in every type.
+// Runs the clusters in this order, and returns what went wrong, if anything. Shared memory starts as bytes of 0xff,
+// which are NaN in every type.
 extern "C" const char* launch(void (*entry)(const void*), const void* packed, u32 width, u32 height, u32 threads,
-                              u32 bytes, u32 ranks) {
+                              u32 bytes, u32 ranks, const u32* order) {
   kernel = entry, arguments = packed, shared_bytes = bytes, cluster_threads = ranks * threads;
   block_size = {threads, 1, 1}, grid_size = {width, height, 1}, failure = nullptr;
   if (threads % 32 || threads > 1024 || ranks > MOST_RANKS || width % ranks) return "the launch is invalid";
@@ -240,8 +254,9 @@ extern "C" const char* launch(void (*entry)(const void*), const void* packed, u3
   struct sigaction trap = {}, before[2];
   trap.sa_handler = [](int) { fault("a misaligned access"); }, trap.sa_flags = SA_NODEFER;
   sigaction(SIGILL, &trap, &before[0]), sigaction(SIGTRAP, &trap, &before[1]);
-  for (u32 first = 0; first < width * height && !failure; first += ranks) {
-    blocks.clear(), in_flight.clear(), cluster = {};
+  for (u32 turn = 0; turn < width * height / ranks && !failure; ++turn) {
+    const u32 first = order[turn] * ranks;
+    blocks.clear(), in_flight.clear(), cluster = {}, polls = 0;
     for (u32 rank = 0; rank < ranks; ++rank) {
       blocks.push_back({{(first + rank) % width, first / width, 0}, threads});
       std::memset(memories[rank], 0xff, bytes);
