@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 _NAME_LENGTH = 100
@@ -12,7 +13,7 @@ _NAME_LENGTH = 100
 
 class Kernel(NamedTuple):
     name: str
-    launches: int
+    launches: float
     microseconds: float
 
 
@@ -29,7 +30,7 @@ class Trace:
         self._profile.stop()
         # The raw events, since building `events()` takes seconds for an engine's steps.
         events = self._profile.profiler.kineto_results.events()  # type: ignore[union-attr]
-        on_gpu = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)
+        on_gpu = (each for each in events if each.device_type() == DeviceType.CUDA)
         return by_kernel((each.name(), each.start_ns(), each.start_ns() + each.duration_ns()) for each in on_gpu)
 
 
@@ -50,6 +51,6 @@ def by_kernel(spans: Iterable[tuple[str, int, int]]) -> list[Kernel]:
 def print_kernels(title: str, kernels: Iterable[Kernel], most: int = 16) -> None:
     kernels = list(kernels)
     total = sum(kernel.microseconds for kernel in kernels)
-    print(f"  {title}: {total:,.1f} µs on the GPU, in {sum(kernel.launches for kernel in kernels)} launches")
+    print(f"  {title}: {total:,.1f} µs on the GPU, in {sum(kernel.launches for kernel in kernels):.0f} launches")
     for name, launches, microseconds in kernels[:most]:
-        print(f"  {microseconds:11,.1f} µs {microseconds / total:4.0%} {launches:5} × {name}")
+        print(f"  {microseconds:11,.1f} µs {microseconds / total:4.0%} {launches:5.0f} × {name}")

@@ -7,41 +7,45 @@
 
 An engine is MODEL:CHECKPOINT[:SERVER[:OPTIONS]]. Without a server it means both. The options are the plugin's.
 
-    MODEL       dense (Qwen3-8B), hybrid (Qwen3.5-9B, which vLLM does not compile) or moe (Qwen3-30B-A3B)
+    MODEL       dense (Qwen3-8B), hybrid (Qwen3.5-9B, which vLLM does not compile), moe (Qwen3-30B-A3B),
+                mtp (Qwen3.5-9B with three draft tokens, of which two are accepted in every step), or
+                deepseek (eight layers of DeepSeek-V3, as one of eight ranks holds them; decoding only)
     CHECKPOINT  block (FP8 in 128×128), channel (FP8 with a scale a row) or bf16
     SERVER      stock or ours
 
 As many engines as fit on the card start side by side. They are then timed one at a time, while the others idle.
-Each figure is from the fastest of three runs; fp8linear/bench/engines.py and serve_loads.py have the requests. An
-engine's figures are printed as one line of JSON as soon as they are known, and a table follows at the end.
+Tokens a second are those of the fastest of three runs; fp8linear/bench/engines.py and serve_loads.py have the requests.
+A figure that ends in `_us` is the time that the GPU works in one step of vLLM, and is far steadier. Figures are printed
+as lines of JSON as soon as they are known, and a table follows at the end.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fp8linear.bench.engines import BATCHES, LOCAL_ONLY, REPEATS, process_group, tokens_a_second, warm_up
+from fp8linear.bench.engines import BATCHES, LOCAL_ONLY, REPEATS, Generate, tokens_a_second, warm_up
 
 from . import serve_sglang
-from .serve_loads import CLIENTS, VOCABULARY, generate, mixed_load
-from .serve_models import CHECKPOINTS, MODELS, WorkerExtension, config_of
+from .gpu_time import print_kernels
+from .serve_loads import CLIENTS, generate, mixed_load, traced_step
+from .serve_models import CHECKPOINTS, MODELS, Model, WorkerExtension, config_of
+from .turns import Job, in_turn
 
-DEFAULT = ("dense:block", "dense:channel", "hybrid:block", "moe:block")
+DEFAULT = ("dense:block", "dense:channel", "hybrid:block", "moe:block", "mtp:block", "deepseek:block")
+SGLANG_MODELS = ("dense", "moe")
 SERVERS = ("stock", "ours")
 MEASURING_SECONDS = 180
 OVERHEAD_GIB = 4  # the 16-bit embedding and head, activations, CUDA graphs and the context
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 
 class Engine(NamedTuple):
@@ -81,8 +85,18 @@ def in_groups(engines: Sequence[Engine], card_gib: float) -> list[list[Engine]]:
 
 
 def settings_of(engine: Engine, attention_backend: str) -> dict[str, Any]:
-    largest = max(batch.requests for batch in BATCHES.values())
-    sizes = {CLIENTS, 2 * largest, *(batch.requests for batch in BATCHES.values() if batch.new_tokens > 1)}
+    model = MODELS[engine.model]
+    largest, drafts = max(batch.requests for batch in model.batches.values()), len(model.acceptance)
+    requests = {batch.requests for batch in model.batches.values() if batch.new_tokens > 1}
+    sizes = {CLIENTS, 2 * largest, *requests, *(count * (1 + drafts) for count in requests)}
+    latent = {"attention_backend": "TRITON_MLA", "attention_config": {"mla_prefill_backend": "CPU"}}
+    speculation = {
+        "method": "mtp",
+        "num_speculative_tokens": drafts,
+        "attention_backend": attention_backend,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_rates": list(map(float, model.acceptance)),
+    }
     ours = {"quantization": "fp8linear", "hf_overrides": {"fp8linear": json.loads(engine.options or "{}")}}
     return {
         "load_format": "dummy",
@@ -94,22 +108,19 @@ def settings_of(engine: Engine, attention_backend: str) -> dict[str, Any]:
         "attention_backend": attention_backend,
         "gdn_prefill_backend": "triton",  # FlashInfer's compiles with nvcc, for minutes
         # With a fixed cache vLLM does not profile memory, which fails while other engines are starting.
-        "kv_cache_memory_bytes": MODELS[engine.model].cache_gib << 30,
+        "kv_cache_memory_bytes": model.cache_gib << 30,
         "gpu_memory_utilization": 0.02,
         "compilation_config": {"cudagraph_capture_sizes": sorted(sizes)},
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+        **(latent if "kv_lora_rank" in model.config else {}),
+        **({"speculative_config": speculation} if drafts else {}),
         **(ours if engine.server == "ours" else {}),
     }
 
 
-def serve(engine: Engine, arguments: argparse.Namespace, log: Path, group: int, parent: Connection) -> None:
-    """One engine's process. It reports when it is warm, waits for its turn, and reports its figures."""
-    os.setpgid(0, group)
-    with log.open("w") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
-    started = time.perf_counter()
-    folder = log.with_suffix("")
+def start(engine: Engine, arguments: argparse.Namespace, folder: Path) -> Iterator[Figures]:
+    """Starts an engine and warms it up. The result measures it."""
+    started, model = time.perf_counter(), MODELS[engine.model]
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config_of(engine.model, engine.checkpoint)))
     if arguments.engine == "sglang":
@@ -122,71 +133,39 @@ def serve(engine: Engine, arguments: argparse.Namespace, log: Path, group: int, 
         llm = LLM(str(folder), **settings_of(engine, arguments.attention_backend))
         figures = {"start_s": time.perf_counter() - started, "weights_gib": llm.collective_rpc("prepare_weights")[0]}
         send = partial(generate, llm)
-    is_mixed = arguments.engine == "vllm" and f"{engine.model}:{engine.checkpoint}" in arguments.mixed
-    for batch in BATCHES.values():
-        warm_up(send, batch, VOCABULARY)
+    in_vllm = arguments.engine == "vllm"
+    is_mixed = in_vllm and f"{engine.model}:{engine.checkpoint}" in arguments.mixed
+    for batch in model.batches.values():
+        warm_up(send, batch, model.vocabulary)
     if is_mixed:
-        mixed_load(llm.llm_engine)
-    parent.send({})
-    parent.recv()
+        mixed_load(llm.llm_engine, model.vocabulary)
 
-    figures |= {name: tokens_a_second(send, batch, VOCABULARY) for name, batch in BATCHES.items()}
-    if is_mixed:
-        figures |= max((mixed_load(llm.llm_engine) for _ in range(REPEATS)), key=lambda run: run["mixed"])
-    parent.send(figures)
-    parent.recv()  # shutting down would disturb the next engine
+    def measure() -> Iterator[Figures]:
+        yield figures | _speeds(send, model)
+        if is_mixed:
+            runs = (mixed_load(llm.llm_engine, model.vocabulary) for _ in range(REPEATS))
+            yield max(runs, key=lambda run: run["mixed"])
+        if in_vllm:  # last, since the profiler leaves the host slower
+            yield _steps(llm, model, arguments.kernels)
 
-
-class Child:
-    """The parent's end of `serve`. A failure is reported, and the other engines go on."""
-
-    def __init__(self, engine: Engine, arguments: argparse.Namespace, log: Path) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.engine, self.log = engine, log
-        self.pipe, theirs = context.Pipe()
-        self.cleanup = ExitStack()
-        group = self.cleanup.enter_context(process_group())
-        self.process = context.Process(target=serve, args=(engine, arguments, log, group, theirs))
-        self.process.start()
-        theirs.close()
-
-    def report(self, deadline: float) -> Figures | None:
-        while not self.pipe.poll(0.2) and self.process.is_alive() and time.monotonic() < deadline:
-            pass
-        with suppress(EOFError, ConnectionError):
-            if self.pipe.poll():
-                return self.pipe.recv()
-        what = "ran out of time" if time.monotonic() >= deadline else "failed"
-        self.stop()
-        lines = self.log.read_text(errors="replace").splitlines() if self.log.exists() else []
-        print(f"{self.engine} {what}. {self.log} ends with:", *lines[-12:], sep="\n", file=sys.stderr, flush=True)
-        return None
-
-    def stop(self) -> None:
-        """End the process and vLLM's."""
-        self.process.kill()  # which may not have joined its group yet
-        self.process.join()
-        self.cleanup.close()
+    return measure()
 
 
-def measure(
-    group: Sequence[Engine], logs: dict[Engine, Path], arguments: argparse.Namespace
-) -> Iterator[tuple[Engine, Figures]]:
-    with ExitStack() as stack:
-        children = []
-        for engine in group:
-            children.append(Child(engine, arguments, logs[engine]))
-            stack.callback(children[-1].stop)
-        deadline = time.monotonic() + arguments.start_seconds
-        for child in [child for child in children if child.report(deadline) is not None]:
-            child.pipe.send(None)
-            if figures := child.report(time.monotonic() + MEASURING_SECONDS):
-                yield child.engine, figures
+def _speeds(send: Generate, model: Model) -> Figures:
+    return {name: tokens_a_second(send, batch, model.vocabulary) for name, batch in model.batches.items()}
+
+
+def _steps(llm: Any, model: Model, with_kernels: bool) -> Figures:
+    tokens_a_step = 1 + round(sum(model.acceptance))
+    steps = {name: traced_step(llm, batch, model.vocabulary, tokens_a_step) for name, batch in model.batches.items()}
+    figures: Figures = {f"{name}_us": sum(each.microseconds for each in step[0]) for name, step in steps.items()}
+    figures["distinct_tokens"] = min(distinct for _, distinct in steps.values())
+    return figures | ({"kernels": {name: kernels for name, (kernels, _) in steps.items()}} if with_kernels else {})
 
 
 def table(results: dict[Engine, Figures]) -> str:
     """In Markdown. Beside each figure of ours is its speed over stock's on that checkpoint: above 1, ours is faster."""
-    names = list(dict.fromkeys(name for figures in results.values() for name in figures))
+    names = list(dict.fromkeys(name for figures in results.values() for name in figures if name != "kernels"))
     rows = [["engine", *names], ["---"] * (len(names) + 1)]
     for engine, figures in results.items():
         stock = results.get(Engine(engine.model, engine.checkpoint, "stock"), {}) if engine.server == "ours" else {}
@@ -198,16 +177,16 @@ def _cell(name: str, value: float | None, stock: float | None) -> str:
     if value is None:
         return ""
     text = f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
-    if stock is None or name in ("start_s", "weights_gib"):
+    if stock is None or name in ("start_s", "weights_gib", "distinct_tokens"):
         return text
-    return f"{text} ({stock / value if name.endswith('_ms') else value / stock:.2f}×)"
+    return f"{text} ({stock / value if name.endswith(('_ms', '_us')) else value / stock:.2f}×)"
 
 
 def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("engines", nargs="*", type=parse_engines, help=f"default: {' '.join(DEFAULT)}")
     parser.add_argument(
-        "--engine", choices=("vllm", "sglang"), default="vllm", help="sglang has no hybrid or mixed load"
+        "--engine", choices=("vllm", "sglang"), default="vllm", help="sglang has only tokens a second, of dense and moe"
     )
     parser.add_argument(
         "--mixed",
@@ -216,6 +195,7 @@ def main(words: Sequence[str] | None = None) -> int:
         metavar="MODEL:CHECKPOINT",
         help="these also get the mixed load (default: dense:block)",
     )
+    parser.add_argument("--kernels", action="store_true", help="also print each kernel's share of a step")
     parser.add_argument("--card-gib", type=float, default=78, help="the memory to fill (default: an H100's)")
     parser.add_argument("--start-seconds", type=float, default=600, help="give up on an engine that takes longer")
     parser.add_argument("--attention-backend", default="TRITON_ATTN")
@@ -223,23 +203,28 @@ def main(words: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words)
     engines = list(dict.fromkeys(each for given in arguments.engines or map(parse_engines, DEFAULT) for each in given))
     if arguments.engine == "sglang":
-        if any(each.model == "hybrid" for given in arguments.engines for each in given):
-            parser.error("--engine sglang has no weights for the model hybrid")
-        engines = [each for each in engines if each.model != "hybrid"]
+        if others := {each.model for given in arguments.engines for each in given} - set(SGLANG_MODELS):
+            parser.error(f"--engine sglang has no weights for the model {min(others)}")
+        engines = [each for each in engines if each.model in SGLANG_MODELS]
     if unknown := set(arguments.mixed) - {f"{model}:{checkpoint}" for model in MODELS for checkpoint in CHECKPOINTS}:
         parser.error(f"--mixed takes MODEL:CHECKPOINT, not {', '.join(sorted(unknown))}")
     folder = arguments.logs or Path(tempfile.mkdtemp(prefix="serve-"))
     folder.mkdir(parents=True, exist_ok=True)
-    logs = {engine: folder / f"{index}-{'-'.join(engine[:3])}.log" for index, engine in enumerate(engines)}
+    places = {engine: folder / f"{index}-{'-'.join(engine[:3])}" for index, engine in enumerate(engines)}
     os.environ.update(LOCAL_ONLY | serve_sglang.ENVIRONMENT, HF_HUB_OFFLINE="1")
 
-    results = {}
+    results: dict[Engine, Figures] = defaultdict(dict)
+    failed: list[Engine] = []
     for group in in_groups(engines, arguments.card_gib):
-        for engine, figures in measure(group, logs, arguments):
-            results[engine] = figures
-            print(json.dumps({"engine": str(engine)} | {k: round(v, 2) for k, v in figures.items()}), flush=True)
+        jobs = {each: Job(partial(start, each, arguments, places[each]), Path(f"{places[each]}.log")) for each in group}
+        for engine, figures in in_turn(jobs, failed, arguments.start_seconds, MEASURING_SECONDS):
+            results[engine] |= figures
+            print(json.dumps({"engine": str(engine)} | figures), flush=True)
+    for engine, figures in results.items():
+        for name, kernels in figures.get("kernels", {}).items():
+            print_kernels(f"{engine}, a step of {name}", kernels)
     print(table(results))
-    return int(len(results) < len(engines))
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

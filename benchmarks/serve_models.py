@@ -2,11 +2,21 @@
 
 from typing import Any, NamedTuple
 
+from fp8linear.bench.engines import BATCHES, Batch
+
+from .gpu_time import Kernel, Trace
+
 
 class Model(NamedTuple):
     config: dict[str, Any]
     weights: float  # billions
     cache_gib: int  # enough for the largest batch
+    batches: dict[str, Batch] = BATCHES
+    acceptance: tuple[float, ...] = ()  # of each draft token. Random weights would accept none, so it is dictated.
+
+    @property
+    def vocabulary(self) -> range:
+        return range(min(self.config["vocab_size"], 150_000))
 
 
 _QWEN3 = {
@@ -55,10 +65,44 @@ _QWEN3_30B_A3B = _QWEN3 | {
     "norm_topk_prob": True,
     "decoder_sparse_step": 1,
 }
+# Eight layers of DeepSeek-V3 as one of eight tensor-parallel ranks holds them: an eighth of the heads, of each MLP's
+# width and of the vocabulary, with the whole router.
+_DEEPSEEK_V3 = {key: value for key, value in _QWEN3.items() if key != "head_dim"} | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280 // 8,
+    "hidden_size": 7168,
+    "intermediate_size": 18432 // 8,
+    "num_hidden_layers": 8,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 128 // 8,
+    "num_key_value_heads": 128 // 8,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "moe_intermediate_size": 2048 // 8,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+# Each draft token has a recurrent state of its own, so larger batches would fill the card.
+_FEW_REQUESTS = {name: batch for name, batch in BATCHES.items() if batch.requests <= 16}
+# Triton has no prefill for latent attention, and vLLM's in plain PyTorch would take most of the time.
+_NO_PREFILL = {name: batch._replace(prompt_tokens=1) for name, batch in BATCHES.items() if batch.new_tokens > 1}
 MODELS = {
     "dense": Model(_QWEN3_8B, 8.2, 3),
     "hybrid": Model(_QWEN3_5_9B, 9.0, 18),
     "moe": Model(_QWEN3_30B_A3B, 30.5, 2),
+    "mtp": Model(_QWEN3_5_9B | {"mtp_num_hidden_layers": 1}, 9.3, 6, _FEW_REQUESTS, acceptance=(1, 1, 0)),
+    "deepseek": Model(_DEEPSEEK_V3, 10.5, 1, _NO_PREFILL),
 }
 
 _IN_16_BITS = ("mlp.gate", "linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.conv1d")
@@ -70,13 +114,17 @@ CHECKPOINTS: dict[str, dict[str, Any] | None] = {
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
-        "ignored_layers": ["lm_head", *(f"model.layers.{n}.{name}" for n in range(_DEEPEST) for name in _IN_16_BITS)],
+        "ignored_layers": [
+            "lm_head",
+            "mtp.fc",
+            *(f"model.layers.{n}.{name}" for n in range(_DEEPEST) for name in _IN_16_BITS),
+        ],
     },
     "channel": {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
         "quantization_status": "compressed",
-        "ignore": ["lm_head", *(f"re:.*{name}$" for name in _IN_16_BITS)],
+        "ignore": ["lm_head", "mtp.fc", *(f"re:.*{name}$" for name in _IN_16_BITS)],
         "config_groups": {
             "group_0": {
                 "targets": ["Linear"],
@@ -95,7 +143,10 @@ def config_of(model: str, checkpoint: str) -> dict[str, Any]:
 
 
 def give_usual_sizes(model: Any) -> None:
-    """vLLM's random norms, embeddings and routers are so small that every token would choose the same experts."""
+    """vLLM's random norms, embeddings and routers are so small that every token would choose the same experts.
+
+    The head stays as it is, since a refined one's work does not depend on the values.
+    """
     for name, parameter in model.named_parameters():
         if name.endswith("norm.weight"):
             parameter.data.fill_(1)
@@ -111,8 +162,17 @@ class WorkerExtension:
     """vLLM mixes this into its worker."""
 
     model_runner: Any
+    speculative_config: Any
 
     def prepare_weights(self) -> float:
         """Returns their size in GiB."""
         give_usual_sizes(self.model_runner.get_model())
+        if self.speculative_config:
+            give_usual_sizes(self.model_runner.get_draft_model())
         return self.model_runner.model_memory_usage / 2**30
+
+    def begin_trace(self) -> None:
+        self.kernel_trace = Trace()
+
+    def end_trace(self) -> list[Kernel]:
+        return self.kernel_trace.stop()

@@ -1,6 +1,6 @@
 """Time a LoRA step on an 8-bit model beside the same model in BF16.
 
-    python benchmarks/training.py [--models dense moe] [--tokens 512 4096] [--scheme S] [--profile]
+    python -m benchmarks.training [--models dense moe] [--tokens 512 4096] [--scheme S] [--profile]
 
 The models have four layers of Qwen3-8B or of Qwen3-30B-A3B, with random weights. A step is the forward and the backward
 pass, on sequences of 512 tokens. `host` is the time to queue a step; if it is near `step`, the host is the limit.
@@ -16,12 +16,12 @@ from typing import Any
 
 import peft
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 import fp8linear as fl
 from fp8linear.quant.schemes import SCHEMES
+
+from .gpu_time import Trace, print_kernels
 
 LENGTH, VOCABULARY = 512, 4096
 COMMON: dict[str, Any] = {"vocab_size": VOCABULARY, "num_attention_heads": 32, "head_dim": 128, "num_hidden_layers": 4}
@@ -59,18 +59,6 @@ def milliseconds(step: Callable[[], None]) -> tuple[float, float]:
     return 1e3 * (time.perf_counter() - start) / STEPS, 1e3 * (queued - start)
 
 
-def print_kernels(side: str, step: Callable[[], None], count: int = 16) -> None:
-    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        step()
-        torch.cuda.synchronize()
-    kernels = [event for event in recorded.key_averages() if event.device_type == DeviceType.CUDA]
-    total = sum(kernel.self_device_time_total for kernel in kernels)
-    print(f"  {side}: {total / 1e3:.2f} ms on the GPU, in {sum(kernel.count for kernel in kernels)} launches")
-    for kernel in sorted(kernels, key=lambda kernel: -kernel.self_device_time_total)[:count]:
-        name = kernel.key.replace("void ", "").replace("at::native::", "")
-        print(f"  {kernel.self_device_time_total / 1e3:7.2f} ms {kernel.count:4} x {name[:110]}")
-
-
 def compare(name: str, options: argparse.Namespace) -> None:
     sides = models(name, options.scheme)
     for tokens in options.tokens:
@@ -84,7 +72,9 @@ def compare(name: str, options: argparse.Namespace) -> None:
         )
         print(f"{name}, {ids.numel()} tokens: {medians[0][0] / medians[1][0]:.2f} of BF16's speed ({'; '.join(times)})")
         for side, step in steps.items() if options.profile else ():
-            print_kernels(side, step)
+            trace = Trace()
+            step()
+            print_kernels(side, trace.stop())
 
 
 def main() -> None:

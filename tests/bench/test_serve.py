@@ -14,18 +14,20 @@ from benchmarks.serve import Engine
 
 VLLM = """
 import os, time
+from types import SimpleNamespace as Fields
 
 class LLM:
     def __init__(self, folder, **settings):
         if settings.get("hf_overrides", {}).get("fp8linear"):
             raise ValueError("no such option")
     def collective_rpc(self, method):
-        return [8.5]
+        return [[["gemm", 64, 320.0], ["norm", 32, 64.0]] if method == "end_trace" else 8.5]
     def generate(self, prompts, sampling, use_tqdm):
         if sampling.max_tokens > 3:  # not a warm-up
             os.mkdir(os.environ["CARD"])  # fails if another engine is being timed
             time.sleep(0.005)
             os.rmdir(os.environ["CARD"])
+        return [Fields(outputs=[Fields(token_ids=[place // 2])]) for place in range(len(prompts))]
 """
 SAMPLING = """
 from types import SimpleNamespace as SamplingParams
@@ -44,6 +46,7 @@ def test_engines_are_timed_in_turn_and_one_that_fails_stops_no_other(tmp_path):
             "benchmarks.serve",
             'dense:block:ours:{"a": 1}',
             "dense:block",
+            "--kernels",
             "--mixed",
             "--logs",
             tmp_path,
@@ -54,9 +57,14 @@ def test_engines_are_timed_in_turn_and_one_that_fails_stops_no_other(tmp_path):
         text=True,
         timeout=120,
     )
-    results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    assert [result["engine"] for result in results] == ["dense:block:stock", "dense:block:ours"], done.stderr
-    assert all(0 < result["decode_16"] <= 16 * 96 / 0.005 for result in results)
+    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    speeds, steps = lines[::2], lines[1::2]
+    assert [result["engine"] for result in speeds] == ["dense:block:stock", "dense:block:ours"], done.stderr
+    assert all(0 < result["decode_16"] <= 16 * 96 / 0.005 for result in speeds)
+    assert [(each["decode_64_us"], each["prefill_us"], each["distinct_tokens"]) for each in steps] == [
+        (12, 384, 0.5)
+    ] * 2
+    assert "10.0 µs  83%     2 × gemm" in done.stdout
     assert 'dense:block:ours:{"a": 1} failed' in done.stderr
     assert "no such option" in done.stderr
     assert done.returncode == 1
@@ -87,7 +95,7 @@ def test_the_mixed_load_sees_long_prompts_hold_up_the_others(monkeypatch):
     engine = SteppingEngine()
     monkeypatch.setattr(serve_loads, "perf_counter", lambda: engine.now)
     monkeypatch.setattr(serve_loads, "_greedy", lambda tokens, streamed: tokens)
-    found = serve_loads.mixed_load(engine)
+    found = serve_loads.mixed_load(engine, range(9))
     expected = {
         "first_token_p50_ms": 10,
         "first_token_p99_ms": 60,
@@ -99,12 +107,13 @@ def test_the_mixed_load_sees_long_prompts_hold_up_the_others(monkeypatch):
 
 
 def test_a_card_takes_the_four_dense_engines_or_two_of_another_model():
-    engines = [engine for text in serve.DEFAULT for engine in serve.parse_engines(text)]
+    engines = [engine for text in serve.DEFAULT[:4] for engine in serve.parse_engines(text)]
     groups = [[engine.model for engine in group] for group in serve.in_groups(engines, 78)]
     assert groups == [["dense"] * 4, ["hybrid"] * 2, ["moe"] * 2]
 
 
 def test_a_ratio_above_one_is_a_gain_for_rates_and_for_latencies():
-    stock, ours = {"prefill": 1000, "first_token_p50_ms": 30}, {"prefill": 1250, "first_token_p50_ms": 20}
+    stock = {"prefill": 1000, "first_token_p50_ms": 30, "prefill_us": 900}
+    ours = {"prefill": 1250, "first_token_p50_ms": 20, "prefill_us": 450}
     text = serve.table({Engine("moe", "block", "stock"): stock, Engine("moe", "block", "ours"): ours})
-    assert text.splitlines()[-1] == "| moe:block:ours | 1,250 (1.25×) | 20.00 (1.50×) |"
+    assert text.splitlines()[-1] == "| moe:block:ours | 1,250 (1.25×) | 20.00 (1.50×) | 450 (2.00×) |"

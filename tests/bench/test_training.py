@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from transformers import Qwen3Config, Qwen3MoeConfig
 
-from benchmarks import training
+from benchmarks import gpu_time, training
 
 
 def test_both_models_are_timed_and_profiled_beside_bf16(monkeypatch, capsys):
@@ -17,7 +17,8 @@ def test_both_models_are_timed_and_profiled_beside_bf16(monkeypatch, capsys):
         "moe": Qwen3MoeConfig(num_experts=2, num_experts_per_tok=2, moe_intermediate_size=128, **sizes),
     }
     settings = {"CONFIGS": configs, "VOCABULARY": 32, "DEVICE": "cpu", "ROUNDS": 1, "STEPS": 1}
-    settings |= {name: SimpleNamespace(CUDA=getattr(training, name).CPU) for name in ("DeviceType", "ProfilerActivity")}
+    for name in ("DeviceType", "ProfilerActivity"):
+        monkeypatch.setattr(gpu_time, name, SimpleNamespace(CUDA=getattr(gpu_time, name).CPU))
     for name, value in settings.items():
         monkeypatch.setattr(training, name, value)
     for name in ("synchronize", "get_device_name"):
@@ -26,4 +27,4 @@ def test_both_models_are_timed_and_profiled_beside_bf16(monkeypatch, capsys):
     training.main()
     out = capsys.readouterr().out
     assert re.findall(r"(\w+), 4 tokens: [\d.]+ of BF16's speed", out) == ["dense", "moe"]
-    assert re.findall(r"  (\S+): [\d.]+ ms on the GPU, in [1-9]", out) == ["bf16", "fp8-block"] * 2
+    assert re.findall(r"  (\S+): [\d.,]+ µs on the GPU, in [1-9]", out) == ["bf16", "fp8-block"] * 2
