@@ -1,6 +1,6 @@
-"""A workload for compute-sanitizer: dense layers, fused steps and experts on ragged shapes.
+"""A workload for compute-sanitizer: each kernel on ragged shapes.
 
-compute-sanitizer --tool TOOL --report-api-errors no python -m tests.support.sanitize PATH dense|experts [--explicit]
+compute-sanitizer --tool TOOL --report-api-errors no python -m tests.support.sanitize PATH WORKLOAD [--explicit]
 """
 
 import argparse
@@ -12,11 +12,12 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
-from fp8linear.kernels.sm90.configs import Prefill, Swapped
+from fp8linear.kernels.sm90.configs import SWAPPED_CONFIGS, Prefill, Swapped
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.nn.experts import QuantExperts
 from fp8linear.ops import fused
 from fp8linear.ops.functional import quantize_stack
+from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, INT8_ROTATED
 
 BF16 = torch.bfloat16
@@ -83,10 +84,41 @@ def experts(path, device):
             layer(random(device, m, 1160), ids.to(device, torch.int32), shares.to(device))
 
 
+def swapped(path, device):
+    """On Hopper. The first shape has only tiles that are split along K, and the second a whole wave before them."""
+    for name, block in ((path, FP8_BLOCK.block), (path, CHANNEL), ("weight-only", FP8_BLOCK.block)):
+        for n, k in ((584, 1320), (18_008, 648)):
+            codes, scales, layout = ops.pack(
+                fl.quantize(torch.randn(n, k), FP8_BLOCK, block=block).to(device), path=name
+            )
+            gemm = PATHS[name].bind(layout, Signature(BF16, BF16), codes.device)
+            accepted = filter(gemm.routes[-1].accepts, SWAPPED_CONFIGS)
+            for config in {(each.consumers, each.multicast): each for each in accepted}.values():
+                m = max(33, config.block_m * config.multicast - 3)
+                gemm.forced(config).linear(random(device, m, k), codes, scales, None, random(device, m, n))
+
+
+def dequantize(path, device):
+    for scheme, block in (*WEIGHTS, ("mxfp8", None)):
+        codes, scales, layout = ops.pack(fl.quantize(torch.randn(203, 299), scheme, block=block).to(device), path=path)
+        torch.ops.fp8linear.dequantize(codes, scales, layout.key, BF16)
+
+
+@torch.no_grad()
+def head(path, device):
+    for k, bias in ((512, False), (203, True)):
+        layer = fl.RefinedHead.from_linear(torch.nn.Linear(k, 4203, bias, device, BF16), path=path)
+        for m in (1, 13):
+            layer(random(device, m, k))
+
+
+WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, dequantize, head)}
+
+
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("path")
-    parser.add_argument("layers", choices=["dense", "experts"])
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--explicit", action="store_true", help="without the prefill kernel's two shortcuts")
     arguments = parser.parse_args()
     os.environ["FP8LINEAR_SELF_CHECK"] = "off"  # which would take minutes under the sanitizer
@@ -94,9 +126,10 @@ def main():
         files = explicit_files()
         compiler._files = lambda: files
         compiler.files_digest.cache_clear()
-    {"dense": dense, "experts": experts}[arguments.layers](arguments.path, "cuda")
-    torch.cuda.synchronize()
-    print("The workload ran to its end.")
+    for name in arguments.workloads:
+        WORKLOADS[name](arguments.path, "cuda")
+        torch.cuda.synchronize()
+        print(f"The workload {name} ran to its end.", flush=True)
 
 
 if __name__ == "__main__":
