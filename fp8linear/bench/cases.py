@@ -3,7 +3,7 @@
 import copy
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -18,7 +18,7 @@ from ..paths import select_path
 from ..quant.blocks import weight_block
 from ..quant.schemes import CHANNEL, Block, get_scheme
 from . import precompile, timing
-from .shapes import FLASHINFER_TOKENS, ExpertsShape, Shape
+from .shapes import BANDS, FLASHINFER_TOKENS, ExpertsShape, Shape
 
 BY_ROW = {"fp8-block": "cutlass_channel", "int8-block": "cutlass_channel_int8"}
 """What stock vLLM runs for each scheme with a scale for each row. The other rivals but Humming are blockwise FP8."""
@@ -37,6 +37,7 @@ class Compared:
     """Our time on one problem, and the other contenders'."""
 
     m: int
+    floor: float
     microseconds: float
     others: dict[str, Timing]
     refusals: dict[str, str]
@@ -65,6 +66,7 @@ class Case(Compared):
     others: dict[str, Timing] = field(default_factory=dict)  # "bf16", and each rival that ran
     refusals: dict[str, str] = field(default_factory=dict)
     layer: str = ""  # the model's layer that has this shape, if it is one of the defaults
+    floor: float = 0  # microseconds to read the codes or to multiply, whichever is longer, at the ceilings
 
     def speedup(self, over: str) -> float | None:
         """`over` may also be "stock" vLLM's choice."""
@@ -93,6 +95,25 @@ class Measurements(Generic[AnyCase]):
                 ratios.setdefault(case.m, []).append(ratio)
         return {m: statistics.geometric_mean(values) for m, values in ratios.items()}
 
+    def means(self) -> dict[str, dict[str, float]]:
+        """Our time over the "floor", and each contender's over ours; by the number of tokens, and by bands."""
+        ratios = {"floor": [(case.m, case.microseconds / case.floor) for case in self.cases if case.floor]}
+        for over in ("bf16", *self.rivals, "stock", "best"):
+            ratios[over] = [(case.m, ratio) for case in self.cases if (ratio := case.speedup(over))]
+        spans = {str(case.m): (case.m, case.m) for case in self.cases} | {f"{a}-{b}": (a, b) for a, b in BANDS}
+        return {
+            over: {
+                name: statistics.geometric_mean(values)
+                for name, (first, last) in spans.items()
+                if (values := [ratio for m, ratio in pairs if first <= m <= last])
+            }
+            for over, pairs in ratios.items()
+            if pairs
+        }
+
+    def floor(self, weight_bytes: float, products: float) -> float:
+        return max(1e-3 * weight_bytes / self.peak_gbps, 2e-6 * products / self.peak_tflops)
+
 
 class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
     """Use as a context, which holds the rivals' settings. `report` grows as `run` goes."""
@@ -100,8 +121,14 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
     for_experts = False
 
     def __init__(
-        self, scheme: str, block: Block | None = None, path: str = "auto", rivals: bool = True, device: str = "cuda"
+        self,
+        scheme: str,
+        block: Block | None = None,
+        path: str = "auto",
+        rivals: bool | Collection[str] = True,
+        device: str = "cuda",
     ) -> None:
+        """`rivals` may name some. True means the usual ones for this kind of layer, if vLLM is installed."""
         super().__init__()
         self._scheme, self._path, self._device = get_scheme(scheme), path, device
         self._block = weight_block(self._scheme, block)
@@ -111,10 +138,17 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
         self._chosen = chosen = select_path(scheme, device=device, path=path, experts=experts, block=dense).name
         versions = timing.versions()
         self._others: dict[str, Any] = {"bf16": self._baseline()}
+        if rivals and not isinstance(rivals, bool) and not find_spec("vllm"):
+            raise Error("the rivals are vLLM's kernels, and it is not installed; install it, or drop --rival")
         if rivals and find_spec("vllm"):
             from ..integrations.vllm import rivals as installed
 
-            self._others |= self._rivals()
+            builders, usual = self._rivals()
+            for name in usual if isinstance(rivals, bool) else rivals:
+                if name not in builders:
+                    self.close()
+                    raise Error(f"there is no rival {name!r}; choose among {', '.join(builders)}")
+                self._others[name] = builders[name]
             versions["vllm"] = installed.VERSION
         name, others = torch.cuda.get_device_name(), list(self._others)[1:]
         self.report: Measurements[AnyCase] = Measurements(
@@ -122,30 +156,29 @@ class BaseBenchmark(ExitStack, ABC, Generic[AnyCase]):
         )
 
     def _precompile(self, shapes: Sequence[Shape] | Sequence[ExpertsShape], tokens: Sequence[int]) -> None:
-        if self._device != "cpu" and any(name in self._others for name in precompile.RIVALS):
-            precompile.in_parallel(shapes, tokens)
+        if self._device != "cpu" and (names := [name for name in precompile.RIVALS if name in self._others]):
+            precompile.in_parallel(shapes, tokens, names)
 
     @abstractmethod
     def _baseline(self) -> Any:
         """What builds the BF16 contender."""
 
     @abstractmethod
-    def _rivals(self) -> dict[str, Any]:
-        """What builds each of vLLM's."""
+    def _rivals(self) -> tuple[dict[str, Any], Sequence[str]]:
+        """What builds each of vLLM's, and which of them are timed unless others are named."""
 
 
 class Benchmark(BaseBenchmark[Case]):
     def _baseline(self) -> Builder:
         return _bf16
 
-    def _rivals(self) -> dict[str, Builder]:
+    def _rivals(self) -> tuple[dict[str, Builder], Sequence[str]]:
         from ..integrations.vllm import rivals
 
         names = [] if self._block == CHANNEL and self._scheme.name in BY_ROW else list(rivals.BLOCKWISE)
         names += ["humming"] if names or self._chosen == "weight-only" else []
         names += BY_ROW.values() if self._block == CHANNEL else []
-        builders = self.enter_context(rivals.builders())
-        return {name: builders[name] for name in names}
+        return self.enter_context(rivals.builders()), names
 
     def run(self, shapes: Sequence[Shape], tokens: Sequence[int]) -> Iterator[Case]:
         self._precompile(shapes, tokens)
@@ -169,6 +202,7 @@ class Benchmark(BaseBenchmark[Case]):
             moved = n * k + 2 * m * (n + k)
             tflops, gbps = 2e-6 * m * n * k / own.microseconds, 1e-3 * moved / own.microseconds
             case = Case(n, k, m, own.microseconds, own.error, tflops, gbps, layer=layer)
+            case.floor = self.report.floor(n * k, m * n * k)
             for name, build in self._others.items():
                 if name == "flashinfer" and m >= FLASHINFER_TOKENS:  # vLLM found it inaccurate there
                     continue

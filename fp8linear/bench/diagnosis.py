@@ -18,14 +18,17 @@ from ..cuda.device import capability_of, describe, driver_cuda, driver_version, 
 from ..errors import Error, SlowPathWarning
 from ..integrations.sglang.engine import INTERFACE as SGLANG
 from ..integrations.vllm import compatibility
+from ..kernels.gemm import KernelGemm
+from ..ops import head
 from ..paths import PATHS, Selection, select_path, self_check
-from ..quant.schemes import Block, Scheme, block_name
+from ..quant.schemes import INT8_ROTATED, Block, Scheme, block_name
 from ..version import __version__
 from . import privacy, shapes
 from .cases import Benchmark, Measurements, reason_for
 from .experts import ExpertsBenchmark
 
 _PACKAGES = ("cuda-bindings", "transformers", "vllm", "sglang")
+_HEAD = "refined head"
 _WORST_ERROR = 0.15  # of a timed result; quantizing costs a layer of experts up to half as much
 
 
@@ -97,11 +100,13 @@ def diagnose(
     for device in result.devices:
         has_kernels = capability_of(device.name) is not None
         steps = list(_full_steps(schemes, rivals) if full and has_kernels else _brief_steps(schemes, experts))
+        if has_kernels and INT8_ROTATED in schemes and self_check.is_on():
+            steps.append((_HEAD, _check_head))
         for done, (name, step) in enumerate(steps, 1):
             with _recording_faults(device.faults, name):
                 step(device)
             advance(done, len(steps))
-        verdicts = {verdict for chosen in device.paths.values() for verdict in chosen.checks}
+        verdicts = {*device.verdicts, *(verdict for chosen in device.paths.values() for verdict in chosen.checks)}
         verdicts.update(self_check.stored(resolve(device.name)) if has_kernels else ())
         device.verdicts = sorted(
             verdicts, key=lambda each: (each.scheme, each.experts, each.block, each.path, each.detail)
@@ -198,6 +203,21 @@ def _check_every_config(weights: Weights, device: Device) -> None:
     _select(weights, device, every_config=True)
     failed = (verdict for verdict in device.paths[str(weights)].checks if not verdict.passed)
     device.faults += [f"{weights}: {verdict.path}: {verdict.complaint}" for verdict in failed]
+
+
+def _check_head(device: Device) -> None:
+    """An engine checks each head on its own weight as it loads, and keeps no verdict. This one has a random weight."""
+    weight = torch.randn(shapes.DOCTOR_HEAD, generator=torch.Generator().manual_seed(0)).to(device.name, torch.bfloat16)
+    copy = head.copy_of(weight)
+    if not isinstance(head.bind(copy.layout.key, weight.device, weight.dtype, False, True)[0], KernelGemm):
+        return
+    verdict = self_check.Verdict(copy.layout.path, "passed", "a random {}×{} weight".format(*weight.shape), _HEAD)
+    try:
+        head.prepare(copy, weight, None)
+    except head.CheckFailed as failure:
+        verdict = replace(verdict, outcome="wrong", detail=str(failure))
+        device.faults.append(f"{_HEAD}: {failure}")
+    device.verdicts.append(verdict)
 
 
 def _read_rates(device: Device) -> None:

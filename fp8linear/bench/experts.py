@@ -60,10 +60,10 @@ class ExpertsBenchmark(BaseBenchmark[ExpertsCase]):
     def _baseline(self) -> ExpertsBuilder:
         return _bf16
 
-    def _rivals(self) -> dict[str, ExpertsBuilder]:
+    def _rivals(self) -> tuple[dict[str, ExpertsBuilder], Sequence[str]]:
         from ..integrations.vllm import expert_rivals
 
-        return self.enter_context(expert_rivals.builders(self._device))
+        return self.enter_context(expert_rivals.builders(self._device)), expert_rivals.USUAL
 
     def run(self, shapes: Sequence[ExpertsShape], tokens: Sequence[int]) -> Iterator[ExpertsCase]:
         self._precompile(shapes, tokens)
@@ -92,9 +92,7 @@ class ExpertsBenchmark(BaseBenchmark[ExpertsCase]):
         layers += [copy.deepcopy(layers[0]) for _ in range(copies - 1)]
         cases = []
         for m, load in zip(tokens, loads, strict=True):
-            floor = max(
-                1e-3 * load.touched_bytes / report.peak_gbps, 6e-6 * m * top_k * hidden * inner / report.peak_tflops
-            )
+            floor = report.floor(load.touched_bytes, 3 * m * top_k * hidden * inner)
             own = _time(layers, load)
             cases.append(ExpertsCase(count, top_k, hidden, inner, m, floor, own.microseconds, own.error, layer=name))
         for other, build in self._others.items():

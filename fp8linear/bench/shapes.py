@@ -36,6 +36,8 @@ SHAPES = (
     Shape(7168, 256, "DeepSeek-V3 TP8 shared_experts.down_proj"),
 )
 TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
+BANDS = ((17, 256), (257, 1500), (129, 1100))
+"""Ranges of tokens with a mean each: large decoding batches, chunks of a prefill, and a busy server's mix."""
 FLASHINFER_TOKENS = 32
 """On Hopper, stock vLLM runs FlashInfer's GEMM below this many tokens, and DeepGEMM's from there on."""
 
@@ -60,6 +62,7 @@ EXPERTS_TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 # For `fp8linear doctor --full`. Their copies fit a card of 8 GB.
 DOCTOR_SHAPES = tuple(_decoder("Qwen3-4B", hidden=2560, heads=32, kv_heads=8, intermediate=9728))
 DOCTOR_TOKENS = (1, 16, 256, 4096)
+DOCTOR_HEAD = (16_384, 1024)
 DOCTOR_EXPERTS = (ExpertsShape(32, 4, 2048, 768),)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..bench.cases import Benchmark
+from ..bench.cases import Benchmark, Measurements
 from ..bench.experts import ExpertsBenchmark
 from ..bench.plot import check_can_plot, save_plot
 from ..bench.quantization import SIDES, QuantizationBenchmark
@@ -30,6 +30,7 @@ def bench(
     ] = None,
     path: Annotated[str, typer.Option(help="Force a path.")] = "auto",
     rivals: Annotated[bool, typer.Option(help="Time vLLM's 8-bit kernels too, if it is installed.")] = True,
+    rival: Annotated[list[str] | None, typer.Option(help="Time only this rival, such as deepgemm. May repeat.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results against the roofline in this file.")] = None,
     quantization: Annotated[
         bool, typer.Option("--quantization", help="Time MXFP8 quantization beside a plain cast, in place of layers.")
@@ -47,15 +48,17 @@ def bench(
         raise Error(f"--tokens is {tokens!r}; give positive numbers with commas between, such as 1,16,256")
     usual = EXPERTS_TOKENS if experts else TOKENS
     counts = list(map(int, tokens.split(","))) if tokens else with_drawn_counts(usual, seed)
+    if rival and not rivals:
+        raise Error("--rival names a kernel that --no-rivals leaves out; drop one of the two")
     scale_block = parse_block(block or None)
     if experts:
         if model or plot:
             flag = "--model" if model else "--plot"
             raise Error(f"{flag} is for timing linear layers; drop it, or drop --experts")
         layers = [_experts_shape(text) for text in shape or ()] or EXPERTS_SHAPES
-        with ExpertsBenchmark(scheme, scale_block, path, rivals) as of_experts:
+        with ExpertsBenchmark(scheme, scale_block, path, rival or rivals) as of_experts:
             cases, total = of_experts.run(layers, counts), len(layers) * len(counts)
-            _measure(cases, total, of_experts.report, print_json if json else print_experts)
+            _measure(cases, total, of_experts.report, _print_with_means if json else print_experts)
         print_refusals(of_experts.report)
         return
     shapes = [_linear_shape(text) for text in shape or ()]
@@ -67,9 +70,9 @@ def bench(
         shapes += [Shape(n, k) for n, k in layer_shapes(model)]
     shapes = shapes or list(SHAPES)
 
-    with Benchmark(scheme, scale_block, path, rivals) as benchmark:
+    with Benchmark(scheme, scale_block, path, rival or rivals) as benchmark:
         total = len(shapes) * len(counts)
-        _measure(benchmark.run(shapes, counts), total, benchmark.report, print_json if json else print_layers)
+        _measure(benchmark.run(shapes, counts), total, benchmark.report, _print_with_means if json else print_layers)
     print_refusals(benchmark.report)
     if plot:
         save_plot(benchmark.report, plot)
@@ -83,6 +86,10 @@ def _measure(cases: Iterable[object], total: int, report: Any, show: Callable[[A
                 advance(done, total)
     finally:
         show(report)
+
+
+def _print_with_means(report: Measurements[Any]) -> None:
+    print_json(report, means=report.means())
 
 
 def _refuse_layer_options(context: typer.Context) -> None:

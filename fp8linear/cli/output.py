@@ -52,8 +52,8 @@ def warn(message: str) -> None:
     print("warning:", printable(" ".join(message.splitlines())), file=sys.stderr)
 
 
-def print_json(result: Any) -> None:
-    print(json.dumps(asdict(result), indent=2))
+def print_json(result: Any, **more: Any) -> None:
+    print(json.dumps(asdict(result) | more, indent=2))
 
 
 def print_rows(rows: Iterable[tuple[str, str]]) -> None:

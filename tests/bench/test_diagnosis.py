@@ -12,11 +12,13 @@ import fp8linear as fl
 from fp8linear.bench import cases, diagnosis, privacy, shapes, timing
 from fp8linear.cli import main
 from fp8linear.cuda import rates
+from fp8linear.kernels import head
 from fp8linear.ops import packed
 from fp8linear.paths import selection, self_check
 from fp8linear.paths.self_check import child, trial
 
 from ..support.made_up import Faulty
+from ..support.simulator import Simulator, needs_simulator
 
 UUID = "GPU-0b6c1f0e-9d2a-4c57-8e13-5a7f42d9c6b1"
 PERSONAL = "Grace Doe", "gdoe", "lab-box7", "example.org", UUID[4:12], "192.0.2.7", "1652522071234", "secret-project"
@@ -57,12 +59,27 @@ def card(monkeypatch):
     monkeypatch.setattr(shapes, "DOCTOR_SHAPES", [shapes.Shape(64, 128), shapes.Shape(32, 256)])
     monkeypatch.setattr(shapes, "DOCTOR_EXPERTS", [shapes.ExpertsShape(2, 1, 128, 128)])
     monkeypatch.setattr(shapes, "DOCTOR_TOKENS", (1, 41))
+    monkeypatch.setattr(shapes, "DOCTOR_HEAD", (64, 128))
     monkeypatch.setattr(packed, "capability_of", lambda _: (10, 0))
 
 
 def rows_of(out, start):
     rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in out.splitlines() if line.startswith("|"))
     return [row for row in rows if row[0].startswith(start)]
+
+
+@pytest.mark.parametrize("outcome", ["passed", "wrong"])
+@needs_simulator
+def test_the_refined_head_is_checked(monkeypatch, outcome):
+    Simulator(monkeypatch, (9, 0))
+    monkeypatch.setattr(shapes, "DOCTOR_HEAD", (320, 128))
+    monkeypatch.setattr(self_check, "check", lambda path, *_: self_check.Verdict(path.name, "passed", "", ""))
+    monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "full")
+    if outcome == "wrong":
+        monkeypatch.setattr(head.Refiner, "__call__", lambda *_: None)
+    diagnosis._check_head(device := diagnosis.Device("cpu", ""))
+    assert [(each.scheme, each.path, each.outcome) for each in device.verdicts] == [("refined head", "hopper", outcome)]
+    assert len(device.faults) == (outcome == "wrong")
 
 
 def test_every_verdict_is_reported(offer, doctor):

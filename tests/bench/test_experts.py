@@ -73,6 +73,23 @@ def test_rivals_are_printed_beside_ours_or_say_why_not(bench, monkeypatch):
     assert "deepgemm refused 1 of 1 cases" in err
 
 
+@pytest.mark.usefixtures("graphs")
+def test_only_the_rivals_that_are_named_are_timed(bench, monkeypatch, capsys):
+    pytest.importorskip("vllm")
+    from fp8linear.integrations.vllm import expert_rivals
+
+    backends = []
+    monkeypatch.setattr(expert_rivals, "_build", lambda *given: backends.append(given[1]) or experts._bf16(*given[2:]))
+    means = json.loads(bench("--shape", "4x2x256x128", "--tokens", "20", "--rival", "flashinfer", "--json").out)[
+        "means"
+    ]
+    assert (set(backends), list(means)) == ({"flashinfer_cutlass"}, ["floor", "bf16", "flashinfer", "best"])
+    assert means["best"] == pytest.approx({"20": 2.5, "17-256": 2.5})
+    with pytest.raises(SystemExit, match="1"):
+        main(["bench", "--experts", "--rival", "cutlass"])
+    assert "choose among triton, deepgemm, flashinfer" in capsys.readouterr().err
+
+
 def test_a_child_calls_each_rival_for_its_numbers_of_tokens(monkeypatch):
     pytest.importorskip("vllm")
     from fp8linear.integrations.vllm import expert_rivals
@@ -83,7 +100,7 @@ def test_a_child_calls_each_rival_for_its_numbers_of_tokens(monkeypatch):
         return lambda *tokens: calls.append((backend, *experts._bf16(*weights)(*tokens).shape))
 
     monkeypatch.setattr(expert_rivals, "_build", build)
-    precompile.compile_for([([4, 2, 32, 16], 1), ([4, 2, 32, 16], 5)], device="cpu")
+    precompile.compile_for([([4, 2, 32, 16], 1), ([4, 2, 32, 16], 5)], ["triton", "deepgemm"], device="cpu")
     assert calls == [(backend, m, 32) for backend in ("triton", "deep_gemm") for m in (1, 5)]
 
 

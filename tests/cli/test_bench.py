@@ -27,6 +27,19 @@ def test_means_take_the_best_rival_of_each_case():
     assert made_up_report().mean_speedups("bf16") == pytest.approx({1: 1, 16: 3})
 
 
+def test_bands_of_tokens_have_means_over_the_floor_and_over_each_rival():
+    report = made_up_report()
+    report.cases = [
+        Case(64, 64, m, 10.0, 0.03, 1.0, 1.0, {"a": Timing(other, 0.03)}, floor=floor)
+        for m, other, floor in ((16, 70, 1), (17, 10, 10), (256, 40, 2.5), (257, 30, 10), (1501, 70, 1))
+    ]
+    means = report.means()
+    assert list(means) == ["floor", "a", "best"]
+    assert [means["best"][band] for band in ("16", "17-256", "257-1500")] == pytest.approx([7, 2, 3])
+    assert [means["floor"][band] for band in ("256", "129-1100")] == pytest.approx([4, 2])
+    assert (report.floor(6e6, 1e9), report.floor(6e6, 3e9)) == pytest.approx((2, 4))
+
+
 def test_the_plot_shows_the_means(tmp_path):
     save_plot(made_up_report(), tmp_path / "plot.svg")
     assert "4.00×" in (tmp_path / "plot.svg").read_text()
@@ -52,6 +65,7 @@ def test_a_models_shapes_come_from_its_config(tmp_path):
         (["--tokens", "0"], "positive numbers with commas"),
         (["--plot", "no/such/folder/plot.png"], "folder that exists"),
         (["--scheme", "fp4"], "unknown scheme"),
+        (["--rival", "deepgemm", "--no-rivals"], "drop one of the two"),
         ([], "needs a CUDA GPU"),
         (["--experts"], "needs a CUDA GPU"),
         (["--experts", "--shape", "64x64"], "such as 128x8x2048x768"),

@@ -77,6 +77,8 @@ def _is_ours(method: Any) -> bool:
 
 def _server_of(layer: Any) -> str:
     served, method = getattr(layer, "fp8linear_weight", None), layer.quant_method
+    if copy := getattr(getattr(layer, "fp8linear_head", None), "copy", None):
+        return f"{OURS} refined head on {copy.layout.path}"
     if served is None:
         return f"{OURS} " * _is_ours(method) + type(method).__name__
     if not served.key:

@@ -24,8 +24,10 @@ with redirect_stdout(sys.stderr):  # vLLM logs to what it finds as standard outp
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.worker import workspace
 
-BACKENDS = {"triton": "triton", "deepgemm": "deep_gemm"}
-"""Stock vLLM takes the first on Hopper, without expert parallelism."""
+BACKENDS = {"triton": "triton", "deepgemm": "deep_gemm", "flashinfer": "flashinfer_cutlass"}
+"""On Hopper stock vLLM takes the first, and with expert parallelism the last."""
+USUAL = ("triton", "deepgemm")
+"""FlashInfer would first build its library of CUTLASS kernels with nvcc, so it is timed only on request."""
 
 
 def _build(config: Any, backend: str, up: Tensor, down: Tensor, top_k: int) -> Callable[..., Tensor]:
