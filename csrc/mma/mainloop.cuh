@@ -109,15 +109,17 @@ struct Mainloop {
     load_weights(a, weights, 0);
 #pragma unroll
     for (int tile = 0; tile < MMAS_M; ++tile) {
-      TokenPair b[2];
-      u32 token_words[BLOCK_SCALED ? 1 : 2];
-      load_tokens(b[0], tokens, tile, 0);
-      load_tokens(b[1], tokens, tile, 2 * DEPTH);
-      read(token_words, token_scales + 8 * tile, token_scales_at);
-      add_run<0>(tile, a, b[0][0][0], weight_words, token_words);
-      add_run<1>(tile, a, b[0][1][0], weight_words, token_words);
-      add_run<2>(tile, a, b[1][0][0], weight_words, token_words);
-      add_run<3>(tile, a, b[1][1][0], weight_words, token_words);
+      do {
+        TokenPair b[2];
+        u32 token_words[BLOCK_SCALED ? 1 : 2];
+        load_tokens(b[0], tokens, tile, 0);
+        load_tokens(b[1], tokens, tile, 2 * DEPTH);
+        read(token_words, token_scales + 8 * tile, token_scales_at);
+        add_run<0>(tile, a, b[0][0][0], weight_words, token_words);
+        add_run<1>(tile, a, b[0][1][0], weight_words, token_words);
+        add_run<2>(tile, a, b[1][0][0], weight_words, token_words);
+        add_run<3>(tile, a, b[1][1][0], weight_words, token_words);
+      } while (tile == 4 && opaque(never_negative) == -1);  // see FENCE: more tiles' tokens would not fit at once
     }
   }
 
