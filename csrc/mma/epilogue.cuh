@@ -4,23 +4,13 @@
 #include "common/epilogue.cuh"
 #include "mma/tile.cuh"
 
+constexpr int MESSAGES = BLOCK_N * BLOCK_M / 2;  // of a block, under split-K
+
 // Slots number a lane's tokens as Totals does. The slices share them out: a slice's turn t is slot t * SLICES + slice.
 struct Epilogue {
   static constexpr int SLOTS = 2 * MMAS_M, TURNS = ceil_div(SLOTS, SLICES);
   ColumnEpilogue<RUN> columns[HALVES];
   float token_scales[TURNS];
-  u64 roll_before;  // in the thread that signs for its block
-
-  static constexpr int MESSAGES = BLOCK_N * BLOCK_M / 2;
-  static INLINE bool signs(const Arguments& arguments) { return arguments.splits() > 1 && threadIdx.x == 0; }
-  static INLINE Roll roll(const Arguments& arguments, const Work& work) {
-    uint4* word = tile_workspace<MESSAGES>(arguments.problem.workspace, arguments.split_k);
-    return {reinterpret_cast<u64*>(word), arguments.split_k, work.split};
-  }
-
-  INLINE void sign_in(const Arguments& arguments, const Work& work) {
-    if (signs(arguments)) roll_before = roll(arguments, work).sign();
-  }
 
   static INLINE int token_of(const Work& work, int slot) {
     return work.tile.first_token + work.warp_token + slot / 2 * 8 + lane_index() % 4 * 2 + slot % 2;
@@ -40,7 +30,8 @@ struct Epilogue {
   }
 
   // Each slice adds the parts of its own tokens in the order of the slices, so the sum does not depend on timing.
-  INLINE void run(const Arguments& arguments, const Work& work, Shared& shared, const Totals& totals) const {
+  INLINE void run(const Arguments& arguments, const Work& work, Shared& shared, const Totals& totals,
+                  bool signed_last) const {
     bool receives = false;
     if constexpr (SLICES > 1) {
       __syncthreads();  // the parts overwrite the stages
@@ -50,7 +41,7 @@ struct Epilogue {
         shared.parts[work.slice][i][work.thread] = {pair[0], pair[1]};
       }
       if constexpr (CAN_SPLIT) {
-        receives = __syncthreads_or(signs(arguments) && roll(arguments, work).close_if_last(roll_before));
+        receives = __syncthreads_or(signed_last);
       } else {
         __syncthreads();
       }

@@ -45,7 +45,10 @@ constexpr int LEAD = EAGER ? STAGES : STAGES - 1;  // iterations from the start 
 constexpr bool REFILL_FIRST = !EAGER && STAGES == 2;
 constexpr int REFILL_PARTS = STAGES == 2 ? 1 : 4;  // the integer loop's copies go between its first so many steps
 constexpr bool IN_STEP = SLICE_WARPS > 1 && SLICES > 1;
-constexpr bool EARLY_EPILOGUE = MMAS_N * MMAS_M <= 4;  // with registers to spare, its loads start before the main loop
+// With registers to spare, the epilogue's loads start before the main loop. Rotating in 128 of them leaves room for
+// six.
+constexpr int SPARE_REGISTERS = ROTATED && THREADS * BLOCKS_PER_SM > 256 ? 6 : 16;
+constexpr bool EARLY_EPILOGUE = MMAS_N * MMAS_M <= 4 && LANE_ROWS * (FACTORS + HAS_BIAS) <= SPARE_REGISTERS;
 static_assert(LEAD >= 1);
 
 INLINE void sync_slice() {
@@ -65,14 +68,13 @@ INLINE void run(const Arguments& arguments, const Work& work, Shared& shared) {
   Loader loader(problem, work, stages);
   if constexpr (!GROUPED) wait_for_previous_kernel();
 
-  Epilogue epilogue;
-  if constexpr (FUSED) {
-    epilogue.sign_in(arguments, work);  // first, since the wait for the tokens is a wait for its answer too
-    raw.load(problem, work, work.first_k_block());
-  }
+  // A wait for unquantized tokens is one for the roll's answer too, so that must not queue behind the weights.
+  Roll<MESSAGES> roll{problem.workspace, arguments.split_k, work.split, arguments.splits() > 1 && threadIdx.x == 0};
+  if constexpr (FUSED) roll.sign(), raw.load(problem, work, work.first_k_block());
 #pragma unroll 1
   for (int stage = 0; stage < LEAD; ++stage) loader.start(stage), loader.commit();
-  if constexpr (!FUSED) epilogue.sign_in(arguments, work);
+  if constexpr (!FUSED) roll.sign();
+  Epilogue epilogue;
   if constexpr (EARLY_EPILOGUE) epilogue.load(problem, work);
 
   Loop loop(problem, work);
@@ -104,7 +106,7 @@ INLINE void run(const Arguments& arguments, const Work& work, Shared& shared) {
   }
   release_next_kernel();
   if constexpr (!EARLY_EPILOGUE) epilogue.load(problem, work);
-  epilogue.run(arguments, work, shared, loop.finish());
+  epilogue.run(arguments, work, shared, loop.finish(), roll.close_if_last());
 }
 
 extern "C" __global__ __launch_bounds__(THREADS,

@@ -25,22 +25,28 @@ INLINE uint4* tile_workspace(void* workspace, const SplitK& split_k) {
 //
 // A block clamps the word to that range and flips its own bit. The first clamp turns whatever the memory held into all
 // zeros or all ones, and later ones change nothing. No step needs another's result, so the main loop hides them all.
+template <int MESSAGES>
 struct Roll {
-  u64* word;
+  void* workspace;
   const SplitK& split_k;
   int split;
+  bool signs;  // one thread does, for its block
+  u64 before;
 
+  INLINE u64* word() const { return reinterpret_cast<u64*>(tile_workspace<MESSAGES>(workspace, split_k)); }
   INLINE u64 least() const { return split_k.tag >> split_k.splits << split_k.splits; }
   INLINE u64 most() const { return split_k.tag | (1u << split_k.splits) - 1; }
 
-  // Returns the word as it was.
-  INLINE u64 sign() const { return clamp_and_flip(word, least(), most(), 1u << split); }
+  INLINE void sign() {
+    if (signs) before = clamp_and_flip(word(), least(), most(), 1u << split);
+  }
 
-  // Whether this block's flip was the last, and so took the word to the range's other end. It is then cleared.
-  INLINE bool close_if_last(u64 before) const {
+  // Whether this thread's flip was the last, and so took the word to the range's other end. It is then cleared.
+  INLINE bool close_if_last() const {
+    if (!signs) return false;
     const u64 after = before ^ 1u << split;
     const bool last = after == least() || after == most();
-    if (last) store_relaxed(word, 0);
+    if (last) store_relaxed(word(), 0);
     return last;
   }
 };
