@@ -3,7 +3,9 @@
 // Every block counts all the slots, which is cheap, and then gives positions to its own share of them. So the blocks
 // need not communicate. The order within a group depends on timing, but no result does: each row of a GEMM is computed
 // alone, and combine.cu adds a token's slots in the router's order.
-#include "moe/routing.cuh"
+//
+// Macros: those of moe/top_k.cuh, to choose the experts first. There is then one block, with a warp for each token.
+#include "moe/top_k.cuh"
 #include "ptx/grid.cuh"
 
 struct Arguments {
@@ -46,9 +48,11 @@ INLINE int2 exclusive_block_scan(int2 value, int2* warp_sums) {
   return {__shfl_sync(~0u, before.x, 31) + within.x - value.x, __shfl_sync(~0u, before.y, 31) + within.y - value.y};
 }
 
-extern "C" __global__ __launch_bounds__(1024, 1) void moe_route(const __grid_constant__ Arguments arguments) {
+constexpr int MOST_THREADS = LOGITS_PER_LANE > 8 ? 512 : 1024;
+
+extern "C" __global__ __launch_bounds__(MOST_THREADS, 1) void moe_route(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) u8 memory[];
-  const Routing& routing = arguments.routing;
+  Routing routing = arguments.routing;
   const Sorting& sorting = arguments.sorting;
   int2* warp_sums = reinterpret_cast<int2*>(memory);
   int* earlier = reinterpret_cast<int*>(warp_sums + 32);  // for each expert, its slots in the earlier blocks' shares
@@ -56,9 +60,17 @@ extern "C" __global__ __launch_bounds__(1024, 1) void moe_route(const __grid_con
   const int share = ceil_div(routing.slots, gridDim.x), first = blockIdx.x * share;
 
   for (int i = threadIdx.x; i < 2 * routing.experts; i += blockDim.x) earlier[i] = 0;
+  if constexpr (CHOOSES) prefetch_correction(routing);
   __syncthreads();
   wait_for_previous_kernel();
   arguments.scatters ? pass_on_to_next_kernel() : release_next_kernel();
+  if constexpr (CHOOSES) {
+    const int token = warp_index();
+    routing.ids = later + routing.experts;  // no later kernel reads them
+    if (token * routing.top_k < routing.slots)
+      choose_experts<LOGITS_PER_LANE>(routing, token, routing.top_k).store(routing, token);
+    __syncthreads();
+  }
   auto count = [&](int slot, int expert) {
     if (expert >= 0) atomicAdd(earlier + (slot < first ? 0 : routing.experts) + expert, 1);
   };

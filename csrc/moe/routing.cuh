@@ -5,16 +5,27 @@
 #pragma once
 #include "common/types.cuh"
 
+// What top_k.cuh chooses experts from. fp8linear/kernels/moe/router.py has the rule in plain PyTorch.
+struct Router {
+  const void* logits;       // [tokens][known_ids]
+  const float* correction;  // for each id, what is added to its score for the choice alone; or null
+  const u8* is_padding;     // for each token, whether it takes no expert; or null
+  float scale;              // of the weights
+  int sigmoid;              // gives the scores, and not a softmax
+  int renormalizes;         // a token's weights add up to `scale`
+  int groups, kept_groups, group_size;
+  int lane_bits;
+};
+
 // The router's output.
 struct Routing {
-  const int* ids;  // [slots], each one word or, if `wide_ids`, two
-  const float* weights;
+  int* ids;  // [slots], each one word or, if `wide_ids`, two
+  float* weights;
   const int* expert_map;  // from an id to the expert's index on this GPU, or to -1; null if ids are such indices
   int slots, top_k;
   int experts, known_ids;  // how many experts are here, and how many ids there are
   int wide_ids;
-  int renormalizes;    // the softmax is over a token's choices, and not over all ids
-  const void* logits;  // [tokens][known_ids], in place of the ids and weights, for a kernel that uses top_k.cuh
+  Router router;  // if a kernel of the chain is to find the ids and weights
 
   // For a few slots at once, whose loads then overlap: -1 if the slot has no expert here. Such a slot adds nothing to
   // its token, whatever its weight is.

@@ -29,14 +29,25 @@ class ActivationParameters(Structure):
     _fields_ = _fields(c_float, "limit alpha beta")
 
 
+class RouterArguments(Structure):
+    """`Router` in csrc/moe/routing.cuh."""
+
+    __slots__ = ()
+    _fields_ = [
+        *_fields(c_void_p, "logits correction is_padding"),
+        ("scale", c_float),
+        *_fields(c_int32, "sigmoid renormalizes groups kept_groups group_size lane_bits"),
+    ]
+
+
 class Routing(Structure):
     """csrc/moe/routing.cuh."""
 
     __slots__ = ()
     _fields_ = [
         *_fields(c_void_p, "ids weights expert_map"),
-        *_fields(c_int32, "slots top_k experts known_ids wide_ids renormalizes"),
-        ("logits", c_void_p),
+        *_fields(c_int32, "slots top_k experts known_ids wide_ids"),
+        ("router", RouterArguments),
     ]
 
 
@@ -203,6 +214,28 @@ class CombineArguments(Structure):
 
     __slots__ = ()
     _fields_ = [*_fields(c_void_p, "slots position_of weights out"), *_fields(c_int32, "width top_k")]
+
+
+class Stream(Structure):
+    """csrc/small/norm.cuh."""
+
+    __slots__ = ()
+    _fields_ = [
+        *_fields(c_void_p, "tokens residual gains sum normed"),
+        *_fields(c_float, "epsilon gain_offset"),
+        *_fields(c_int32, "m k"),
+    ]
+
+
+class SmallArguments(Structure):
+    """csrc/small/linear.cu."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("stream", Stream),
+        *_fields(c_void_p, "weight bias out"),
+        *_fields(c_int32, "n slice_bits across tiles"),
+    ]
 
 
 class ScalePlaces(Structure):

@@ -1,6 +1,6 @@
 """The torch operators, the packing of the weights that they take, and the functions on tensors."""
 
-from . import fused, moe
+from . import fused, moe, small
 from .linear import run_linear
 from .linear_gradient import linear_with_gradient
 from .moe_gradient import project_with_gradient
@@ -15,5 +15,6 @@ __all__ = [
     "prepare",
     "project_with_gradient",
     "run_linear",
+    "small",
     "unpack",
 ]

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..errors import Error
-from ..kernels.moe.problem import Choices, ExpertsLayout, Logits, Projection, Which, parse_experts_layout
+from ..kernels.moe.problem import Choices, ExpertsLayout, Projection, Which, parse_experts_layout
 from . import packed_experts
 from .library import WEIGHT, define
 
@@ -47,34 +47,6 @@ def run_experts(
         raise Error(f"out is {tuple(out.shape)} {out.dtype} on {out.device}; pass a contiguous tensor like the input")
     if len(x):
         layer.run(x, as_choices(ids, weights, expert_map), up, down, out)
-    return out
-
-
-def run_from_logits(
-    x: Tensor,
-    logits: Tensor,
-    top_k: int,
-    renormalize: bool,
-    expert_map: Tensor | None,
-    up: Projection,
-    down: Projection,
-    key: str,
-    activation: str,
-) -> Tensor:
-    """`run_experts` for a softmax router, whose top-k then needs no launch; see `prepare_routing`."""
-    layout = parse_experts_layout(key)
-    known_ids, biases = count_ids(layout, expert_map), (up.bias is not None, down.bias is not None)
-    layer = packed_experts.bind(key, x.device, x.dtype, top_k, known_ids, biases, activation, logits.dtype)
-    if not 0 < len(x) <= layer.most_routed_tokens:
-        raise Error(
-            f"these experts route at most {layer.most_routed_tokens} tokens, not {len(x)}; pass ids to `experts`"
-        )
-    if x.shape[1:] != (layout.hidden,) or logits.shape != (len(x), known_ids):
-        shapes = f"{tuple(x.shape)} and {tuple(logits.shape)}"
-        raise Error(f"the input and the logits have shapes {shapes}; pass M×{layout.hidden} and M×{known_ids}")
-    _check_devices(up.codes, x, logits, expert_map)
-    out, expert_map = x.new_empty(x.shape), None if expert_map is None else expert_map.int().contiguous()
-    layer.run_from_logits(x, Logits(logits.contiguous(), renormalize, expert_map), up, down, out)
     return out
 
 
@@ -129,10 +101,10 @@ def _check(
         raise Error(f"the router's weights have shape {tuple(weights.shape)}; pass one for each id, {tuple(ids.shape)}")
     if expert_map is not None and (expert_map.dim() != 1 or not len(expert_map) or expert_map.is_floating_point()):
         raise Error(f"the expert map is {tuple(expert_map.shape)} {expert_map.dtype}; pass one integer for each id")
-    _check_devices(codes, x, ids, weights, expert_map)
+    check_devices(codes, x, ids, weights, expert_map)
 
 
-def _check_devices(codes: Tensor, *inputs: Tensor | None) -> None:
+def check_devices(codes: Tensor, *inputs: Tensor | None) -> None:
     device = codes.device
     for tensor in inputs:
         if tensor is not None and tensor.device != device:

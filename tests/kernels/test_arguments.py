@@ -9,10 +9,11 @@ import torch
 
 from fp8linear.cuda import rates
 from fp8linear.cuda.targets import Target
-from fp8linear.kernels import arguments, dequantize, head, mx_quantizer
+from fp8linear.kernels import arguments, dequantize, head, mx_quantizer, small
 from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.dense import mma_gemm
+from fp8linear.kernels.moe.router import Router
 from fp8linear.kernels.moe.steps import Steps
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.quantizer import Quantizer
@@ -31,7 +32,8 @@ ROOT = Path(__file__).parents[2]
 BF16 = torch.bfloat16
 DENSE = Layout("", FP8_BLOCK, 256, 256, (128, 128)), Signature(BF16, BF16, BF16)
 CHIP = Chip.described((10, 0), 148, "sm_100a")
-ROUTE, SCATTER, COMBINE = Steps(Target("sm_90a", 0), BF16, FP8_BLOCK, False).sources()
+STEPS = Steps(Target("sm_90a", 0), BF16, FP8_BLOCK, False)
+ROUTE, SCATTER, COMBINE = STEPS.sources()
 KERNELS = {
     arguments.DecodeArguments: kernel_of(Decode(8, 1, 1), *DENSE, 0).source,
     arguments.PrefillArguments: kernel_of(Prefill(1, 64), *DENSE, 0).source,
@@ -40,6 +42,9 @@ KERNELS = {
     arguments.Sm100Arguments: sm100_gemm(*DENSE, CHIP, 0).sources()[0],
     arguments.TokenArguments: Quantizer(Target("sm_90a", 0), BF16, FP8, 256, 0).source,
     arguments.RowArguments: Quantizer(Target("sm_90a", 0), BF16, FP8, 256, 0, fused="norm").source,
+    arguments.Routing: STEPS.choosers(Router(BF16), 128)[0],
+    arguments.Stream: small.source_for("sm_90", BF16, 256, None),
+    arguments.SmallArguments: small.source_for("sm_90", BF16, 256, BF16, True),
     arguments.RouteArguments: ROUTE,
     arguments.ScatterArguments: SCATTER,
     arguments.CombineArguments: COMBINE,

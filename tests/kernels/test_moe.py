@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import fp8linear as fl
 from fp8linear.cuda import driver
 from fp8linear.cuda.targets import Target
 from fp8linear.kernels.arguments import Routing, Sorting
@@ -20,8 +19,7 @@ from fp8linear.kernels.moe.steps import Sizes, Steps
 from fp8linear.kernels.sm90 import expert_heuristics as heuristics
 from fp8linear.kernels.sm90.configs import Decode, Prefill
 from fp8linear.kernels.sm90.experts import sm90_experts
-from fp8linear.ops import moe
-from fp8linear.ops.packed_experts import pack_experts, prepare_routing
+from fp8linear.ops.packed_experts import pack_experts
 from fp8linear.quant.activation import Activation
 from fp8linear.quant.grid import Grid
 from fp8linear.quant.schemes import FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, ceil_div, round_up
@@ -143,26 +141,6 @@ def test_every_chain_that_can_serve_is_compiled_at_load(experts, ranks, top_k, h
     chosen = {heuristics.chain_for(m, layer) for m in (*range(1, 40), *(2**bits for bits in range(5, 20)))}
     assert chosen <= set(heuristics.chains_for(layer))
     assert not invariant or {type(chain) for chain in chosen} == {Prequantized}
-
-
-@chips.on_each_machine
-@pytest.mark.parametrize(("renormalize", "known_ids", "dtype"), [(True, 70, BF16), (False, 6, torch.float32)])
-def test_hopper_chooses_the_experts_of_a_few_tokens_itself(monkeypatch, device, renormalize, known_ids, dtype):
-    chips.use_path(monkeypatch, device, "hopper")
-    packed = pack_experts(random_experts(6, 136, 128, device))
-    expert_map = None if known_ids == 6 else (torch.arange(known_ids, device=device) % 7).int() - 1
-    most = prepare_routing(packed, BF16, 5, SILU, dtype, known_ids)
-    x, logits = uneven(most + 1, 136, device), (torch.randn(most + 1, known_ids, device=device) * 2).round().to(dtype)
-    ranked, ids = (each[:most, :5] for each in logits.float().sort(descending=True, stable=True))  # with many ties
-    weights = ranked.softmax(1) if renormalize else logits.float().softmax(1).gather(1, ids)
-    others = 5, renormalize, expert_map, packed.up, packed.down, packed.layout.key, "silu"
-    result = moe.run_from_logits(x[:most], logits[:most], *others)
-    assert_layer(result, x[:most], ids if expert_map is None else expert_map[ids], weights, packed, SILU)
-
-    logits[0] = float("nan")  # as in an engine's padding
-    assert torch.equal(moe.run_from_logits(x[:most], logits[:most], *others)[1:], result[1:])
-    with pytest.raises(fl.Error, match=f"at most {most} tokens"):
-        moe.run_from_logits(x, logits, *others)
 
 
 def qwen3(scheme):

@@ -89,6 +89,9 @@ USED = {
     f"{_MOE}.oracle.base": [
         "make_moe_kernel(moe_quant_config, moe_config, experts_cls, routing_tables, prepare_finalize_kwargs)"
     ],
+    f"{_MOE}.router.base_router": ["get_moe_padding_mask(num_tokens)"],
+    f"{_MOE}.router.fused_topk_bias_router": ["FusedTopKBiasRouter"],
+    f"{_MOE}.router.grouped_topk_router": ["GroupedTopKRouter"],
     f"{_MOE}.router.fused_topk_router": [
         "FusedTopKRouter.select_experts(hidden_states, router_logits, topk_indices_dtype, input_ids=)"
     ],

@@ -42,7 +42,6 @@ class GroupedFamily(ABC, Generic[Config]):
     """A kernel family's side of one layer of experts."""
 
     gathers = False  # the first GEMM of a `Prequantized` chain finds its tokens by their indices
-    most_routed_tokens = 0  # for which its GEMMs can choose the experts themselves
 
     def __init__(
         self,

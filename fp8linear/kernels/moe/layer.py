@@ -1,5 +1,6 @@
 """A layer of experts on any family of our kernels, as a chain of launches.
 
+    choose    finds each token's experts, if the layer is given the router's logits and no later step does it
     route     sorts the slots by expert, and lists the tiles
     scatter   quantizes each token, and writes it to its slots' positions unless the GEMM can gather it
     GEMM      the gate and the up projection
@@ -14,7 +15,7 @@ case, so a CUDA graph can replay a call. Calls are planned, and their arguments 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -34,13 +35,23 @@ from ..quantizer import readable
 from .chains import Chain, GroupedFamily, Prequantized, Unsorted
 from .packing import ALIGNMENT, Arrangement
 from .problem import Choices, ExpertsLayer, Logits, Projection, Which
+from .router import Router
 from .steps import Input, Scratch, Sizes, Steps, parameters_of
 
-_At = tuple[int, ...]
+_At = tuple[Any, ...]
 """The fields of a struct, or the addresses of a projection's codes, scales and bias."""
 
 _Gemm = Callable[..., Call]
 """A grouped GEMM with its grid. It takes its input, its weights, its output's address, the routing and the sorting."""
+
+Chooser = Literal["gemms", "sort", "own launch"]
+"""What finds the experts from the router's logits."""
+
+MOST_IDS_IN_GEMMS = 4
+"""For each lane. With more, choosing in every block takes longer than the launch that it saves."""
+
+MOST_TOKENS_IN_SORT, MOST_IDS_IN_SORT = 32, 128
+"""The sort has one SM, and a warp for each token. With more ids in all their first lanes, a launch takes less time."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +71,12 @@ class GroupedLayer(ExpertsLayer):
         self._steps = Steps(family.target, self.signature.dtype, family.tokens, self.layout.scheme.rotated)
         # If it is not whole, `run` calls `project` twice.
         self._is_whole = family.tokens is not None and self.signature.activation is not None
-        self.most_routed_tokens = family.most_routed_tokens if self.signature.logits else 0
         self._whole_plan = lru_cache(MOST_PLANS)(self._plan)
         self._projection_plan = lru_cache(MOST_PLANS)(self._plan_projection)
+        router = self.signature.router
+        if self._is_whole and router and router.fits(self.signature.known_ids, self.signature.top_k):
+            batches = range(MOST_TOKENS_IN_SORT + 1, 0, -1)
+            self.routed_batches = sorted({(self._chain_for(m, True), self.chooser(m)): m for m in batches}.values())
 
     # Compiling
 
@@ -74,14 +88,15 @@ class GroupedLayer(ExpertsLayer):
 
     def sources(self) -> list[Source]:
         """Every kernel that some number of tokens needs."""
-        if self.signature.logits:
-            chains = [self._chain_for(m + 1, True) for m in range(self.most_routed_tokens)]
-            return [kernel.source for chain in chains for kernel in self._kernels(chain, True)]
         chains = [self._forced] if self._forced else list(self._family.chains(self._is_whole))
         kernels = [self._kernels(chain, self._is_whole) for chain in chains]
         sources = self._steps.sources(self._is_whole and self._family.gathers)
         if self._is_whole and not all(up.signature.activation for up, _ in kernels):
             sources.append(self._activator())
+        if self.routed_batches:
+            sources += self._steps.choosers(self._router, self.signature.known_ids)
+            unsorted = (self._chain_for(m, True) for m in self.routed_batches if self.chooser(m) == "gemms")
+            kernels += [self._kernels(chain, True, chooses=True) for chain in unsorted]
         return sources + [kernel.source for pair in kernels for kernel in pair]
 
     def prepare(self) -> None:
@@ -90,13 +105,24 @@ class GroupedLayer(ExpertsLayer):
     def _chain_for(self, m: int, whole: bool) -> Chain:
         return self._forced or self._family.chain_for(m, whole)
 
+    @property
+    def _router(self) -> Router:
+        assert self.signature.router
+        return self.signature.router
+
+    def chooser(self, m: int) -> Chooser:
+        ids = self._router.ids_per_lane(self.signature.known_ids)
+        if isinstance(self._chain_for(m, True), Unsorted):
+            return "gemms" if ids <= MOST_IDS_IN_GEMMS else "own launch"
+        return "sort" if m <= MOST_TOKENS_IN_SORT and m * ids <= MOST_IDS_IN_SORT else "own launch"
+
     def _activator(self) -> Source:
         assert self.signature.activation
         return self._steps.activator(self.signature.activation, self.layout.gated, self._up.interleaved)
 
-    def _kernels(self, chain: Chain, whole: bool) -> tuple[GemmKernel[Any], GemmKernel[Any]]:
+    def _kernels(self, chain: Chain, whole: bool, chooses: bool = False) -> tuple[GemmKernel[Any], GemmKernel[Any]]:
         """For the `whole` layer, or for each projection alone."""
-        family, (dtype, _, known_ids, biases, activation, logits) = self._family, self.signature
+        family, (dtype, _, known_ids, biases, activation, router) = self._family, self.signature
         takes_codes = isinstance(chain, Prequantized) and family.tokens is not None
         source = self._steps.token_dtype if takes_codes else dtype
         up, down = (Signature(source, dtype, torch.float32 if biased else None) for biased in biases)
@@ -111,7 +137,7 @@ class GroupedLayer(ExpertsLayer):
         )
         first = first._replace(gathers=whole and takes_codes and family.gathers)
         if isinstance(chain, Unsorted):
-            choice = (logits, known_ids) if logits else None
+            choice = (router.dtype, 32 * router.ids_per_lane(known_ids)) if router and chooses else None
             first = first._replace(schedule="SLOTS", logits=choice)
             second = second._replace(schedule="SLOT_SUM", logits=choice)
         return (
@@ -147,13 +173,27 @@ class GroupedLayer(ExpertsLayer):
 
         return call
 
-    def _plan(self, m: int) -> Plan:
-        chain = self._chain_for(m, True)
+    def _plan(self, m: int, chooses: bool) -> Plan:
+        chain, chooser = self._chain_for(m, True), self.chooser(m) if chooses else None
+        kernels, router = self._kernels(chain, True, chooser == "gemms"), self._router if chooser == "sort" else None
         if isinstance(chain, Prequantized):
-            return self._plan_prequantized(m, *self._kernels(chain, True))
-        return self._plan_decoding(m, *self._kernels(chain, True), sorts=not isinstance(chain, Unsorted))
+            plan = self._plan_prequantized(m, *kernels, router)
+        else:
+            plan = self._plan_decoding(m, *kernels, router, sorts=not isinstance(chain, Unsorted))
+        if chooser in (None, "gemms"):
+            return plan
 
-    def _plan_prequantized(self, m: int, first: GemmKernel[Any], second: GemmKernel[Any]) -> Plan:
+        def calls(buffers: _At, tokens: Tokens, routing: Routing, *others: Any) -> Iterator[Call]:
+            rest, routing.ids, routing.weights = buffers
+            if chooser == "own launch":
+                yield self._steps.choose(self._router, routing)
+            yield from plan.calls(plan.scratch.buffers(rest), tokens, routing, *others)
+
+        return Plan(Scratch(plan.scratch.size, *2 * [4 * m * self.signature.top_k]), calls)
+
+    def _plan_prequantized(
+        self, m: int, first: GemmKernel[Any], second: GemmKernel[Any], router: Router | None
+    ) -> Plan:
         steps, up, down, sizes = self._steps, self._up, self._down, self._sizes(m, first)
         rows, item, gathers = sizes.positions, self.signature.dtype.itemsize, self._family.gathers
         multiply_up = self._gemm(first, up, sizes.token_tiles, rows, out_scale_stride=rows)
@@ -171,7 +211,7 @@ class GroupedLayer(ExpertsLayer):
             *places, wide, x_scales, values, inner_codes, inner_scales = buffers
             sorting, x = Sorting(*places), Input.at(wide, x_scales, m if gathers else rows, up.k_blocks)
             inner = Input.at(inner_codes, inner_scales, rows, down.k_blocks)
-            yield steps.route(routing, sorting, sizes.block_m)
+            yield steps.route(routing, sorting, sizes.block_m, router=router)
             yield steps.scatter(tokens, x, sorting, routing.top_k, gathers)
             if first.writes_codes:
                 yield multiply_up(x, weights[0], inner_codes, routing, sorting, inner_scales)
@@ -184,7 +224,9 @@ class GroupedLayer(ExpertsLayer):
 
         return Plan(scratch, calls)
 
-    def _plan_decoding(self, m: int, first: GemmKernel[Any], second: GemmKernel[Any], sorts: bool) -> Plan:
+    def _plan_decoding(
+        self, m: int, first: GemmKernel[Any], second: GemmKernel[Any], router: Router | None, sorts: bool
+    ) -> Plan:
         """Both GEMMs quantize their own tokens, so the activation's results pass between them unquantized."""
         steps, down, item, sizes = self._steps, self._down, self.signature.dtype.itemsize, self._sizes(m, first)
         rows, stride = sizes.positions if sorts else sizes.slots, round_up(down.k, ALIGNMENT)
@@ -195,7 +237,7 @@ class GroupedLayer(ExpertsLayer):
         def calls(buffers: _At, tokens: Tokens, routing: Routing, out: int, *weights: _At) -> Iterator[Call]:
             inner, results, sorting = buffers[0], buffers[1] if sorts else out, Sorting(*buffers[2:])
             if sorts:
-                yield steps.route(routing, sorting, sizes.block_m, scatters=False)
+                yield steps.route(routing, sorting, sizes.block_m, scatters=False, router=router)
             yield multiply_up(Input(tokens), weights[0], inner, routing, sorting)
             activated = Input(Tokens(inner, stride, rows, down.k, down.offset))
             yield multiply_down(activated, weights[1], results, routing, sorting)
@@ -232,11 +274,12 @@ class GroupedLayer(ExpertsLayer):
     def run(self, x: Tensor, choices: Choices, up: Projection, down: Projection, out: Tensor) -> None:
         if not self._is_whole:
             return super().run(x, choices, up, down, out)
-        self._run_whole(x, self._routing(len(x), *choices), up, down, out)
+        self._run_whole(self._whole_plan(len(x), False), x, self._routing(len(x), *choices), up, down, out)
 
     def run_from_logits(self, x: Tensor, logits: Logits, up: Projection, down: Projection, out: Tensor) -> None:
-        routing = *self._routing(len(x), None, None, logits.expert_map), logits.renormalize, logits.values.data_ptr()
-        self._run_whole(x, routing, up, down, out)
+        router = *map(_address, logits[:3]), *self._router.arguments(self.signature.known_ids)
+        routing = *self._routing(len(x), None, None, logits.expert_map), router
+        self._run_whole(self._whole_plan(len(x), True), x, routing, up, down, out)
 
     def project(self, which: Which, x: Tensor, choices: Choices, weight: Projection) -> Tensor:
         matrix, (ids, weights, expert_map) = self._up if which == "up" else self._down, choices
@@ -250,10 +293,10 @@ class GroupedLayer(ExpertsLayer):
         self._run(plan, x, self._routing(len(ids), ids, weights, expert_map), out, weight)
         return matrix.rows.undo_columns(out)
 
-    def _run_whole(self, x: Tensor, routing: _At, up: Projection, down: Projection, out: Tensor) -> None:
+    def _run_whole(self, plan: Plan, x: Tensor, routing: _At, up: Projection, down: Projection, out: Tensor) -> None:
         direct = out.shape[1] == self._down.n and out.data_ptr() % 16 == 0
         result = out if direct else out.new_empty((len(out), self._down.n))
-        self._run(self._whole_plan(len(x)), x, routing, result, up, down)
+        self._run(plan, x, routing, result, up, down)
         if not direct:
             out.copy_(result[:, : out.shape[1]])
 

@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...quant.activation import Activation
 from ...quant.grid import Grid
 from ...quant.schemes import SCHEMES, Scheme
+from .router import Router
 
 Which = Literal["up", "down"]
 
@@ -81,10 +83,11 @@ class Choices(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """A softmax router's scores, from which a layer can choose the experts of a few tokens itself."""
+    """What a layer can choose the experts from itself, contiguous. csrc/moe/routing.cuh explains it."""
 
-    values: Tensor  # M × known_ids, contiguous
-    renormalize: bool  # the softmax is over a token's choices alone
+    values: Tensor  # M × known_ids
+    correction: Tensor | None  # of float32, for each id
+    padding: Tensor | None  # of bool, for each token
     expert_map: Tensor | None
 
 
@@ -94,13 +97,13 @@ class ExpertsSignature(NamedTuple):
     known_ids: int  # how many experts there are on all GPUs
     biases: tuple[bool, bool] = (False, False)
     activation: Activation | None = None  # None for a layer of which only `project` is called
-    logits: torch.dtype | None = None  # for a layer of which only `run_from_logits` is called
+    router: Router | None = None  # for `run_from_logits`
 
 
 class ExpertsLayer(ABC):
     """One layout and signature on one device, ready to run. Arguments are already checked, and M is positive."""
 
-    most_routed_tokens = 0  # that `run_from_logits` takes
+    routed_batches: Sequence[int] = ()  # a number of tokens for each way in which `run_from_logits` runs, if it can
 
     def __init__(self, layout: ExpertsLayout, signature: ExpertsSignature) -> None:
         self.layout, self.signature = layout, signature

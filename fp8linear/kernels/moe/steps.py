@@ -1,4 +1,4 @@
-"""The small kernels around the grouped GEMMs: sorting the slots, quantizing into sorted order, and the weighted sum."""
+"""The small kernels around the grouped GEMMs: the top-k, the sort, quantizing into sorted order, the weighted sum."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -24,10 +24,12 @@ from ..arguments import (
 )
 from ..quantizer import C_TYPES, Quantizer, activation_defines, fragment_launch
 from .packing import ALIGNMENT, Arrangement
+from .router import Router
 
 _GROUP_ALIGNMENT = 4
 _MOST_THREADS, _MOST_ROUTING_BLOCKS = 1024, 32
 _COMBINE_THREADS = 128
+_CHOOSING_WARPS = 4
 
 
 class Sizes(NamedTuple):
@@ -111,11 +113,36 @@ class Steps:
         defines = {**activation_defines(activation, gated), "INTERLEAVED": interleaved, "PASSES_ON": True}
         return self._quantize.with_defines(defines)
 
-    def route(self, routing: Routing, sorting: Sorting, block_m: int, scatters: bool = True, ends: int = 0) -> Call:
+    def choosers(self, router: Router, known_ids: int) -> tuple[Source, Source]:
+        """The kernel that only chooses the experts, and the sort that chooses them first."""
+        defines: dict[str, int | str] = {"LOGITS": C_TYPES[router.dtype]}
+        defines["LOGITS_PER_LANE"] = router.ids_per_lane(known_ids)
+        return Source.of("moe_choose", self._target.name, defines), self._route.with_defines(defines)
+
+    def choose(self, router: Router, routing: Routing) -> Call:
+        grid, kernel = (
+            (ceil_div(routing.slots // routing.top_k, _CHOOSING_WARPS), 1),
+            self.choosers(router, routing.known_ids)[0],
+        )
+        return self._launch(kernel, grid, 32 * _CHOOSING_WARPS).with_arguments(routing)
+
+    def route(
+        self,
+        routing: Routing,
+        sorting: Sorting,
+        block_m: int,
+        scatters: bool = True,
+        ends: int = 0,
+        router: Router | None = None,
+    ) -> Call:
+        """Given a `router`, it first chooses the experts of at most 32 tokens."""
         slots, experts = routing.slots, routing.experts
-        threads = min(_MOST_THREADS, round_up(max(slots, experts), 32))
+        kernel, threads, shared = self._route, min(_MOST_THREADS, round_up(max(slots, experts), 32)), 256 + 8 * experts
+        if router:
+            kernel, shared = self.choosers(router, routing.known_ids)[1], shared + 4 * slots
+            threads = max(32 * slots // routing.top_k, min(_MOST_THREADS // 2, round_up(experts, 32)))
         blocks = min(_MOST_ROUTING_BLOCKS, ceil_div(slots, 2 * threads))
-        launch = self._launch(self._route, (blocks, 1), threads, 256 + 8 * experts)
+        launch = self._launch(kernel, (blocks, 1), threads, shared)
         return launch.with_arguments(RouteArguments(routing, sorting, ends, block_m, scatters))
 
     def scatter(self, source: Tokens, to: Input, sorting: Sorting, copies: int, gathers: bool = False) -> Call:

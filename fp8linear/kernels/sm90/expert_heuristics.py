@@ -70,10 +70,6 @@ def chain_for(m: int, layer: Layer) -> Chain:
     return next(chain for most, chain in _sorted(layer) if load.busy <= most)
 
 
-def most_unsorted_tokens(layer: Layer) -> int:
-    return sum(isinstance(chain_for(m + 1, layer), Unsorted) for m in range(_MOST_UNSORTED_TOKENS))
-
-
 def _sorted(layer: Layer) -> list[tuple[float, Chain]]:
     """The chains round at different places, so batch invariance keeps to one kind.
 

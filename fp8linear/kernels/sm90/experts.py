@@ -19,9 +19,6 @@ from .configs import Config
 from .cost import Card
 from .kernel import TARGET, kernel_of
 
-_MOST_CHOICES = 32  # one warp holds a token's, a lane for each
-_MOST_LOGITS = 128  # with 512, choosing in every block takes longer than the launch that it saves
-
 
 class _Family(GroupedFamily[Config]):
     def __init__(self, layout: ExpertsLayout, signature: ExpertsSignature, index: int) -> None:
@@ -30,8 +27,6 @@ class _Family(GroupedFamily[Config]):
         routing, card = (layout.experts, signature.known_ids, signature.top_k), Card.of(rates.of(index))
         self._layer = heuristics.Layer(*routing, up.n, down.n, down.k, sms, layout.batch_invariant, card)
         self.gathers = heuristics.gathers(self._layer, up.scale_rows)
-        if signature.top_k <= min(_MOST_CHOICES, signature.known_ids) and signature.known_ids <= _MOST_LOGITS:
-            self.most_routed_tokens = heuristics.most_unsorted_tokens(self._layer)
 
     def chains(self, whole: bool) -> Sequence[Chain]:
         return heuristics.chains_for(self._layer) if whole else [heuristics.PLAIN]

@@ -2,18 +2,22 @@
 
 import logging
 import os
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from ...errors import Error
+from ...errors import Error, SlowPathWarning
 from ...quant.schemes import BLOCK_K, Block, Scheme
 from ..base import Path
 from . import child, store
+from .problems import Problem
 from .trial import Trial
 from .verdict import Verdict
 
-__all__ = ["Verdict", "check", "checked_blocks", "forget", "is_on", "stored"]
+__all__ = ["Verdict", "check", "checked_blocks", "forget", "is_on", "passes", "stored"]
 
 _log = logging.getLogger("fp8linear")
 _verdicts: dict[Trial, Verdict] = {}
@@ -48,6 +52,20 @@ def check(
     if experts or every_config:
         return _verdict_of(whole)
     return _verdicts.get(whole) or store.recall(whole) or _verdict_of(replace(whole, every_config=False))
+
+
+def passes(pose: Callable[[], Problem], kernels: Any) -> bool:
+    """For kernels that an engine can do without: whether they solve a problem. If not, a warning says so."""
+    if not is_on():
+        return True
+    problem = pose()
+    with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
+        if problem.solved_by(kernels):
+            return True
+        mistake = problem.mistake_of(kernels) or "only now and then"
+    message = f"{problem.name} stays with the engine: our kernels failed their self-check ({mistake}); report this"
+    warnings.warn(message, SlowPathWarning, stacklevel=1)
+    return False
 
 
 def forget() -> None:

@@ -17,7 +17,6 @@ from fp8linear.paths.selection import Selection
 from fp8linear.serving import decision
 
 from ...support.experts import assert_layer
-from ...support.simulator import Simulator, needs_simulator
 from ..engines.checkpoints import FP8, INT8
 from .expert_layers import (
     ACTIVATIONS,
@@ -221,28 +220,6 @@ def test_experts_in_several_schemes_are_served_in_16_bits(log):
             OneExperts(config=config, prefix="model.layers.1.mlp.experts").layer.quant_method, ExpertsMethod
         )
     assert "several schemes" in log()[0]
-
-
-@needs_simulator
-@pytest.mark.parametrize(("m", "by_vllm"), [(1, False), (9, True)])
-def test_hoppers_gemms_route_a_few_tokens_and_vllms_router_the_others(m, by_vllm, monkeypatch):
-    Simulator(monkeypatch, (9, 0))
-    model = OneExperts(renormalize=True).load(stored_experts()[0])
-    x, logits = model.inputs(m)[0], torch.rand(m, model.layer.global_num_experts).argsort(1).bfloat16()
-    best, ids = logits.float().topk(model.layer.top_k)
-    with mock.patch.object(
-        model.runner.router, "_compute_routing", return_value=(best.softmax(1), ids.int())
-    ) as router:
-        _, result = model.runner._apply_quant_method(x, logits, None)
-    assert router.called == by_vllm
-    assert_layer(result, x, ids, best.softmax(1), model.packed, SILU)
-
-
-@needs_simulator
-@pytest.mark.parametrize("settings", [{"scoring_func": "sigmoid"}, {"custom_routing_function": mock.Mock()}])
-def test_other_routers_stay_vllms(settings, monkeypatch):
-    Simulator(monkeypatch, (9, 0))
-    assert not OneExperts(**settings).load(stored_experts()[0]).layer.quant_method.is_monolithic
 
 
 def test_adapters_for_other_layers_leave_the_experts_to_us():

@@ -19,7 +19,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import dequantize, fused, head, moe_gradient, packed, packed_experts
+from fp8linear.ops import dequantize, fused, head, moe_gradient, packed, packed_experts, small
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -68,6 +68,7 @@ class Simulator:
             (packed_experts, "backend_of"),
             (dequantize, "bind"),
             (head, "bind"),
+            (small, "bind"),
             (moe_gradient, "bind"),
             (Chip, "of"),
         ):  # they remember the device

@@ -90,7 +90,7 @@ class ExpertsMethod(FusedMoEMethodBase):
 
     def apply_monolithic(self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None) -> Any:
         assert self.routing
-        if self.routing.takes(x, router_logits):
+        if self.routing.takes(router_logits):
             return self.routing(x, router_logits)
         weights, ids = self.routing.router.select_experts(
             x, router_logits, self.topk_indices_dtype, input_ids=input_ids
