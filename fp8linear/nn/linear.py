@@ -20,7 +20,7 @@ from .hooks import check_hooks
 from .inputs import autocast_input, bias_parameter, is_plain_call
 from .packed import PackedModule, Packing
 from .rounded import check_not_merged
-from .weight_view import TracedWeight, WeightView
+from .weight_view import ExportedWeight, TracedWeight, WeightView
 
 
 class QuantLinear(PackedModule, nn.Linear):
@@ -110,9 +110,8 @@ class QuantLinear(PackedModule, nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         """The weight in the layer's type, read-only, and dequantized only if something computes with it."""
         if is_compiling():
-            # torch.export cannot trace a subclass made here. In PyTorch 2.11, is_exporting() holds for any compilation.
-            values = self.dequantize(self.dtype)
-            return values if torch.compiler._is_exporting_flag else TracedWeight(values)
+            # In PyTorch 2.11, is_exporting() holds for any compilation.
+            return (ExportedWeight if torch.compiler._is_exporting_flag else TracedWeight)(self.dequantize(self.dtype))
         shape = (self.out_features, self.in_features)
         return WeightView(shape, self.dtype, self.packed_codes.device, lambda: self.dequantize(self.dtype))
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import Error
@@ -41,7 +42,7 @@ class WeightView(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        _check_not_written(cls, operator, args, kwargs)
+        _check_not_written(lambda leaf: isinstance(leaf, cls), operator, args, kwargs)
         if operator.is_view and isinstance(args[0], cls):
             with torch.inference_mode(args[0].is_inference()):  # a view is of the same kind as its base
                 whole = args[0]._values()
@@ -119,7 +120,7 @@ class TracedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        _check_not_written(cls, operator, args, kwargs or {})
+        _check_not_written(lambda leaf: isinstance(leaf, cls), operator, args, kwargs or {})
         plain, options = tree_map_only(cls, lambda weight: weight._plain, (args, kwargs or {}))
         result = operator(*plain, **options)
         return tree_map_only(Tensor, cls, result) if operator.is_view and isinstance(args[0], cls) else result
@@ -133,11 +134,39 @@ class TracedWeight(Tensor):
         return repr(self._plain)
 
 
-def _check_not_written(kind: type[Tensor], operator: Any, args: Any, kwargs: Any) -> None:
+class ExportedWeight(TracedWeight):
+    """`torch.export` records operators before any subclass dispatches them, so this one steps aside before that."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a strict export, which then runs Dynamo's graph as any other code
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
+        guard = _ReadOnly([leaf._plain for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)])
+        plain, options = tree_map_only(cls, lambda weight: weight._plain, (args, kwargs or {}))
+        with guard:
+            result = function(*plain, **options)
+        return tree_map_only(guard.covers, cls, result)
+
+
+class _ReadOnly(TorchDispatchMode):
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._weights = weights
+
+    def covers(self, leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and any(torch._C._is_alias_of(leaf, each) for each in self._weights)  # type: ignore[attr-defined]
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _check_not_written(self.covers, operator, args, kwargs or {})
+        return operator(*args, **(kwargs or {}))
+
+
+def _check_not_written(is_weight: Callable[[Any], bool], operator: Any, args: Any, kwargs: Any) -> None:
     for place, formal in enumerate(operator._schema.arguments):
         actual = args[place] if place < len(args) else kwargs.get(formal.name)
         is_written = formal.is_write or (place == 0 and operator.namespace == "c10d")  # collectives do not say so
-        if is_written and any(isinstance(leaf, kind) for leaf in tree_leaves(actual)):
+        if is_written and any(map(is_weight, tree_leaves(actual))):
             refuse_write()
 
 

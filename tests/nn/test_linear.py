@@ -174,6 +174,7 @@ def test_the_weight_and_its_views_can_be_read_and_not_written(view, mode):
             assert not part.half().zero_().any()  # a copy is the caller's own
 
 
+@pytest.mark.parametrize("how", ["compile", "export", "strict export"])
 @pytest.mark.parametrize(
     "write",
     [
@@ -182,11 +183,21 @@ def test_the_weight_and_its_views_can_be_read_and_not_written(view, mode):
         lambda layer: torch.add(layer.weight, 1, out=layer.weight),
     ],
 )
-def test_compiled_code_cannot_write_the_weight_either(write):
-    layer = fl.BlockFP8Linear.from_linear(nn.Linear(16, 8))
+def test_compiled_and_exported_code_cannot_write_the_weight_either(write, how):
+    class Writer(nn.Sequential):
+        def forward(self, x):
+            write(self[0])
+            return self[0](x)
+
+    model = fl.quantize_model(Writer(nn.Linear(16, 8)))
+    run = {
+        "compile": torch.compile(model, backend="eager", fullgraph=True),
+        "export": lambda x: torch.export.export(model, (x,), strict=False),
+        "strict export": lambda x: torch.export.export(model, (x,), strict=True),
+    }[how]
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="a quantized weight is read-only"):
-        torch.compile(lambda x: (write(layer), layer(x))[1], backend="eager", fullgraph=True)(torch.ones(2, 16))
+    with pytest.raises(fl.Error if how == "export" else RuntimeError, match="a quantized weight is read-only"):
+        run(torch.ones(2, 16))
 
 
 def test_compiled_and_exported_code_can_read_the_weight():
@@ -198,7 +209,9 @@ def test_compiled_and_exported_code_can_read_the_weight():
     model, x = fl.quantize_model(Reader(nn.Linear(16, 8))), torch.randn(3, 16)
     torch.compiler.reset()
     assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
-    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+    for strict in (False, True):
+        torch.export.save(torch.export.export(model, (x,), strict=strict), file := io.BytesIO())
+        assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x), model(x))
 
 
 def test_the_weight_cannot_be_replaced():
