@@ -17,6 +17,7 @@ from ..paths import PATHS, PREFER_WEIGHT_ONLY
 from ..quant.grid import Grid
 from ..quant.quantized import Quantized, guarded
 from ..quant.schemes import CHANNEL, FLOAT_DTYPES, Scheme, block_name, check_float
+from .tripwire import tripwires
 from .weight_view import refuse_write
 
 
@@ -92,7 +93,7 @@ class PackedModule(nn.Module):
 
     @property
     def _codes(self) -> Tensor:
-        return next(iter(self.packed_buffers().values()))
+        return next(each for name, each in self.packed_buffers().items() if name.endswith("codes"))
 
     def _start(
         self, weights: Sequence[Quantized], name: str, path: str, dtype: torch.dtype, batch_invariant: bool
@@ -114,9 +115,10 @@ class PackedModule(nn.Module):
     def _hold(self, packing: Packing, given: Scheme | None = None) -> None:
         """`given` is the scheme that the weights had before they were packed, if they are new to this module."""
         layout, given = packing.layout, given or self.layout.scheme
-        for key, tensor in packing.buffers.items():
+        device = next(iter(packing.buffers.values())).device
+        for key, tensor in (tripwires(device) | packing.buffers).items():
             self.register_buffer(key, _as_integers(tensor), persistent=False)
-        self.layout, self._key, self._packed_for = layout, layout.key, self._codes.device
+        self.layout, self._key, self._packed_for = layout, layout.key, device
         forced = PATHS.get(self._wanted_path)
         self._is_packed_for_cpu = not self._codes.is_cuda and (forced is None or forced.has_kernels)
         if layout.scheme != given:
@@ -201,8 +203,8 @@ class PackedModule(nn.Module):
         for weight, keys in zip(self._weights(), self._state_keys(prefix, self.layout.scheme), strict=True):
             for matrix, pair in zip(weight.matrices(), keys, strict=True):
                 for key, tensor in zip(pair, (guarded(matrix.codes), matrix.scales), strict=True):
-                    # Savers drop or refuse tensors that share memory, as the experts of a stack do.
-                    destination[key] = tensor.contiguous().clone() if weight.is_stack else tensor.contiguous()
+                    # A copy on every path: savers refuse experts that share memory, and a write must not reach ours.
+                    destination[key] = tensor.clone(memory_format=torch.contiguous_format)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -280,8 +282,8 @@ class PackedModule(nn.Module):
                 "pass assign=True to replace them, and capture any CUDA graph again"
             )
         else:  # in place, so that captured CUDA graphs see the new weights
-            for key, tensor in self.packed_buffers().items():
-                tensor.copy_(_as_integers(packing.buffers[key]))
+            for key, tensor in packing.buffers.items():
+                self.get_buffer(key).copy_(_as_integers(tensor))
 
     def _in_own_blocks(self, weights: Sequence[Quantized]) -> list[Quantized]:
         """Wherever that changes no value."""

@@ -9,6 +9,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 
 import fp8linear as fl
 
@@ -18,6 +19,10 @@ from .test_other_libraries import denoise, flux  # noqa: F401
 
 def resident(model):
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta)
+
+
+def weights_of(model):
+    return digests({key: value for key, value in model.state_dict().items() if "bias" not in key})
 
 
 def network(scheme="fp8-block"):
@@ -114,3 +119,46 @@ def test_no_packed_buffer_is_floating_point_and_a_cast_of_all_buffers_is_noticed
     for use in (lambda: layer(x), lambda: experts(x, x[:, :1].long(), x[:, :1]), layer.state_dict, experts.state_dict):
         with pytest.raises(fl.Error, match=r"were cast to torch\.float16"):
             use()
+
+
+@pytest.mark.parametrize("options", [{}, {"avg_fn": get_ema_avg_fn(0.9)}, {"multi_avg_fn": get_ema_multi_avg_fn(0.9)}])
+def test_averaging_a_model_leaves_the_weights_whole(device, options):
+    model = fl.quantize_model(gpt_oss().to(device), "int8-block")
+    model = nn.ModuleList(each for each in model.modules() if isinstance(each, fl.QuantLinear | fl.QuantExperts))
+    expected = weights_of(model)
+    parameters_only, with_buffers = (AveragedModel(model, use_buffers=each, **options) for each in (False, True))
+    for averaged in (parameters_only, parameters_only, with_buffers):
+        averaged.update_parameters(model)
+    with pytest.raises(fl.Error, match=r"would destroy its 8-bit weights.*use_buffers=False"):
+        with_buffers.update_parameters(model)
+    assert weights_of(parameters_only.module) == weights_of(with_buffers.module) == expected
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda old, new: old.data.copy_(0.9 * old.data + 0.1 * new.data),
+        lambda old, new: old.view(-1).__setitem__(..., old.flatten() / 2),
+        lambda old, new: torch._foreach_copy_([old], [new.float()]),
+        lambda old, new: old.__iadd__(new),
+        lambda old, new: old.__ifloordiv__(2),
+        lambda old, new: torch.add(old, new, out=old),
+        lambda old, new: old.zero_(),
+    ],
+)
+def test_arithmetic_on_all_buffers_stops_before_it_reaches_the_weights(update):
+    model = network("int8-block").half().to("cpu").share_memory()
+    expected = weights_of(model)
+    for dtype in (torch.uint8, torch.int32):  # as tools that sort them by type come to them
+        with pytest.raises(fl.Error, match="would destroy its 8-bit weights"):
+            [update(buffer, buffer.clone()) for buffer in model.buffers() if buffer.dtype == dtype]
+    assert weights_of(model) == expected
+
+
+@pytest.mark.parametrize("scheme", CLASSES)
+def test_arithmetic_on_a_state_dict_does_not_reach_the_weights(device, scheme):
+    model = network(scheme).to(device)
+    expected = weights_of(model)
+    for tensor in model[1].state_dict().values():
+        tensor.copy_(tensor.float() * 0.9)
+    assert weights_of(model) == expected
