@@ -7,6 +7,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.optim.optimizer import _foreach_supported_types
 
 from ..errors import Error, SlowPathWarning, about
 from ..kernels.layout import parse_layout
@@ -18,6 +19,21 @@ from .linear import float_weight
 from .packed import PackedModule, check_run_options
 
 _COPY = ("packed_codes", "packed_scales")
+
+
+class _WatchedParameter(nn.Parameter):
+    """Counts writes through `.data` in its version, as it counts all others. It pickles as a plain parameter."""
+
+    replacements = 0  # of `.data`, whose address may be an earlier one; not in the version, which autograd checks
+
+    def _replace_data(self, values: Tensor) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        self.replacements += 1
+
+    data = property(Tensor.detach, _replace_data)  # type: ignore[assignment]
+
+
+_foreach_supported_types.append(_WatchedParameter)  # or optimizers would step all its neighbours one by one
 
 
 class RefinedHead(nn.Linear):
@@ -60,14 +76,16 @@ class RefinedHead(nn.Linear):
 
     def refresh(self) -> None:
         """Make the copy again. It keeps its addresses if it can, so captured CUDA graphs see the new weight."""
-        state, weight = self._state(), self.weight.detach().contiguous()
-        if self.packed_codes is not None and self.packed_scales is not None and state[0] == self._copied[0]:
+        if type(self.weight) is nn.Parameter:
+            self.weight.__class__ = _WatchedParameter
+        kind, weight = self._state()[0], self.weight.detach().contiguous()
+        if self.packed_codes is not None and self.packed_scales is not None and kind == self._copied[0]:
             head.renew(
                 Packed(self.packed_codes, self.packed_scales.view(torch.float32), parse_layout(self._key)), weight
             )
         else:
             self._replace_copy(weight)
-        self._copied = state
+        self._copied = self._state()
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -80,7 +98,7 @@ class RefinedHead(nn.Linear):
         if self.packed_codes is None or self.packed_scales is None:
             return super().forward(x).float() if x.is_meta else head.plain_logits(x, weight, bias)
         run = torch.ops.fp8linear.refined_logits if is_observed(x) else head.run_refined_logits
-        return run(x, weight, self.packed_codes, self.packed_scales.view(torch.float32), bias, self._key, len(weight))
+        return run(x, weight, self.packed_codes, self.packed_scales, bias, self._key, len(weight))
 
     def train(self, mode: bool = True) -> Self:
         """Compiled code cannot notice an optimizer's writes, so the switch to evaluation looks for them."""
@@ -89,10 +107,11 @@ class RefinedHead(nn.Linear):
         return super().train(mode)
 
     def _state(self) -> tuple[Any, ...]:
-        """What the kernels and the copy's tensors depend on; and what tells that the values have changed."""
-        weight = self.weight
+        """What the kernels and the copy's tensors depend on; and what tells that the weight or the copy has changed."""
+        weight, codes = self.weight, self._buffers["packed_codes"]
         kind = weight.device, weight.dtype, weight.shape, self.bias is None
-        return kind, head.version_of(weight)
+        written = head.version_of(weight), getattr(weight, "replacements", 0)
+        return kind, written, codes is not None and head.version_of(codes)
 
     def _follow_weight(self) -> None:
         if self._copied != self._state():

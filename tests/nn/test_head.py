@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import _foreach_supported_types
 
 import fp8linear as fl
 from fp8linear.kernels import head as kernel
@@ -93,7 +94,10 @@ CHANGES = {
     "replaced": lambda head: setattr(head, "weight", plain(900, device=head.weight.device).weight),
     "loaded": lambda head: head.load_state_dict(plain().state_dict()),
     "cast": lambda head: head.half(),
-    "through data": lambda head: (head.weight.data.neg_(), head.refresh()),
+    "through data": lambda head: head.weight.data[3:].neg_(),
+    "new data": lambda head: setattr(head.weight, "data", -head.weight),
+    "through a tied module": lambda head: nn.init.normal_(nn.ParameterList([head.weight])[0].data, std=0.05),
+    "arithmetic on the copy": lambda head: [buffer.copy_(buffer * 0.5) for buffer in head.buffers()],
 }
 
 
@@ -105,6 +109,13 @@ def test_the_copy_follows_the_weight(device, change):
     assert_refined(head, tokens(head, 2))
     if change not in ("replaced", "cast"):
         assert head.packed_codes.data_ptr() == address
+
+
+def test_the_watched_weight_is_stepped_and_saved_like_any_parameter():
+    weight = fl.RefinedHead.from_linear(plain()).weight
+    assert type(weight) in _foreach_supported_types
+    torch.save(weight, file := io.BytesIO())
+    assert type(torch.load(io.BytesIO(file.getvalue()), weights_only=True)) is nn.Parameter
 
 
 @pytest.mark.simulated
