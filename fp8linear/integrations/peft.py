@@ -9,11 +9,10 @@ from typing import Any
 from torch import nn
 
 from ..errors import UnquantizedWarning
-from ..nn.choice import BaseNames, replaceable_weights
+from ..nn.choice import BaseNames
 from ..nn.experts import QuantExperts
 from ..nn.linear import QuantLinear
 from ..nn.restore import restore_layers
-from ..nn.rounded import history_of, note_dequantized, noted_history
 from ..nn.state import is_quantized, walk
 
 
@@ -85,10 +84,6 @@ def prepare_injection(tuners: Any) -> None:
     @wraps(inject)
     def with_fitted_config(self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         config = self.peft_config[adapter_name]
-        if noted_history(model) and not history_of(model):  # a dequantized checkpoint, into which PEFT may merge
-            for module in model.modules():
-                if weights := replaceable_weights(module):
-                    note_dequantized(module, weights)
         if _quantized_experts(model):
             # In some families PEFT would stretch "all-linear" to the routed experts, which would then need 16 bits.
             tuners._maybe_include_all_linear_layers(config, model)  # puts the layers' names in its place

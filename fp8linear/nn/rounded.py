@@ -67,7 +67,7 @@ def _changed_weight(module: nn.Module) -> str | None:
 
 def _sample(weight: Tensor) -> Tensor | None:
     """None if the values are elsewhere: offloaded, or spread over ranks."""
-    if weight.is_meta or type(weight) not in (Tensor, nn.Parameter):
+    if weight.is_meta or type(weight.detach()) is not Tensor:
         return None
     step = weight.numel() // _SAMPLE_SIZE | 1  # odd, so that it does not stay in a few columns
     return weight.detach().flatten()[::step].to("cpu", copy=True)

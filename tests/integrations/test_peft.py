@@ -153,6 +153,18 @@ def test_saving_and_loading_do_not_hide_that_a_merge_would_be_rounded_away(tmp_p
     assert layers(fl.load_model(merged, scheme="fp8-block", device="cpu"))
 
 
+def test_a_dequantized_checkpoint_that_is_changed_by_hand_is_recognised_too(tmp_path):
+    fl.dequantize_model(fl.quantize_model(build("llama"))).save_pretrained(plain := tmp_path / "plain")
+    model, _ = transformers.AutoModelForCausalLM.from_pretrained(plain, output_loading_info=True)
+    model.save_pretrained(tmp_path / "same")
+    assert layers(fl.load_model(tmp_path / "same", scheme="fp8-block", device="cpu"))
+    model.model.layers[1].mlp.up_proj.weight.data += 1e-4
+    model.save_pretrained(tmp_path / "changed")
+    for quantize in (lambda: fl.quantize_model(model), lambda: convert(tmp_path / "changed", tmp_path / "out")):
+        with pytest.raises(fl.Error, match="dequantized and then changed"):
+            quantize()
+
+
 def test_an_adapter_can_be_taken_off_again():
     base = fl.quantize_model(build("llama"))
     expected = outputs(base)

@@ -16,7 +16,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
 from ...errors import Error
-from ...nn.rounded import HISTORY, history_of
+from ...nn.choice import replaceable_weights
+from ...nn.rounded import HISTORY, history_of, note_dequantized, noted_history
 from ...nn.state import is_quantized
 from .config import METHOD, Fp8LinearConfig
 
@@ -40,6 +41,8 @@ def register() -> None:
             register_quantization_config(method)(Fp8LinearConfig)
     modeling_utils.get_hf_quantizer = _taking_over(modeling_utils.get_hf_quantizer)
     modeling_utils.PreTrainedModel.save_pretrained = _marking(modeling_utils.PreTrainedModel.save_pretrained)
+    loader = vars(modeling_utils.PreTrainedModel)["from_pretrained"].__func__
+    modeling_utils.PreTrainedModel.from_pretrained = classmethod(_sampling(loader))
     for name in ("half", "float"):
         setattr(modeling_utils.PreTrainedModel, name, _casting(getattr(modeling_utils.PreTrainedModel, name)))
 
@@ -87,6 +90,21 @@ def _casting(cast: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(cast)
     def wrapper(self: Any, *args: Any) -> Any:
         return (getattr(nn.Module, cast.__name__) if is_quantized(self) else cast)(self, *args)
+
+    return wrapper
+
+
+def _sampling(from_pretrained: Callable[..., Any]) -> Callable[..., Any]:
+    """Note the values of a checkpoint that was dequantized, so that any change to them shows later."""
+
+    @wraps(from_pretrained)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = from_pretrained(*args, **kwargs)
+        model = result[0] if isinstance(result, tuple) else result
+        for module in model.modules() if noted_history(model) else ():
+            if weights := replaceable_weights(module):
+                note_dequantized(module, weights)
+        return result
 
     return wrapper
 
