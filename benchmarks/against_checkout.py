@@ -79,7 +79,9 @@ def numbers(text: str) -> list[int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("--shape", action="append", help="by default those of `fp8linear bench`, dense and experts")
     parser.add_argument("--tokens", type=numbers, help="by default the powers of two that `fp8linear bench` takes")
