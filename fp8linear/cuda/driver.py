@@ -4,8 +4,9 @@ import ctypes
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -150,7 +151,8 @@ class Launch:
         queue([self.with_arguments(arguments)], self.kernel.index)
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """A launch with its arguments. Nothing changes them, so any thread may queue it, any number of times."""
 
     launch: Launch
@@ -162,12 +164,12 @@ def queue(calls: Iterable[Call], index: int) -> None:
     """Queue kernels on PyTorch's current stream for their device."""
     stream, is_current = torch._C._cuda_getCurrentRawStream(index), torch._C._cuda_getDevice() == index
     start = _library().cuLaunchKernelEx
-    for launch, _, pointers in calls:
-        config, kernel = launch.config_on(stream), launch.kernel
+    for call in calls:
+        config, kernel = call.launch.config_on(stream), call.launch.kernel
         # A thread that has not used CUDA yet has no context, although PyTorch names a current device for it.
-        if not is_current or start(config, kernel.handle, pointers, None):
+        if not is_current or start(config, kernel.handle, call.pointers, None):
             with _on_device(index):
-                _check(start(config, kernel.handle, pointers, None), f"launching {kernel.name}")
+                _check(start(config, kernel.handle, call.pointers, None), f"launching {kernel.name}")
 
 
 _loaded: dict[tuple[Source, int], Kernel] = {}

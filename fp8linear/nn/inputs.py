@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
 
 from ..errors import Error
 from ..quant.quantized import Quantized
@@ -33,11 +39,11 @@ def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing needs to see the operator: no autograd, autocast, tracer or tensor subclass."""
     return not (
         type(x) is not Tensor
-        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
+        or (is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        or _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _get_tracing_state()
+        or _are_functorch_transforms_active()
     )
 
 

@@ -12,6 +12,10 @@ for each token, and against MXFP8 weights it may be MXFP8's bytes.
 Where a layer would not quantize its input in 1×128, the last operator also takes plain values with `x_scales=None`.
 """
 
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -24,15 +28,25 @@ from ..quant.schemes import BLOCK_K, CHANNEL, MXFP8, SCHEMES, Scheme, check_floa
 from . import packed
 from .library import WEIGHT, define
 
+_MOST_SHAPES = 8192  # of inputs that are known to fit their layers, over all layers
+
+_Facts = tuple[torch.Size, torch.dtype, torch.device]
+
 
 def check_operands(x: Tensor, codes: Tensor, bias: Tensor | None, layout: Layout, width: int) -> None:
-    if x.dim() == 0 or x.shape[-1] != width:
-        raise Error(f"the input has shape {tuple(x.shape)}; its last dimension must be {width}")
-    device = codes.device
-    if x.device != device:
-        raise Error(f"the input is on {x.device} and the weight on {device}; move one of them with .to()")
-    if bias is not None and (bias.shape != (layout.n,) or bias.device != device):
-        raise Error(f"the bias is {tuple(bias.shape)} on {bias.device}; pass {layout.n} values on {device}")
+    of_bias = None if bias is None else (bias.shape, bias.dtype, bias.device)
+    _check_facts(x.shape, x.device, codes.device, of_bias, layout.n, width)
+
+
+def _check_facts(
+    shape: torch.Size, x_device: torch.device, device: torch.device, bias: _Facts | None, n: int, width: int
+) -> None:
+    if not shape or shape[-1] != width:
+        raise Error(f"the input has shape {tuple(shape)}; its last dimension must be {width}")
+    if x_device != device:
+        raise Error(f"the input is on {x_device} and the weight on {device}; move one of them with .to()")
+    if bias and (bias[0] != (n,) or bias[2] != device):
+        raise Error(f"the bias is {tuple(bias[0])} on {bias[2]}; pass {n} values on {device}")
 
 
 def check_input_scheme(given: Scheme, weights: Scheme) -> None:
@@ -52,17 +66,27 @@ def takes_mx_input(path: str) -> bool:
 
 def run_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str) -> Tensor:
     """The body of the operator `linear`. Calling it directly skips the dispatcher, and with it autograd and tracing."""
-    device, dtype, shape = codes.device, x.dtype, [*x.shape]  # a list is several times cheaper than a torch.Size
-    gemm = packed.bind(key, device, dtype, dtype, None if bias is None else bias.dtype, False)
-    layout = gemm.layout
-    bias_fits = bias is None or (bias.shape == (layout.n,) and bias.device == device)
-    if not (shape and shape[-1] == layout.inputs and x.device == device and bias_fits):
-        check_operands(x, codes, bias, layout, layout.inputs)  # which says what is wrong
-    shape[-1] = layout.n
-    out = x.new_empty(*shape)
-    if 0 not in shape:
-        gemm.linear(x if layout.inputs == layout.k else pad(x, layout.margins), codes, scales, bias, out)
+    of_bias = None if bias is None else (bias.shape, bias.dtype, bias.device)
+    multiply, shape = bind_call(key, x.shape, x.dtype, x.device, codes.device, of_bias)
+    multiply(x, codes, scales, bias, out := x.new_empty(*shape))
     return out
+
+
+@lru_cache(_MOST_SHAPES)
+def bind_call(
+    key: str, shape: torch.Size, dtype: torch.dtype, x_device: torch.device, device: torch.device, bias: _Facts | None
+) -> tuple[Callable[..., None], tuple[int, ...]]:
+    """Check such operands once. Returns what multiplies them, as `Gemm.linear` does, and the result's shape."""
+    gemm = packed.bind(key, device, dtype, dtype, bias[1] if bias else None, False)
+    layout = gemm.layout
+    _check_facts(shape, x_device, device, bias, layout.n, layout.inputs)
+
+    def with_margins(x: Tensor, *others: Any) -> None:
+        if x.numel():
+            gemm.linear(pad(x, layout.margins), *others)
+
+    is_direct = layout.inputs == layout.k and 0 not in shape
+    return gemm.linear if is_direct else with_margins, (*shape[:-1], layout.n)
 
 
 def _as_tokens(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:

@@ -8,7 +8,7 @@ import torch
 
 import fp8linear as fl
 from fp8linear.bench import diagnosis
-from fp8linear.ops import packed, packed_experts
+from fp8linear.ops import linear, packed, packed_experts
 from fp8linear.paths import PATHS, selection, self_check
 from fp8linear.paths.reference import ReferencePath, _ReferenceGemm
 from fp8linear.paths.self_check import store, trial
@@ -32,7 +32,8 @@ def offer(monkeypatch, tmp_path):
             monkeypatch.setattr(store, "identify", str)
         for path in paths:
             monkeypatch.setitem(PATHS, path.name, path)
-        for module, name in ((packed, "bind"), (packed_experts, "bind"), (packed_experts, "backend_of")):
+        caches = (packed, "bind"), (linear, "bind_call"), (packed_experts, "bind"), (packed_experts, "backend_of")
+        for module, name in caches:
             monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))  # they remember the path
         plain = [path for path in PATHS.values() if not path.has_kernels]
         for module in (selection, diagnosis):

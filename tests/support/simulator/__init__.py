@@ -19,7 +19,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import dequantize, fused, head, moe_gradient, packed, packed_experts, small
+from fp8linear.ops import dequantize, fused, head, linear, moe_gradient, packed, packed_experts, small
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -63,6 +63,7 @@ class Simulator:
             monkeypatch.setattr(driver, name, getattr(self, f"_{name}"))
         for owner, name in (
             (packed, "bind"),
+            (linear, "bind_call"),
             (fused, "bind_mlp"),
             (packed_experts, "bind"),
             (packed_experts, "backend_of"),
@@ -84,8 +85,10 @@ class Simulator:
         return [SimpleNamespace(source=each, **facts) for each in sources]
 
     def _queue(self, calls, index):
-        for each, arguments, _ in calls:
-            self._launch(each.kernel, each.grid, each.threads, each.shared, each.cluster, each.dependent)(arguments)
+        for call in calls:
+            each = call.launch
+            run = self._launch(each.kernel, each.grid, each.threads, each.shared, each.cluster, each.dependent)
+            run(call.arguments)
 
     def _launch(self, kernel, grid, threads, shared=0, cluster=1, dependent=True):
         major, minor = self.capability
