@@ -1,6 +1,7 @@
 """Packing a weight for a path, and binding it to that path's kernels."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -41,10 +42,7 @@ def pack(
         )
     if weight.is_stack or 0 in weight.shape:
         raise Error(f"the weight has shape {tuple(weight.shape)}; pass a matrix whose N and K are at least 1")
-    if rotate and not exact and rotates(choose_path(scheme, weight.codes, path), scheme, weight.codes, path):
-        weight = reencoding.as_rotated(weight)
-    block = (weight.run, BLOCK_K) if true_run(weight) > 1 else weight.block
-    chosen = choose_path(weight.scheme, weight.codes, path, block=block)
+    chosen, (weight,) = choose_path([weight], path, rotate and not exact)
     if not exact:
         weight = chosen.adapt(weight)
     elif chosen.folds(scheme):
@@ -54,22 +52,28 @@ def pack(
     return Packed(*chosen.pack(replace(weight, margins=(0, 0), run=run)), layout)
 
 
-def choose_path(
-    scheme: Scheme, codes: Tensor, path: str, experts: bool | Block = False, block: Block | None = None
-) -> Path:
-    """The path for the device of `codes`, with a warning if a GPU is left without kernels."""
-    path = "reference" if codes.is_meta else path
-    selection = select_path(scheme, device=codes.device, path=path, experts=experts, block=block)
-    if codes.is_cuda and not (selection.has_kernels or selection.forced or selection.checks):
+def choose_path(weights: Sequence[Quantized], path: str, rotate: bool) -> tuple[Path, Sequence[Quantized]]:
+    """The path for a layer's matrix or its stacks of experts, and the weights, rotated if `rotate` applies.
+
+    It applies if the path would re-encode them, and is also chosen for rotated INT8, which has its own self-check.
+    """
+    first = weights[0]
+    if rotate:
+        chosen = _select(first, first.scheme, first.block if first.is_stack else None, path)
+        if chosen.held_scheme(first.scheme) != first.scheme and _select(first, INT8_ROTATED, CHANNEL, path) is chosen:
+            return chosen, [reencoding.as_rotated(weight) for weight in weights]
+    block = (first.run, BLOCK_K) if not first.is_stack and true_run(first) > 1 else first.block
+    return _select(first, first.scheme, block, path), weights
+
+
+def _select(like: Quantized, scheme: Scheme, block: Block | None, path: str) -> Path:
+    """For a weight on the same device and with as many axes. It warns if a GPU is left without kernels."""
+    path, experts = "reference" if like.codes.is_meta else path, like.is_stack and (block or True)
+    selection = select_path(scheme, device=like.device, path=path, experts=experts, block=None if experts else block)
+    if like.codes.is_cuda and not (selection.has_kernels or selection.forced or selection.checks):
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
     return PATHS[selection.name]
-
-
-def rotates(chosen: Path, scheme: Scheme, codes: Tensor, path: str, experts: bool = False) -> bool:
-    """Whether `chosen` re-encodes `scheme`, and would also be chosen for rotated INT8, which has its own self-check."""
-    reencodes = chosen.held_scheme(scheme) != scheme
-    return reencodes and choose_path(INT8_ROTATED, codes, path, experts and CHANNEL, CHANNEL) is chosen
 
 
 def check_device(path: str, device: torch.device) -> None:

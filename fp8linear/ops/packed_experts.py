@@ -14,9 +14,8 @@ from ..paths.experts import ExpertsBackend
 from ..quant.activation import Activation, parse_activation
 from ..quant.experts import ExpertWeights
 from ..quant.quantized import Quantized
-from ..quant.reencoding import as_rotated
 from ..quant.schemes import check_float
-from .packed import check_device, choose_path, rotates
+from .packed import check_device, choose_path
 
 
 class PackedExperts(NamedTuple):
@@ -41,10 +40,8 @@ def pack_experts(
     rotate: bool = False,
 ) -> PackedExperts:
     """Choose the path for the weights' device, and arrange them for it. It may re-encode them, as `pack` may."""
-    chosen = choose_path(weights.up.scheme, weights.up.codes, path, experts=weights.up.block)
-    if rotate and rotates(chosen, weights.up.scheme, weights.up.codes, path, experts=True):
-        weights = replace(weights, up=as_rotated(weights.up), down=as_rotated(weights.down))
-    weights, layout = chosen.adapt_experts(weights, batch_invariant)
+    chosen, (up, down) = choose_path([weights.up, weights.down], path, rotate)
+    weights, layout = chosen.adapt_experts(replace(weights, up=up, down=down), batch_invariant)
     backend = backend_of(layout.key)
     return PackedExperts(
         backend.pack("up", weights.up)._replace(bias=pack_bias(up_bias, layout.key, "up")),
@@ -89,14 +86,6 @@ def prepare_experts(
             bind(*facts, (biased, biased), None)
 
 
-def prepare_routing(
-    packed: PackedExperts, dtype: torch.dtype, top_k: int, activation: Activation, logits: torch.dtype, known_ids: int
-) -> int:
-    """Compile what `run_from_logits` needs, and return the most tokens that it takes. That is 0 on most paths."""
-    facts = packed.layout.key, packed.up.codes.device, dtype, top_k, known_ids
-    return bind(*facts, packed.biases, activation.key, logits).most_routed_tokens
-
-
 @cache
 def backend_of(key: str) -> ExpertsBackend:
     layout = parse_experts_layout(key)
@@ -112,16 +101,12 @@ def bind(
     known_ids: int,
     biases: tuple[bool, bool],
     activation: str | None,
-    logits: torch.dtype | None = None,
 ) -> ExpertsLayer:
     """The layer for a layout's key and the fields of an `ExpertsSignature`, with all its kernels loaded."""
     backend = backend_of(key)
     check_float(dtype, "the input")
-    check_float(logits or dtype, "the router's output")
     check_device(backend.layout.path, device)
-    signature = ExpertsSignature(
-        dtype, top_k, known_ids, biases, parse_activation(activation) if activation else None, logits
-    )
+    signature = ExpertsSignature(dtype, top_k, known_ids, biases, parse_activation(activation) if activation else None)
     layer = backend.bind(signature, device)
     layer.prepare()
     return layer
