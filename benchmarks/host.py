@@ -53,7 +53,7 @@ def load_model() -> tuple[float, int]:
     import fp8linear as fl
     from fp8linear import ops
     from fp8linear.cuda import compiler
-    from fp8linear.ops import fused, packed
+    from fp8linear.ops import chain, fused
 
     def load(n: int, k: int) -> str:
         codes = torch.zeros(n, k, device=device, dtype=torch.float8_e4m3fn)
@@ -64,10 +64,10 @@ def load_model() -> tuple[float, int]:
         return layout.key
 
     for _ in range(BLOCKS):
-        qkv, _, gate_up, down = (load(*shape) for shape in SHAPES)
+        qkv, out, gate_up, down = (load(*shape) for shape in SHAPES)
         if fused.can_fuse_mlp(gate_up, down, dtype):
-            packed.bind(qkv, device, dtype, dtype, None, False, fused="norm").prepare()
-            fused.bind_mlp(gate_up, down, device, dtype, "norm", None, None)
+            steps = (out, None), (gate_up, "norm"), (down, "gate"), (qkv, "norm")
+            chain.bind(tuple(chain.Kind(*step) for step in steps), device, dtype)
     torch.cuda.synchronize()
     return time.perf_counter() - started, len(compiler.compiled)
 

@@ -24,10 +24,10 @@ struct Experts {
   Activation activation;
 };
 
-// The residual sum and RMS norm before a layer, for a GEMM that does them itself.
+// The residual sum and RMS norm before or after a layer, for a GEMM that does them itself; see sm90/norm.cuh.
 struct Norm {
-  const INPUT *residual, *gains;  // the first is laid out like the tokens, as is `sum`
-  INPUT* sum;
+  const OUTPUT *residual, *gains;  // the first is laid out like what is added to it, as is `sum`
+  OUTPUT* sum;
   float epsilon, gain_offset;
 };
 

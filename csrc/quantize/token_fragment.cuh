@@ -79,15 +79,21 @@ struct TokenFragment {
     }
   }
 
+  // Eight of this lane's values, rounded to 16 bits.
+  template <class To>
+  INLINE uint4 narrowed(int half) const {
+    auto pair = [&](int i) { return narrow_pair<To>((*this)[8 * half + i], (*this)[8 * half + i + 1]); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
   // Rounds to 16 bits, and stores to an aligned matrix that is laid out like `tokens`.
   template <class To>
   INLINE void store(To* to, const Tokens<To>& tokens, int row, int k_block) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      auto pair = [&](int i) { return narrow_pair<To>((*this)[8 * half + i], (*this)[8 * half + i + 1]); };
       const int first = k_block * BLOCK_K + column(half);
       if (row >= tokens.rows || first >= tokens.columns) continue;
-      *reinterpret_cast<uint4*>(to + row * tokens.stride + first) = {pair(0), pair(2), pair(4), pair(6)};
+      *reinterpret_cast<uint4*>(to + row * tokens.stride + first) = narrowed<To>(half);
     }
   }
 

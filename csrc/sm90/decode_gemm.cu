@@ -21,7 +21,7 @@
 // A block takes at most half an SM, so the next layer's blocks start beside it and keep DRAM busy across the boundary.
 //
 // Macros: those of common/epilogue.cuh and quantize/token_fragment.cuh; CODE; ALIGNED, if tokens can be read in
-// vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES; NORMS (decode_norm.cuh). For a grouped
+// vectors; BLOCK_M, WGMMAS, SPLITS, TOKEN_WARPS, BLOCKS_PER_SM, SHARED_BYTES; NORMS (norm.cuh). For a grouped
 // GEMM also SCHEDULE (moe/schedulers.cuh), INTERLEAVED (weights.cuh) and those of moe/top_k.cuh. For the first GEMM of
 // an MLP, those of common/activation.cuh, and HALVES (weights.cuh) if it is dense.
 #include "sm90/decode_epilogue.cuh"

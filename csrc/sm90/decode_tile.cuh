@@ -2,7 +2,7 @@
 #pragma once
 #include "common/split_k.cuh"
 #include "moe/top_k.cuh"
-#include "sm90/decode_norm.cuh"
+#include "sm90/norm.cuh"
 #include "sm90/weights.cuh"
 
 constexpr int BLOCK_N = 64 * WGMMAS;

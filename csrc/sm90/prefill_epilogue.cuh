@@ -24,6 +24,15 @@ struct IdleStages {
   u32 address, step;
 };
 
+// Writes a warp's results of 16 columns, in 16 bits, to their place in a swizzled box that is WIDTH columns wide.
+template <class T, int WIDTH>
+INLINE void stage_columns(u32 box, int column, const float* v) {
+  const int lane = lane_index();
+  stmatrix_x4(
+      box + swizzle<2 * WIDTH>(lane % 16 * 2 * WIDTH + lane / 16 * 16 + column % WIDTH * 2),
+      {narrow_pair<T>(v[0], v[1]), narrow_pair<T>(v[2], v[3]), narrow_pair<T>(v[4], v[5]), narrow_pair<T>(v[6], v[7])});
+}
+
 // One warp copies the first `rows` and `bytes` of a swizzled box of 16 rows by 128 bytes to global memory. Unlike TMA,
 // this can stop at any row.
 INLINE void copy_box(u32 box, void* to, i64 stride, int rows, int bytes) {
@@ -64,7 +73,6 @@ struct TmaEpilogue {
     constexpr int COLUMNS = WIDTH / SLABS;
     static_assert(sizeof(Conditional<BOX_WIDTH != 0, OUTPUT, none>) == 2 && ROUND % BOX_WIDTH == 0);
     static_assert(!GROUPED || ROW_BYTES == BLOCK_K);
-    const int lane = lane_index();
     auto box_of = [&](int column) {
       const int byte = column / BOX_WIDTH * 16 * ROW_BYTES;
       return idle.address ? idle.address + byte / idle.PIECE * idle.step + byte % idle.PIECE : staging + byte % BYTES;
@@ -79,10 +87,7 @@ struct TmaEpilogue {
 #pragma unroll
       for (int column = first; column < first + ROUND; column += 16) {
         if (column >= COLUMNS) continue;
-        const float* v = values + column / 2;
-        const u32 place = swizzle<ROW_BYTES>(lane % 16 * ROW_BYTES + lane / 16 * 16 + column % BOX_WIDTH * 2);
-        stmatrix_x4(box_of(column) + place, {narrow_pair<OUTPUT>(v[0], v[1]), narrow_pair<OUTPUT>(v[2], v[3]),
-                                             narrow_pair<OUTPUT>(v[4], v[5]), narrow_pair<OUTPUT>(v[6], v[7])});
+        stage_columns<OUTPUT, BOX_WIDTH>(box_of(column), column, values + column / 2);
       }
       fence_proxy_async();
       __syncwarp();

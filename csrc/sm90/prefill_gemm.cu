@@ -20,7 +20,7 @@
 // SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store from registers; UNSCALED, if tokens and
 // weight rows have one scale each. For a grouped GEMM also SCHEDULE (SORTED), INTERLEAVED (weights.cuh) and GATHERS
 // (prefill_gather.cuh). For the first GEMM of an MLP, those of common/activation.cuh, and HALVES (weights.cuh) if it is
-// dense. With no BOX_COLUMNS its epilogue then quantizes.
+// dense. With no BOX_COLUMNS its epilogue then quantizes. On either side of a norm, FEEDS or DIVIDES (norm.cuh).
 #include "sm90/prefill_gather.cuh"
 #include "sm90/prefill_mainloop.cuh"
 #include "sm90/prefill_producer.cuh"
@@ -44,18 +44,24 @@ INLINE void consume(const Arguments& arguments, Shared& shared, const Scheduler&
   const Epilogue epilogue{shared_address(shared.staging) + warp * Epilogue::BYTES};
   scheduler.for_each_tile([&](int index) {
     Tile tile = scheduler.tile(index);
-    if constexpr (GROUPED) {
-      if (int(warp_uniform(tile.end_token - tile.first_token)) <= warp / 4 * 64) return mainloop.skip(problem.k_blocks);
-    }
-    float totals[VALUES] = {};
+    if (int(warp_uniform(tile.end_token - tile.first_token)) <= warp / 4 * 64)
+      return skip_tile(shared, mainloop.pipe, mainloop.first_peer, own_k_blocks(problem, scheduler));
+    if constexpr (FEEDS) FeedingEpilogue::prefetch<BLOCK_N>(problem, tile, tile.first_token + 16 * warp);
+    float totals[TOTALS] = {};
     mainloop.multiply(totals, problem, tile, own_k_blocks(problem, scheduler));
     if constexpr (GROUPED) {
       tile = scheduler.tile(index);  // again, because the main loop has no registers to keep it in
       tile.first_token = warp_uniform(tile.first_token), tile.end_token = warp_uniform(tile.end_token);
       tile.first_row = warp_uniform(tile.first_row);
-      if (tile.first_token + 16 * warp >= tile.end_token) return;
     }
+    if (tile.first_token + 16 * warp >= tile.end_token) return;
     if (!shared.split_k.add(totals, warp, scheduler.split, scheduler.peer, MULTICAST)) return;
+    if constexpr (DIVIDES) {
+      const float own = inverse_rms(totals[VALUES * DIVIDES], problem.tokens.columns, problem.norm.epsilon);
+      const float factors[2] = {__shfl_sync(~0u, own, lane_index() / 4), __shfl_sync(~0u, own, lane_index() / 4 + 8)};
+#pragma unroll
+      for (int i = 0; i < VALUES; ++i) totals[i] *= factors[i / 2 % 2];
+    }
     // Only this warp reads its rows of tokens, and after the last tile nothing fills them again.
     const u32 own_tokens = shared_address(shared.tokens) + warp * IdleStages::PIECE;
     const IdleStages idle{scheduler.is_last(index) ? own_tokens : 0, sizeof(shared.tokens[0])};

@@ -35,7 +35,7 @@ struct Mainloop {
 #pragma unroll
     for (int i = 0; i < 2 * RUNS; ++i) {
       float& scale = scales[i / 2][i % 2];
-      scale = stage.token_scales[warp * 16 + lane_index() / 4 + i % 2 * 8];
+      scale = stage.token_scales[SCALE_FLOATS * (warp * 16 + lane_index() / 4 + i % 2 * 8)];
       if (SCALE_ROWS > 1) scale *= stage.weight_scales[scale_skip + (pass * WGMMA_N + i / 2 * RUN_STEP) / PACKED_ROWS];
     }
   }
@@ -92,6 +92,11 @@ struct Mainloop {
     for (int i = 0; i < 2 * RUNS; ++i) {
       if (!MANY_RUNS || i / 2 % 2 == i % 2) reads.add(scales[i / 2][i % 2]);  // half of them still use every read
     }
+    if (DIVIDES && pass == PASSES - 1) {  // lane i adds up the squares of the warp's token i
+      float& squares = totals[VALUES - pass * WGMMA_N / 2];
+      squares += stage.token_scales[SCALE_FLOATS * (warp * 16 + lane_index() % 16) + DIVIDES];
+      reads.add(squares);
+    }
     wgmma_wait<LATER>();
     fence_registers(sums);
     if (pass == PASSES - 1 && SCALE_ROWS != 1) free_stage(stage, first_peer, reads);
@@ -143,17 +148,7 @@ struct Mainloop {
     }
   }
 
-  // For a tile in which this warpgroup has no tokens: it only frees the stages, and leaves the tensor cores to the
-  // other.
-  INLINE void skip(int k_blocks) {
-#pragma unroll 1
-    for (; k_blocks > 0; --k_blocks, pipe.advance()) {
-      shared.stages[pipe.stage].full.wait(pipe.phase);
-      free_stage(shared.stages[pipe.stage], first_peer, Reads{zero});
-    }
-  }
-
-  INLINE void multiply(float (&totals)[VALUES], const Problem&, const Tile& tile, int k_blocks) {
+  INLINE void multiply(float (&totals)[TOTALS], const Problem&, const Tile& tile, int k_blocks) {
     scale_skip = SCALES_ALIGNED ? 0 : tile.first_row / PACKED_ROWS % 4;
     shared.stages[pipe.stage].full.wait(pipe.phase);
     enter_stage();

@@ -32,12 +32,13 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
 
     const u32 own_bytes = problem.rows_within(first_row + slice, multicast ? WEIGHT_SLICE : BLOCK_N) * BLOCK_K;
     const u32 scale_bytes = SCALE_ROWS ? weight_scale_bytes(problem, first_scale, WEIGHT_SCALES) : 0;
-    const u32 token_scale_bytes = UNSCALED ? 0 : 16 * ceil_div(tokens, 4);
+    const u32 token_scale_bytes = UNSCALED ? 0 : 16 * SCALE_FLOATS * ceil_div(tokens, 4);
     const u32 other_bytes = token_rows * BLOCK_K + token_scale_bytes + scale_bytes;
     const u32 whole_bytes = problem.rows_within(first_row, BLOCK_N) * BLOCK_K + other_bytes;
     const u8* weights = tile.weights_at(problem, k_block, weight_row<BLOCK_N>(problem, tile, slice));
     const float* weight_scales = tile.weight_scales_at(problem, k_block, first_scale);
-    const float* token_scales = problem.token_scales + k_block * problem.token_scale_k_stride + first_token;
+    const float* token_scales =
+        problem.token_scales + k_block * problem.token_scale_k_stride + SCALE_FLOATS * first_token;
 
 #pragma unroll 1
     for (; k_block < problem.k_blocks; k_block += STEP, pipe.advance(PRODUCERS)) {

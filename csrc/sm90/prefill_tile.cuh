@@ -1,6 +1,8 @@
 // The sizes of the prefill kernel's tile, and its shared memory.
 #pragma once
+#include "common/pipeline.cuh"
 #include "common/split_k.cuh"
+#include "sm90/prefill_feeding_epilogue.cuh"
 #include "sm90/prefill_quantizing_epilogue.cuh"
 #include "sm90/weights.cuh"
 
@@ -17,7 +19,7 @@ static_assert(!INTERLEAVED || BLOCK_K % WGMMA_N == 0, "a pass has one scale of t
 #ifndef UNSCALED
 #define UNSCALED false
 #endif
-static_assert(!UNSCALED || (SCALE_ROWS == 0 && !GROUPED));
+static_assert(!UNSCALED || (SCALE_ROWS == 0 && !GROUPED && !DIVIDES));
 static_assert(!HALVES || (BLOCK_N % BLOCK_K == 0 && !GROUPED));
 
 #ifndef GATHERS
@@ -30,8 +32,9 @@ static_assert(!GATHERS || (GROUPED && SPLITS == 1));
 constexpr int SHORT_BOX = BLOCK_M / 4;
 
 template <int ROUND>
-using EpilogueOf = Conditional<BOX_COLUMNS != 0, TmaEpilogue<BOX_COLUMNS, ROUND>,
-                               Conditional<ACTIVATES, QuantizingEpilogue, DirectEpilogue>>;
+using EpilogueOf =
+    Conditional<BOX_COLUMNS != 0, TmaEpilogue<BOX_COLUMNS, ROUND>,
+                Conditional<ACTIVATES, QuantizingEpilogue, Conditional<FEEDS, FeedingEpilogue, DirectEpilogue>>>;
 
 // Passes start at multiples of WGMMA_N, so runs of this many of their weight rows always share a scale.
 constexpr int SCALE_RUN = gcd(gcd(WGMMA_N, BLOCK_N / SLABS), SCALE_ROWS);
@@ -48,13 +51,16 @@ struct Arguments {
   Problem problem;
 };
 
+constexpr int SCALE_FLOATS = 1 + DIVIDES;  // for one token: its scale, and then its sum of squares
+
 struct alignas(16) Stage {
-  float token_scales[BLOCK_M];
+  float token_scales[SCALE_FLOATS * BLOCK_M];
   float weight_scales[WEIGHT_SCALES];
   Barrier full, empty;
 };
 
-using SplitK = SplitKReduction<SPLITS, WARPS, VALUES>;
+constexpr int TOTALS = VALUES + 4 * DIVIDES;  // the one after the values is a sum of squares, which is split like them
+using SplitK = SplitKReduction<SPLITS, WARPS, TOTALS>;
 constexpr int STAGE_BYTES = (BLOCK_M + BLOCK_N) * BLOCK_K + sizeof(Stage);
 
 // With split-K a block has one tile, whose epilogue reuses the stages, so it needs no staging buffer of its own.
@@ -85,6 +91,15 @@ INLINE void free_stage(Stage& stage, int first_peer, Reads reads) {
     if (lane_index() == 0) stage.empty.arrive(reads);
   } else {
     if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);
+  }
+}
+
+// For a tile in which a warpgroup has no tokens: it only frees the stages, and leaves the tensor cores to the others.
+INLINE void skip_tile(Shared& shared, PipelineState<STAGES>& pipe, int first_peer, int k_blocks) {
+#pragma unroll 1
+  for (; k_blocks > 0; --k_blocks, pipe.advance()) {
+    shared.stages[pipe.stage].full.wait(pipe.phase);
+    free_stage(shared.stages[pipe.stage], first_peer, Reads{0});
   }
 }
 

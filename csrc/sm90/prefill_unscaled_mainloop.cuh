@@ -31,7 +31,7 @@ struct UnscaledMainloop {
   }
 
   // Gives the sums times their tokens' scales. The weight rows' scales are the epilogue's factors.
-  INLINE void multiply(float (&totals)[VALUES], const Problem& problem, const Tile& tile, int k_blocks) {
+  INLINE void multiply(float (&totals)[TOTALS], const Problem& problem, const Tile& tile, int k_blocks) {
     float token_scales[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {

@@ -14,13 +14,11 @@ from ..cuda.targets import Target
 from ..quant.schemes import BLOCK_K, CHANNEL, MOST_TOKENS_BY_BLOCK, ceil_div
 from .arguments import Problem
 from .layout import Layout
-from .problem import Signature
+from .problem import ANY_TOKENS, Signature
 from .quantizer import C_TYPES, activation_defines
 
 Config = TypeVar("Config")
 Defines = dict[str, int | str]
-
-ANY_TOKENS = range(1, 2**31)
 
 MOST_TOKENS_TO_PREFETCH = 512
 """More tokens keep DRAM busy by themselves while they are quantized."""
@@ -151,6 +149,8 @@ class Route(ABC, Generic[Config]):
     widened: torch.dtype | None = None  # the tokens' type, if the kernels multiply in 16 bits and not in codes
     mx_tokens = True  # against MXFP8 weights, the tokens are MXFP8 too
     takes_any_codes = True  # its kernels read codes that start inside a K block, or that share scales between tokens
+    can_feed = False  # there is also such a route for the signature that `feeds`
+    fed_tokens = range(0)  # for which there is one that takes `Weighted` tokens in place of the signature's norm
     scale_stride: int  # of the packed weight scales
 
     def __init__(self, layout: Layout, signature: Signature, target: Target, tokens: range) -> None:
@@ -176,8 +176,8 @@ class Route(ABC, Generic[Config]):
     @abstractmethod
     def kernel(self, config: Config) -> GemmKernel[Any]: ...
 
-    def activation_pays(self, m: int) -> bool:
-        """Whether the signature's activation is faster in the epilogue than in the next layer's quantizer."""
+    def epilogue_pays(self, m: int) -> bool:
+        """Whether the next layer's step is faster in this signature's epilogue than in that layer's quantizer."""
         return True
 
 

@@ -23,7 +23,7 @@ from .arguments import Problem, Span, Tokens
 from .family import Family, GemmKernel, Geometry, Route
 from .layout import Layout
 from .packing import CHUNK, split_width
-from .problem import Gemm, Norm, Signature
+from .problem import Gemm, Input, Norm, Signature, Weighted
 from .quantizer import NormAt, Quantizer, TokenScales, is_aligned, norm_at, readable
 
 MOST_PLANS = 4096
@@ -59,9 +59,9 @@ class KernelGemm(Gemm):
         self.routes = [route for route in family(layout, signature) if config is None or route.accepts(config)]
         self._k, self._offset, self._aligned = layout.k, layout.offset, is_aligned(layout.k, layout.offset)
         self._columns = layout.n // 2 if signature.activation else layout.n
-        self._prepared = False
+        self.tokens, self._prepared = signature.tokens, False
         self.plan_for = lru_cache(MOST_PLANS)(self._plan)
-        self._activation_pays = lru_cache(MOST_PLANS)(lambda m: self.route_for(m).activation_pays(m))
+        self._epilogue_pays = lru_cache(MOST_PLANS)(lambda m: self.route_for(m).epilogue_pays(m))
 
     # Compiling and planning
 
@@ -75,7 +75,21 @@ class KernelGemm(Gemm):
     def with_swiglu(self) -> "KernelGemm | None":
         if self.layout.n % (2 * BLOCK_K):  # tiles must cover both halves exactly
             return None
-        gemm = KernelGemm(self.layout, self.signature._replace(activation=Activation()), self._family, self._forced)
+        return self._changed(activation=Activation())
+
+    @cached_property
+    def fed(self) -> "KernelGemm | None":
+        tokens = next((route.fed_tokens for route in self.routes if route.fed_tokens), None)
+        return self._changed(input=self.layout.scheme.code_dtype, tokens=tokens) if tokens else None
+
+    def pays(self, m: int) -> bool:
+        return m in self.tokens and self._epilogue_pays(m)
+
+    def feeding(self, fed: Gemm) -> "KernelGemm | None":
+        return self._changed(feeds=True, tokens=fed.tokens) if all(route.can_feed for route in self.routes) else None
+
+    def _changed(self, **fields: Any) -> "KernelGemm | None":
+        gemm = KernelGemm(self.layout, self.signature._replace(**fields), self._family, self._forced)
         return gemm if gemm.routes else None
 
     def route_for(self, m: int) -> Route[Any]:
@@ -115,40 +129,64 @@ class KernelGemm(Gemm):
         _run(plan, tokens, _NO_SCALES, None, codes, scales, bias, out)
 
     def linear_fused(
-        self, x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor
+        self, x: Tensor | Weighted, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor
     ) -> None:
-        m = out.numel() // self._columns
-        tokens = x.data_ptr(), x.shape[-1], m, self._k, 0
-        _run(self.plan_for(m), tokens, _NO_SCALES, norm_at(norm), codes, scales, bias, out)
+        self._multiply(x, norm_at(norm), codes, scales, bias, out)
 
     def linear_quantized(self, x: Quantized, codes: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        m = x.shape[0]
-        plan = self.plan_for(m)
-        route = plan.route
-        x = x if route.takes_any_codes else x.per_row()
-        _held, tokens = self._copyable(
-            route, x.codes.to(route.widened) if route.widened else x.codes.view(torch.uint8), m
-        )
-        x_scales = _in_runs(x.scales, self.signature.per_token) if plan.kernel.copies_scales else x.scales
-        token_scales = x_scales.data_ptr(), x_scales.stride(0), 0 if self.signature.per_token else x_scales.stride(1)
-        _run(plan, tokens, token_scales, None, codes, scales, bias, out)
+        self._multiply(x, None, codes, scales, bias, out)
 
     def swiglu(
-        self, x: Tensor, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None
+        self, x: Input, norm: Norm | None, codes: Tensor, scales: Tensor, bias: Tensor | None
     ) -> Tensor | Quantized | None:
-        gemm, m, width = self.with_swiglu, len(x), self.layout.n // 2
-        if gemm is None or not (self._forced or gemm._activation_pays(m)):
+        gemm, m, width = self.with_swiglu, x.shape[0], self.layout.n // 2
+        if gemm is None or not (self._forced or gemm.pays(m)):
             return None
-        plan = gemm.plan_for(m)
-        x, tokens = self._values(plan, x, m)
-        given = plan, tokens, _NO_SCALES, norm_at(norm), codes, scales, bias
-        if not plan.kernel.writes_codes:
-            _run(*given, out := x.new_empty((m, width), dtype=self.signature.output))
+        given = x, norm_at(norm), codes, scales, bias
+        if not gemm.plan_for(m).kernel.writes_codes:
+            gemm._multiply(*given, out := codes.new_empty((m, width), dtype=self.signature.output))
             return out
-        out = x.new_empty((m, width), dtype=self.layout.scheme.code_dtype)
-        out_scales = x.new_empty((width // BLOCK_K, round_up(m, 4)), dtype=torch.float32)
-        _run(*given, out, out_scales.data_ptr())
+        out = codes.new_empty((m, width), dtype=self.layout.scheme.code_dtype)
+        out_scales = codes.new_empty((width // BLOCK_K, round_up(m, 4)), dtype=torch.float32)
+        gemm._multiply(*given, out, out_scales.data_ptr())
         return Quantized(out, out_scales.T[:m], (1, BLOCK_K))
+
+    def feed(self, x: Input, norm: Norm, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Weighted:
+        m, n = x.shape[0], self.layout.n
+        out = codes.new_empty((m, n), dtype=self.layout.scheme.code_dtype)
+        out_scales = codes.new_empty((n // BLOCK_K, round_up(m, 4), 2), dtype=torch.float32)
+        self._multiply(x, norm_at(norm), codes, scales, bias, out, out_scales.data_ptr())
+        return Weighted(out, out_scales)
+
+    def _multiply(
+        self,
+        x: Input,
+        norm: NormAt | None,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        out_scales: int = 0,
+    ) -> None:
+        m, token_scales = out.numel() // self._columns, _NO_SCALES
+        plan, per_token = self.plan_for(m), self.signature.per_token
+        if isinstance(x, Weighted):
+            tokens, token_scales = (
+                (x.codes.data_ptr(), self._k, m, self._k, 0),
+                (x.scales.data_ptr(), 2, x.scales.stride(0)),
+            )
+        elif isinstance(x, Quantized):
+            route = plan.route
+            x = x if route.takes_any_codes else x.per_row()
+            values = x.codes.to(route.widened) if route.widened else x.codes.view(torch.uint8)
+            _held, tokens = self._copyable(route, values, m)
+            runs = _in_runs(x.scales, per_token) if plan.kernel.copies_scales else x.scales
+            token_scales = runs.data_ptr(), runs.stride(0), 0 if per_token else runs.stride(1)
+        elif self.signature.fused:
+            tokens = x.data_ptr(), x.shape[-1], m, self._k, 0
+        else:
+            _held, tokens = self._values(plan, x, m)
+        _run(plan, tokens, token_scales, norm, codes, scales, bias, out, out_scales)
 
     def _values(self, plan: Plan, x: Tensor, m: int) -> tuple[Tensor, _TokensAt]:
         """Unquantized tokens where the plan's first kernel can read them, and their description."""
@@ -227,9 +265,9 @@ def _calls(
     if quantizer := plan.quantizer:
         work = quantizer.work(tokens, scratch + _workspace_end(plan.geometry))
         work.weights, work.weight_scales = map(Span, (codes, scales), plan.geometry.prefetched_before)
-        calls.append(quantizer.call(work, norm))
+        calls.append(quantizer.call(work, None if plan.route.signature.feeds else norm))
         tokens, token_scales = quantizer.results(work)
-    elif norm:
+    if norm:
         problem.norm = norm.residual, norm.gains, norm.sum, norm.epsilon, norm.gain_offset
     problem.tokens, problem.weights, problem.weight_scales, problem.workspace = tokens, codes, scales, scratch
     problem.token_scales, problem.token_scale_row_stride, problem.token_scale_k_stride = token_scales

@@ -72,7 +72,7 @@ def test_the_down_projection_multiplies_the_epilogues_codes(monkeypatch):
     use_path(monkeypatch, "cpu", "hopper")
     widest = Prefill(1, 256)
     monkeypatch.setattr(heuristics, "config_for", lambda m, layer: widest if layer.swiglu else Prefill(1, 64))
-    monkeypatch.setattr(Sm90Route, "activation_pays", lambda self, m: True)
+    monkeypatch.setattr(Sm90Route, "epilogue_pays", lambda self, m: True)
     weights = [fl.quantize(uneven(n, k, "cpu"), "fp8-block", block="channel") for n, k in ((512, 128), (72, 256))]
     up, down = map(ops.pack, weights)
     x = uneven(41, 128, "cpu")

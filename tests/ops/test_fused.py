@@ -6,7 +6,9 @@ from torch.nn.functional import rms_norm, silu
 
 import fp8linear as fl
 from fp8linear import ops
+from fp8linear.kernels.sm90.dense import Sm90Route
 from fp8linear.ops import fused
+from fp8linear.ops.chain import Layer
 
 from ..support.chips import on_each_machine, use_path
 from ..support.oracle import uneven
@@ -99,6 +101,32 @@ def test_an_mlp(device, scheme, m, inner):
             (got - expected).norm(dim=-1) / expected.norm(dim=-1)
         ).max() < 0.06  # FP8's rounding of the inner values
     assert torch.ops.fp8linear.mlp(x[:, :0], *up, *down).shape == (1, 0, 136)
+
+
+@pytest.mark.parametrize(("scheme", "m"), [("fp8-block", 3), ("fp8-block", 131), ("fp8-block channel", 40)])
+def test_a_chain_from_one_attention_to_the_next(monkeypatch, device, scheme, m):
+    """It gives what its layers give one by one, whichever kernel does each step."""
+    monkeypatch.setattr(Sm90Route, "epilogue_pays", lambda self, m: True)
+    sizes = (256, 200), (256, 256), (256, 128), (136, 256)
+    out, up, down, qkv = (weight_of(scheme, k, device, n=n) for n, k in sizes)
+    x, residual, gains = uneven(m, 200, device)[None], uneven(m, 256, device)[None], uneven(2, 256, device)
+    layers = [
+        Layer(*out),
+        Layer(*up, "norm", gains[0], EPSILON),
+        Layer(*down, "gate"),
+        Layer(*qkv, "norm", gains[1], 2 * EPSILON, 1.0),
+    ]
+    operators = torch.ops.fp8linear
+    hidden, total = operators.norm_mlp(operators.linear(x, *out), residual, gains[0], EPSILON, *up, *down)
+    expected = operators.norm_linear(hidden, total, gains[1], 2 * EPSILON, *qkv, 1.0)
+    for got, right in zip(operators.chain(x, residual, *fused.flatten(layers)), expected, strict=True):
+        assert got.shape == right.shape
+        assert ((got - right).float().norm(dim=-1) / right.float().norm(dim=-1)).max() < 0.02
+    torch.library.opcheck(operators.chain, (x, residual, *fused.flatten(layers)), test_utils="test_faketensor")
+    with pytest.raises(fl.Error, match="`residual` is missing"):
+        operators.chain(x, None, *fused.flatten(layers))
+    with pytest.raises(fl.Error, match="no kernel joins"):
+        operators.chain(x, residual, *fused.flatten([layers[0], layers[2]._replace(step=None)]))
 
 
 def test_a_token_depends_on_no_other(device):

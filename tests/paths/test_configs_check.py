@@ -122,6 +122,9 @@ def test_the_trial_launches_every_kernel_that_real_layers_compile(monkeypatch, n
             gemm = path.bind(Layout(name, scheme, n, k, block), Signature(BF16, BF16, fused=fused, codes_out=True), CPU)
             gated = gemm.with_swiglu.sources() if fused != "gate" and gemm.with_swiglu else []
             assert {*gemm.sources(), *gated} - launched == set()
+            if fed := gemm.fed:
+                feeding = path.bind(gemm.layout, Signature(BF16, BF16), CPU).feeding(fed)
+                assert {*fed.sources(), *fed.with_swiglu.sources(), *feeding.sources()} - launched == set()
 
 
 @needs_simulator

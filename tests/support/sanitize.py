@@ -11,7 +11,7 @@ import torch
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
-from fp8linear.kernels.problem import Signature
+from fp8linear.kernels.problem import Norm, Signature
 from fp8linear.kernels.sm90.configs import SWAPPED_CONFIGS, Prefill, Swapped
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.nn.experts import QuantExperts
@@ -98,6 +98,17 @@ def swapped(path, device):
                 gemm.forced(config).linear(random(device, m, k), codes, scales, None, random(device, m, n))
 
 
+def norms(path, device):
+    """On Hopper: both halves of a norm between two layers."""
+    codes, scales, layout = ops.pack(fl.quantize(torch.randn(640, 640), FP8_BLOCK).to(device), path=path)
+    gemm, fed = (PATHS[path].bind(layout, Signature(BF16, BF16, fused=step), codes.device) for step in (None, "norm"))
+    x, residual, total, out = random(device, 4, 259, 640)
+    norm = Norm(residual, total, x[0], 1e-5)
+    for config in (Prefill(1, 128), Prefill(2, 128, 1, 2), Prefill(2, 256, 2)):
+        weighted = gemm.feeding(fed.fed).forced(config).feed(x, norm, codes, scales, None)
+        fed.fed.forced(config).linear_fused(weighted, norm, codes, scales, None, out)
+
+
 def dequantize(path, device):
     for scheme, block in (*WEIGHTS, ("mxfp8", None)):
         codes, scales, layout = ops.pack(fl.quantize(torch.randn(203, 299), scheme, block=block).to(device), path=path)
@@ -112,7 +123,7 @@ def head(path, device):
             layer(random(device, m, k))
 
 
-WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, dequantize, head)}
+WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, norms, dequantize, head)}
 
 
 def main():

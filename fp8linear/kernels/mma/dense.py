@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from ...cuda.targets import Target
-from ..family import ANY_TOKENS, Route, by_token_scales, plain_scale_stride
+from ..family import Route, by_token_scales, plain_scale_stride
 from ..gemm import KernelGemm
 from ..layout import Layout
-from ..problem import Signature
+from ..problem import ANY_TOKENS, Signature
 from .configs import BAND_TOKENS, Chip, Config
 from .heuristics import planner_for
 from .kernel import MmaKernel, operands_of, token_dtype

@@ -39,7 +39,7 @@ class Sm100Route(Route[Config]):
     def kernel(self, config: Config) -> Sm100Kernel:
         return Sm100Kernel(config, self.layout, self.signature, self._chip, self.target.index)
 
-    def activation_pays(self, m: int) -> bool:
+    def epilogue_pays(self, m: int) -> bool:
         return heuristics.gate_pays(m, self._layer)
 
 

@@ -236,8 +236,10 @@ CONFIGS: tuple[Config, ...] = (
     *SWAPPED_CONFIGS,
 )
 
-SWIGLU_CONFIGS: tuple[Config, ...] = (
-    *(config for config in CONFIGS if config.tile[1] % BLOCK_K == 0 and not isinstance(config, Swapped)),
-    Prefill(1, 256),
-)
+_WHOLE_K_BLOCKS = [config for config in CONFIGS if config.tile[1] % BLOCK_K == 0 and not isinstance(config, Swapped)]
+
+FEEDING_CONFIGS = tuple(config for config in _WHOLE_K_BLOCKS if isinstance(config, Prefill) and config.consumers < 3)
+"""Those whose tiles hold whole K blocks of the next layer's input. Three consumers have too few registers."""
+
+SWIGLU_CONFIGS: tuple[Config, ...] = (*_WHOLE_K_BLOCKS, Prefill(1, 256))
 """Those whose tiles take 64 or 128 rows of a gate, and as many of its up projection."""

@@ -127,6 +127,8 @@ H100 = Card()
 
 _UNIT_AREA = 64 * 128
 _FREE_SCALE_RUNS = 3
+# Of a norm between two layers, which the sweep does not time. They are read off timings of Qwen3-8B's layers in a row.
+_NORM_OVERLAP, _NORM_L2_MILLIONS, _NORM_DRAM_MILLION, _FEED, _FEED_AREA = 1.0, 4.2, 0.9, 0.3, 1.0
 # The sharpness of each `smooth_max`. These are part of the model's shape, and are not fitted.
 _DRAM_OR_SMS, _MMA_OR_TOKENS, _LATENCY_OR_ISSUE, _PREFILL_LIMITS = 4, 4, 3, 8
 
@@ -154,6 +156,17 @@ def microseconds(
 def separate_swiglu(values: int, c: Constants) -> float:
     """A quantizer that also does SwiGLU. Each of the `values` then moves four bytes more than a plain one's three."""
     return c.prefill_quantizer + 7 / 3 * c.prefill_quantizer_million * values / 1e6
+
+
+def separate_norm(values: int, c: Constants) -> float:
+    """A quantizer that also does a norm. The next layer's weights load beside it, but many tokens overflow L2."""
+    return separate_swiglu(values, c) - _NORM_OVERLAP + _NORM_DRAM_MILLION * max(0, values / 1e6 - _NORM_L2_MILLIONS)
+
+
+def feeding(config: Prefill, m: int, n: int, sms: int) -> float:
+    """What an epilogue that begins the next layer's norm takes beyond a plain one."""
+    waves = ceil_div(config.clusters(m, n), max(1, sms // config.cluster))
+    return waves * (_FEED + _FEED_AREA * config.tile[0] * config.tile[1] / _UNIT_AREA)
 
 
 def after_swiglu(config: Config, values: int, writes_codes: bool, sms: int, c: Constants) -> float:

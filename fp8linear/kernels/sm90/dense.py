@@ -14,12 +14,15 @@ from ..family import GemmKernel, Route, by_token_scales
 from ..gemm import KernelGemm
 from ..layout import Layout
 from ..problem import Signature
-from . import heuristics, weight_scales
+from . import cost, heuristics, weight_scales
 from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Swapped
 from .cost import Card
-from .kernel import TARGET, can_store_by_tma, kernel_of, operands_of
+from .kernel import TARGET, can_store_by_tma, is_fed, kernel_of, operands_of
 
-_MOST_TOKENS_NORMED = 8  # see csrc/sm90/decode_norm.cuh; half as many if they are rotated too
+_MOST_TOKENS_NORMED = 8  # see csrc/sm90/norm.cuh; half as many if they are rotated too
+
+_FEWEST_TOKENS_FED = 129
+"""Fewer only read the weights. Tiles of a whole K block then leave SMs idle, which costs more than a norm's launch."""
 
 
 class Sm90Route(Route[Config]):
@@ -38,7 +41,14 @@ class Sm90Route(Route[Config]):
             tokens=(tokens[0], tokens[-1]),
             swiglu=None if not signature.activation else "codes" if signature.codes_out else "values",
             stores_by_tma=can_store_by_tma(layout, signature),
+            feeds=signature.feeds,
+            is_fed=is_fed(signature),
         )
+        rounds_freely = not layout.batch_invariant
+        self.can_feed = rounds_freely and layout.n % BLOCK_K == 0 and signature.fused != "norm"
+        norms_apart = signature.fused == "norm" and not (norms or signature.keeps_norm or signature.per_token)
+        if rounds_freely and norms_apart and layout.k % BLOCK_K == 0:
+            self.fed_tokens = range(max(tokens.start, _FEWEST_TOKENS_FED), tokens.stop)
 
     def shortlist(self) -> Sequence[Config]:
         return heuristics.configs_for(self.layer)
@@ -64,9 +74,12 @@ class Sm90Route(Route[Config]):
     def kernel(self, config: Config) -> GemmKernel[Any]:
         return kernel_of(config, self.layout, self.signature, self.target.index, norms=self.layer.operands.norms)
 
-    def activation_pays(self, m: int) -> bool:
-        """A GEMM without it has more configs to choose from."""
-        return heuristics.mlp_time(m, self.layer) <= heuristics.mlp_time(m, self.layer._replace(swiglu=None))
+    def epilogue_pays(self, m: int) -> bool:
+        """A GEMM with a plain one has more configs to choose from."""
+        plain = self.layer._replace(swiglu=None, feeds=False)
+        apart = cost.separate_norm if self.layer.feeds else cost.separate_swiglu
+        values = m * self.layer.n // (1 if self.layer.feeds else 2)
+        return heuristics.time(m, self.layer) <= heuristics.time(m, plain) + apart(values, self.layer.constants)
 
 
 def routes(index: int, layout: Layout, signature: Signature) -> list[Sm90Route]:
@@ -76,12 +89,16 @@ def routes(index: int, layout: Layout, signature: Signature) -> list[Sm90Route]:
         return []
     (first, tokens), *others = by_token_scales(layout, signature)
     found = []
-    if signature.fused == "norm" and not layout.batch_invariant and not signature.keeps_norm:
+    if signature.fused == "norm" and not (layout.batch_invariant or signature.keeps_norm or is_fed(signature)):
         most = _MOST_TOKENS_NORMED >> layout.scheme.rotated
         normed = Sm90Route(layout, first, index, tokens[:most], norms=True)
         if normed.accepts(normed.config_for(1)):
             found, tokens = [normed], tokens[most:]
-    return found + [Sm90Route(layout, each, index, span) for each, span in ((first, tokens), *others)]
+    met = signature.tokens
+    spans = (
+        (each, range(max(met.start, span.start), min(met.stop, span.stop))) for each, span in ((first, tokens), *others)
+    )
+    return found + [Sm90Route(layout, each, index, span) for each, span in spans if span]
 
 
 def sm90_gemm(layout: Layout, signature: Signature, index: int, config: Config | None = None) -> KernelGemm:

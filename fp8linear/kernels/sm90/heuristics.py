@@ -4,10 +4,10 @@ from functools import cache
 from math import inf
 from typing import Literal, NamedTuple
 
-from ...quant.schemes import MOST_TOKENS_BY_BLOCK, WHOLE
+from ...quant.schemes import BLOCK_K, MOST_TOKENS_BY_BLOCK, WHOLE
 from ..shortlist import shortlist
 from . import cost
-from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands, Prefill, Swapped
+from .configs import CONFIGS, FEEDING_CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands, Prefill, Swapped
 
 _MOST_DECODE_TOKENS = 1024
 # The shortlist also tries these numbers of tokens, which lie at the edges of tiles. One more row of tiles can start a
@@ -26,6 +26,8 @@ class Layer(NamedTuple):
     tokens: tuple[int, int] = (1, WHOLE)  # the fewest and the most that meet these operands
     swiglu: Literal["values", "codes", None] = None  # if the epilogue does it, the most that it may write
     stores_by_tma: bool = True  # the output allows that
+    feeds: bool = False  # the epilogue begins the next layer's norm
+    is_fed: bool = False  # and this is such a next layer
 
 
 def writes_codes(config: Config, layer: Layer) -> bool:
@@ -37,6 +39,10 @@ def can_run(config: Config, layer: Layer) -> bool:
     """Whether the config's kernel can do the layer's work at all."""
     operands = layer.operands
     if layer.swiglu and config not in SWIGLU_CONFIGS:
+        return False
+    if (layer.feeds and config not in FEEDING_CONFIGS) or (layer.is_fed and not isinstance(config, Prefill)):
+        return False
+    if layer.feeds and operands.row_scales and config.tile[1] > BLOCK_K:  # its scales leave too little shared memory
         return False
     if isinstance(config, Swapped):
         # Where rows share their scales, the prefill kernel scales a sum with one multiplication less, and is faster.
@@ -66,6 +72,8 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
         return own + cost.after_swiglu(
             config, m * layer.n // 2, writes_codes(config, layer), layer.sms, layer.constants
         )
+    if layer.feeds and isinstance(config, Prefill):
+        return own + cost.feeding(config, m, layer.n, layer.sms)
     return own
 
 
@@ -73,7 +81,7 @@ def estimate(config: Config, m: int, layer: Layer) -> float:
 def configs_for(layer: Layer, among: tuple[Config, ...] = ()) -> tuple[Config, ...]:
     """The shortlist, by default from all configs."""
     fewest, most = layer.tokens
-    configs = among or (SWIGLU_CONFIGS if layer.swiglu else CONFIGS)
+    configs = among or (SWIGLU_CONFIGS if layer.swiglu else FEEDING_CONFIGS if layer.feeds else CONFIGS)
     return shortlist(configs, lambda config, m: estimate(config, min(max(m, fewest), most), layer), _TILE_EDGES)
 
 
@@ -81,7 +89,6 @@ def config_for(m: int, layer: Layer, among: tuple[Config, ...] = ()) -> Config:
     return min(configs_for(layer, among), key=lambda config: estimate(config, m, layer))
 
 
-def mlp_time(m: int, layer: Layer) -> float:
-    """The estimate for a gate-and-up layer, with all that comes between it and the down projection's GEMM."""
-    apart = 0 if layer.swiglu else cost.separate_swiglu(m * layer.n // 2, layer.constants)
-    return estimate(config_for(m, layer), m, layer) + apart
+def time(m: int, layer: Layer) -> float:
+    """The estimate for the config that would run."""
+    return estimate(config_for(m, layer), m, layer)

@@ -33,6 +33,10 @@ def operands_of(layout: Layout, signature: Signature, norms: bool = False) -> Op
     return Operands(scheme.code_dtype == torch.int8, row_scales, scheme.rotated, quantized, unscaled, norms)
 
 
+def is_fed(signature: Signature) -> bool:
+    return signature.fused == "norm" and signature.input.itemsize == 1
+
+
 def can_store_by_tma(layout: Layout, signature: Signature) -> bool:
     return signature.output.itemsize == 2 and layout.n % 8 == 0
 
@@ -68,10 +72,12 @@ class Sm90Kernel(GemmKernel[_Config]):
         return {
             "INPUT": C_TYPES[self.signature.input if self.quantizes else code],
             "CODE": C_TYPES[code],
-            "ROTATED": layout.scheme.rotated and self.quantizes,
+            "ROTATED": layout.scheme.rotated and (self.quantizes or self.signature.feeds),
             "SCALE_ROWS": weight_scales.rows_of(layout),
             "FACTORS": layout.scheme == MXFP8 or layout.block == CHANNEL,
             **({"HALVES": True} if self.signature.activation and not self.grouping else {}),
+            **({"FEEDS": True} if self.signature.feeds else {}),
+            **({"DIVIDES": True} if is_fed(self.signature) else {}),
             **self.config.defines(),
         }
 
@@ -135,7 +141,7 @@ class PrefillKernel(Sm90Kernel[Prefill]):
 
     @property
     def _stores_by_tma(self) -> bool:
-        return can_store_by_tma(self.layout, self.signature) and not self.writes_codes
+        return can_store_by_tma(self.layout, self.signature) and not (self.writes_codes or self.signature.feeds)
 
     def defines(self) -> Defines:
         return super().defines() | {

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ...quant.schemes import BLOCK_K, MXFP8
-from ..family import ANY_TOKENS, GemmKernel, Route, plain_scale_stride
+from ..family import GemmKernel, Route, plain_scale_stride
 from ..gemm import KernelGemm
 from ..layout import Layout
 from ..mma import dense as mma
 from ..mma.configs import Chip
-from ..problem import Signature
+from ..problem import ANY_TOKENS, Signature
 from .configs import Config, Swapped
 from .dense import Sm90Route
 from .kernel import WidenedKernel, can_store_by_tma, widened_operands
@@ -28,6 +28,7 @@ class WidenedRoute(Sm90Route):
         super().__init__(layout, signature, index, tokens)
         self.widened, self.scale_stride = signature.input, plain_scale_stride(layout)
         self.layer = self.layer._replace(operands=widened_operands(layout))
+        self.can_feed, self.fed_tokens = False, range(0)
 
     def kernel(self, config: Config) -> GemmKernel[Any]:
         assert isinstance(config, Swapped)

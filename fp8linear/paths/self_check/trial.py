@@ -118,11 +118,15 @@ class Trial:
             layer, gated = layers[n, k], n % (2 * BLOCK_K) == 0
             uses: list[Use] = ["plain", "norm", "gate"] if self.path.fuses(layer.layout) else ["plain"]
             uses = uses[:2] if gated else [*uses, "codes"]
-            for use in uses:
-                problem = layer.problem(m, use, gated)
-                gemms = problem.bind().variants(m) if self.every_config and use != "codes" else {"": problem.bind()}
+            posed = [(use, gated) for use in uses]
+            if gated and layer.fed and m in layer.fed.tokens:
+                posed += [("fed", True), ("fed", False), ("feeds", False)]
+            for use, swiglu in posed:
+                problem = layer.problem(m, use, swiglu)
+                gemm = problem.bind()
+                gemms = gemm.variants(m) if self.every_config and use != "codes" else {"": gemm}
                 attempts += [
-                    Attempt(problem, gemm, name) for name, gemm in gemms.items() if gemm.with_swiglu or not gated
+                    Attempt(problem, each, name) for name, each in gemms.items() if each.with_swiglu or not swiglu
                 ]
         return attempts
 

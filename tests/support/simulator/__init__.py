@@ -19,7 +19,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import dequantize, fused, head, linear, moe_gradient, packed, packed_experts, small
+from fp8linear.ops import chain, dequantize, head, linear, moe_gradient, packed, packed_experts, small
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -64,7 +64,7 @@ class Simulator:
         for owner, name in (
             (packed, "bind"),
             (linear, "bind_call"),
-            (fused, "bind_mlp"),
+            (chain, "bind"),
             (packed_experts, "bind"),
             (packed_experts, "backend_of"),
             (dequantize, "bind"),

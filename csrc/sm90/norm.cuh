@@ -1,15 +1,25 @@
-// For the decode kernel with at most eight tokens: the residual sum and the RMS norm before a layer, inside its GEMM.
+// The residual sum and the RMS norm between two layers, without a launch of their own.
 //
-// The norm's divisor needs the whole token, but it is one number that all the token's values share. So the token warps
-// quantize the sum times the gains, one K block at a time, and pass on each K block's sum of squares. The consumer adds
-// those up beside its totals, and divides at the end.
+// The norm's divisor needs the whole token, but it is one number that all the token's values share. So each K block of
+// the sum is multiplied by the gains and quantized alone, and its sum of squares travels beside its scale. The GEMM
+// that reads those codes adds the squares up beside its totals, and divides at the end.
+//
+// Macros, each false unless defined. With any of them, tokens are aligned, have 16 bits and no offset.
+//   NORMS     The decode kernel's token warps do the first step and its consumer the second, for at most eight tokens.
+//   FEEDS     The prefill kernel's epilogue does the first, for the next layer. N is a multiple of 128.
+//   DIVIDES   The prefill kernel does the second, for tokens that arrive in that form.
 #pragma once
 #include "common/problem.cuh"
 #include "quantize/token_fragment.cuh"
 
-// Defined and true if the kernel does this. Its tokens are then aligned, have 16 bits and no offset.
 #ifndef NORMS
 #define NORMS false
+#endif
+#ifndef FEEDS
+#define FEEDS false
+#endif
+#ifndef DIVIDES
+#define DIVIDES false
 #endif
 
 // One warp's four tokens of one K block.
