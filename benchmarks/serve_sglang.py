@@ -7,18 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-
-import fp8linear as fl
+from torch import nn
 
 ENVIRONMENT = {"SGLANG_HOST_IP": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
+
+_SPREAD = 0.02  # the standard deviation of weights
+_CODE_SPREAD = 112  # that of their FP8 codes, since a block's largest is about four times it
+_PROMPT_CHUNKS = range(2048, 8193, 2048)  # SGLang's default graphs for prefill reach 8,192 tokens
 
 
 def start(folder: Path, options: str | None, sizes: Collection[int], **changes: Any) -> Any:
     """Stock SGLang if there are no `options`. It has CUDA graphs for batches of these `sizes`."""
     # torch's TCP store listens on every interface, so the rank meets itself in a file.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store-{os.getpid()}"
-    import sglang
+    from sglang.srt.entrypoints.engine import Engine
 
     overrides = json.dumps({"fp8linear": json.loads(options or "{}")})
     ours = {} if options is None else {"quantization": "fp8linear", "json_model_override_args": overrides}
@@ -35,16 +37,11 @@ def start(folder: Path, options: str | None, sizes: Collection[int], **changes: 
         "mem_fraction_static": 0.98,  # only `max_total_tokens` limits the cache, since other engines share the card
         "disable_radix_cache": True,
         "cuda_graph_bs_decode": sorted(sizes),
-        "cuda_graph_bs_prefill": [8 * size for size in sorted(sizes)],
+        "cuda_graph_bs_prefill": sorted({*(8 * size for size in sizes), *_PROMPT_CHUNKS}),
         "log_level": "info",
     }
-    llm = sglang.Engine(model_path=str(folder), **settings | ours | changes)
-    llm.begin_weight_update()
-    tensors = usual_weights(json.loads((folder / "config.json").read_text()))
-    for succeeded, message in (llm.update_weights_from_tensor(list(tensors.items())), llm.end_weight_update()):
-        if not succeeded:
-            raise RuntimeError(message)
-    return llm
+    Engine.run_scheduler_process_func = staticmethod(run_scheduler)
+    return Engine(model_path=str(folder), **settings | ours | changes)
 
 
 def generate(llm: Any, prompts: list[list[int]], new_tokens: int) -> None:
@@ -52,39 +49,25 @@ def generate(llm: Any, prompts: list[list[int]], new_tokens: int) -> None:
     llm.generate(input_ids=prompts, sampling_params=sampling)
 
 
-def usual_weights(config: dict[str, Any]) -> dict[str, Tensor]:
-    """SGLang's dummy codes are nearly all zero, which saves power. Here matrices of one shape share their values."""
-    hidden, head, stored = config["hidden_size"], config["head_dim"], config.get("quantization_config")
-    queries, pairs = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    experts, inner = config.get("num_experts", 0), config.get("moe_intermediate_size", config["intermediate_size"])
-    shapes = {
-        f"self_attn.{kind}_proj": (rows, hidden) for kind, rows in zip("qkv", (queries, pairs, pairs), strict=True)
-    }
-    shapes["self_attn.o_proj"] = hidden, queries
-    for mlp in [f"mlp.experts.{expert}" for expert in range(experts)] or ["mlp"]:
-        shapes |= {f"{mlp}.{part}_proj": (inner, hidden) for part in ("gate", "up")} | {
-            f"{mlp}.down_proj": (hidden, inner)
-        }
+def run_scheduler(*arguments: Any) -> None:
+    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.model_loader import loader
 
-    def normal(rows: int, columns: int) -> Tensor:
-        """A long table repeats its rows, since a CPU draws them slowly."""
-        drawn = (0.02 * torch.randn(min(rows, 16384), columns)).bfloat16()
-        return drawn[torch.arange(rows) % len(drawn)]
+    loader.initialize_dummy_weights = give_usual_values
+    run_scheduler_process(*arguments)
 
-    def matrix(shape: tuple[int, int]) -> dict[str, Tensor]:
-        if stored is None:
-            return {"weight": normal(*shape)}
-        is_blockwise = "weight_block_size" in stored
-        weight = fl.quantize(normal(*shape), "fp8-block", block=None if is_blockwise else "channel")
-        return {"weight": weight.codes, "weight_scale_inv" if is_blockwise else "weight_scale": weight.scales}
 
-    matrices, gains = {shape: matrix(shape) for shape in set(shapes.values())}, torch.ones(hidden, dtype=torch.bfloat16)
-    table = normal(config["vocab_size"], hidden)
-    tensors = {"model.embed_tokens.weight": table, "lm_head.weight": table, "model.norm.weight": gains}
-    for layer in range(config["num_hidden_layers"]):
-        own = {f"{name}.{leaf}": tensor for name, shape in shapes.items() for leaf, tensor in matrices[shape].items()}
-        own |= {f"{name}_layernorm.weight": gains for name in ("input", "post_attention")}
-        own |= {f"self_attn.{kind}_norm.weight": gains[:head].clone() for kind in "qk"}
-        own |= {"mlp.gate.weight": normal(experts, hidden)} if experts else {}
-        tensors |= {f"model.layers.{layer}.{name}": tensor for name, tensor in own.items()}
-    return tensors
+@torch.no_grad()
+def give_usual_values(model: nn.Module) -> None:
+    """SGLang's dummy codes are nearly all zero, which saves power, and its tokens all choose the same experts."""
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.dtype == torch.float8_e4m3fn:
+            values = torch.empty_like(parameter, dtype=torch.bfloat16).normal_(std=_CODE_SPREAD)
+            parameter.copy_(values.clamp_(-448, 448))
+        elif "weight_scale" in name:
+            parameter.fill_(_SPREAD / _CODE_SPREAD)
+        elif parameter.dim() == 1:
+            parameter.fill_(1)
+        elif parameter.dim():
+            parameter.normal_(std=1 if "embed_tokens" in name else _SPREAD)

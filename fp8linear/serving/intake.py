@@ -5,9 +5,11 @@ from contextlib import nullcontext, suppress
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..checkpoint.architecture.roles import expert_block
+from ..checkpoint.dialects import CODE_DTYPES, unguarded
 from ..errors import Error
 from .decision import Rules
 from .life import Roster
@@ -26,6 +28,7 @@ class Intake:
         self.rules, self.stream, self.roster = rules, stream, roster
         self._trace: Trace | None = None
         self._arriving: tuple[str, tuple[int, ...]] | None = None
+        self._first: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}  # how each matrix of the first load was stored
         load_weights = model.load_weights
 
         @wraps(load_weights)
@@ -76,8 +79,23 @@ class Intake:
         """For the first load's tensors as they are read, so that an error can name the last of them."""
         for name, tensor in tensors:
             self._arriving = name, tuple(tensor.shape)
+            if tensor.dim() > 1 and not are_scales(name):
+                self._first[name] = tensor.dtype, tuple(unguarded(tensor).shape)
             yield name, tensor
             self._arriving = None
+
+    def vet(self, update: Tensors) -> None:
+        """Raise if a weight is not stored as in the first load. The model has then not changed, and goes on serving."""
+        widened = self.stream.widened if self.stream else ()  # whose layers also take 16 bits
+        for name, tensor in update:
+            if name in self._first and name not in widened:
+                (dtype, shape), found = self._first[name], tuple(unguarded(tensor).shape)
+                is_other_type = dtype != tensor.dtype and (dtype in CODE_DTYPES or tensor.dtype in CODE_DTYPES)
+                if is_other_type or (dtype in CODE_DTYPES and found != shape):
+                    raise Error(
+                        f"{name} is {found} {tensor.dtype}, and the engine started with {shape} {dtype}, so nothing "
+                        "that came with it was loaded; store the update as that checkpoint is stored"
+                    )
 
     def _attempt(self, load: Callable[[], None]) -> None:
         engine = self.rules.report.engine

@@ -1,7 +1,7 @@
 """What the flag does to a `ModelConfig`.
 
-SGLang still finds its own method for the checkpoint, and keeps that name, so all that it derives from the name holds.
-The config gains a `Claim`, by which the loader knows that the model is ours to serve.
+SGLang still finds its own method for the checkpoint, or none, and keeps that name, so all that it derives from the name
+holds. The config gains a `Claim`, by which the loader knows that the model is ours to serve.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 
 from ...checkpoint.dialects import Dialect, parse_dialect
 from ...errors import Error
-from ...serving.options import NAME, Options, read_options
+from ...serving.options import Options, read_options
 from ...serving.report import Report
 from .engine import logger, resolve_checkpoint_quant_spec
 
@@ -57,4 +57,4 @@ def claim(model_config: Any, verify: Callable[[Any], None]) -> None:
     elif unreadable is not None:
         raise unreadable
     else:
-        model_config.quantization, model_config.fp8linear_claim = model_config.quantization or NAME, claimed
+        model_config.fp8linear_claim = claimed

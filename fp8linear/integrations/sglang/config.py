@@ -22,11 +22,20 @@ from ...serving.stream import Stream
 from . import engine
 from .engine import FusedMoE, LinearBase, QuantizationConfig, UnquantizedLinearMethod
 from .experts import ExpertsMethod, what_we_lack
-from .families import FUSED, Quirks
 from .linear import PLAIN_LAYERS, PackedMethod
+from .sources import Findings
 
 REFUSALS = (ValueError, RuntimeError, AssertionError)
 """How SGLang's configs say that they lack a scheme, a shape or a GPU. Any other error may be a changed API."""
+
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+    "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
+}
+"""The checkpoint's layers in each of SGLang's. Many models do not say."""
 
 _EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
@@ -66,16 +75,16 @@ class PluginConfig(QuantizationConfig):
 
     stock: Any  # the config as SGLang made it, or None
     rules: Rules
-    quirks: Quirks
+    findings: Findings
     hf_config: Any
     is_dummy: bool
     gate_ends_inside_block = False
 
     @staticmethod
-    def around(stock: Any, rules: Rules, quirks: Quirks, hf_config: Any, is_dummy: bool) -> "PluginConfig":
+    def around(stock: Any, rules: Rules, findings: Findings, hf_config: Any, is_dummy: bool) -> "PluginConfig":
         config: Any = copy.copy(stock) or NoReader(rules.dialect is not None)
         config.__class__ = _mixed_class(config.__class__)
-        config.stock, config.rules, config.quirks = stock, rules, quirks
+        config.stock, config.rules, config.findings = stock, rules, findings
         config.hf_config, config.is_dummy = hf_config, is_dummy
         return config
 
@@ -86,7 +95,7 @@ class PluginConfig(QuantizationConfig):
     def scale_name(self, encoding: Encoding) -> str:
         """What a layer calls its scales: the same as stock SGLang's, since its methods may serve other layers."""
         is_native = self.rules.dialect is not None and self.rules.dialect.method in ("fp8", "mxfp8", "blockwise_int8")
-        is_inverse = is_native and encoding.granularity == "block" and not self.quirks.knows_one_scale_name
+        is_inverse = is_native and encoding.granularity == "block" and not self.findings.knows_one_scale_name
         return "weight_scale_inv" if is_inverse else "weight_scale"
 
     def new_stream(self, dtype: torch.dtype) -> Stream | None:
@@ -94,7 +103,7 @@ class PluginConfig(QuantizationConfig):
             return None
         stream = Stream(self.rules.dialect, self.scale_name, self.hf_config.model_type, dtype)
         stream.gate_ends_inside_block = self.gate_ends_inside_block
-        if self.quirks.absorbs_kv_b:  # known beforehand, which spares a large checkpoint its second reading
+        if hasattr(self.hf_config, "kv_lora_rank"):  # known beforehand, which spares the checkpoint a second reading
             layers = range(self.hf_config.num_hidden_layers + getattr(self.hf_config, "num_nextn_predict_layers", 0))
             stream.widen({f"model.layers.{layer}.self_attn.kv_b_proj.weight" for layer in layers})
         return stream
@@ -133,20 +142,21 @@ class PluginConfig(QuantizationConfig):
     def _linear_method(self, layer: Any, prefix: str) -> Any:
         rules, parts = self.rules, parts_of(prefix, FUSED)
         rules.note(prefix, *parts)
-        if self.quirks.absorbs_kv_b and prefix.endswith("kv_b_proj"):
+        if prefix.endswith("kv_b_proj"):  # of which MLA makes two 16-bit weights
             return None
         stock, scheme = self._ask_stock(layer, prefix)
         source = rules.linear(prefix, parts, lambda: stock, self.scale_name)
         if source is None:
             return None
-        if isinstance(source, Stock) or type(layer) not in PLAIN_LAYERS:
+        reason = self._reads(prefix) or ("" if type(layer) in PLAIN_LAYERS else "their class is the model's")
+        if isinstance(source, Stock) or reason:
             if not isinstance(source, Stock):
-                rules.report.hand_over_linear(stock.method or UnquantizedLinearMethod(), "their class is the model's")
+                rules.report.hand_over_linear(stock.method or UnquantizedLinearMethod(), reason)
             layer.scheme = scheme
             return stock.method
         if isinstance(source, Stored) and prefix.endswith("fused_qkv_a_proj_with_mqa"):
             encoding = source.encoding
-            if encoding.granularity == "tensor" or self.hf_config.q_lora_rank % encoding.block[0]:
+            if encoding.granularity == "tensor" or self.hf_config.get_text_config().q_lora_rank % encoding.block[0]:
                 return rules.report.leave_linear("SGLang would join the scales of q_a_proj and kv_a_proj wrongly")
         return PackedMethod(self, source, prefix, parts)
 
@@ -167,7 +177,7 @@ class PluginConfig(QuantizationConfig):
         else:
             source = found if isinstance(found, OnLoad) else rules.stored(found, self.scale_name(found))
             request, device = self._request_for_stock(), torch.get_default_device()
-            reason = request or what_we_lack(layer, stock.method)
+            reason = request or self._reads(prefix) or what_we_lack(layer, stock.method)
             if not reason and capability_of(device) is not None:
                 reason = rules.objection_to_experts(source, device, stock.method is not None)
             if not reason:
@@ -180,6 +190,9 @@ class PluginConfig(QuantizationConfig):
         rules.report.hand_over_experts(stock.method, reason, is_asked_for=bool(request))
         layer.scheme = scheme
         return stock.method
+
+    def _reads(self, prefix: str) -> str:
+        return "the model's code reads their weights" if prefix.rpartition(".")[2] in self.findings.read else ""
 
     def _request_for_stock(self) -> str:
         if self.rules.options.experts == "sglang":

@@ -16,8 +16,11 @@ _SIZES = "input_size_per_partition, output_partition_sizes, input_size, output_s
 
 USED = {
     f"{_SRT}.configs.model_config": ["ModelConfig._verify_quantization()"],
+    f"{_SRT}.environ": ["envs"],
     f"{_SRT}.distributed.utils": ["get_group_rank_size(group)"],
     f"{_LAYERS}.activation": ["SiluAndMul"],
+    f"{_LAYERS}.layer_boundary.contracts": ["BatchVariant.ORDINARY"],
+    f"{_LAYERS}.layernorm": ["RMSNorm"],
     f"{_LAYERS}.linear": [
         "WEIGHT_LOADER_V2_SUPPORTED",
         "LinearBase.tp_group",
@@ -43,6 +46,7 @@ USED = {
         "FusedMoE._weight_loader_impl(param, loaded_weight, weight_name, shard_id, expert_id)",
     ],
     f"{_LAYERS}.moe.token_dispatcher.standard": ["StandardCombineInput(hidden_states)"],
+    f"{_LAYERS}.moe.topk": ["TopK", "TopKOutputFormat.BYPASSED"],
     f"{_LAYERS}.parameter": [
         f"{kind}Parameter"
         for kind in ("ModelWeight", "BlockQuantScale", "ChannelQuantScale", "GroupQuantScale", "PerTensorScale")
@@ -79,10 +83,16 @@ USED = {
         "def DefaultModelLoader.postprocess_weights(model, target_device)",
     ],
     f"{_LOADER}.utils": ["get_model_architecture(model_config)"],
+    f"{_SRT}.model_executor.model_runner_components.weight_updater": [
+        "def WeightUpdater.update_weights_from_tensor(named_tensors, load_format)",
+        "def WeightUpdater.end_weight_update(run_post_load)",
+    ],
+    f"{_SRT}.plugins": ["load_plugins()"],
     f"{_SRT}.plugins.hook_registry": ["HookRegistry.register(target, hook, hook_type)", "HookType.AROUND"],
     f"{_SRT}.runtime_context": [f"get_{part}()" for part in ("device", "exec", "forward", "lora", "model", "parallel")],
     f"{_SRT}.server_args": ["add_quantization_method_choices(iterable)"],
     f"{_SRT}.utils": ["is_cuda()"],
+    f"{_SRT}.weight_cache.daemon": ["run_weight_cache_daemon"],
 }
 
 INTERFACE = Interface("SGLang", USED, oldest=(1, 0), newest=(1, 0))

@@ -1,4 +1,4 @@
-"""Routed experts on our grouped GEMMs. SGLang has already routed the tokens, and marks other ranks' experts with -1."""
+"""Routed experts on our grouped GEMMs. SGLang's router marks other ranks' experts with -1."""
 
 from functools import partial
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import about
-from ...ops.moe import run_experts
-from ...ops.packed_experts import PackedExperts, prepare_experts
+from ...ops.moe import run_experts, run_from_logits
+from ...ops.packed_experts import PackedExperts, prepare_experts, prepare_routing
 from ...quant.activation import Activation
 from ...serving.decision import OnLoad, Stored
 from ...serving.shard import ExpertsShard, Span
 from ...serving.staging import StagedExperts
 from . import engine
-from .engine import FusedMoE, FusedMoEMethodBase, StandardCombineInput
+from .engine import FusedMoE, FusedMoEMethodBase, StandardCombineInput, TopKOutputFormat
 
 _SWIGLU = Activation("silu")
 _SETTINGS_OF_STOCK = ("enable_eplb", "enable_paged_experts", "kt_weight_path", "enable_fused_moe_sum_all_reduce")
@@ -42,6 +42,7 @@ def what_we_lack(layer: Any, stock_method: Any) -> str:
 
 class ExpertsMethod(FusedMoEMethodBase):
     packed: PackedExperts | None = None  # once the layer has loaded. Its tensors never move.
+    most_routed_tokens = 0  # up to which our GEMMs choose the experts themselves
 
     def __init__(self, config: Any, source: Stored | OnLoad) -> None:
         self.source, self.terms, self.report = source, config.terms, config.rules.report
@@ -84,12 +85,32 @@ class ExpertsMethod(FusedMoEMethodBase):
             self.served.check()
         assert self.packed is not None
         x, routing, (up, down, _) = dispatch_output.hidden_states, dispatch_output.topk_output, self.packed
+        if self.most_routed_tokens and routing.format == TopKOutputFormat.BYPASSED:
+            if self._routes(x, routing):
+                choice = routing.router_logits, self.top_k, routing.topk_config.renormalize
+                return StandardCombineInput(run_from_logits(x, *choice, None, up, down, self.served.key, "silu"))
+            routing = routing.to_standard()
         weights = routing.topk_weights if self.factor == 1 else routing.topk_weights * self.factor
         if torch.compiler.is_compiling():
             out = torch.ops.fp8linear.experts(x, routing.topk_ids, weights, None, *up, *down, self.served.key, "silu")
         else:
             out = run_experts(x, routing.topk_ids, weights, None, up, down, self.served.key, "silu")
         return StandardCombineInput(out)
+
+    def accept_logits(self) -> bool:
+        """Compile for a softmax router whose logits have the tokens' type. False if this path cannot route."""
+        assert self.packed is not None
+        dtype, experts = self.served.dtype, self.packed.layout.experts
+        self.most_routed_tokens = prepare_routing(self.packed, dtype, self.top_k, _SWIGLU, dtype, experts)
+        return self.most_routed_tokens > 0
+
+    def _routes(self, x: Tensor, routing: Any) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and 0 < len(x) <= self.most_routed_tokens
+            and routing.expert_location_dispatch_info is None
+            and routing.raw_router_logits.dtype == x.dtype
+        )
 
 
 class ExpertsWeight(StagedExperts):

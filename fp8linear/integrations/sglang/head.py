@@ -17,9 +17,10 @@ from .engine import LogitsProcessor, VocabParallelEmbedding, get_exec
 
 def refine(model: Any, rules: Rules) -> Callable[[], None] | None:
     """For a model that has loaded. It returns what renews the copy after an update."""
-    options, report, processor = rules.options, rules.report, model.logits_processor
-    layer = getattr(model, "lm_head", getattr(model.model, "embed_tokens", None))  # Gemma 2 has only the table
-    if not isinstance(layer, VocabParallelEmbedding) or rules.policy.ignore.picks("lm_head"):
+    options, report, processor = rules.options, rules.report, getattr(model, "logits_processor", None)
+    table = getattr(getattr(model, "model", None), "embed_tokens", None)  # which is all that Gemma 2 has
+    layer = getattr(model, "lm_head", table)
+    if processor is None or not isinstance(layer, VocabParallelEmbedding) or rules.policy.ignore.picks("lm_head"):
         return None
     if "Unquantized" not in type(layer.quant_method).__name__ or not is_wanted(options, layer.weight):
         return None
@@ -50,9 +51,10 @@ def _compute_lm_head(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """SGLang's ranks and graphs expect logits of the head's type, which `is_draft` gives."""
+    """SGLang expects logits of the head's type, which `is_draft` gives, unless they are bound for an FP32 buffer."""
     if lm_head is layer and not torch.compiler.is_compiling():  # a LoRA puts another module in its place
-        logits = head.logits(hidden_states, layer.weight, embedding_bias, is_draft=True)
+        is_fp32 = out is not None and out.dtype == torch.float32
+        logits = head.logits(hidden_states, layer.weight, embedding_bias, is_draft=not is_fp32)
         if logits is not None:
             return logits
     return stock(hidden_states, lm_head, embedding_bias, out=out)

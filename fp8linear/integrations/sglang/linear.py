@@ -1,6 +1,7 @@
 """The linear method, and the core's served weight on SGLang's parameters and loaders."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -48,6 +49,18 @@ class MlpInput(NamedTuple):
 
     x: Tensor
     gate_up: tuple[Any, ...]  # that layer's operands
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """What a fused norm gives to model code in place of its output, whose reader has already run.
+
+    It is no tensor, so code that opened it would fail, and not compute something else.
+    """
+
+    shape: torch.Size
+    reader: Any
+    output: Tensor
 
 
 class PackedMethod(LinearMethodBase):
@@ -103,6 +116,8 @@ class PackedMethod(LinearMethodBase):
             return torch.ops.fp8linear.linear(x, *self.operands(bias))
         if isinstance(x, MlpInput):
             return torch.ops.fp8linear.mlp(x.x, *x.gate_up, *self.operands(bias))
+        if isinstance(x, Finished) and x.reader is layer:
+            return x.output
         raise Error(f'{self.name}: the model has quantized its input for SGLang\'s kernels; name it in "ignore"')
 
     def apply_into(self, layer: Any, x: Any, out: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -134,11 +149,16 @@ class LinearWeight(StagedLinear):
         self.loader(param, tensor, *(() if part is None else (part,)))
 
     def _models_loader(self) -> None:
-        """None of the families has one."""
+        """A layer whose weight the model touches is not ours."""
 
     def _hand_over(self) -> None:
         self.layer.quant_method = engine.UnquantizedLinearMethod()
         self.layer.quant_method.process_weights_after_loading(self.layer)
+
+
+def operands_of(layer: Any) -> tuple[Any, ...]:
+    """Those that the layer's own `forward` would lead to."""
+    return layer.quant_method.operands(layer.bias if adds_bias(layer) else None)
 
 
 def adds_bias(layer: Any) -> bool:

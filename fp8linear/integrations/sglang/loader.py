@@ -20,14 +20,12 @@ from ...serving.report import listed
 from ...serving.stream import Tensors
 from . import engine, missing
 from .config import REFUSALS, PluginConfig
-from .engine import INTERFACE, DefaultModelLoader, logger
-from .families import FAMILIES, GUARDED_READERS
+from .engine import INTERFACE, DefaultModelLoader, logger, run_weight_cache_daemon
+from .fusion import fuse
 from .head import refine
-from .mlp import fuse_mlp
+from .sources import GUARDED_READERS, study
 
 _READ_CHECKPOINTS = ("auto", "pt", "safetensors", "instanttensor", "fastsafetensors", "runai_streamer", "dummy")
-_SHARE_MEMORY = ("ipc_cache", "remote_instance", "flash_rl")
-"""These load formats take the bytes of another process's layers, and we cannot tell whose layout those have."""
 
 
 @cache
@@ -39,6 +37,23 @@ def install() -> None:
     _wrap(engine.RunaiModelStreamerLoader, "_get_all_weights", _get_all_weights)
     _wrap(DefaultModelLoader, "load_weights_only", _load_weights_only)
     _wrap(DefaultModelLoader, "postprocess_weights", _postprocess_weights)
+    _wrap(engine.WeightUpdater, "update_weights_from_tensor", partial(_answering, lambda reason: (False, reason)))
+    _wrap(engine.WeightUpdater, "end_weight_update", partial(_answering, str))
+    vars(inspect.getmodule(run_weight_cache_daemon))["run_weight_cache_daemon"] = _run_daemon_with_plugins
+
+
+def _run_daemon_with_plugins(*arguments: Any) -> None:
+    """The weight cache's process gets the engine's arguments but loads no plugin, so it would not know the flag."""
+    engine.load_plugins()
+    run_weight_cache_daemon(*arguments)
+
+
+def _answering(answer: Callable[[str], Any], original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    """The trainer is told of our refusal, which as an exception would end the scheduler."""
+    try:
+        return original(*arguments, **named)
+    except Error as error:
+        return answer(str(error))
 
 
 def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -54,13 +69,11 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
 
 
 def _get_quantization_config(original: Callable[..., Any], model_config: Any, load_config: Any) -> Any:
-    if (claim := getattr(model_config, "fp8linear_claim", None)) is None or model_config.quantization is None:
+    if (claim := getattr(model_config, "fp8linear_claim", None)) is None:
         return original(model_config, load_config)
     load_format = getattr(load_config.load_format, "value", load_config.load_format)
-    if load_format in _SHARE_MEMORY:
-        raise Error(f"--load-format {load_format} cannot hold our packed weights; drop it, or --quantization {NAME}")
     try:
-        stock = None if model_config.quantization == NAME else original(model_config, load_config)
+        stock = original(model_config, load_config)
     except REFUSALS as refusal:
         logger.info("fp8linear: SGLang has no method of its own for this checkpoint here (%s)", refusal)
         stock = None
@@ -72,9 +85,9 @@ def _get_quantization_config(original: Callable[..., Any], model_config: Any, lo
     else:
         rules.check_options(model_config.model_path)
     model_class, _ = engine.get_model_architecture(model_config)
-    family = model_class.__name__
-    if family not in FAMILIES or getattr(hf_config, "swiglu_limit", None) or getattr(hf_config, "index_topk", None):
-        return _hand_over(stock, rules, f"we have not checked SGLang's code for this {family}")
+    findings = study(model_class)
+    if obstacle := findings.obstacle_for(hf_config):
+        return _hand_over(stock, rules, f"this {model_class.__name__} may need SGLang's layout, since {obstacle}")
     if load_format not in _READ_CHECKPOINTS:
         return _hand_over(stock, rules, f"--load-format {load_format} needs SGLang's layout")
     if rules.dialect is None:
@@ -86,7 +99,7 @@ def _get_quantization_config(original: Callable[..., Any], model_config: Any, lo
         mapper = getattr(model_class, "hf_to_sglang_mapper", None)
     if mapper is not None:
         rules.renames.add(_as_renames_takes(mapper))
-    return PluginConfig.around(stock, rules, FAMILIES[family], hf_config, is_dummy=load_format == "dummy")
+    return PluginConfig.around(stock, rules, findings, hf_config, is_dummy=load_format == "dummy")
 
 
 def _as_renames_takes(mapper: Any) -> Any:
@@ -124,6 +137,8 @@ def _settings_that_read_weights() -> Iterator[str]:
     yield from ["enable_nvidia_megakernel"] * bool(execution.kernel.enable_nvidia_megakernel)
     writers = ("custom_weight_loader", "remote_instance_weight_loader_start_seed_via_transfer_engine")
     yield from (name for name in writers if getattr(model, name))
+    yield from ["weight_cache_mode"] * (model.weight_cache_mode != "off")
+    yield from ["startup_weight_load_mode"] * (model.startup_weight_load_mode == "overlap")
 
 
 def _initialize_model(
@@ -186,6 +201,7 @@ class Loading:
         self.stream = config.new_stream(model_config.dtype)
         model.load_weights = _on_this_thread(model.load_weights)
         self.intake = Intake(model, self.rules, self.stream, self.roster)
+        model.load_weights = self._vetted(model.load_weights)
         if config.is_dummy and layers:  # whose loader has no step after it has packed the layers
             method = layers[-1].quant_method
             method.process_weights_after_loading = _followed(method.process_weights_after_loading, self._start)
@@ -206,6 +222,17 @@ class Loading:
         self._check_pairs("download or convert the model again")
         if is_whole:
             missing.check(self.model, self.model_config)
+
+    def _vetted(self, load_weights: Callable[..., Any]) -> Callable[..., Any]:
+        """An update by tensors comes as lists, so each can be checked before any of it is loaded."""
+
+        @wraps(load_weights)
+        def load(weights: Tensors, *more: Any, **named: Any) -> Any:
+            if isinstance(weights, list):
+                self.intake.vet(weights)
+            return load_weights(weights, *more, **named)
+
+        return load
 
     def finish(self) -> None:
         """Every layer has been told that a load is over. If this returns, SGLang lets the model serve."""
@@ -231,10 +258,9 @@ class Loading:
         self.roster.start()
         if not self.model_config.is_draft_model and self.model_config.is_generation:
             self.renew_head = refine(self.model, self.rules)
-        verdict = INTERFACE.verdict()  # the code of an MLP is known only in the versions that we have read
-        may_fuse = self.rules.options.fuse_steps and verdict and verdict.is_tested
-        if may_fuse and (count := sum(map(fuse_mlp, list(self.model.modules())))):
-            logger.info("fp8linear: fused %d MLPs", count)
+        verdict = INTERFACE.verdict()  # the code around a layer is known only in the versions that we have read
+        if self.rules.options.fuse_steps and verdict and verdict.is_tested:
+            fuse(self.model)
 
     def _abandon_update(self) -> None:
         """SGLang reads this attribute before every step, which a captured graph could not do."""

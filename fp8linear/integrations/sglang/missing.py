@@ -15,6 +15,9 @@ from ...errors import Error
 from ...quant.schemes import FLOAT_DTYPES
 from ...serving.report import listed
 from .engine import FusedMoE, ParallelLMHead, VocabParallelEmbedding, get_parallel
+from .sources import study
+
+_NEVER_STORED = ("whisper", "part 1 of ", "bias")  # its keys have none
 
 _NEEDED = re.compile(r"(weight|bias|weight_scale(_inv)?)$")
 """What no quantization method can do without."""
@@ -31,14 +34,17 @@ def check(model: nn.Module, model_config: Any) -> None:
 
 
 def _first_values(model: nn.Module, model_config: Any) -> Iterator[tuple[str, Tensor]]:
+    unused = study(type(model)).unused
     for prefix, module in model.named_modules():
         for leaf, param in module.named_parameters(recurse=False):
             is_ours = hasattr(module, "fp8linear_weight") and leaf != "bias"
             is_optional = getattr(module, "quant_method", None) is not None and not _NEEDED.search(leaf)
             holds_nan = param.dtype in (*FLOAT_DTYPES, torch.float8_e4m3fn) and param.numel() > 0
-            if holds_nan and not is_ours and not is_optional and _is_used(module, model_config):
+            is_idle = prefix.rpartition(".")[2] in unused or not _is_used(module, model_config)
+            if holds_nan and not (is_ours or is_optional or is_idle):
                 for piece, place in _pieces(module, leaf, param):
-                    yield f"{piece}{prefix}.{leaf}", param.data[(*place, *[0] * (param.dim() - len(place)))]
+                    if (model_config.hf_config.model_type, piece, leaf) != _NEVER_STORED:
+                        yield f"{piece}{prefix}.{leaf}", param.data[(*place, *[0] * (param.dim() - len(place)))]
 
 
 def _is_used(module: nn.Module, model_config: Any) -> bool:

@@ -69,13 +69,18 @@ def as_rank(rank, ranks, expert_ranks=1):
     return get_parallel().override(**facts)
 
 
-def configure(folder, flag="fp8linear", is_draft=False, **options):
+def configure(folder, flag="fp8linear", is_draft=False, load_format="auto", **options):
     overrides = json.dumps({"fp8linear": options} if options else {})
-    return ModelConfig(str(folder), quantization=flag, model_override_args=overrides, is_draft_model=is_draft)
+    return ModelConfig(
+        str(folder), quantization=flag, model_override_args=overrides, is_draft_model=is_draft, load_format=load_format
+    )
 
 
 def load(folder, flag="fp8linear", load_format="auto", is_draft=False, **options):
-    model_config, load_config = configure(folder, flag, is_draft, **options), LoadConfig(load_format=load_format)
+    model_config, load_config = (
+        configure(folder, flag, is_draft, load_format, **options),
+        LoadConfig(load_format=load_format),
+    )
     with get_model().override(shared_experts=loader.resolve_model_shared_experts(model_config, load_config)):
         model = loader.get_model_loader(load_config, model_config).load_model(
             model_config=model_config, device_config=DeviceConfig("cpu")
@@ -102,7 +107,8 @@ def update(model, *buckets):
         succeeded, message = model.updater.load_weights_from_distributed(list(bucket.items()))
         if not succeeded:
             raise RuntimeError(message)
-    assert model.updater.end_weight_update(run_post_load=False) is None
+    if message := model.updater.end_weight_update(run_post_load=False):
+        raise RuntimeError(message)
 
 
 def methods(model):
@@ -143,10 +149,11 @@ def _add_gated(x, gate, shared, out):
 
 
 @torch.no_grad()
-def hidden_states(model):
+def hidden_states(model, count=None):
     """The last of them, for one prompt."""
-    count = len(TOKENS)
-    batch = ForwardBatch(ForwardMode.EXTEND, 1, TOKENS, torch.tensor([0]), torch.tensor([count]), TOKENS, count)
+    tokens = TOKENS[:count]
+    count = len(tokens)
+    batch = ForwardBatch(ForwardMode.EXTEND, 1, tokens, torch.tensor([0]), torch.tensor([count]), tokens, count)
     batch.positions = torch.arange(count)
     with ExitStack() as stack, torch.compiler.set_stance("force_eager"):  # SGLang compiles some routers
         stack.enter_context(patch.object(RadixAttention, "forward", _attend))
@@ -154,4 +161,4 @@ def hidden_states(model):
         for name, stand_in in _MLA_WITHOUT_A_CACHE.items():
             stack.enter_context(patch.object(DeepseekV2AttentionMLA, name, stand_in))
         stack.enter_context(forward_context(ForwardContext(SimpleNamespace(resolve=lambda _: None))))
-        return model.model(TOKENS, batch.positions, batch).float()
+        return model.model(tokens, batch.positions, batch).float()

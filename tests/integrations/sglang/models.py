@@ -1,5 +1,7 @@
 """Small checkpoints of each family and format. Nothing here imports SGLang."""
 
+import re
+
 import torch
 
 from fp8linear.checkpoint.convert import convert
@@ -28,6 +30,7 @@ CONFIGS = {
     "olmo2": _like(c.LLAMA, "Olmo2", "olmo2"),
     "qwen3_moe": c.QWEN3_MOE | {"mlp_only_layers": []},
     "cut_qwen3_moe": c.CUT_QWEN3_MOE | {"mlp_only_layers": [], "num_hidden_layers": 1},
+    "routed_qwen3_moe": c.QWEN3_MOE | {"mlp_only_layers": [], "num_hidden_layers": 1, "num_experts_per_tok": 2},
     "qwen2_moe": _like(c.QWEN3_MOE, "Qwen2Moe", "qwen2_moe", mlp_only_layers=[], shared_expert_intermediate_size=128),
     "mixtral": _like(c.LLAMA, "Mixtral", "mixtral", num_local_experts=2, num_experts_per_tok=2),
     "glm4_moe": c.GLM4_MOE,
@@ -38,7 +41,8 @@ CONFIGS = {
     "large_tied_head": _like(c.LLAMA, "Qwen2", "qwen2", tie_word_embeddings=True, vocab_size=8000),
 }
 
-_BY_TENSOR = {"quant_method": "fp8", "activation_scheme": "static"}
+_PER_ROW = {"granularity": [{"_type": "PerRow", "_version": 1, "_data": {}}] * 2}
+_TORCHAO = {"_type": "Float8DynamicActivationFloat8WeightConfig", "_version": 2, "_data": _PER_ROW}
 _WRITTEN = {  # the config, the scheme and the block
     "compressed-blocks": (c.FP8_BLOCK, "fp8-block", None),
     "fp8-channel": (c.by_rows(), "fp8-block", "channel"),
@@ -46,6 +50,20 @@ _WRITTEN = {  # the config, the scheme and the block
     "w8a16": (c.by_rows(rounds_inputs=False), "fp8-block", "channel"),
     "blockwise-int8": (c.INT8, "int8-block", None),
     "fp8-native": (c.FP8, "fp8-block", None),
+    "compressed-mxfp8": (c.MX, "mxfp8", None),
+    "fbgemm": ({"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["lm_head"]}, "fp8-block", "channel"),
+    "modelopt-blocks": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "ignore": ["lm_head"]},
+        "fp8-block",
+        None,
+    ),
+    "modelopt-rows": ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "fp8-block", "channel"),
+    "torchao": ({"quant_method": "torchao", "quant_type": {"default": _TORCHAO}}, "fp8-block", "channel"),
+}
+_RENAMES = {
+    "fbgemm_fp8": {"_inv$": ""},
+    "modelopt": {"_inv$": ""},
+    "torchao": {"weight_scale_inv$": "_weight_scale", r"_proj\.weight$": "_proj._weight_qdata"},
 }
 _CONVERTED = {
     "fp8-block": {"scheme": "fp8-block"},
@@ -55,7 +73,20 @@ _CONVERTED = {
     "rotated-channel": {"scheme": "int8-rotated", "block": "channel"},
     "mixed": {"scheme": "fp8-block", "include": ["lm_head"]},
 }
-FORMATS = [*_WRITTEN, *_CONVERTED, "fp8-tensor"]
+_STATIC = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+_BY_TENSOR = {
+    "fp8-tensor": {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
+    "modelopt": {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]},
+    "quark": {
+        "quant_method": "quark",
+        "exclude": ["lm_head"],
+        "global_quant_config": {"weight": _STATIC, "input_tensors": _STATIC, "output_tensors": None, "bias": None},
+        "layer_quant_config": {},
+        "layer_type_quant_config": {},
+        "export": {"kv_cache_group": [], "pack_method": "reorder", "weight_format": "real_quantized"},
+    },
+}
+FORMATS = [*_WRITTEN, *_CONVERTED, *_BY_TENSOR]
 QUICKLY = {"search": False, "device": "cpu", "workers": 1}
 
 
@@ -67,19 +98,22 @@ def write_pair(folder, model, form, seed=0):
         convert(source, folder / "stored", **_CONVERTED[form], **QUICKLY)
     elif form in _WRITTEN:
         dialect, scheme, block = _WRITTEN[form]
-        c.write(folder / "stored", *c.quantized(*c.read(source), dialect, scheme, block))
+        config, tensors = c.quantized(*c.read(source), dialect, scheme, block)
+        for old, new in _RENAMES.get(dialect["quant_method"], {}).items():
+            tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+        c.write(folder / "stored", config, tensors)
     else:
-        c.write(folder / "stored", *_by_tensor(*c.read(source)))
+        c.write(folder / "stored", *_by_tensor(*c.read(source), _BY_TENSOR[form]))
     convert(folder / "stored", folder / "plain", "bf16", **QUICKLY)
     return folder / "stored", folder / "plain"
 
 
-def _by_tensor(config, tensors):
+def _by_tensor(config, tensors, dialect):
     for name in list(filter(c.is_projection, tensors)):
         scale = tensors[name].float().abs().max() / 448
         tensors[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
         tensors |= {f"{name}_scale": scale, name.replace(".weight", ".input_scale"): torch.tensor(0.1)}
-    return config | {"quantization_config": _BY_TENSOR | {"ignored_layers": ["lm_head"]}}, tensors
+    return config | {"quantization_config": dialect}, tensors
 
 
 def assert_same_values(ours, theirs):

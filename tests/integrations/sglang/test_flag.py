@@ -99,9 +99,19 @@ def test_bad_options_are_refused(sglang, stored, options, words):
         sglang.load(stored("qwen3", "fp8-native")[0], **options)
 
 
-@pytest.mark.parametrize("cause", ["option", "LoRA", "eplb"])
-def test_experts_go_to_sglang_and_the_log_says_why(sglang, stored, log, cause):
+@pytest.mark.parametrize("cause", ["option", "LoRA", "eplb", "a2a-backend deepep", "runner-backend asks for triton"])
+def test_experts_go_to_sglang_and_the_log_says_why(sglang, stored, log, monkeypatch, cause):
+    from sglang.srt.layers.moe.fused_moe_triton import layer
+    from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
+    from sglang.srt.runtime_context import get_flags
+
+    monkeypatch.setattr(
+        layer, "create_moe_dispatcher", lambda config, **_: layer.StandardDispatcher(config)
+    )  # not DeepEP's
+    monkeypatch.setattr("sglang.srt.layers.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", "deepep" in cause)
     contexts = {
+        "a2a-backend deepep": get_flags().moe.override(a2a_backend=MoeA2ABackend.DEEPEP),
+        "runner-backend asks for triton": get_flags().moe.override(runner_backend=MoeRunnerBackend.TRITON),
         "option": sglang.get_lora().override(),
         "LoRA": sglang.get_lora().override(enable_lora=True),
         "eplb": sglang.get_exec().moe.override(enable_eplb=True),
@@ -122,17 +132,46 @@ def test_experts_that_only_we_read_are_dequantized_where_we_cannot_run_them(sgla
     models.assert_same_values(sglang.values(ours), sglang.values(sglang.load(plain, None)))
 
 
-@pytest.mark.parametrize("cause", ["family", "offloading"])
+@pytest.mark.parametrize("cause", ["qwen3.py uses", "cpu-offload-gb", "weight-cache-mode", "startup-weight-load-mode"])
 def test_a_whole_model_goes_to_sglang_or_is_refused(sglang, stored, monkeypatch, log, cause):
-    from fp8linear.integrations.sglang.families import FAMILIES
+    from fp8linear.integrations.sglang import sources
 
-    if cause == "family":
-        monkeypatch.delitem(FAMILIES, "Qwen3ForCausalLM")
-    with sglang.get_exec().offload.override(cpu_offload_gb=int(cause == "offloading")):
+    if cause == "qwen3.py uses":
+        monkeypatch.setattr(sources, "CHECKED", re.compile("none"))
+        monkeypatch.setattr("fp8linear.integrations.sglang.loader.study", sources.study.__wrapped__)
+    contexts = {
+        "cpu-offload-gb": sglang.get_exec().offload.override(cpu_offload_gb=1),
+        "weight-cache-mode": sglang.get_model().override(weight_cache_mode="daemon"),
+        "startup-weight-load-mode": sglang.get_model().override(startup_weight_load_mode="overlap"),
+    }
+    with contexts.get(cause, sglang.get_model().override()):
         assert set(sglang.methods(sglang.load(stored("qwen3", "fp8-native")[0])).values()) == {"Fp8LinearMethod"}
-        assert "this whole model goes to SGLang's fp8" in log()
+        assert re.search(f"this whole model goes to SGLang's fp8 .*{cause}", log())
         with pytest.raises(fl.Error, match="SGLang cannot serve this checkpoint itself"):
             sglang.load(stored("qwen3", "int8-rotated")[0])
+
+
+@pytest.mark.parametrize("form", ["bf16", "fp8-native"])
+@pytest.mark.parametrize("load_format", ["ipc_cache", "remote_instance", "flash_rl", "sharded_state", "layered"])
+def test_a_load_format_that_needs_sglangs_layout_gets_stocks_config(sglang, stored, log, load_format, form):
+    def config(flag):
+        model_config = sglang.configure(stored("qwen3", form)[0], flag, load_format=load_format)
+        quant_config = sglang.loader.built_quant_config(model_config, sglang.LoadConfig(load_format=load_format))
+        return model_config.quantization, type(quant_config)
+
+    assert config("fp8linear") == config(None)
+    assert f"--load-format {load_format} needs SGLang's layout" in log()
+
+
+def test_the_weight_caches_process_loads_the_plugins(sglang, stored, monkeypatch):
+    from sglang.srt.weight_cache import daemon
+
+    sglang.configure(stored("qwen3", "bf16")[0])
+    calls = []
+    monkeypatch.setattr("sglang.srt.plugins.load_plugins", lambda: calls.append("plugins"))
+    monkeypatch.setattr("fp8linear.integrations.sglang.loader.run_weight_cache_daemon", calls.append)
+    pickle.loads(pickle.dumps(daemon.run_weight_cache_daemon))("arguments")
+    assert calls == ["plugins", "arguments"]
 
 
 def test_a_format_that_we_do_not_read_goes_to_sglang(sglang, tmp_path, log):

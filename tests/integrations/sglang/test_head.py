@@ -17,6 +17,8 @@ def assert_refined(model):
     likeliest = exact.topk(4).indices
     assert (logits.dtype, logits.shape) == (torch.bfloat16, exact.shape)
     torch.testing.assert_close(logits.gather(1, likeliest).float(), exact.gather(1, likeliest), rtol=2**-8, atol=0)
+    unrounded = model.logits_processor._compute_lm_head(x, head, out=torch.empty_like(exact))
+    torch.testing.assert_close(unrounded.gather(1, likeliest), exact.gather(1, likeliest))
     assert models.distance(exact.bfloat16(), exact) * 2 < models.distance(logits, exact) < 0.02
 
 

@@ -1,4 +1,7 @@
-"""What depends on the path: fused MLPs, and updates of part of a packed layer. The kernels run on the simulator."""
+"""What depends on the path: fused steps, and updates of part of a packed layer. The kernels run on the simulator."""
+
+from functools import partial
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -26,6 +29,7 @@ def on_path(monkeypatch):
 def test_a_fused_mlp_computes_what_its_layers_do(sglang, stored, on_path, family, monkeypatch):
     on_path("hopper")
     monkeypatch.setattr("fp8linear.integrations.sglang.experts.prepare_experts", lambda *_: None)  # which do not run
+    monkeypatch.setattr("fp8linear.integrations.sglang.fusion.fuse_routing", lambda _: False)
     folder, in_16_bits = stored(family, "fp8-native")
     fused, plain, exact = (
         next(each for each in model.modules() if type(each).__name__.endswith("MLP"))
@@ -39,6 +43,70 @@ def test_a_fused_mlp_computes_what_its_layers_do(sglang, stored, on_path, family
     assert calls == [exact.act_fn, plain.act_fn]
     with fused.gate_up_proj.register_forward_hook(lambda *_: None):
         assert torch.equal(fused(x), plain(x))
+
+
+def _unpinned(make, *given, pin_memory=False, **named):
+    return make(*given, **named)
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(given[0]) or original(*given, **named))
+    return calls
+
+
+@pytest.mark.parametrize(("family", "norms"), [("qwen3", 4), ("qwen2", 4), ("llama", 4), ("qwen3_moe", 2)])
+def test_fused_norms_compute_what_sglangs_do(sglang, stored, on_path, monkeypatch, log, family, norms):
+    on_path("hopper")
+    folder, in_16_bits = stored(family, "fp8-native")
+    fused, plain = (sglang.load(folder, fuse_steps=fuses, ignore=["experts"]) for fuses in (True, False))
+    expected = sglang.hidden_states(sglang.load(in_16_bits, None), 3)
+    calls = count_calls(monkeypatch, type(fused.model.norm), "forward")
+    unfused, unfused_calls = sglang.hidden_states(plain, 3), len(calls)
+    assert models.distance(sglang.hidden_states(fused, 3), expected) < 1.2 * models.distance(unfused, expected) < 0.1
+    assert f"{norms} norms" in log()
+    assert 2 * unfused_calls - len(calls) == norms - 1  # the first has no residual
+
+
+@pytest.mark.parametrize("cause", ["LoRA", "a move between ranks"])
+def test_a_norm_is_not_fused_while_its_output_is_needed(sglang, stored, on_path, monkeypatch, cause):
+    from sglang.srt.lora.layers import get_lora_layer
+
+    on_path("hopper")
+    model = sglang.load(stored("qwen3", "fp8-native")[0])
+    layer = model.model.layers[1]
+    if cause == "LoRA":
+        monkeypatch.setattr(torch, "tensor", partial(_unpinned, torch.tensor))
+        for block, name in ((layer.self_attn, "qkv_proj"), (layer.mlp, "gate_up_proj")):
+            setattr(block, name, get_lora_layer(getattr(block, name), MagicMock()))
+    else:
+        monkeypatch.setattr(type(layer.attn_boundary), "reads_quantized", lambda *_: False)
+    calls = count_calls(monkeypatch, type(model.model.norm), "forward")
+    assert sglang.hidden_states(model, 1).isfinite().all()
+    assert {layer.input_layernorm, layer.post_attention_layernorm} <= set(calls)
+
+
+def test_our_gemms_choose_the_experts_of_few_tokens(sglang, stored, on_path, monkeypatch):
+    from sglang.srt.layers.moe import topk
+
+    on_path("hopper")
+    folder, _ = stored("routed_qwen3_moe", "fp8-native")
+    fused, plain = (
+        sglang.load(folder, fuse_steps=fuses, experts="fp8linear").model.layers[0].mlp for fuses in (True, False)
+    )
+    fused.topk.forward = fused.topk.forward_cuda  # which alone passes logits on
+    native = topk.fused_topk_torch_native
+    monkeypatch.setattr(topk, "fused_topk", lambda **given: native(*list(given.values())[:4]))
+    calls, most = [], fused.experts.quant_method.most_routed_tokens
+    to_standard = topk.BypassedTopKOutput.to_standard
+    monkeypatch.setattr(topk.BypassedTopKOutput, "to_standard", lambda self: calls.append(self) or to_standard(self))
+    for tokens in (1, most + 1):
+        x = torch.randn(tokens, 256, dtype=torch.bfloat16)
+        assert models.distance(fused(x), plain(x)) < 0.005
+        assert len(calls) == (tokens > most)
+    with sglang.get_exec().features.override(enable_return_routed_experts=True):
+        watched = sglang.load(folder, experts="fp8linear").model.layers[0].mlp
+    assert watched.topk.topk_config.output_format == topk.TopKOutputFormat.STANDARD
 
 
 @pytest.mark.parametrize(
@@ -59,7 +127,7 @@ def test_part_of_a_packed_layer_is_updated(sglang, stored, on_path, monkeypatch,
     tensors = c.read(new)[1]
     first = {name: t for name, t in tensors.items() if any(part in name for part in ("k_proj", "up_proj", "experts.1"))}
     with sglang.as_rank(1, 2):
-        served, fresh = (sglang.load(each, experts="fp8linear") for each in (old, new))
+        served, fresh = (sglang.load(each, experts="fp8linear", fuse_steps=False) for each in (old, new))
         sglang.update(served, first)
         sglang.update(served, {name: t for name, t in tensors.items() if name not in first})
     assert served.model.layers[0].mlp.experts.quant_method.packed.layout.path == path

@@ -164,9 +164,10 @@ def test_a_missing_tensor_stops_the_start(sglang, stored, tmp_path, model, form,
 
 
 def test_scales_that_a_model_drops_stop_the_start(sglang, stored, monkeypatch):
-    from fp8linear.integrations.sglang.families import FAMILIES, Quirks
+    from fp8linear.integrations.sglang.loader import study
 
-    monkeypatch.setitem(FAMILIES, "LlamaForCausalLM", Quirks())
+    unaware = lambda kind: study(kind)._replace(knows_one_scale_name=False)  # noqa: E731
+    monkeypatch.setattr("fp8linear.integrations.sglang.loader.study", unaware)
     with pytest.raises(fl.Error, match="drops the scales"):
         sglang.load(stored("llama", "fp8-native")[0])
 

@@ -37,10 +37,24 @@ def test_updates_in_parts_and_from_disk_equal_a_fresh_start(sglang, stored, mode
     assert addresses(served) == places
 
 
+@pytest.mark.parametrize(
+    ("form", "other"), [("fp8-native", "bf16"), ("bf16", "fp8-native"), ("fp8-native", "int8-block")]
+)
+def test_an_update_in_another_format_is_refused_before_anything_changes(sglang, stored, form, other):
+    served = sglang.load(stored("qwen3_moe", form)[0])
+    before, tensors = sglang.hidden_states(served), c.read(stored("qwen3_moe", other, 1)[0])[1]
+    served.updater.begin_weight_update()
+    succeeded, message = served.updater.update_weights_from_tensor(sorted(tensors.items()))  # embeddings come early
+    assert (succeeded, "nothing that came with it was loaded" in message) == (False, True)
+    assert served.updater.end_weight_update(run_post_load=True) is None
+    assert torch.equal(sglang.hidden_states(served), before)
+
+
 @pytest.mark.parametrize("fault", ["16 bits", "no scales", "no codes", "shape"])
 def test_after_a_bad_update_nothing_is_served_until_a_whole_good_one(sglang, stored, fault):
     folder, plain = stored("qwen3_moe", "fp8-native")
-    served, tensors = sglang.load(folder), c.read(folder)[1]
+    served, tensors = sglang.load(folder, load_format="dummy"), c.read(folder)[1]  # so nothing is refused beforehand
+    sglang.update(served, tensors)
     before, codes, scales = sglang.hidden_states(served), f"{UP}.weight", f"{UP}.weight_scale_inv"
     bad = {
         "16 bits": {codes: c.read(plain)[1][codes]},
@@ -48,9 +62,9 @@ def test_after_a_bad_update_nothing_is_served_until_a_whole_good_one(sglang, sto
         "no codes": {scales: tensors[scales]},
         "shape": {codes: tensors[codes][:64], scales: tensors[scales]},
     }
-    with pytest.raises((fl.Error, RuntimeError), match=r"up projection|experts\.w13"):
+    with pytest.raises(RuntimeError, match=r"up projection|experts\.w13"):
         sglang.update(served, bad[fault])
-    with pytest.raises(fl.Error, match="the last weight update failed"):
+    with pytest.raises(RuntimeError, match="the last weight update failed"):
         sglang.update(served, {"model.norm.weight": tensors["model.norm.weight"]})
     assert "update failed" in served._weights_invalid_error  # which SGLang reads before it replays a graph
     with pytest.raises(fl.Error, match="the last weight update failed"):
@@ -92,8 +106,7 @@ def test_a_write_past_the_loaders_is_noticed(sglang, stored):
     served = sglang.load(stored("qwen3", "fp8-native")[0])
     served.updater.begin_weight_update()
     served.model.layers[1].mlp.down_proj.weight.data.random_(100)
-    with pytest.raises(fl.Error, match="packed weight was overwritten"):
-        served.updater.end_weight_update(run_post_load=True)
+    assert "packed weight was overwritten" in served.updater.end_weight_update(run_post_load=True)
     assert "update failed" in served._weights_invalid_error
 
 
