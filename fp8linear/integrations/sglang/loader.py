@@ -125,8 +125,10 @@ def _hand_over(stock: Any, rules: Rules, reason: str) -> Any:
     return stock
 
 
-def _settings_that_read_weights() -> Iterator[str]:
-    """These move, cut or multiply by a layer's weight without its method."""
+def _settings_that_need_stock(stock: Any) -> Iterator[str]:
+    """Most of these move, cut or multiply by a layer's weight without its method."""
+    if stock is None and not engine.get_moe_a2a_backend().is_none():  # DeepEP takes 16 bits only without any config
+        yield "moe_a2a_backend"
     model, parallel, execution = engine.get_model(), engine.get_parallel(), engine.get_exec()
     if torch.version.hip or engine.get_device().device not in ("cuda", "cpu"):
         yield "device"
@@ -146,7 +148,7 @@ def _initialize_model(
 ) -> Any:
     if not isinstance(quant_config, PluginConfig):
         return original(model_config, load_config, quant_config)
-    if setting := next(_settings_that_read_weights(), None):
+    if setting := next(_settings_that_need_stock(quant_config.stock), None):
         reason = f"--{setting.replace('_', '-')} needs SGLang's layout"
         return original(model_config, load_config, _hand_over(quant_config.stock, quant_config.rules, reason))
     model = original(model_config, load_config, quant_config)

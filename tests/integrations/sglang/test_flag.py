@@ -163,6 +163,15 @@ def test_a_load_format_that_needs_sglangs_layout_gets_stocks_config(sglang, stor
     assert f"--load-format {load_format} needs SGLang's layout" in log()
 
 
+def test_a_16_bit_model_goes_to_sglang_whole_if_its_tokens_travel(sglang, stored, log):
+    from sglang.srt.layers.moe.utils import MoeA2ABackend
+    from sglang.srt.runtime_context import get_flags
+
+    with get_flags().moe.override(a2a_backend=MoeA2ABackend.DEEPEP):
+        assert sglang.load(stored("qwen3", "bf16")[0]).quant_config is None
+    assert "--moe-a2a-backend needs SGLang's layout" in log()
+
+
 def test_the_weight_caches_process_loads_the_plugins(sglang, stored, monkeypatch):
     from sglang.srt.weight_cache import daemon
 
