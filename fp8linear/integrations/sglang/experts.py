@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import about
-from ...ops.moe import run_experts, run_from_logits
-from ...ops.packed_experts import PackedExperts, prepare_experts, prepare_routing
+from ...kernels.moe.problem import Logits
+from ...kernels.moe.router import Router
+from ...ops.moe import run_experts
+from ...ops.packed_experts import PackedExperts, prepare_experts
+from ...ops.router import bind, can_route, run_from_logits
 from ...quant.activation import Activation
 from ...serving.decision import OnLoad, Stored
 from ...serving.shard import ExpertsShard, Span
@@ -42,7 +45,7 @@ def what_we_lack(layer: Any, stock_method: Any) -> str:
 
 class ExpertsMethod(FusedMoEMethodBase):
     packed: PackedExperts | None = None  # once the layer has loaded. Its tensors never move.
-    most_routed_tokens = 0  # up to which our GEMMs choose the experts themselves
+    router: Router | None = None  # if our kernels choose the experts themselves
 
     def __init__(self, config: Any, source: Stored | OnLoad) -> None:
         self.source, self.terms, self.report = source, config.terms, config.rules.report
@@ -85,10 +88,10 @@ class ExpertsMethod(FusedMoEMethodBase):
             self.served.check()
         assert self.packed is not None
         x, routing, (up, down, _) = dispatch_output.hidden_states, dispatch_output.topk_output, self.packed
-        if self.most_routed_tokens and routing.format == TopKOutputFormat.BYPASSED:
-            if self._routes(x, routing):
-                choice = routing.router_logits, self.top_k, routing.topk_config.renormalize
-                return StandardCombineInput(run_from_logits(x, *choice, None, up, down, self.served.key, "silu"))
+        if self.router is not None and routing.format == TopKOutputFormat.BYPASSED:
+            if self._routes(routing):
+                logits = Logits(routing.raw_router_logits, None, None, None)
+                return StandardCombineInput(run_from_logits(x, logits, self.top_k, self.router, self.packed, "silu"))
             routing = routing.to_standard()
         weights = routing.topk_weights if self.factor == 1 else routing.topk_weights * self.factor
         if torch.compiler.is_compiling():
@@ -97,19 +100,20 @@ class ExpertsMethod(FusedMoEMethodBase):
             out = run_experts(x, routing.topk_ids, weights, None, up, down, self.served.key, "silu")
         return StandardCombineInput(out)
 
-    def accept_logits(self) -> bool:
-        """Compile for a softmax router whose logits have the tokens' type. False if this path cannot route."""
+    def accept_logits(self, router: Router) -> bool:
+        """Compile for choosing the experts by this rule. False if the path cannot."""
         assert self.packed is not None
-        dtype, experts = self.served.dtype, self.packed.layout.experts
-        self.most_routed_tokens = prepare_routing(self.packed, dtype, self.top_k, _SWIGLU, dtype, experts)
-        return self.most_routed_tokens > 0
+        layer = bind(self.packed, self.served.dtype, self.top_k, self.packed.layout.experts, "silu", router)
+        self.router = router if can_route(layer, self.packed, corrects=False) else None
+        return self.router is not None
 
-    def _routes(self, x: Tensor, routing: Any) -> bool:
+    def _routes(self, routing: Any) -> bool:
+        """Only SGLang's own top-k masks padding, and follows experts that have moved."""
         return (
             not torch.compiler.is_compiling()
-            and 0 < len(x) <= self.most_routed_tokens
+            and routing.num_token_non_padded is None
             and routing.expert_location_dispatch_info is None
-            and routing.raw_router_logits.dtype == x.dtype
+            and routing.raw_router_logits.dtype == self.served.dtype
         )
 
 

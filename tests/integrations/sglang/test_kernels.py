@@ -86,24 +86,31 @@ def test_a_norm_is_not_fused_while_its_output_is_needed(sglang, stored, on_path,
     assert {layer.input_layernorm, layer.post_attention_layernorm} <= set(calls)
 
 
-def test_our_gemms_choose_the_experts_of_few_tokens(sglang, stored, on_path, monkeypatch):
+def test_our_kernels_run_the_router_and_choose_the_experts(sglang, stored, on_path, monkeypatch, log):
     from sglang.srt.layers.moe import topk
 
     on_path("hopper")
-    folder, _ = stored("routed_qwen3_moe", "fp8-native")
-    fused, plain = (
-        sglang.load(folder, fuse_steps=fuses, experts="fp8linear").model.layers[0].mlp for fuses in (True, False)
-    )
-    fused.topk.forward = fused.topk.forward_cuda  # which alone passes logits on
+    folder, in_16_bits = stored("routed_qwen3_moe", "fp8-native")
+    fused, plain = (sglang.load(folder, fuse_steps=fuses, experts="fp8linear") for fuses in (True, False))
+    assert "1 routers and 2 norms" in log()
+    expected = sglang.hidden_states(sglang.load(in_16_bits, None), 3)
+    block, plain_block = (model.model.layers[0].mlp for model in (fused, plain))
+    block.topk.forward = block.topk.forward_cuda  # which alone passes logits on
     native = topk.fused_topk_torch_native
     monkeypatch.setattr(topk, "fused_topk", lambda **given: native(*list(given.values())[:4]))
-    calls, most = [], fused.experts.quant_method.most_routed_tokens
-    to_standard = topk.BypassedTopKOutput.to_standard
-    monkeypatch.setattr(topk.BypassedTopKOutput, "to_standard", lambda self: calls.append(self) or to_standard(self))
-    for tokens in (1, most + 1):
-        x = torch.randn(tokens, 256, dtype=torch.bfloat16)
-        assert models.distance(fused(x), plain(x)) < 0.005
-        assert len(calls) == (tokens > most)
+    unfused = models.distance(sglang.hidden_states(plain, 3), expected)
+    routers, choices = (
+        count_calls(monkeypatch, type(block.gate), "forward"),
+        count_calls(monkeypatch, topk.BypassedTopKOutput, "to_standard"),
+    )
+    assert models.distance(sglang.hidden_states(fused, 3), expected) < 1.2 * unfused < 0.1
+    assert (routers, choices) == ([], [])
+
+    x = torch.randn(2, 256, dtype=torch.bfloat16)
+    assert models.distance(block(x), plain_block(x)) < 0.005
+    padded = block.topk(x, block.gate(x)[0], num_token_non_padded=torch.tensor(2))
+    assert models.distance(block.experts(x, padded), plain_block(x)) < 0.005
+    assert len(choices) == 1
     with sglang.get_exec().features.override(enable_return_routed_experts=True):
         watched = sglang.load(folder, experts="fp8linear").model.layers[0].mlp
     assert watched.topk.topk_config.output_format == topk.TopKOutputFormat.STANDARD

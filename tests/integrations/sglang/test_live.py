@@ -50,8 +50,8 @@ _TWO_RANKS |= {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": 
 _TWO_RANKS |= {"cuda_graph_bs_decode": None, "cuda_graph_bs_prefill": None}
 
 SCENARIOS = {
-    "dense": Scenario(models.CONFIGS["qwen3"], fused="2 MLPs, 4 norms"),
-    "qwen3_moe": Scenario(models.CONFIGS["qwen3_moe"], experts=2, fused="2 norms and 2 routers"),
+    "dense": Scenario(models.CONFIGS["qwen3"], fused="2 MLPs, 0 routers and 4 norms"),
+    "qwen3_moe": Scenario(models.CONFIGS["qwen3_moe"], experts=2, fused="2 routers and 4 norms"),
     # With its experts scaled by 2.5, rounding alone puts it 0.025 from the oracle on a CPU.
     "deepseek_v3": Scenario(models.CONFIGS["deepseek_v3"] | {"kv_lora_rank": 512}, experts=1, bound=0.04),
     "updated": Scenario(models.CONFIGS["qwen3_moe"], experts=2, is_updated=True),
