@@ -48,7 +48,7 @@ INLINE int2 exclusive_block_scan(int2 value, int2* warp_sums) {
   return {__shfl_sync(~0u, before.x, 31) + within.x - value.x, __shfl_sync(~0u, before.y, 31) + within.y - value.y};
 }
 
-constexpr int MOST_THREADS = LOGITS_PER_LANE > 8 ? 512 : 1024;
+constexpr int MOST_THREADS = CHOOSES ? 512 : 1024;
 
 extern "C" __global__ __launch_bounds__(MOST_THREADS, 1) void moe_route(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(16) u8 memory[];

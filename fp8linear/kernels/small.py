@@ -25,9 +25,10 @@ from .quantizer import C_TYPES
 MOST_ROWS, MOST_COLUMNS = 512, 8192
 THREADS, DEPTH = 256, 4
 
-# Times, as the bytes that one SM of an H100 takes in meanwhile.
-_LAUNCH = 100e3  # a dependent launch and its first trip to L2
-_PYTORCH = 250e3  # what cuBLAS takes beyond that, with the break in the chain of dependent launches
+# From timing each way on an H100. A time is given as the bytes that one SM takes in meanwhile, about 35 KB a µs.
+_LAUNCH = 45e3  # of the norm alone
+_PYTORCH = 200e3  # cuBLAS, with the break in the chain of dependent launches
+_JOINED = 1.3  # how much longer a byte takes in the kernel that does the norm too
 
 
 class Tiling(NamedTuple):
@@ -88,13 +89,11 @@ class SmallGemm:
 
     def _fastest(self, m: int) -> Way:
         def time(way: Way) -> float:
-            norm = 5 * ceil_div(m, self._sms) * 2 * self.k if self.norms else 0
-            if self.norms and not way.joined:
-                norm += int(_LAUNCH)
+            norm = _LAUNCH if self.norms and not way.joined else 0
             if way.tiling is None:
                 return norm + _PYTORCH
             tokens = 8 >> way.tiling.slice_bits
-            rows = 4 * tokens + 1 if way.joined else 3 * tokens
+            rows = _JOINED * (4 * tokens + 1) if way.joined else 3 * tokens
             return norm + ceil_div(way.tiling.tiles, self._sms) * rows * 2 * self.k
 
         return min(self.ways(m), key=time)

@@ -12,13 +12,13 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ..errors import Error
 from ..kernels import head
 from ..kernels.gemm import KernelGemm
 from ..kernels.layout import parse_layout
 from ..kernels.problem import Gemm
+from ..kernels.small import plain_product
 from ..paths import PATHS, self_check
 from ..paths.self_check.head import HeadProblem
 from ..quant.schemes import BLOCK_K, CHANNEL, INT8_ROTATED, ceil_div, round_up
@@ -110,11 +110,7 @@ def bind(
 
 def plain_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """From the unquantized weight alone, without rounding the FP32 sums."""
-    with torch.autocast(x.device.type, enabled=False):
-        if not x.is_cuda or x.dtype == torch.float32:
-            return linear(x.float(), weight.float(), None if bias is None else bias.float())
-        logits = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
-        return (logits if bias is None else logits.add_(bias)).view(*x.shape[:-1], len(weight))
+    return plain_product(x, weight, bias, torch.float32)
 
 
 def _check(x: Tensor, weight: Tensor, codes: Tensor, bias: Tensor | None, key: str, vocabulary: int) -> None:

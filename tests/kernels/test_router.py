@@ -81,8 +81,8 @@ def test_the_kernel_and_the_reference_choose_as_defined(monkeypatch, device, sha
         (Router(BF16, True, True, 2.5, 5, 3), 60, 3, "gemms"),
         (Router(BF16), 512, 3, "own launch"),
         (Router(BF16, True, True, 2.5, 5, 3), 60, 7, "sort"),
-        (Router(F32, renormalize=False), 6, 32, "sort"),
-        (Router(F32, renormalize=False), 6, 33, "own launch"),
+        (Router(F32, renormalize=False), 6, 16, "sort"),
+        (Router(F32, renormalize=False), 6, 17, "own launch"),
     ],
 )
 def test_a_layer_chooses_its_experts(monkeypatch, device, router, known_ids, m, chooser):

@@ -146,7 +146,7 @@ def test_few_tokens_take_one_launch_and_many_take_pytorchs_gemm(monkeypatch):
     Simulator(monkeypatch, (9, 0))
     chips.describe_card(monkeypatch, (9, 0), 132)
     gemm = small.bind(torch.device("cpu"), BF16, F32, 128, 2048, True)
-    assert all(gemm.way_for(m).joined for m in range(1, 65))
+    assert all(gemm.way_for(m).joined for m in range(1, 33))
     assert gemm.way_for(2048).tiling is None
 
 

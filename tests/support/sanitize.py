@@ -11,13 +11,18 @@ import torch
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
+from fp8linear.kernels.moe.problem import Logits
+from fp8linear.kernels.moe.router import Router
 from fp8linear.kernels.problem import Norm, Signature
 from fp8linear.kernels.sm90.configs import SWAPPED_CONFIGS, Prefill, Swapped
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.nn.experts import QuantExperts
-from fp8linear.ops import fused
+from fp8linear.ops import fused, small
 from fp8linear.ops.functional import quantize_stack
+from fp8linear.ops.packed_experts import pack_experts
+from fp8linear.ops.router import bind, run_from_logits
 from fp8linear.paths import PATHS
+from fp8linear.quant.experts import ExpertWeights
 from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, INT8_ROTATED
 
 BF16 = torch.bfloat16
@@ -123,7 +128,21 @@ def head(path, device):
             layer(random(device, m, k))
 
 
-WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, norms, dequantize, head)}
+def router(path, device):
+    """Each way of a small layer with its norm, and each kernel that can choose experts."""
+    x, residual, weight = random(device, 3, 17, 1160)
+    gemm = small.bind(x.device, BF16, BF16, 12, 1160, True)
+    for way in gemm.ways(17):
+        logits = gemm(x, Norm(residual, x.clone(), x[0], 1e-5, 0.0, x.clone()), weight[:12], weight[12, :12], way)
+    up = quantize_stack(random(device, 12, 256, 1160), 2, *WEIGHTS[0])
+    down = quantize_stack(random(device, 12, 1160, 128), 1, *WEIGHTS[0])
+    packed, rule = pack_experts(ExpertWeights(up, down), path=path), Router(BF16, True, True, 2.5, 3, 2)
+    for m in bind(packed, BF16, 3, 12, "silu", rule).routed_batches:
+        given = Logits(logits[:m], weight[13, :12].float(), torch.arange(m, device=device) == 1, None)
+        run_from_logits(x[:m], given, 3, rule, packed, "silu")
+
+
+WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, norms, dequantize, head, router)}
 
 
 def main():

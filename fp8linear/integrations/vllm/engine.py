@@ -30,6 +30,7 @@ USED = {
         "LoadConfig(load_format=)",
         "ParallelConfig.enable_elastic_ep",
         "CompilationConfig.inductor_compile_config",
+        "CompilationConfig.splitting_ops",
         "CompilationConfig.static_forward_context",
         *(f"VllmConfig.{part}_config" for part in ("aux_output", "offload", "quant", "speculative", "weight_transfer")),
     ],
@@ -39,6 +40,7 @@ USED = {
         "get_tp_group()",
         "tensor_model_parallel_all_reduce(input_)",
     ],
+    "vllm.forward_context": ["get_forward_context()", "is_forward_context_available()"],
     f"{_LAYERS}.activation": ["SiluAndMul"],
     f"{_LAYERS}.attention": ["Attention"],
     _MOE: [
@@ -90,10 +92,17 @@ USED = {
         "make_moe_kernel(moe_quant_config, moe_config, experts_cls, routing_tables, prepare_finalize_kwargs)"
     ],
     f"{_MOE}.router.base_router": ["get_moe_padding_mask(num_tokens)"],
+    f"{_MOE}.router.gate_linear": ["GateLinear.forward(x)"],
     f"{_MOE}.router.fused_topk_bias_router": ["FusedTopKBiasRouter"],
     f"{_MOE}.router.grouped_topk_router": ["GroupedTopKRouter"],
     f"{_MOE}.router.fused_topk_router": [
         "FusedTopKRouter.select_experts(hidden_states, router_logits, topk_indices_dtype, input_ids=)"
+    ],
+    f"{_MOE}.runner.moe_runner": [
+        "MoERunner._forward_impl(hidden_states, router_logits, shared_experts_input, input_ids)",
+        "_layer_name_type",
+        "_resolve_layer_name(layer_name)",
+        "get_layer_from_name(layer_name)",
     ],
     f"{_MOE}.topk_weight_and_reduce": ["TopKWeightAndReduceNoOP()"],
     f"{_LAYERS}.fusion.fused_act_quant": ["maybe_fused_act_quant(act_fn, x, linear)"],
@@ -189,6 +198,9 @@ USED = {
     ],
     "vllm.model_executor.utils": ["is_weights_pre_processed()", "replace_parameter(layer, param_name, new_tensor)"],
     "vllm.transformers_utils.config": ["get_safetensors_params_metadata(model)"],
+    "vllm.utils.multi_stream_utils": [
+        "execute_in_parallel(default_fn, aux_fns, start_event, done_events, aux_streams, enable=)"
+    ],
 }
 
 INTERFACE = Interface("vLLM", USED, oldest=(0, 34), newest=(0, 36))

@@ -50,7 +50,7 @@ Chooser = Literal["gemms", "sort", "own launch"]
 MOST_IDS_IN_GEMMS = 4
 """For each lane. With more, choosing in every block takes longer than the launch that it saves."""
 
-MOST_TOKENS_IN_SORT, MOST_IDS_IN_SORT = 32, 128
+MOST_TOKENS_IN_SORT, MOST_IDS_IN_SORT = 16, 96
 """The sort has one SM, and a warp for each token. With more ids in all their first lanes, a launch takes less time."""
 
 

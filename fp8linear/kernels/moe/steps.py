@@ -135,7 +135,7 @@ class Steps:
         ends: int = 0,
         router: Router | None = None,
     ) -> Call:
-        """Given a `router`, it first chooses the experts of at most 32 tokens."""
+        """Given a `router`, it first chooses the experts of at most 16 tokens."""
         slots, experts = routing.slots, routing.experts
         kernel, threads, shared = self._route, min(_MOST_THREADS, round_up(max(slots, experts), 32)), 256 + 8 * experts
         if router:

@@ -113,6 +113,11 @@ QWEN3_MOE = LLAMA | {
     "mlp_only_layers": [0],
 }
 CUT_QWEN3_MOE = QWEN3_MOE | {"moe_intermediate_size": 384}  # over 2 ranks, each expert's shards meet inside a block
+QWEN2_MOE = QWEN3_MOE | {
+    "architectures": ["Qwen2MoeForCausalLM"],
+    "model_type": "qwen2_moe",
+    "shared_expert_intermediate_size": 128,
+}
 QWEN3_5_MOE = {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"} | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "model_type": "qwen3_5_moe_text",
@@ -222,6 +227,27 @@ def quantized(config, tensors, dialect=FP8, scheme="fp8-block", block=None):
 
 def random_quantized_model(folder, config, dialect=FP8, scheme="fp8-block", seed=0, block=None):
     return write(folder, *quantized(*read(random_model(folder, config, seed)), dialect, scheme, block))
+
+
+def model_with_grouped_router(folder):
+    """DeepSeek-V3 with 3 of 16 experts. The corrections are so far apart that rounding cannot change the choice.
+
+    The best expert is in a group that is dropped, and the last one is chosen.
+    """
+    routing = {"n_routed_experts": 16, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+    config, tensors = read(random_model(folder, DEEPSEEK_V3 | routing | {"routed_scaling_factor": 1.25}))
+    correction = [20.0, 0, -2, -4, 14, 2, 12, 4, 6, 0, 2, 4, 0, 8, 2, 16]
+    tensors["model.layers.1.mlp.gate.e_score_correction_bias"] = torch.tensor(correction)
+    return write(folder, *quantized(config, tensors))
+
+
+def hybrid_with_small_layers(folder):
+    """Qwen3.5-MoE whose `in_proj_ba` keeps its 16 bits, as in published checkpoints, and follows a residual norm."""
+    config, tensors = read(random_model(folder, QWEN3_5_MOE | {"layer_types": QWEN3_5["layer_types"][::-1]}))
+    small = {name: tensors.pop(name) for name in list(tensors) if name.endswith(("_proj_a.weight", "_proj_b.weight"))}
+    config, tensors = quantized(config, tensors)
+    config["quantization_config"]["modules_to_not_convert"] += [name.removesuffix(".weight") for name in small]
+    return write(folder, config, tensors | small)
 
 
 def add_draft_layer(config, tensors):

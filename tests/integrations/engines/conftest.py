@@ -44,6 +44,7 @@ class Run:
     draft_tokens: tuple[float, float] = (0, 0)  # proposed and accepted
     kernels_at_start: set[str] = field(default_factory=set)
     kernels_at_end: set[str] = field(default_factory=set)
+    launched: str = ""
 
     @cached_property
     def oracle(self):
@@ -89,7 +90,7 @@ class Run:
                 self.without_adapter = server.complete(prompts)
             if "speculative-config" in self.scenario.flags:
                 self.draft_tokens = server.draft_tokens()
-            self.kernels_at_end = server.kernels()
+            self.kernels_at_end, self.launched = server.kernels(), server.launched()
         finally:
             server.stop()
 

@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
+from unittest import mock
 
 import vllm.entrypoints.cli.serve
 import vllm.v1.engine.async_llm  # noqa: F401
@@ -16,6 +17,8 @@ from vllm.triton_utils import HAS_TRITON
 from vllm.v1.sample.ops import topk_topp_triton
 
 from fp8linear.cuda import compiler
+from fp8linear.cuda import driver as our_driver
+from fp8linear.paths import self_check
 
 FOR_WORKERS = (
     "torch._inductor.compile_fx",
@@ -71,7 +74,22 @@ def compile_once(source, compile_anew=compiler._compile):
     return file.read_bytes()
 
 
-compiler._compile = compile_once
+def queue_and_note(calls, index, queue=our_driver.queue, noted=set()):  # noqa: B006
+    """The first launch of each kernel leaves its name and macros beside the engine's cache."""
+    queue(calls := list(calls), index)
+    for kernel in {call.launch.kernel for call in calls} - noted:
+        noted.add(kernel)
+        source = next(source for (source, _), each in list(our_driver._loaded.items()) if each is kernel)
+        with Path(os.environ["FP8LINEAR_CACHE_DIR"]).with_suffix(".launched").open("a") as file:
+            file.write(f"{source.name} {' '.join(map('='.join, source.defines))}\n")
+
+
+def passes_unnoted(pose, kernels, passes=self_check.passes, queue=our_driver.queue):
+    with mock.patch.object(our_driver, "queue", queue):
+        return passes(pose, kernels)
+
+
+compiler._compile, our_driver.queue, self_check.passes = compile_once, queue_and_note, passes_unnoted
 registry._run_in_subprocess = lambda job: job()  # vLLM spawns its workers if inspecting a model starts CUDA
 # This kernel takes minutes to compile, and greedy requests never use it.
 topk_topp_triton.is_supported, topk_topp_triton.register_warmups = lambda _: False, lambda: None

@@ -42,6 +42,8 @@ class Scenario:
     fused: bool = True  # on Hopper, if it is compiled: our kernels do the norms and gates
     compiles: bool = True  # false for a model that vLLM runs in plain CUDA graphs
     fused_eagerly: str = ""  # on Hopper: what each of its models must have fused without the compiler
+    small: int = 0  # on Hopper: small 16-bit layers that run on our kernel in each of its models, routers among them
+    joins_norms: bool = True  # those layers also do the norms before them
     loads: int = 1  # models that each log a line: one for each rank, and for each draft
     experts: int = 0  # layers of routed experts that our kernels serve in each of those models
     drafts_itself: bool = False  # the checkpoint is also its own draft model
@@ -198,10 +200,11 @@ SCENARIOS = {
         logged=("7 linear layers run int8-rotated by row", "experts run int8-rotated by row"),
         experts=1,
     ),
-    "qwen3_moe": Scenario(_qwen3_moe, experts=1),
+    "qwen3_moe": Scenario(_qwen3_moe, experts=1, small=1),
     "qwen3_moe_on_load": Scenario(partial(random_model, config=QWEN3_MOE), _EAGER, experts=1),
     "qwen3_moe_tp2": _on_one_card(_qwen3_moe, "tensor", 2, experts=1),
-    "qwen3_moe_ep2": _on_one_card(_qwen3_moe, "tensor", 2, _BY_EXPERT, experts=1),
+    "qwen3_moe_tp2_compiled": _on_one_card(_qwen3_moe, "tensor", 2, mode=_NO_GRAPHS, experts=1, small=1),
+    "qwen3_moe_ep2": _on_one_card(_qwen3_moe, "tensor", 2, _BY_EXPERT, experts=1, small=1, joins_norms=False),
     "qwen3_moe_on_load_ep2": _on_one_card(  # no shard cuts a block, so the ranks round as the oracle does
         partial(random_model, config=QWEN3_MOE | {"intermediate_size": 512}), "tensor", 2, _BY_EXPERT, experts=1
     ),
@@ -214,13 +217,28 @@ SCENARIOS = {
         _EAGER | {"hf-overrides": {"fp8linear": {"experts": "vllm"}}},
         logged=("experts go to vLLM's Fp8MoEMethod",),
     ),
-    "qwen3_5_moe": Scenario(_qwen3_5_moe, _EAGER | _DELTA_NET, experts=2, fused_eagerly="2 norms, 2 MLPs"),
+    "qwen3_5_moe": Scenario(_qwen3_5_moe, _EAGER | _DELTA_NET, experts=2, fused_eagerly=_ALL_OF_HYBRID, small=2),
+    "qwen3_5_moe_graphs": Scenario(
+        checkpoints.hybrid_with_small_layers,
+        _DELTA_NET,
+        compiles=False,
+        experts=2,
+        fused_eagerly=_ALL_OF_HYBRID,
+        small=3,
+    ),
     "qwen3_5_moe_tp2": _on_one_card(_qwen3_5_moe, "tensor", 2, _DELTA_NET, experts=2),
     "qwen3_5_moe_ep2": _on_one_card(_qwen3_5_moe, "tensor", 2, _DELTA_NET | _BY_EXPERT, experts=2),
     "qwen3_next": Scenario(  # compiled, but for its shared expert; its norms multiply by 1 + weight
-        partial(random_quantized_model, config=checkpoints.QWEN3_NEXT), _DELTA_NET, experts=1, fused_eagerly="1 MLPs"
+        partial(random_quantized_model, config=checkpoints.QWEN3_NEXT),
+        _DELTA_NET,
+        experts=1,
+        fused_eagerly="1 MLPs",
+        small=1,
     ),
     "deepseek_v3": Scenario(_deepseek, _EAGER | _MLA, experts=1, fused_eagerly="0 norms, 2 MLPs"),
+    "deepseek_v3_grouped": Scenario(
+        checkpoints.model_with_grouped_router, _EAGER | _MLA, experts=1, small=1, joins_norms=False
+    ),
     "deepseek_v3_tp2": _on_one_card(_deepseek, "tensor", 2, _MLA, experts=1),
     "deepseek_v3_ep2": _on_one_card(_deepseek, "tensor", 2, _MLA | _BY_EXPERT, experts=1),
     # Runs of 64 and of 32 rows share their scales here, and runs of 16 in "ragged".
@@ -277,7 +295,11 @@ SCENARIOS = {
         start_from=partial(random_quantized_model, config=RAGGED_LLAMA | _TIED, seed=1),
     ),
     "reloaded_directly": Scenario(  # with no 16-bit layer to quantize, vLLM 0.36 writes over the packed weights
-        _qwen3_moe, environment={"VLLM_SERVER_DEV_MODE": "1"}, experts=1, start_from=partial(_qwen3_moe, seed=1)
+        _qwen3_moe,
+        environment={"VLLM_SERVER_DEV_MODE": "1"},
+        experts=1,
+        small=1,
+        start_from=partial(_qwen3_moe, seed=1),
     ),
     "head": Scenario(checkpoints.model_with_8_bit_head, _EAGER, logged=("1 linear layers run int8-rotated",)),
     "refined": Scenario(partial(random_quantized_model, config=LLAMA | {"vocab_size": 5000}), _REFINED),

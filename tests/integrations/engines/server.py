@@ -87,6 +87,11 @@ class Server:
         """Those that this engine has compiled so far. Its cache starts empty."""
         return {entry.name for entry in Path(self.environment["FP8LINEAR_CACHE_DIR"]).glob("*.bin")}
 
+    def launched(self):
+        """A line for each kernel that has run so far; see preload.py."""
+        file = Path(self.environment["FP8LINEAR_CACHE_DIR"]).with_suffix(".launched")
+        return file.read_text() if file.exists() else ""
+
     def complete(self, prompts, model="model"):
         """Greedy continuations of prompts sent together, with the likeliest tokens at every position."""
         request = {

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import fp8linear as fl
+from fp8linear.paths.selection import is_timed
 
 from .oracle import Oracle
 from .scenarios import SCENARIOS
@@ -80,6 +81,22 @@ def test_our_kernels_serve_the_experts(engine, show):
         spoiled = engine.oracle.distance(engine.together)
     show(f"with one expert negated {spoiled}")
     assert not scenario.accepts(spoiled)
+
+
+@engines(*(name for name, scenario in SCENARIOS.items() if scenario.small))
+def test_on_hopper_our_kernels_run_the_routers(engine):
+    """A step has one token or hundreds, so both the GEMMs and a kernel of its own come to choose the experts."""
+    scenario, log = engine.scenario, engine.log.read_text(errors="replace")
+    is_on = is_timed(None) and fl.select_path("fp8-block").has_kernels
+    assert re.findall(r"(\d+) small layers", log) == [str(scenario.small)] * scenario.loads * is_on, engine.tail
+    assert "stays with the engine" not in log
+    for kernel, expected in (
+        ("small_linear ", is_on),
+        ("small_linear .*NORMS=1", is_on and scenario.joins_norms),
+        ("moe_choose ", is_on),
+        ("sm90_decode_gemm .*LOGITS=", is_on and "on path hopper" in log),
+    ):
+        assert bool(re.search(f"^{kernel}", engine.launched, re.MULTILINE)) == expected, (kernel, engine.launched)
 
 
 @engines("lora", "lora_compiled")

@@ -3,14 +3,17 @@
 import importlib
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.functional import rms_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.activation import GeluAndMul
+from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.models import qwen3_next
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
@@ -23,6 +26,7 @@ from fp8linear.integrations.vllm import eager
 from fp8linear.integrations.vllm.eager import mlp as fused_mlp
 from fp8linear.integrations.vllm.eager import norms
 from fp8linear.integrations.vllm.finished import Finished
+from fp8linear.kernels.small import SmallGemm
 from fp8linear.serving.formula import formula_of
 from fp8linear.serving.options import Options
 
@@ -244,13 +248,14 @@ def qwen3_5(tmp_path, monkeypatch, attention_without_a_gpu):
     monkeypatch.setattr(torch.ops.vllm, "qwen_gdn_attention_core", delta_net)
     monkeypatch.setattr(norms, "_MOST_TOKENS_OVERLAPPED", 36)
     monkeypatch.setattr(ModelRegistry, "models", dict(ModelRegistry.models))
-    ModelRegistry.register_model("Qwen3_5ForCausalLM", code.Qwen3_5ForCausalLM)
+    for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"):
+        ModelRegistry.register_model(name, getattr(code, name))
 
-    def load_layers(options=(), **settings):
+    def load_layers(options=(), config=checkpoints.QWEN3_5, **settings):
         options = {"ignore": ["in_proj_a", "in_proj_b"], **dict(options)}  # as in published checkpoints
         folder = tmp_path / "model"
         if not folder.exists():
-            checkpoints.random_model(folder, checkpoints.QWEN3_5)
+            checkpoints.random_model(folder, config)
         with no_kernels():
             return load(folder, options, **settings).model.layers
 
@@ -271,8 +276,58 @@ def test_the_norms_of_qwen3_5_join_the_layers_that_read_them(qwen3_5, log, optio
     plain, fused = qwen3_5(options | {"fuse_steps": False}), qwen3_5(options)
     assert log()[-1] == "fp8linear: fused without the compiler: 4 norms, 2 MLPs"
     assert_layers_alike(fused[1], plain[1], 3, ["linear", "norm_mlp"])
-    assert_layers_alike(fused[0], plain[0], 3, ["linear", "linear", "norm_mlp"])
+    assert_layers_alike(fused[0], plain[0], 3, ["linear", "norm_mlp"])
     assert_layers_alike(fused[0], plain[0], 40, ["linear", "norm_mlp"])
+
+
+def small_launches(monkeypatch):
+    """A list that gains, for each call of a small layer's kernels, whether it had a norm."""
+    calls, call = [], SmallGemm.__call__
+    monkeypatch.setattr(SmallGemm, "__call__", lambda *given: calls.append(given[2] is not None) or call(*given))
+    return calls
+
+
+def test_delta_nets_small_layer_does_its_own_norm_unless_someone_watches(qwen3_5, monkeypatch):
+    plain, fused, calls = qwen3_5({"fuse_steps": False})[0], qwen3_5()[0], small_launches(monkeypatch)
+    assert_layers_alike(fused, plain, 3, ["linear", "norm_mlp"])
+    assert calls == [True]
+    with fused.linear_attn.in_proj_ba.register_forward_pre_hook(lambda *_: None):
+        assert_layers_alike(fused, plain, 3, ["linear", "linear", "norm_mlp"])
+    fused.input_layernorm.reduce_inputs = plain.input_layernorm.reduce_inputs = True
+    assert_layers_alike(fused, plain, 3, ["linear", "linear", "norm_mlp"])
+    assert calls == [True, False, False]
+
+
+def test_in_a_cuda_graph_the_small_layer_takes_vllms_second_stream(qwen3_5, monkeypatch):
+    plain, fused = qwen3_5({"fuse_steps": False})[0], qwen3_5()[0]
+    stream, streams = object(), []
+    fused.linear_attn._ba_stream, fused.linear_attn._ba_events = stream, (mock.Mock(), mock.Mock())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda, "stream", lambda each: streams.append(each) or nullcontext())
+    assert_layers_alike(fused, plain, 3, ["linear", "norm_mlp"])
+    assert streams == [stream] * 2  # ours, and then vLLM's, which finds both products ready
+
+
+@pytest.mark.usefixtures("experts_workspace")
+def test_the_norm_before_qwen3_5s_router_joins_it(qwen3_5, monkeypatch, log):
+    monkeypatch.setattr(
+        BaseRouter,
+        "select_experts",
+        lambda _, hidden_states, router_logits, **others: router_logits.float().softmax(-1).topk(4),
+    )
+    plain, fused = (qwen3_5({"fuse_steps": each}, checkpoints.QWEN3_5_MOE)[1] for each in (False, True))
+    assert log()[-2:] == [
+        "fp8linear: 3 small layers, such as routers, run in 16 bits on our kernel",
+        "fp8linear: fused without the compiler: 4 norms, 2 MLPs",
+    ]
+    for runner in (plain.mlp.experts, fused.mlp.experts):  # vLLM's operator wants a GPU
+        runner._forward_entry = lambda *given, runner=runner: runner._forward_impl(*given[:4])
+    calls = small_launches(monkeypatch)
+    with set_forward_context(None, fp8_config()):
+        assert_layers_alike(fused, plain, 3, ["linear", "mlp"])
+        plain.post_attention_layernorm.reduce_inputs = fused.post_attention_layernorm.reduce_inputs = True
+        assert_layers_alike(fused, plain, 3, ["linear", "mlp"])
+    assert calls == [True, False]
 
 
 @pytest.mark.parametrize(

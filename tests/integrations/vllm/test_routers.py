@@ -7,8 +7,6 @@ import torch
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 
-from fp8linear.integrations.vllm import engine
-
 from ...support.experts import assert_layer
 from ...support.simulator import Simulator, needs_simulator
 from ..engines.checkpoints import FP8
@@ -65,7 +63,6 @@ def test_our_kernels_choose_as_vllm_does(gpu, settings, m):
     assert_layer(result, x, *by_vllm(settings, x, logits), model.packed, SILU)
 
 
-@pytest.mark.skipif(not engine.has("get_moe_padding_mask"), reason="this vLLM marks no padding")
 def test_rows_that_only_fill_a_graph_take_no_expert(gpu):
     model, x, logits = loaded()
     with set_forward_context(None, model.config):

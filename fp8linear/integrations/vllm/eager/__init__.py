@@ -12,8 +12,9 @@ from torch import nn
 from ....serving.options import Options
 from ..engine import CompilationMode
 from ..identity import logger
+from ..small import serves_small_layers, small_layer_of, take_routers
 from .mlp import fuse_mlp
-from .norms import fuse_norms
+from .norms import fuse_norms, take_small_layer
 
 
 def fuse(model: nn.Module, vllm_config: Any, options: Options) -> None:
@@ -21,8 +22,14 @@ def fuse(model: nn.Module, vllm_config: Any, options: Options) -> None:
         return
     is_compiled = vllm_config.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE
     modules = dict.fromkeys(_outside_the_compiler(model, is_compiled))
+    if serves_small_layers(vllm_config, options):
+        take_routers(model, modules)
+        for module in modules:
+            take_small_layer(module)
+        if count := sum(small_layer_of(module) is not None for module in model.modules()):
+            logger.info("fp8linear: %d small layers, such as routers, run in 16 bits on our kernel", count)
     mlps = sum(map(fuse_mlp, modules))
-    norms = sum(map(fuse_norms, modules))  # second, since a norm may join its MLP
+    norms = sum(map(fuse_norms, modules))  # last, since a norm may join its MLP or a small layer
     if mlps or norms:
         logger.info("fp8linear: fused without the compiler: %d norms, %d MLPs", norms, mlps)
 

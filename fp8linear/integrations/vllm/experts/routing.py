@@ -15,8 +15,13 @@ from ....kernels.moe.router import Router
 from ....ops.router import bind, can_route, run_from_logits
 from ....paths.selection import is_timed
 from ....quant.activation import Activation
-from .. import engine
-from ..engine import FusedTopKBiasRouter, FusedTopKRouter, GroupedTopKRouter, get_current_vllm_config
+from ..engine import (
+    FusedTopKBiasRouter,
+    FusedTopKRouter,
+    GroupedTopKRouter,
+    get_current_vllm_config,
+    get_moe_padding_mask,
+)
 from .kernel import Packing
 
 _EXTRAS = ("eplb_state", "capture_fn", "_routing_replay_out", "_hash_indices_table", "bias_vl")
@@ -47,7 +52,6 @@ class FusedRouting:
     router: Any  # vLLM's
     rule: Router
     activation: str
-    padding_of: Any  # from a number of tokens to which of them only fill a CUDA graph's batch
 
     def takes(self, logits: Tensor) -> bool:
         """A model may give logits of another type than it declared, for which nothing is compiled."""
@@ -56,7 +60,7 @@ class FusedRouting:
         return is_readable and rule_of(self.router, logits.dtype) == self.rule
 
     def __call__(self, x: Tensor, values: Tensor) -> Tensor:
-        logits = Logits(values, _correction(self.router), self.padding_of(len(x)), self.packing.layer.expert_map)
+        logits = Logits(values, _correction(self.router), get_moe_padding_mask(len(x)), self.packing.layer.expert_map)
         return run_from_logits(x, logits, self.router.top_k, self.rule, self.packing.packed(), self.activation)
 
 
@@ -81,5 +85,4 @@ def fused_routing(packing: Packing, activation: Activation | None) -> FusedRouti
     ours = bind(packed, moe.in_dtype, router.top_k, known_ids, activation.key, rule)
     if not can_route(ours, packed, _correction(router) is not None):
         return None
-    padding_of = engine.get_moe_padding_mask if engine.has("get_moe_padding_mask") else lambda tokens: None
-    return FusedRouting(packing, router, rule, activation.key, padding_of)
+    return FusedRouting(packing, router, rule, activation.key)
