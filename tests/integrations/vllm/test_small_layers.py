@@ -165,7 +165,7 @@ def test_a_compiled_model_runs_norm_router_and_top_k_on_our_kernels(tmp_path, mo
         model = get_model(vllm_config=config)
         with set_forward_context(None, config):
             answers = [answer(model, 24)]
-        assert any(each.name == "moe_route" and "LOGITS" in dict(each.defines) for each in gpu.launched)
+        assert "moe_choose" in {each.name for each in gpu.launched}
         assert launches(gpu) == ["small_linear with norm"]
         seen = []
         model.model.layers[1].mlp.gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
