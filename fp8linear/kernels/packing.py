@@ -40,6 +40,7 @@ def pack_codes(stored: torch.Tensor, offset: int = 0) -> torch.Tensor:
     whole, tail = split_width(k, offset)
     if padding := whole * BLOCK_K + tail - k:
         stored = torch.nn.functional.pad(stored, (offset, padding - offset))
+    stored = _in_words(stored)
     codes = stored.new_empty((*stored.shape[:-2], n * stored.shape[-1]))
     (blocks, rest), (packed_blocks, packed_rest) = _views(stored, codes, whole)
     _swizzle(blocks, packed_blocks)
@@ -49,10 +50,16 @@ def pack_codes(stored: torch.Tensor, offset: int = 0) -> torch.Tensor:
 
 def unpack_codes(codes: torch.Tensor, n: int, k: int, offset: int = 0) -> torch.Tensor:
     stored = codes.new_empty((*codes.shape[:-1], n, codes.shape[-1] // n))
-    (blocks, rest), (packed_blocks, packed_rest) = _views(stored, codes, split_width(k, offset)[0])
+    (blocks, rest), (packed_blocks, packed_rest) = _views(stored, _in_words(codes), split_width(k, offset)[0])
     _swizzle(packed_blocks, blocks)
     rest.copy_(packed_rest)
     return stored[..., offset : offset + k]
+
+
+def _in_words(codes: torch.Tensor) -> torch.Tensor:
+    """The same bytes, where they can be viewed as words."""
+    flat = codes.flatten()  # which also drops any odd stride of an axis of length 1
+    return (flat.clone() if flat.storage_offset() % 8 else flat.contiguous()).view(codes.shape)
 
 
 def _views(stored: torch.Tensor, codes: torch.Tensor, whole: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -68,7 +75,7 @@ def _views(stored: torch.Tensor, codes: torch.Tensor, whole: int) -> list[tuple[
 
 def _swizzle(source: torch.Tensor, target: torch.Tensor) -> None:
     """Move chunk c of row r to place c XOR (r mod 8), which is its own inverse. Both end in [row][128]."""
-    chunks = torch.arange(BLOCK_K // CHUNK, device=source.device)
-    source, target = source.unflatten(-1, (-1, CHUNK)), target.unflatten(-1, (-1, CHUNK))
-    for phase in range(8):
-        target[..., phase::8, :, :] = source[..., phase::8, :, :].index_select(-2, chunks ^ phase)
+    if source.numel():  # in one pass over words of eight bytes, since `matmul` packs on every call
+        words = torch.arange(source.shape[-2] * BLOCK_K // 8, device=source.device).view(-1, BLOCK_K // 8)
+        places = (words[:1] ^ (words >> 3 & 14)).expand(*source.shape[:-1], -1)
+        torch.gather(source.view(torch.int64), -1, places, out=target.view(torch.int64))
