@@ -14,7 +14,7 @@ from fp8linear.kernels.mma.dense import mma_gemm
 from fp8linear.kernels.problem import Signature
 
 from ..support.chips import need_path
-from ..support.oracle import FP8, Guarded, assert_product, uneven
+from ..support.oracle import FP8, Guarded, assert_gemm, assert_product, uneven
 
 pytestmark = pytest.mark.gpu
 
@@ -145,14 +145,7 @@ def test_every_config_on_ragged_edges(path, scheme, block, n, k, dtype):
     for m in (5, 301):
         x = uneven(m, k, "cuda", dtype)
         for config, gemm in gemms.items():
-            guarded = Guarded(m, n, dtype, "cuda")
-            gemm.linear(x, codes, scales, bias, guarded.out)
-            try:
-                assert_product(guarded.out, x, weight, bias, path=path)
-                guarded.assert_intact()
-            except AssertionError as error:
-                error.add_note(f"{config} with {m} tokens")
-                raise
+            assert_gemm(gemm, x, weight, (codes, scales), bias, path, config)
 
 
 @pytest.mark.parametrize("block", [(128, 128), (1, 128)])

@@ -11,7 +11,7 @@ from fp8linear.kernels.sm90.configs import CONFIGS, Decode, Prefill
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.paths import PATHS
 
-from ..support.oracle import FP8, Guarded, assert_product, uneven
+from ..support.oracle import FP8, assert_gemm, uneven
 
 pytestmark = [
     pytest.mark.gpu,
@@ -28,14 +28,9 @@ def check_configs(configs, weight, tokens, dtype, bias):
     compiler.build_all(source for config in configs for source in sm90_gemm(layout, signature, 0, config).sources())
     for config in configs:
         for m in tokens:
-            x, guarded = uneven(m, layout.k, "cuda", dtype), Guarded(m, layout.n, dtype, "cuda")
-            sm90_gemm(layout, signature, x.device.index, config).linear(x, codes, scales, bias, guarded.out)
-            try:
-                assert_product(guarded.out, x, weight, bias, path="hopper")
-                guarded.assert_intact()
-            except AssertionError as error:
-                error.add_note(f"{config} with {m} tokens")
-                raise
+            x = uneven(m, layout.k, "cuda", dtype)
+            gemm = sm90_gemm(layout, signature, x.device.index, config)
+            assert_gemm(gemm, x, weight, (codes, scales), bias, "hopper", config)
 
 
 @pytest.mark.parametrize(

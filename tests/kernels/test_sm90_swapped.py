@@ -15,7 +15,7 @@ from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, INT8_ROTATED, MXFP8
 
 from ..support.chips import describe_card, on_each_machine, use_path
-from ..support.oracle import Guarded, assert_product, uneven
+from ..support.oracle import assert_gemm, uneven
 from ..support.sass import disassemble_all, needs_compiler
 from ..support.simulator import Simulator
 
@@ -55,14 +55,8 @@ def test_whole_and_split_tiles_with_ragged_edges(monkeypatch, device, name, sche
                 max(33, config.block_m - 3),
                 *[2 * config.block_m + 5] * (device == "cuda" or config.multicast > 1),
             ):
-                x, guarded = uneven(m, k, device, dtype), Guarded(m, n, dtype, device)
-                gemm.forced(config).linear(x, codes, scales, bias, guarded.out)
-                try:
-                    assert_product(guarded.out, x, weight, bias, path=name)
-                    guarded.assert_intact()
-                except AssertionError as error:
-                    error.add_note(f"{config} with {m} tokens and {n} rows")
-                    raise
+                x = uneven(m, k, device, dtype)
+                assert_gemm(gemm.forced(config), x, weight, (codes, scales), bias, name, config)
 
 
 def writes_to_operands_in_flight(loop):

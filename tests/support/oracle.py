@@ -74,3 +74,15 @@ class Guarded:
     def assert_intact(self):
         assert (self._whole[: self.BAND] == 7).all()
         assert (self._whole[-self.BAND :] == 7).all()
+
+
+def assert_gemm(gemm, x, weight, packed, bias, path, config):
+    """`gemm.linear` gives the product and writes nothing else. A failure names the config."""
+    guarded = Guarded(len(x), weight.shape[0], x.dtype, x.device)
+    gemm.linear(x, *packed, bias, guarded.out)
+    try:
+        assert_product(guarded.out, x, weight, bias, path=path)
+        guarded.assert_intact()
+    except AssertionError as error:
+        error.add_note(f"{config} with {len(x)} tokens and {weight.shape[0]} rows")
+        raise
