@@ -30,7 +30,7 @@ class _WatchedParameter(nn.Parameter):
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
         self.replacements += 1
 
-    data = property(Tensor.detach, _replace_data)  # type: ignore[assignment]
+    data = property(Tensor.detach, _replace_data)
 
 
 _foreach_supported_types.append(_WatchedParameter)  # or optimizers would step all its neighbours one by one

@@ -151,7 +151,7 @@ class ExportedWeight(TracedWeight):
 
 class _ReadOnly(TorchDispatchMode):
     def __init__(self, weights: list[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._weights = weights
 
     def covers(self, leaf: Any) -> bool:

@@ -79,7 +79,9 @@ def test_searched_conversion_touches_only_linear_layers_and_can_be_undone(origin
     back = read_tensors(tmp_path / "back")
     assert back.keys() == before.keys()
     assert all(distance(back[name], before[name]) < 0.03 for name in before.keys() - kept.keys())
-    assert read_config(tmp_path / "back") == read_config(source) | {"_fp8linear_dequantized": "unchanged"}
+    config = read_config(tmp_path / "back")
+    assert set() < config.pop("_fp8linear_dequantized_rows").keys() <= back.keys()
+    assert config == read_config(source) | {"_fp8linear_dequantized": "unchanged"}
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "mxfp8"])

@@ -6,9 +6,11 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import fp8linear as fl
 from fp8linear.checkpoint.convert import convert
+from fp8linear.nn.rounded import check_history
 
 from ..checkpoint.models import build, distance, layers, outputs, read_config, read_tensors, same_bits
 
@@ -163,6 +165,34 @@ def test_a_dequantized_checkpoint_that_is_changed_by_hand_is_recognised_too(tmp_
     for quantize in (lambda: fl.quantize_model(model), lambda: convert(tmp_path / "changed", tmp_path / "out")):
         with pytest.raises(fl.Error, match="dequantized and then changed"):
             quantize()
+
+
+@pytest.mark.parametrize("by", ["dequantize_model", "convert"])
+def test_a_change_by_a_program_without_fp8linear_is_recognised_and_a_cast_is_none(tmp_path, by):
+    """Such a program writes new weights, and copies our keys of the config as they are."""
+    plain, load = tmp_path / "plain", transformers.AutoModelForCausalLM.from_pretrained
+    fl.save_model(model := fl.quantize_model(build("llama")), tmp_path / "fp8")
+    if by == "convert":
+        convert(tmp_path / "fp8", plain, "bf16", device="cpu")
+    else:
+        fl.dequantize_model(model).save_pretrained(plain)
+    stored = {name: tensor.clone() for name, tensor in load_file(plain / "model.safetensors").items()}
+    uses = (
+        lambda: convert(plain, tmp_path / "out", device="cpu", force=True),
+        lambda: fl.load_model(plain, scheme="fp8-block", device="cpu"),
+        lambda: load(plain, quantization_config=fl.Fp8LinearConfig("fp8-block")),
+        lambda: fl.quantize_model(load(plain)),
+        lambda: check_history(transformers.AutoConfig.from_pretrained(plain).to_dict()),  # as the engines ask
+    )
+    for dtype in (torch.float16, torch.float32):
+        save_file({name: tensor.to(dtype) for name, tensor in stored.items()}, plain / "model.safetensors")
+        for use in uses:
+            use()
+    stored["model.layers.1.self_attn.v_proj.weight"] += 1e-4
+    save_file(stored, plain / "model.safetensors")
+    for use in uses:
+        with pytest.raises(fl.Error, match="dequantized and then changed"):
+            use()
 
 
 def test_an_adapter_can_be_taken_off_again():

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from ...errors import Error
+from ...nn.rounded import HISTORY, ROWS, sample_rows
 from ...policy import Policy
 from ...quant.blocks import weight_block
 from ...quant.schemes import CHANNEL, SCHEMES, Block
@@ -191,6 +192,8 @@ def _side_files(checkpoint: Checkpoint) -> SideFiles:
 
 def _write_config_and_index(checkpoint: Checkpoint, plan: ConversionPlan, folder: Path) -> None:
     config = {key: value for key, value in plan.config.items() if key != NAMED_WEIGHTS}
+    if HISTORY in config:
+        config[ROWS] = sample_rows(folder)
     (folder / checkpoint.kind.config_name).write_bytes(files.json_bytes(config))
     if len(plan.shards) > 1:
         places = {name: shard for shard, steps in plan.shards.items() for name in output_specs(steps)}

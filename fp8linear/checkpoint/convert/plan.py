@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...errors import Error, about
-from ...nn.rounded import HISTORY, UNCHANGED, check_history
+from ...nn.rounded import HISTORY, ROWS, UNCHANGED, check_history
 from ...policy import Policy
 from ...quant.grid import scale_grid
 from ...quant.schemes import CHANNEL, Block, Scheme
@@ -104,7 +104,7 @@ def make_plan(
         return planner.plan(dict.fromkeys(tensor.name for tensor in chooser.tensors), None, shard_bytes)
 
     with about(str(checkpoint.folder)):
-        check_history(checkpoint.config if checkpoint.dialect is None else {})
+        check_history(checkpoint.config if checkpoint.dialect is None else {}, checkpoint.folder)
     choices = chooser.choose(target)
     if aligned_only:
         steps = (planner.step(checkpoint.tensors[name], choice) for name, choice in choices.items())
@@ -182,7 +182,7 @@ class _Planner:
         config = formats.without_quantization(source.config, keep_tables=bool(tables))
         if form is None:  # params.json is no place for keys of our own
             return config if source.kind is FolderKind.MISTRAL else config | {HISTORY: UNCHANGED}
-        config.pop(HISTORY, None)
+        config = {key: value for key, value in config.items() if key not in (HISTORY, ROWS)}
         quantization = config["quantization_config"] = form.config(specs)
         if tables and source.dialect is not None:  # how transformers learns of 8-bit embeddings
             quantization["modules_to_convert"] = source.dialect.config.get("modules_to_convert") or tables

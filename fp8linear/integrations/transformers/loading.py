@@ -17,6 +17,7 @@ from ...checkpoint.read.reader import Checkpoint
 from ...checkpoint.write.formats import without_quantization
 from ...errors import Error
 from ...nn.choice import choose_layers, replaceable_weights
+from ...nn.rounded import CHANGED, HISTORY, has_changed
 from ...paths import select_path
 from ...quant.schemes import check_float
 from .config import Fp8LinearConfig
@@ -54,6 +55,8 @@ def load(
             select_path(scheme, device=device, path=options.path)
     given = list(arguments)
     config, arguments = _config(checkpoint, arguments)
+    if has_changed(checkpoint.config, checkpoint.folder):  # transformers is not told the folder
+        setattr(config, HISTORY, CHANGED)
     model_class = _model_class(config)
     if arguments.get("generation_config") is None:
         arguments["generation_config"] = _generation_config(checkpoint, config)

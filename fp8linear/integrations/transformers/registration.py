@@ -8,16 +8,17 @@ read, or a model that has or had our layers.
 
 from collections.abc import Callable, Mapping
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 from transformers import modeling_utils
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 
 from ...errors import Error
 from ...nn.choice import replaceable_weights
-from ...nn.rounded import HISTORY, history_of, note_dequantized, noted_history
+from ...nn.rounded import CHANGED, HISTORY, ROWS, has_changed, history_of, note_dequantized, noted_history, sample_rows
 from ...nn.state import is_quantized
 from .config import METHOD, Fp8LinearConfig
 
@@ -101,7 +102,11 @@ def _sampling(from_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         result = from_pretrained(*args, **kwargs)
         model = result[0] if isinstance(result, tuple) else result
-        for module in model.modules() if noted_history(model) else ():
+        if not noted_history(model):
+            return result
+        if has_changed(vars(model.config)):
+            setattr(model.config, HISTORY, CHANGED)
+        for module in model.modules():
             if weights := replaceable_weights(module):
                 note_dequantized(module, weights)
         return result
@@ -120,8 +125,14 @@ def _marking(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
 
             update_marks(self)
             check_save(self, save_directory, kwargs.get("state_dict"))
-        if not is_quantized(self) and (history := history_of(self)):
-            setattr(self.config, HISTORY, history)
-        return save_pretrained(self, save_directory, *args, **kwargs)
+        if is_quantized(self) or not (history := history_of(self)):
+            return save_pretrained(self, save_directory, *args, **kwargs)
+        setattr(self.config, HISTORY, history)
+        result = save_pretrained(self, save_directory, *args, **kwargs)
+        is_main = kwargs.get("is_main_process", True) and not (distributed.is_initialized() and distributed.get_rank())
+        if is_main and (path := Path(save_directory, "config.json")).exists():
+            setattr(self.config, ROWS, sample_rows(path.parent))  # of the files, which rename some weights
+            self.config.to_json_file(path)
+        return result
 
     return wrapper
