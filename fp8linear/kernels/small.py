@@ -4,7 +4,7 @@ The more tokens there are, the less it pays to repeat work in every block. So th
 
     one launch      the norm and the product together
     two launches    the norm, and then the product
-    PyTorch's GEMM  after the norm's launch
+    PyTorch's GEMM  after the norm's launch, once each SM would take in over 200 KB
 """
 
 from functools import lru_cache
@@ -24,6 +24,7 @@ from .quantizer import C_TYPES
 
 MOST_ROWS, MOST_COLUMNS = 512, 8192
 THREADS, DEPTH = 256, 4
+_SHARES_BESIDE = 4
 
 # From timing each way on an H100. A time is given as the bytes that one SM takes in meanwhile, about 35 KB a µs.
 _LAUNCH = 45e3  # of the norm alone
@@ -70,10 +71,14 @@ def plain_product(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.d
 class SmallGemm:
     """One shape and pair of types on one device. Its tensors are contiguous and aligned, and M is positive."""
 
-    def __init__(self, target: Target, dtype: torch.dtype, out: torch.dtype, n: int, k: int, norms: bool) -> None:
-        """If it `norms`, every call has a norm. Making it compiles its kernels."""
+    def __init__(
+        self, target: Target, dtype: torch.dtype, out: torch.dtype, n: int, k: int, norms: bool, beside: bool
+    ) -> None:
+        """Making it compiles its kernels. If it `norms`, every call has a norm. If it runs `beside` a large GEMM, on
+        another stream, it keeps to a share of the SMs, since its blocks delay that GEMM's."""
         self.target, self.dtype, self.out, self.n, self.k, self.norms = target, dtype, out, n, k, norms
-        self._sms = torch.cuda.get_device_properties(target.index).multi_processor_count
+        sms = torch.cuda.get_device_properties(target.index).multi_processor_count
+        self._sms = ceil_div(sms, _SHARES_BESIDE) if beside else sms
         self._can_join = norms and dtype == torch.bfloat16
         sources = {"product": source_for(target.name, dtype, k, out)}
         if norms:

@@ -34,17 +34,20 @@ def is_small(weight: Tensor) -> bool:
 
 
 @cache
-def bind(device: torch.device, dtype: torch.dtype, out: torch.dtype, n: int, k: int, norms: bool) -> SmallGemm:
+def bind(
+    device: torch.device, dtype: torch.dtype, out: torch.dtype, n: int, k: int, norms: bool, beside: bool = False
+) -> SmallGemm:
     """With its kernels compiled."""
     capability, target = capability_of(device), target_of(device)
     if not capability or not target or capability < (8, 0):
         raise Error(f"the kernels for small layers need an NVIDIA GPU from Ampere on, not {device}; use nn.Linear")
-    return SmallGemm(replace(target, dependent=capability >= (9, 0)), dtype, out, n, k, norms)
+    return SmallGemm(replace(target, dependent=capability >= (9, 0)), dtype, out, n, k, norms, beside)
 
 
 def prepare(weight: Tensor, dtype: torch.dtype, norms: bool, device: torch.device | None = None) -> bool:
     """Compile what such a layer needs on `device`, by default the weight's. False if that fails its self-check."""
-    return _passes(bind(device or weight.device, weight.dtype, dtype, *weight.shape, norms), device or weight.device)
+    device = device or weight.device
+    return _passes(bind(device, weight.dtype, dtype, *weight.shape, norms), device)
 
 
 @cache
@@ -86,17 +89,19 @@ def _aligned(tensor: Tensor) -> Tensor:
     return readable(tensor.contiguous(), tensor.shape[-1], True)[0]
 
 
-def _run(x: Tensor, norm: Norm | None, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _run(x: Tensor, norm: Norm | None, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, beside: bool) -> Tensor:
     if not x.numel():
         return _empty_product(x, weight, bias, dtype)
-    gemm = bind(x.device, x.dtype, dtype, *weight.shape, norm is not None)
+    gemm = bind(x.device, x.dtype, dtype, *weight.shape, norm is not None, beside)
     return gemm(_aligned(x), norm, _aligned(weight), None if bias is None else bias.contiguous())
 
 
-def run_small_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The body of `small_linear`."""
+def run_small_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, beside: bool = False
+) -> Tensor:
+    """The body of `small_linear`. `SmallGemm` explains `beside`."""
     _check(x, weight, bias, dtype)
-    return _run(x, None, weight, bias, dtype)
+    return _run(x, None, weight, bias, dtype, beside)
 
 
 def run_norm_small_linear(
@@ -108,12 +113,13 @@ def run_norm_small_linear(
     bias: Tensor | None,
     dtype: torch.dtype,
     gain_offset: float = 0.0,
+    beside: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The body of `norm_small_linear`."""
     _check(x, weight, bias, dtype, residual, gains)
     normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
     norm = Norm(_aligned(residual), total, _aligned(gains), epsilon, gain_offset, normed)
-    return _run(x, norm, weight, bias, dtype), normed, total
+    return _run(x, norm, weight, bias, dtype, beside), normed, total
 
 
 def _fake_with_norm(x: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -23,7 +23,7 @@ class Options(BaseModel):
     include: tuple[str, ...] = ()  # layers to quantize that would stay in 16 bits, such as towers
     path: str = "auto"
     fuse_inputs: tuple[str, ...] = ()  # layers whose input the engine's norm or activation kernel quantizes
-    fuse_steps: bool = True  # our kernels also do the RMSNorm or SwiGLU before a layer, or the router's top-k
+    fuse_steps: bool = True  # our kernels also do the RMSNorm or SwiGLU before a layer, routers and their top-k
     experts: str = "auto"  # whose kernels serve routed experts: "fp8linear", or the engine's name
     head: str = "auto"  # for an output head that is not included or stored in 8 bits; see `HEADS`
     strict: bool = False  # stop the start if a layer that we were asked to serve goes to the engine, or to 16 bits

@@ -15,7 +15,7 @@ from ..support.sass import disassemble_all, needs_compiler
 from ..support.simulator import Simulator, needs_simulator
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-EPSILON = 1e-5
+EPSILON, CPU = 1e-5, torch.device("cpu")
 
 
 @pytest.fixture(params=[pytest.param("cuda:0", marks=pytest.mark.gpu), pytest.param("cpu", marks=needs_simulator)])
@@ -145,9 +145,12 @@ def test_the_self_check_notices_a_broken_kernel(monkeypatch):
 def test_few_tokens_take_one_launch_and_many_take_pytorchs_gemm(monkeypatch):
     Simulator(monkeypatch, (9, 0))
     chips.describe_card(monkeypatch, (9, 0), 132)
-    gemm = small.bind(torch.device("cpu"), BF16, F32, 128, 2048, True)
+    gemm = small.bind(CPU, BF16, F32, 128, 2048, True)
     assert all(gemm.way_for(m).joined for m in range(1, 33))
     assert gemm.way_for(2048).tiling is None
+    beside = small.bind(CPU, BF16, BF16, 64, 4096, True, True)
+    assert all(beside.way_for(m).tiling.tiles <= 33 for m in range(1, 65))
+    assert beside.way_for(128).tiling is None
 
 
 @needs_compiler

@@ -36,12 +36,13 @@ def take_routers(model: nn.Module, uncompiled: Iterable[nn.Module]) -> None:
             take_over(module, module)
 
 
-def take_over(layer: Any, owner: nn.Module) -> None:
-    """If it is such a layer. `owner` is the module that gets the normed values, and calls it."""
-    if _is_plain(layer) and small.is_small(layer.weight) and "forward" not in vars(layer):
-        ours = SmallLayer(layer, owner)
-        is_known = ours.dtype in (layer.weight.dtype, torch.float32)
-        if is_known and all(small.prepare(layer.weight, ours.dtype, norms, ours.device) for norms in (False, True)):
+def take_over(layer: Any, owner: nn.Module, beside: bool = False) -> None:
+    """If it is such a layer. `owner` gets the normed values and calls it, maybe `beside` a large layer."""
+    if not _is_plain(layer) or not small.is_small(layer.weight) or "forward" in vars(layer):
+        return
+    if getattr(layer, "out_dtype", None) in (None, layer.weight.dtype, torch.float32):
+        ours = SmallLayer(layer, owner, beside)
+        if all(small.prepare(layer.weight, ours.dtype, norms, ours.device) for norms in (False, True)):
             layer.forward = ours
 
 
@@ -64,10 +65,12 @@ def _is_plain(layer: Any) -> bool:
 class SmallLayer:
     """It reads the weight at each call, since a reload or an offloader may replace it."""
 
-    def __init__(self, layer: Any, owner: nn.Module) -> None:
+    def __init__(self, layer: Any, owner: nn.Module, beside: bool) -> None:
         self.layer, self.device, self._parts = layer, resolve(None), (layer, *owner.modules())
         self.dtype: torch.dtype = getattr(layer, "out_dtype", None) or layer.weight.dtype
         self._kind = layer.weight.shape, layer.weight.dtype, self.device
+        n, k = layer.weight.shape
+        self._beside, self._gemm = beside, small.bind(self.device, layer.weight.dtype, self.dtype, n, k, False, beside)
         self._waiting: tuple[Tensor, Tensor] | None = None  # normed values, and their product
 
     def takes(self, x: Any, *like_x: Tensor) -> bool:
@@ -88,15 +91,14 @@ class SmallLayer:
 
     def is_faster(self, tokens: int) -> bool:
         """Than vLLM's own kernels, for so many tokens."""
-        shape, dtype, device = self._kind
-        return tokens > 0 and small.bind(device, dtype, self.dtype, *shape, False).way_for(tokens).tiling is not None
+        return tokens > 0 and self._gemm.way_for(tokens).tiling is not None
 
     def after_norm(
         self, x: Tensor, residual: Tensor, gains: Tensor, epsilon: float, gain_offset: float
     ) -> tuple[Tensor, Tensor]:
         """The norm and the sum."""
-        operands = self.layer.weight, self.layer.bias, self.dtype
-        product, normed, total = small.run_norm_small_linear(x, residual, gains, epsilon, *operands, gain_offset)
+        operands = self.layer.weight, self.layer.bias, self.dtype, gain_offset, self._beside
+        product, normed, total = small.run_norm_small_linear(x, residual, gains, epsilon, *operands)
         self._waiting = normed, product
         return normed, total
 
@@ -108,7 +110,7 @@ class SmallLayer:
         if waiting is not None and x.is_set_to(waiting[0]):
             out = waiting[1]
         elif self.is_faster(len(x)):
-            out = small.run_small_linear(x, layer.weight, layer.bias, self.dtype)
+            out = small.run_small_linear(x, layer.weight, layer.bias, self.dtype, self._beside)
         else:
             return type(layer).forward(layer, x)
         return (out, None) if layer.return_bias else out

@@ -26,6 +26,7 @@ from fp8linear.integrations.vllm import eager
 from fp8linear.integrations.vllm.eager import mlp as fused_mlp
 from fp8linear.integrations.vllm.eager import norms
 from fp8linear.integrations.vllm.finished import Finished
+from fp8linear.integrations.vllm.small import SmallLayer
 from fp8linear.kernels.small import SmallGemm
 from fp8linear.serving.formula import formula_of
 from fp8linear.serving.options import Options
@@ -291,6 +292,9 @@ def test_delta_nets_small_layer_does_its_own_norm_unless_someone_watches(qwen3_5
     plain, fused, calls = qwen3_5({"fuse_steps": False})[0], qwen3_5()[0], small_launches(monkeypatch)
     assert_layers_alike(fused, plain, 3, ["linear", "norm_mlp"])
     assert calls == [True]
+    with mock.patch.object(SmallLayer, "is_faster", return_value=False):
+        assert_layers_alike(fused, plain, 3, ["linear", "linear", "norm_mlp"])
+        assert_layers_alike(fused, plain, 40, ["linear", "norm_mlp"])
     with fused.linear_attn.in_proj_ba.register_forward_pre_hook(lambda *_: None):
         assert_layers_alike(fused, plain, 3, ["linear", "linear", "norm_mlp"])
     fused.input_layernorm.reduce_inputs = plain.input_layernorm.reduce_inputs = True

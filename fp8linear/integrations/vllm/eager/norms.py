@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from ....kernels.layout import parse_layout
+from ....ops import chain
 from ....ops.fused import can_fuse, run_norm_linear
 from ....quant.schemes import CHANNEL
 from ....serving.hooks import are_hooked, are_intercepted
 from ..engine import execute_in_parallel
 from ..finished import Finished
+from ..methods import bias_dtype
 from ..quirks import FAMILIES
 from ..small import SmallLayer, small_layer_of, take_over
 from .layers import is_plain_column, operands
@@ -34,7 +36,7 @@ _MOST_TOKENS_OVERLAPPED = 256
 def take_small_layer(layer: Any) -> None:
     """If the module is such a decoder layer, and has DeltaNet."""
     if _is(layer, "Qwen3_5DecoderLayer") and layer.layer_type == "linear_attention":
-        take_over(getattr(layer.linear_attn, "in_proj_ba", None), layer.linear_attn)
+        take_over(getattr(layer.linear_attn, "in_proj_ba", None), layer.linear_attn, beside=True)
 
 
 def fuse_norms(layer: Any) -> int:
@@ -76,6 +78,9 @@ def _take_over(norm: Any, block: nn.Module, linear: Any) -> bool:
     fused = FusedNorm(norm, block, linear)
     if fused.mlp is None:  # which takes no codes, and saves more than they would
         linear.quant_method.accept_token_scales(linear)
+    if fused.small and fused.is_ours:  # an engine's warm-up may have too many tokens to come this way
+        kind = chain.Kind(linear.quant_method.key, "norm", bias_dtype(linear))
+        chain.bind((kind,), fused.small.device, fused.dtype)
     norm.forward_fused = fused
     return fused.is_ours
 
@@ -115,9 +120,7 @@ class FusedNorm:
 
     def _runs_beside(self, x: Tensor, residual: Tensor) -> bool:
         small = self.small
-        return (
-            len(x) <= _MOST_TOKENS_OVERLAPPED and small is not None and small.takes_norm(x, residual, self.norm.weight)
-        )
+        return small is not None and small.is_faster(len(x)) and small.takes_norm(x, residual, self.norm.weight)
 
     def _with_small_layer(self, step: tuple[Tensor, Tensor, Tensor, float]) -> tuple[Any, ...]:
         """On the stream that vLLM keeps for the small layer, and like vLLM only in a CUDA graph."""
