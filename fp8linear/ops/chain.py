@@ -7,6 +7,7 @@ quantizes its own layer's input does it.
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -180,6 +181,8 @@ def _norms(x: Tensor, residual: Tensor | None, layers: Sequence[Layer], normed: 
             norms.append(None)
             continue
         shape = (*x.shape[:-1], layout.k)
+        if norms and residual is not None and (residual.shape[-1:], residual.numel()) == (shape[-1:], prod(shape)):
+            shape = residual.shape  # a model may reshape its tokens between two layers
         given, gains = _checked("residual", residual, shape, x), _checked("gains", layer.gains, shape[-1:], x)
         residual = x.new_empty(shape)
         norms.append(Norm(given, residual, gains, layer.epsilon, layer.gain_offset, None if norms else normed))

@@ -1,11 +1,9 @@
 """A compiler pass that hands the SiLU gate or the RMSNorm before a layer to the kernel that quantizes its input.
 
-Where a gate reads the whole output of another layer of ours, and nothing else does, the two layers become one operator.
-small_fusion.py then takes the norms before small 16-bit layers.
+small_fusion.py then takes the norms before small 16-bit layers, and joining.py joins layers that follow each other.
 """
 
 import inspect
-import operator
 import sys
 from collections import Counter
 from typing import Any
@@ -13,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...ops.fused import can_fuse, can_fuse_mlp
+from ...ops.fused import can_fuse
 from ...quant.schemes import FLOAT_DTYPES
 from ...serving.decision import Rules
 from ...version import __version__
-from . import graphs, small_fusion
+from . import graphs, joining, small_fusion
 from .engine import CompilationMode, InductorPass, get_pass_context
 from .graphs import (
     RESHAPES,
@@ -28,6 +26,7 @@ from .graphs import (
     erase_if_unread,
     known_equal,
     norm_ending_in,
+    shaped_as_result,
     value_of,
 )
 from .identity import logger
@@ -62,7 +61,7 @@ class FusionPass(InductorPass):
 
     def uuid(self) -> str:
         earlier = self.earlier and self.earlier.uuid()
-        source = [inspect.getsource(module) for module in (sys.modules[__name__], graphs, small_fusion)]
+        source = [inspect.getsource(module) for module in (sys.modules[__name__], graphs, joining, small_fusion)]
         takes = self.small, self.routers
         return self.hash_dict({"fp8linear": __version__, "source": source, "takes": takes, "earlier": earlier})
 
@@ -77,9 +76,12 @@ class FusionPass(InductorPass):
         if self.small and (norms := small_fusion.fuse_norms(graph, self.routers)):
             logger.info("fp8linear: fused into the small 16-bit layers of one graph: %d norms", norms)
         if fused.total():
-            mlps = sum(map(_join_mlp, graph.find_nodes(op="call_function", target=_ours.gate_linear.default)))
-            counts = fused["norms"], fused["gates"], mlps
-            logger.info("fp8linear: fused into the layers of one graph: %d norms, %d gates, %d whole MLPs", *counts)
+            joined = joining.join_layers(graph)
+            logger.info(
+                "fp8linear: fused into the layers of one graph: %d norms, %d gates, %d whole MLPs; "
+                "%d of the norms also have the layer before them",
+                *(fused["norms"], fused["gates"], joined["gate"], joined["norm"]),
+            )
 
 
 def _step_before(layer: fx.Node) -> fx.Node | None:
@@ -101,7 +103,8 @@ def _fuse_gate(step: fx.Node, layer: fx.Node) -> bool:
     if value_of(x).dtype != value_of(layer).dtype or not _can_fuse("gate", layer):
         return False
     with layer.graph.inserting_before(layer):
-        _replace(layer, call(layer.graph, _ours.gate_linear.default, x, *layer.args[1:]))
+        result = call(layer.graph, _ours.gate_linear.default, x, *layer.args[1:])
+    layer.replace_all_uses_with(shaped_as_result(layer, result))
     return True
 
 
@@ -133,46 +136,8 @@ def _fuse_norm(step: fx.Node, layer: fx.Node) -> bool:
     operands = *norm.operands, *layer.args[1:], norm.gain_offset
     result, total = call_for_results(norm.adder, _ours.norm_linear.default, *operands)
     norm.hand_sum_to(total)
-    _replace(layer, result)
+    layer.replace_all_uses_with(shaped_as_result(layer, result))
     return True
-
-
-def _join_mlp(down: fx.Node) -> bool:
-    """`down` is a `gate_linear`. The layer before it is a `linear`, or the first result of a `norm_linear`."""
-    product = down.all_input_nodes[0]
-    while product.target in RESHAPES and len(product.users) == 1:
-        product = product.all_input_nodes[0]
-    is_normed = product.target is operator.getitem and product.args[1] == 0
-    up = product.all_input_nodes[0] if is_normed else product
-    if len(product.users) != 1 or up.target is not (_ours.norm_linear if is_normed else _ours.linear).default:
-        return False
-    arguments = up.args[:8]  # up to the layout
-    if not described(*up.all_input_nodes) or not are_given(*down.args[1:]):
-        return False
-    if not can_fuse_mlp(str(arguments[-1]), str(down.args[-1]), value_of(down).dtype):
-        return False
-
-    if is_normed:
-        result, total = call_for_results(up, _ours.norm_mlp.default, *arguments, *down.args[1:], *up.args[8:])
-        for user in [user for user in up.users if user.args[1] == 1]:
-            user.replace_all_uses_with(total)
-            erase_if_unread(user)
-    else:
-        with up.graph.inserting_before(up):
-            result = call(up.graph, _ours.mlp.default, *arguments, *down.args[1:])
-    _replace(down, result)
-    erase_if_unread(down)
-    return True
-
-
-def _replace(layer: fx.Node, result: fx.Node) -> None:
-    """`result` is the layer's, but for any reshape of its tokens."""
-    tokens = layer.all_input_nodes[0]
-    if tokens.target in RESHAPES:
-        sizes: Any = tokens.args[1]
-        with layer.graph.inserting_before(layer):
-            result = call(layer.graph, _aten.reshape.default, result, [*sizes[:-1], value_of(layer).shape[-1]])
-    layer.replace_all_uses_with(result)
 
 
 def _can_fuse(step: Any, layer: fx.Node) -> bool:

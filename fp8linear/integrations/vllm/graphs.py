@@ -86,6 +86,16 @@ def call_for_results(place: fx.Node, target: Any, *arguments: Any) -> list[fx.No
         return [call(place.graph, operator.getitem, results, index) for index in range(len(value_of(results)))]
 
 
+def shaped_as_result(layer: fx.Node, result: fx.Node, tokens: fx.Node | None = None) -> fx.Node:
+    """`result` is the layer's, but for any reshape of the layer's tokens, which this repeats."""
+    tokens = tokens or layer.all_input_nodes[0]
+    if tokens.target not in RESHAPES:
+        return result
+    sizes: Any = tokens.args[1]
+    with layer.graph.inserting_before(layer):
+        return call(layer.graph, _aten.reshape.default, result, [*sizes[:-1], value_of(result).shape[-1]])
+
+
 def described(*nodes: Any) -> bool:
     """Nodes that another pass has added may lack what `value_of` returns. Their steps stay as they are."""
     return all(isinstance(node, fx.Node) and "val" in node.meta for node in nodes)

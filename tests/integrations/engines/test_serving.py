@@ -99,6 +99,14 @@ def test_on_hopper_our_kernels_run_the_routers(engine):
         assert bool(re.search(f"^{kernel}", engine.launched, re.MULTILINE)) == expected, (kernel, engine.launched)
 
 
+@engines("shared_norms")
+def test_on_hopper_the_layers_on_both_sides_of_a_norm_share_it(engine):
+    """Its layers are wide enough for that to pay with the two longer prompts."""
+    is_on = fl.select_path("fp8-block").name == "hopper"
+    for half in ("FEEDS=1", "DIVIDES=1"):
+        assert bool(re.search(f"^sm90_prefill_gemm .*{half}", engine.launched, re.MULTILINE)) == is_on, engine.launched
+
+
 @engines("lora", "lora_compiled")
 def test_an_adapter_changes_only_the_requests_that_name_it(engine, show):
     base = Oracle(engine.model)

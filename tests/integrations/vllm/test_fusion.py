@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader import get_model
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.integrations.vllm.fusion import FusionPass
+from fp8linear.ops.fused import unflatten
 
 from ...support.chips import use_path
 from ...support.simulator import needs_simulator
@@ -46,7 +47,10 @@ def test_a_compiled_model_is_fused_and_within_its_bound(tmp_path, monkeypatch, l
     with monkeypatch.context() as patch, set_current_vllm_config(config), set_forward_context(None, config):
         use_path(patch, "cpu", "hopper")
         answers = [answer(get_model(vllm_config=config))]
-    assert log()[-1] == "fp8linear: fused into the layers of one graph: 3 norms, 2 gates, 2 whole MLPs"
+    assert log()[-1] == (
+        "fp8linear: fused into the layers of one graph: 3 norms, 2 gates, 2 whole MLPs; "
+        "3 of the norms also have the layer before them"
+    )
     assert scenario.accepts(oracle.distance(answers))
     with oracle.doubled_scale("model.layers.0.mlp.down_proj"):
         assert not scenario.accepts(oracle.distance(answers))
@@ -69,7 +73,14 @@ def targets_after_the_pass(monkeypatch, function, *inputs, undescribed=None):
 
 
 def our_operators(graph):
-    return [str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("fp8linear")]
+    """A chain is named by its layers' steps."""
+    return [
+        " ".join(str(layer.step) for layer in unflatten(*node.args[2:]))
+        if node.target is torch.ops.fp8linear.chain.default
+        else str(node.target).split(".")[1]
+        for node in graph.nodes
+        if str(node.target).startswith("fp8linear")
+    ]
 
 
 @needs_simulator
@@ -140,12 +151,12 @@ def normed_mlp(up, down, x, gains):
 @pytest.mark.parametrize(
     ("scheme", "block", "function", "expected"),
     [
-        ("fp8-block", None, lambda up, down, x, gains: [down(swiglu(up(x)))], ["mlp"]),
-        ("fp8-block", None, normed_mlp, ["norm_mlp"]),
-        ("fp8-block", "channel", normed_mlp, ["norm_mlp"]),
-        ("int8-rotated", "channel", normed_mlp, ["norm_mlp"]),
-        ("fp8-block", None, lambda up, down, x, gains: normed_mlp(up, down, x, widened(gains) + 1.0), ["norm_mlp"]),
-        ("fp8-block", None, lambda up, down, x, gains: normed_mlp(up, down, x, widened(gains) * 2.0), ["mlp"]),
+        ("fp8-block", None, lambda up, down, x, gains: [down(swiglu(up(x)))], ["None gate"]),
+        ("fp8-block", None, normed_mlp, ["norm gate"]),
+        ("fp8-block", "channel", normed_mlp, ["norm gate"]),
+        ("int8-rotated", "channel", normed_mlp, ["norm gate"]),
+        ("fp8-block", None, lambda up, down, x, gains: normed_mlp(up, down, x, widened(gains) + 1.0), ["norm gate"]),
+        ("fp8-block", None, lambda up, down, x, gains: normed_mlp(up, down, x, widened(gains) * 2.0), ["None gate"]),
         (
             "fp8-block",
             None,
@@ -156,7 +167,7 @@ def normed_mlp(up, down, x, gains):
             "fp8-block",
             None,
             lambda up, down, x, gains: [down(swiglu(torch.ops.aten.reshape(up(x), [2, 2, 256])))],
-            ["mlp"],
+            ["None gate"],
         ),
         ("fp8-block", None, lambda up, down, x, gains: [down(swiglu(both := up(x))), both], ["linear", "gate_linear"]),
         ("fp8-block", None, lambda up, down, x, gains: [down(swiglu(-up(x)))], ["linear", "gate_linear"]),
@@ -174,6 +185,10 @@ def test_an_mlp_becomes_one_operator_with_the_same_results(monkeypatch, scheme, 
         )
 
     inputs = *up[:2], *down[:2], torch.randn(4, 128).bfloat16(), torch.randn(128).bfloat16()
+    assert_same_after_the_pass(model, inputs, expected)
+
+
+def assert_same_after_the_pass(model, inputs, expected):
     module = make_fx(model, tracing_mode="fake")(*inputs)
     FusionPass()(module.graph)
     module.graph.lint()
@@ -182,6 +197,58 @@ def test_an_mlp_becomes_one_operator_with_the_same_results(monkeypatch, scheme, 
     for found, wanted in zip(module(*inputs), model(*inputs), strict=True):
         assert found.shape == wanted.shape
         assert (found - wanted).norm() <= 0.05 * wanted.norm()
+
+
+def two_norms(layer, x, gains, first=lambda h: h, residual=lambda total, x: total, add=add_norm, keeps=()):
+    """`keeps` names values that have another reader."""
+    hidden = layer(x)
+    normed, total = add(first(hidden), -x, gains, 1e-6)
+    inner = layer(normed)
+    normed, last = add(inner, residual(total, x), gains, 1e-5)
+    values = {"hidden": hidden, "total": total, "inner": inner}
+    return layer(normed), last, *(values[name] for name in keeps)
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ["None norm norm"]),
+        ({"add": lambda x, residual, *others: add_norm(residual, x, *others)}, ["None norm norm"]),
+        ({"keeps": ["hidden"]}, ["linear", "norm norm"]),
+        ({"keeps": ["total"]}, ["None norm", "norm_linear"]),
+        ({"keeps": ["inner"]}, ["None norm", "norm_linear"]),
+        ({"first": lambda h: 2 * h}, ["linear", "norm norm"]),
+        ({"residual": lambda total, x: x}, ["None norm", "norm_linear"]),
+        ({"residual": lambda total, x: 2 * total}, ["None norm", "norm_linear"]),
+    ],
+)
+def test_layers_join_across_a_norm_only_if_nothing_else_reads_between_them(monkeypatch, changes, expected):
+    use_path(monkeypatch, "cpu", "hopper")
+    codes, scales, layout = ops.pack(fl.quantize(torch.randn(128, 128) / 11, "fp8-block"))
+
+    def model(codes, scales, x, gains):
+        return two_norms(lambda x: torch.ops.fp8linear.linear(x, codes, scales, None, layout.key), x, gains, **changes)
+
+    assert_same_after_the_pass(
+        model, (codes, scales, torch.randn(4, 128).bfloat16(), torch.randn(128).bfloat16()), expected
+    )
+
+
+@needs_simulator
+def test_layers_join_across_reshapes(monkeypatch):
+    """As on vLLM's Transformers back end, whose layers take matrices and whose norms a batch of one."""
+    use_path(monkeypatch, "cpu", "hopper")
+    codes, scales, layout = ops.pack(fl.quantize(torch.randn(128, 128) / 11, "fp8-block"))
+
+    def model(codes, scales, x, gains):
+        def layer(x):
+            return torch.ops.fp8linear.linear(x.view(4, 128), codes, scales, None, layout.key).view(1, 4, 128)
+
+        return two_norms(layer, x, gains)
+
+    inputs = codes, scales, torch.randn(1, 4, 128).bfloat16(), torch.randn(128).bfloat16()
+    assert_same_after_the_pass(model, inputs, ["None norm norm"])
 
 
 def test_the_pass_can_be_declined_and_keeps_an_operators_own():
