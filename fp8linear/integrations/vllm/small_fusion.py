@@ -22,6 +22,7 @@ from ...ops import small
 from ...ops.library import define
 from . import graphs
 from .engine import (
+    MoERunner,
     _layer_name_type,
     _resolve_layer_name,
     get_forward_context,
@@ -45,7 +46,8 @@ def _norm_vllm_experts(
     layer_name: _layer_name_type,
 ) -> list[Tensor]:
     runner = get_layer_from_name(_resolve_layer_name(layer_name))
-    router, shape, x, residual = small_layer_of(runner.gate), x.shape, x.flatten(0, -2), residual.flatten(0, -2)
+    router, shape = small_layer_of(getattr(runner, "gate", None)), x.shape
+    x, residual = x.flatten(0, -2), residual.flatten(0, -2)
     if router is not None and router.takes_norm(x, residual, gains):
         normed, total = router.after_norm(x, residual, gains, epsilon, gain_offset)
     else:  # a hook has come since the graph was compiled, or the like
@@ -76,7 +78,7 @@ def fuse_norms(graph: fx.Graph, with_routers: bool) -> int:
 def _are_routers_ours() -> bool:
     """All of them, since layers that look alike share one compiled graph."""
     layers = get_forward_context().no_compile_layers.values() if is_forward_context_available() else ()
-    return {small_layer_of(layer.gate) is not None for layer in layers if hasattr(layer, "routed_experts")} == {True}
+    return {small_layer_of(layer.gate) is not None for layer in layers if isinstance(layer, MoERunner)} == {True}
 
 
 def _views(node: fx.Node) -> Iterator[fx.Node]:
