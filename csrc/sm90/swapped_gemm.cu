@@ -64,7 +64,7 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_swapped_gemm(const 
     prefetch_tensor_map(arguments.out);
   }
   __syncthreads();
-  if constexpr (SPLITS > 1) cluster_arrive(), cluster_wait();
+  cluster_arrive(), cluster_wait();
 
   if (warp < WARPS) {
     grow_registers<CONSUMER_REGISTERS>();

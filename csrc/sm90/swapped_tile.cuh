@@ -6,6 +6,7 @@
 constexpr int BLOCK_N = 64 * CONSUMERS, WARPS = 4 * CONSUMERS, VALUES = BLOCK_M / 2;
 constexpr int PASS_TOKENS = BLOCK_M / PASSES;
 static_assert(BLOCK_M % (16 * PASSES) == 0 && BLOCK_M <= 256 && !GROUPED && sizeof(OUTPUT) == 2);
+static_assert(SPLITS > 1);
 static_assert(MULTICAST == 1 || (MULTICAST == 2 && SPLITS == 2));
 
 constexpr bool WIDENED = sizeof(INPUT) == 2;
@@ -33,7 +34,7 @@ struct Share {
   int index, first_k_block, step, k_blocks;
   bool is_last;
 
-  INLINE bool is_split() const { return SPLITS > 1 && step > 1; }
+  INLINE bool is_split() const { return step > 1; }
 };
 
 using Tiles = DenseTiles<BLOCK_M, BLOCK_N>;
@@ -43,7 +44,7 @@ using Tiles = DenseTiles<BLOCK_M, BLOCK_N>;
 template <class Visit>
 INLINE void for_each_share(const Arguments& arguments, Visit visit) {
   const int k_blocks = arguments.problem.k_blocks, split_index = arguments.whole_tiles + blockIdx.x / SPLITS;
-  const bool has_split = SPLITS > 1 && split_index < arguments.tiles;
+  const bool has_split = split_index < arguments.tiles;
 #pragma unroll 1
   for (int index = blockIdx.x;; index += gridDim.x) {
     const bool splits = index >= arguments.whole_tiles;
@@ -77,7 +78,7 @@ constexpr int STAGES =
 // What the stages hold after a block's last main loop.
 struct Idle {
   Box boxes[CONSUMERS][ROUNDS];
-  float4 inbox[ceil_div(ROUNDS, SPLITS)][SPLITS > 1 ? SPLITS - 1 : 1][ROUND / 8][SPLITS > 1 ? 32 * WARPS : 1];
+  float4 inbox[ceil_div(ROUNDS, SPLITS)][SPLITS - 1][ROUND / 8][32 * WARPS];
 };
 
 struct Shared {
