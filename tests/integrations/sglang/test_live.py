@@ -45,7 +45,7 @@ _DRAFT = {  # which is the model itself, so that a right draft's tokens are acce
     "speculative_num_draft_tokens": 3,
 }
 _LORA = {"enable_lora": True, "lora_paths": ["adapter={folder}/adapter"]}
-_TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True}
+_TWO_RANKS = {"tp_size": 2, "disable_custom_all_reduce": True, "enforce_disable_flashinfer_allreduce_fusion": True}
 _TWO_RANKS |= {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}  # no graph can hold gloo
 _TWO_RANKS |= {"cuda_graph_bs_decode": None, "cuda_graph_bs_prefill": None}
 
