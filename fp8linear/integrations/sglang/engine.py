@@ -84,6 +84,7 @@ USED = {
     ],
     f"{_LOADER}.utils": ["get_model_architecture(model_config)"],
     f"{_SRT}.model_executor.model_runner_components.weight_updater": [
+        "def WeightUpdater.update_weights_from_disk(model_path, load_format, weight_name_filter, recapture_cuda_graph)",
         "def WeightUpdater.update_weights_from_tensor(named_tensors, load_format)",
         "def WeightUpdater.end_weight_update(run_post_load)",
     ],

@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial, wraps
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ...errors import Error, about
@@ -37,7 +40,9 @@ def install() -> None:
     _wrap(engine.RunaiModelStreamerLoader, "_get_all_weights", _get_all_weights)
     _wrap(DefaultModelLoader, "load_weights_only", _load_weights_only)
     _wrap(DefaultModelLoader, "postprocess_weights", _postprocess_weights)
-    _wrap(engine.WeightUpdater, "update_weights_from_tensor", partial(_answering, lambda reason: (False, reason)))
+    _wrap(engine.WeightUpdater, "update_weights_from_disk", _update_weights_from_disk)
+    for name in ("update_weights_from_disk", "update_weights_from_tensor"):
+        _wrap(engine.WeightUpdater, name, partial(_answering, lambda reason: (False, reason)))
     _wrap(engine.WeightUpdater, "end_weight_update", partial(_answering, str))
     vars(inspect.getmodule(run_weight_cache_daemon))["run_weight_cache_daemon"] = _run_daemon_with_plugins
 
@@ -54,6 +59,24 @@ def _answering(answer: Callable[[str], Any], original: Callable[..., Any], *argu
         return original(*arguments, **named)
     except Error as error:
         return answer(str(error))
+
+
+def _update_weights_from_disk(
+    original: Callable[..., Any],
+    updater: Any,
+    model_path: str,
+    load_format: str,
+    weight_name_filter: Callable[[str], bool] | None = None,
+    recapture_cuda_graph: bool = False,
+) -> Any:
+    """SGLang's rollback would read the last folder again, and so lose the updates by tensors since then."""
+    if isinstance(loading := getattr(updater.get_model(), NAME, None), Loading):
+        for file in Path(model_path).glob("*.safetensors"):
+            with suppress(SafetensorError), safe_open(file, "pt") as stored:  # SGLang reports a broken file itself
+                loading.intake.vet(
+                    (name, stored.get_tensor(name)) for name in filter(weight_name_filter, stored.keys())
+                )
+    return original(updater, model_path, load_format, weight_name_filter, recapture_cuda_graph)
 
 
 def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:

@@ -47,6 +47,8 @@ def test_an_update_in_another_format_is_refused_before_anything_changes(sglang, 
     succeeded, message = served.updater.update_weights_from_tensor(sorted(tensors.items()))  # embeddings come early
     assert (succeeded, "nothing that came with it was loaded" in message) == (False, True)
     assert served.updater.end_weight_update(run_post_load=True) is None
+    succeeded, message = served.updater.update_weights_from_disk(str(stored("qwen3_moe", other, 1)[0]), "auto")
+    assert (succeeded, "nothing that came with it was loaded" in message, "Rolled" in message) == (False, True, False)
     assert torch.equal(sglang.hidden_states(served), before)
 
 
@@ -74,10 +76,12 @@ def test_after_a_bad_update_nothing_is_served_until_a_whole_good_one(sglang, sto
     assert torch.equal(sglang.hidden_states(served), before)
 
 
-def test_a_bad_update_from_disk_is_rolled_back(sglang, stored):
+def test_a_bad_update_from_disk_is_rolled_back(sglang, stored, tmp_path):
     served = sglang.load(stored("qwen3_moe", "fp8-native")[0])
     before = sglang.hidden_states(served)
-    succeeded, message = served.updater.update_weights_from_disk(str(stored("qwen3_moe", "bf16")[0]), "auto")
+    config, tensors = c.read(stored("qwen3_moe", "fp8-native", 1)[0])
+    del tensors[f"{UP}.weight_scale_inv"]
+    succeeded, message = served.updater.update_weights_from_disk(str(c.write(tmp_path, config, tensors)), "auto")
     assert (succeeded, "Rolled back" in message, served._weights_invalid_error) == (False, True, None)
     assert torch.equal(sglang.hidden_states(served), before)
 
