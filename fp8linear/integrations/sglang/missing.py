@@ -33,8 +33,9 @@ def check(model: nn.Module, model_config: Any) -> None:
         raise Error(f"the checkpoint lacks {listed(missing)}; download or convert the model again")
 
 
-def _first_values(model: Any, model_config: Any) -> Iterator[tuple[str, Tensor]]:
-    unused = study(type(model)).unused
+def _first_values(model: nn.Module, model_config: Any) -> Iterator[tuple[str, Tensor]]:
+    kind: type = type(model)
+    unused = study(kind).unused
     for prefix, module in model.named_modules():
         for leaf, param in module.named_parameters(recurse=False):
             is_ours = hasattr(module, "fp8linear_weight") and leaf != "bias"

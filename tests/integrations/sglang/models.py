@@ -1,11 +1,13 @@
 """Small checkpoints of each family and format. Nothing here imports SGLang."""
 
+import json
 import re
 
 import torch
 
 from fp8linear.checkpoint.convert import convert
 
+from ...checkpoint.write_foreign import FOREIGN
 from ..engines import checkpoints as c
 
 _YARN = {"rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 256}}
@@ -73,18 +75,11 @@ _CONVERTED = {
     "rotated-channel": {"scheme": "int8-rotated", "block": "channel"},
     "mixed": {"scheme": "fp8-block", "include": ["lm_head"]},
 }
-_STATIC = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
 _BY_TENSOR = {
     "fp8-tensor": {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
     "modelopt": {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]},
-    "quark": {
-        "quant_method": "quark",
-        "exclude": ["lm_head"],
-        "global_quant_config": {"weight": _STATIC, "input_tensors": _STATIC, "output_tensors": None, "bias": None},
-        "layer_quant_config": {},
-        "layer_type_quant_config": {},
-        "export": {"kv_cache_group": [], "pack_method": "reorder", "weight_format": "real_quantized"},
-    },
+    "quark": json.loads((FOREIGN / "quark-tensor/config.json").read_text())["quantization_config"]
+    | {"exclude": ["lm_head"]},
 }
 FORMATS = [*_WRITTEN, *_CONVERTED, *_BY_TENSOR]
 QUICKLY = {"search": False, "device": "cpu", "workers": 1}
