@@ -13,6 +13,7 @@ import torch
 import fp8linear as fl
 from fp8linear.integrations import sglang as plugin
 
+from ...support.docs import check_options, commands
 from ..engines import checkpoints as c
 from . import models
 
@@ -28,6 +29,9 @@ def test_the_entry_point_adds_the_flag(sglang):
     parser = argparse.ArgumentParser()
     sglang.ServerArgs.add_cli_args(parser)
     assert parser.parse_args(["--model-path", "dummy", "--quantization", "fp8linear"]).quantization == "fp8linear"
+    for asked in map(parser.parse_args, commands("python", "-m", "sglang.launch_server")):  # in the manual
+        assert asked.quantization == "fp8linear"
+        check_options(asked.json_model_override_args, "sglang")
 
 
 def test_one_file_imports_sglang_and_its_table_holds(sglang):
