@@ -153,6 +153,8 @@ def test_no_engine_outlives_the_command(starts, tmp_path, ending):
         ("p.jsonl", b'{"prompt": "a"}\n{', [], "line 2: not JSON"),
         ("p.jsonl", b'{"text": "a"}', [], "line 1: no prompt here"),
         ("p.txt", b"a", ["other"], "'other' is no option of vLLM's"),
+        ("p.txt", b"a", ["--", "-n", "2"], "--nnodes cannot be passed on"),
+        ("p.txt", b"a", ["--", "-dp=2"], "--data-parallel-size cannot be passed on"),
         ("p.txt", b"a", ["--", "--config", "serve.yaml"], "--config cannot be passed on"),
     ],
 )

@@ -34,8 +34,10 @@ Candidates = dict[int, float]
 # Options that would listen elsewhere, lock us out, or send something to others.
 _OUTWARD = (
     *("host", "port", "uds", "api-key", "grpc", "grpc-port", "headless", "served-model-name"),
-    *("ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "enable-ssl-refresh"),
-    *("otlp-traces-endpoint", "collect-detailed-traces", "kv-events-config", "kv-transfer-config"),
+    *("https", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "enable-ssl-refresh"),
+    *("data-parallel-address", "dpa", "master-addr", "tool-server", "model-share-config"),
+    *("otlp-traces-endpoint", "collect-detailed-traces"),
+    *("kv-events-config", "kv-transfer-config", "ec-events-config", "ec-transfer-config"),
 )
 _ENVIRONMENT = LOCAL_ONLY | {"VLLM_API_KEY": "", "VLLM_USE_RUST_FRONTEND": "0", "PYTHONUNBUFFERED": "1"}
 _STOPPING_SECONDS = 10
@@ -46,11 +48,12 @@ class EngineError(Error):
 
 
 def without(arguments: Sequence[str], *options: str) -> list[str]:
-    """vLLM's arguments, less these options and their values, in any spelling."""
+    """vLLM's arguments, less these options and their values, in any spelling. A long option may be abbreviated."""
     kept, is_dropped = [], False
     for word in arguments:
-        if found := re.match(r"--?([A-Za-z][\w-]*)", word):
-            is_dropped = found[1].replace("_", "-") in options
+        if found := re.match(r"(--?)([A-Za-z][\w-]*)", word):
+            name, is_long = found[2].replace("_", "-"), found[1] == "--"
+            is_dropped = any(option.startswith(name) if is_long else option == name for option in options)
         if not is_dropped:
             kept.append(word)
     return kept
@@ -68,12 +71,14 @@ def private_arguments(arguments: Sequence[str]) -> list[str]:
         raise Error("vLLM is not installed in this environment; run this where the model is to be served")
     if arguments and not arguments[0].startswith("-"):
         raise Error(f"{arguments[0]!r} is no option of vLLM's; give one model, then --, then vLLM's options")
-    for option, cure in (
+    for option, *short, cure in (
+        ("nnodes", "n", "this command runs on one machine, so give the parallel sizes for one"),
+        ("data-parallel-size", "dp", "its ranks would listen on every interface, so use --tensor-parallel-size"),
         ("config", "give the file's options as arguments, so that each can be checked"),
         ("model", "name the model before the --"),
         ("worker-extension-cls", "leave it out, since vLLM takes only one and this command needs it"),
     ):
-        if without(arguments, option) != list(arguments):
+        if without(arguments, option, *short) != list(arguments):
             raise Error(f"--{option} cannot be passed on; {cure}")
     return without(arguments, *_OUTWARD)
 

@@ -46,12 +46,30 @@ def test_the_control_rounds_a_real_layer(source):
     assert 0.03 < (layer(x)[0] - before).norm() / before.norm() < 0.045
 
 
-def test_a_deployments_arguments_become_private(monkeypatch):
+@pytest.fixture
+def serve_parser(monkeypatch):
     monkeypatch.setattr("vllm.platforms.current_platform.device_type", "cpu")
+    return ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+
+
+def test_a_deployments_arguments_become_private(serve_parser):
     deployed = "--host 0.0.0.0 --api_key a b -tp 2 --ssl-keyfile=k --kv-events-config.endpoint tcp -O2 --max-logprobs 1"
+    deployed += " -dpa 192.0.2.1 --master-addr 192.0.2.1 --ec-transfer-config.ec_port 1 --tool-serv demo"
     words = server.command_for("model", server.private_arguments(deployed.split()), Path("socket"))
-    parser = FlexibleArgumentParser()
-    ServeSubcommand().subparser_init(parser.add_subparsers())
-    found = parser.parse_args(words)
+    found = serve_parser.parse_args(words[1:])
     assert (found.uds, found.host, found.tensor_parallel_size, found.max_logprobs) == ("socket", "127.0.0.1", 2, 20)
     assert (found.api_key, found.ssl_keyfile, found.kv_events_config) == (None, None, None)
+    assert (found.data_parallel_address, found.master_addr) == (None, "127.0.0.1")
+    assert (found.ec_transfer_config, found.tool_server) == (None, None)
+
+
+def test_an_engine_does_not_offer_its_weights_to_peers():
+    """vLLM would listen for them on every interface."""
+    assert server.private_arguments(["--model-share-config", "{}", "-tp", "2"]) == ["-tp", "2"]
+
+
+def test_no_other_option_is_taken_for_an_abbreviation(serve_parser):
+    names = {name[2:] for name in serve_parser._option_string_actions if name.startswith("--")}
+    refused = {"nnodes", "data-parallel-size", "config", "model", "worker-extension-cls"}
+    for name in names - refused - {*server._OUTWARD}:
+        assert server.private_arguments([f"--{name}"]) == [f"--{name}"]
