@@ -1,6 +1,6 @@
 """Which paths each GPU must take, and how a test chooses one on the simulator or on a GPU.
 
-The tables restate docs/paths.md. They must not ask the selector, or a fallback would pass for the right answer.
+The tables restate docs/gpus.md. They must not ask the selector, or a fallback would pass for the right answer.
 """
 
 import warnings

@@ -1,7 +1,7 @@
 """Estimates how many clocks a config takes, from the instructions that its warps issue and the bytes that they move.
 
-The estimates only rank configs, and `Chip` gives the rates that differ between chips. docs/cost-models.md says where
-the constants come from, and how to refit them.
+The estimates only rank configs, and `Chip` gives the rates that differ between chips. docs/contributing/kernels.md says
+where the constants come from, and how to refit them.
 """
 
 from typing import NamedTuple

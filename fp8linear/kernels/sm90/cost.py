@@ -1,7 +1,7 @@
 """Estimates how many microseconds a config takes, from its memory traffic and its arithmetic.
 
-The estimates only rank configs, so they need not match a card's real times. docs/cost-models.md says where the
-constants come from, and how to refit them.
+The estimates only rank configs, so they need not match a card's real times. docs/contributing/kernels.md says where
+the constants come from, and how to refit them.
 """
 
 from math import ceil, gcd

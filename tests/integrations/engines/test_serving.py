@@ -1,4 +1,4 @@
-"""`vllm serve --quantization fp8linear` on a GPU. docs/vllm-coverage.md lists the environment variables."""
+"""`vllm serve --quantization fp8linear` on a GPU. docs/contributing/testing.md lists the environment variables."""
 
 import re
 

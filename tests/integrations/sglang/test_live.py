@@ -1,4 +1,4 @@
-"""Live engines on a GPU against the reference's log-probabilities. docs/sglang.md lists the environment variables."""
+"""Live engines on a GPU against the reference's log-probabilities. docs/contributing/testing.md lists the variables."""
 
 import importlib.util
 import json

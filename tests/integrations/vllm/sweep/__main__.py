@@ -1,4 +1,10 @@
-"""Sweeps every family, or those named, and prints the table of docs/vllm-coverage.md. Faults go to standard error."""
+"""Sweeps every family, or those named, and prints a table. Faults go to standard error.
+
+Has       what the tiny model holds beyond attention and MLPs
+Tensors   vLLM's parameters; Ours counts those on our kernels in fp8-block
+Runs      the parts whose forward passes are compared too, which are those that stock vLLM can run on a CPU
+Stock     what stock vLLM makes of our converter's output; "refuses" is an error at the start, never a wrong weight
+"""
 
 import argparse
 import json
@@ -27,7 +33,9 @@ def outcome_of(name, scratch, results):
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m tests.integrations.vllm.sweep", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m tests.integrations.vllm.sweep", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("architectures", nargs="*", default=sorted(FAMILIES, key=str.lower))
     parser.add_argument("--results", type=Path, help="a folder that keeps each outcome, so that a rerun skips passes")
     arguments = parser.parse_args()
