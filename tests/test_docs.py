@@ -55,8 +55,9 @@ def test_the_messages_that_troubleshooting_quotes_are_ours():
     tables = prose(ROOT / "docs/troubleshooting.md").partition("## Run doctor")[0]
     symptoms = re.findall(r"(?m)^\| (.*?) \|", tables)
     quoted = [words for cell in symptoms for words in re.findall(r"`([^`]+)`", cell) if " " in words]
-    made_up_of_parts = {"Unknown quantization method: fp8linear", "cannot use vLLM", "on path reference"}
-    assert {words for words in quoted if words not in said} == made_up_of_parts
+    from_vllm = {"Unknown quantization method: fp8linear", "Failed to infer device type"}
+    made_of_parts = {"cannot use vLLM", "on path reference"}
+    assert {words for words in quoted if words not in said} == from_vllm | made_of_parts
 
 
 def test_every_public_name_and_engine_option_is_described():
