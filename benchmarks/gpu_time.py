@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 import torch
@@ -37,14 +38,21 @@ class Trace:
 def by_kernel(spans: Iterable[tuple[str, int, int]]) -> list[Kernel]:
     """From each launch's name, start and end in nanoseconds; the longest first.
 
-    A kernel may start while the one before it runs. It is charged only from that one's end, so no time counts twice.
+    Kernels overlap. Each moment counts once, for the one that ends first among those that run.
     """
-    launches, nanoseconds, busy_until = Counter[str](), Counter[str](), 0
-    for name, start, end in sorted(spans, key=lambda span: span[2]):
-        name = name.replace("void ", "").replace("at::native::", "")[:_NAME_LENGTH]
-        launches[name] += 1
-        nanoseconds[name] += end - max(start, busy_until)
-        busy_until = end
+    launches, nanoseconds = Counter[str](), Counter[str]()
+    named = ((name.replace("void ", "").replace("at::native::", "")[:_NAME_LENGTH], *times) for name, *times in spans)
+    waiting, running, now = sorted(named, key=lambda span: -span[1]), list[tuple[int, str]](), 0
+    while waiting or running:
+        if waiting and (not running or waiting[-1][1] < running[0][0]):
+            name, start, end = waiting.pop()
+            if running:
+                nanoseconds[running[0][1]] += start - now
+            launches[name], now = launches[name] + 1, start
+            heappush(running, (end, name))
+        else:
+            end, name = heappop(running)
+            nanoseconds[name], now = nanoseconds[name] + end - now, end
     return [Kernel(name, launches[name], time / 1e3) for name, time in nanoseconds.most_common()]
 
 

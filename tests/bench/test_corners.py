@@ -59,3 +59,7 @@ def test_a_view_changes_only_the_layout_and_each_group_can_be_sent_to_its_proces
 def test_kernels_that_overlap_count_once_and_idle_time_not_at_all():
     spans = [("b", 2000, 5000), ("a", 1000, 4000), ("a", 9000, 10_000)]
     assert gpu_time.by_kernel(spans) == [("a", 2, 4.0), ("b", 1, 1.0)]
+
+
+def test_a_long_kernel_keeps_the_time_around_a_short_one_on_another_stream():
+    assert gpu_time.by_kernel([("long", 0, 9000), ("short", 6000, 8000)]) == [("long", 1, 7.0), ("short", 1, 2.0)]

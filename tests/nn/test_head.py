@@ -169,7 +169,7 @@ def test_one_compiled_graph_serves_every_batch(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 24, 256])
+@pytest.mark.parametrize("m", [1, 24, 192])  # from 199 tokens on, the plain head serves this shape
 def test_a_real_size_in_a_cuda_graph(m):
     head = fl.RefinedHead.from_linear(plain(151_936, 2048, device="cuda"))
     x = tokens(head, m)

@@ -117,11 +117,22 @@ def test_a_chain_from_one_attention_to_the_next(monkeypatch, device, scheme, m):
         Layer(*qkv, "norm", gains[1], 2 * EPSILON, 1.0),
     ]
     operators = torch.ops.fp8linear
-    hidden, total = operators.norm_mlp(operators.linear(x, *out), residual, gains[0], EPSILON, *up, *down)
-    expected = operators.norm_linear(hidden, total, gains[1], 2 * EPSILON, *qkv, 1.0)
-    for got, right in zip(operators.chain(x, residual, *fused.flatten(layers)), expected, strict=True):
-        assert got.shape == right.shape
-        assert ((got - right).float().norm(dim=-1) / right.float().norm(dim=-1)).max() < 0.02
+
+    def distance(layers, x, *expected):
+        results = operators.chain(x, residual, *fused.flatten(layers))
+        assert [each.shape for each in results] == [each.shape for each in expected]
+        pairs = zip(results, expected, strict=True)
+        return max(((got - right).float().norm(dim=-1) / right.float().norm(dim=-1)).max() for got, right in pairs)
+
+    first, both = operators.linear(x, *out), uneven(m, 256, device)[None]
+    assert distance(layers[:2], x, *operators.norm_linear(first, residual, gains[0], EPSILON, *up)) < 0.02
+    last = gains[1], 2 * EPSILON, *qkv, 1.0
+    assert (
+        distance(layers[2:], both, *operators.norm_linear(operators.gate_linear(both, *down), residual, *last)) < 0.02
+    )
+    # One code that rounds the other way changes all that follows it, so a whole chain may differ by FP8's rounding.
+    hidden, total = operators.norm_mlp(first, residual, gains[0], EPSILON, *up, *down)
+    assert distance(layers, x, *operators.norm_linear(hidden, total, *last)) < 0.06
     torch.library.opcheck(operators.chain, (x, residual, *fused.flatten(layers)), test_utils="test_faketensor")
     with pytest.raises(fl.Error, match="`residual` is missing"):
         operators.chain(x, None, *fused.flatten(layers))

@@ -37,10 +37,12 @@ EXPLICIT = (
         "if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);",
         "stage.empty.arrive(reads); if (!lane_index()) stage.empty.arrive_at(first_peer + 1 - blockIdx.x % 2, reads);",
     ),
+    ("sm90/swapped_gemm.cu", "empty.init(WARPS * MULTICAST)", "empty.init(WARPS * (32 + MULTICAST))"),
+    ("sm90/swapped_mainloop.cuh", "if (rank >= 0) MULTICAST", "stage.empty.arrive(reads); if (rank >= 0) MULTICAST"),
     # After a tile's last K block, the scales of a stage that may still be filling are read, and never used.
     ("sm90/prefill_mainloop.cuh", "enter_stage();  // unused after", "if (more) enter_stage();  // unused after"),
 )
-"""Edits that take two shortcuts out of Hopper's prefill kernel, so that racecheck can judge the rest of it."""
+"""Edits that take two shortcuts out of Hopper's persistent kernels, so that racecheck can judge the rest of them."""
 
 
 def explicit_files():
@@ -149,7 +151,7 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("path")
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--explicit", action="store_true", help="without the prefill kernel's two shortcuts")
+    parser.add_argument("--explicit", action="store_true", help="without the persistent kernels' two shortcuts")
     arguments = parser.parse_args()
     os.environ["FP8LINEAR_SELF_CHECK"] = "off"  # which would take minutes under the sanitizer
     if arguments.explicit:

@@ -126,7 +126,9 @@ def _on_one_card(build, kind, ranks, more_flags=(), environment=(), mode=_EAGER,
 
 SCENARIOS = {
     "fp8_block": Scenario(partial(_llama, dialect=FP8_BLOCK)),
-    "shared_norms": Scenario(partial(random_quantized_model, config=LLAMA | {"hidden_size": 4096})),
+    "shared_norms": Scenario(  # one doubled scale changes only a 32nd of a layer's outputs, so the bound is tighter
+        partial(random_quantized_model, config=LLAMA | {"hidden_size": 4096}), bound=0.02
+    ),
     "smollm2": Scenario(_smollm2, _EAGER, bound=0.024),
     "ragged": Scenario(partial(random_quantized_model, config=RAGGED_LLAMA)),
     "on_load": Scenario(partial(random_model, config=RAGGED_LLAMA), _EAGER),
