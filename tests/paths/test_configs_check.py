@@ -69,6 +69,20 @@ def test_each_kind_of_scales_is_checked_once_and_fails_alone(offer, monkeypatch)
         fl.select_path("mxfp8", block="channel")
 
 
+@pytest.mark.parametrize("every_config_was_checked", [False, True])
+def test_choosing_a_path_again_reads_no_verdict_from_disk(offer, monkeypatch, every_config_was_checked):
+    offer(Faulty("first"))
+    monkeypatch.setattr("fp8linear.paths.selection.is_timed", lambda _: True)
+    if every_config_was_checked:
+        self_check.check(PATHS["first"], FP8_BLOCK, CPU, FP8_BLOCK.block, experts=False, every_config=True)
+        self_check._verdicts.clear()  # as in another process
+    ops.pack(weight())
+    read = []
+    monkeypatch.setattr(self_check.store, "_read", read.append)
+    assert ops.pack(weight()).layout.path == "first"
+    assert read == []
+
+
 def test_a_wrong_residual_sum_is_noticed():
     problem = ExactLayer(Faulty("first"), FP8_BLOCK, CHANNEL, 8, 256, CPU).problem(3, "norm")
     gemm, fused = problem.bind(), FaultyGemm.linear_fused

@@ -51,7 +51,10 @@ def check(
     whole = Trial(path, scheme, device, block, experts)
     if experts or every_config:
         return _verdict_of(whole)
-    return _verdicts.get(whole) or store.recall(whole) or _verdict_of(replace(whole, every_config=False))
+    sample = replace(whole, every_config=False)
+    if whole not in _verdicts and sample not in _verdicts and (recalled := store.recall(whole)):
+        _verdicts[whole] = recalled  # `matmul` asks on every call, so the store is read only once
+    return _verdicts.get(whole) or _verdict_of(sample)
 
 
 def passes(pose: Callable[[], Problem], kernels: Any) -> bool:
