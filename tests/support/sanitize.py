@@ -37,8 +37,12 @@ EXPLICIT = (
         "if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);",
         "stage.empty.arrive(reads); if (!lane_index()) stage.empty.arrive_at(first_peer + 1 - blockIdx.x % 2, reads);",
     ),
-    ("sm90/swapped_gemm.cu", "empty.init(WARPS * MULTICAST)", "empty.init(WARPS * (32 + MULTICAST))"),
-    ("sm90/swapped_mainloop.cuh", "if (rank >= 0) MULTICAST", "stage.empty.arrive(reads); if (rank >= 0) MULTICAST"),
+    ("sm90/swapped_gemm.cu", "empty.init(WARPS * MULTICAST)", "empty.init(WARPS * 32 * MULTICAST)"),
+    (
+        "sm90/swapped_mainloop.cuh",
+        "if (rank >= 0) MULTICAST > 1 ? stage.empty.arrive_at(rank,",
+        "for (int i = 0; i < MULTICAST; ++i) MULTICAST > 1 ? stage.empty.arrive_at(__shfl_sync(~0u, rank, i),",
+    ),
     # After a tile's last K block, the scales of a stage that may still be filling are read, and never used.
     ("sm90/prefill_mainloop.cuh", "enter_stage();  // unused after", "if (more) enter_stage();  // unused after"),
 )

@@ -21,7 +21,7 @@ from ...support.simulator import Simulator, needs_simulator
 from ..engines import checkpoints
 from ..engines.oracle import Oracle
 from ..engines.scenarios import SCENARIOS
-from .harness import engine_config, fp8_config
+from .harness import RELEASE, engine_config, fp8_config
 from .models import CPU_ONLY, answer
 from .test_fusion import add_norm, our_operators
 
@@ -171,7 +171,10 @@ def test_a_compiled_model_runs_norm_router_and_top_k_on_our_kernels(tmp_path, mo
         model.model.layers[1].mlp.gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
         with set_forward_context(None, config):
             answers.append(answer(model, 24))
-        assert (seen, launches(gpu)) == ([(23, 256)], ["small_linear"])
+        if shared and RELEASE < (0, 35):  # that Qwen2-MoE calls its router in the compiled graph, which a hook misses
+            assert (seen, launches(gpu)) == ([], ["small_linear with norm"])
+        else:
+            assert (seen, launches(gpu)) == ([(23, 256)], ["small_linear"])
     assert "fp8linear: fused into the small 16-bit layers of one graph: 1 norms" in log()
     for each in answers:
         assert scenario.accepts(oracle.distance([each]))
