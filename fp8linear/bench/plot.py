@@ -60,8 +60,6 @@ def _speedups(axes: Any, report: Measurements) -> None:
     axes.axhline(1, c=_RIVAL if over == "best" else _BF16, lw=1)
     axes.scatter([x for x, _ in points], [y for _, y in points], s=14, c=_OURS, alpha=0.4, label="one shape")
     axes.plot(list(places.values()), list(means.values()), "o-", c=_OURS, label="geometric mean")
-    for m, mean in means.items():
-        axes.annotate(f"{mean:.2f}×", (places[m], mean), xytext=(7, 6), textcoords="offset points")
-    axes.set_xticks(list(places.values()), [str(m) for m in means])
-    axes.set(xlabel="tokens", ylabel=f"{whose} time over ours", xlim=(-0.4, len(means) - 0.3))
+    axes.set_xticks(list(places.values()), [f"{m}\n{mean:.2f}×" for m, mean in means.items()], fontsize="x-small")
+    axes.set(xlabel="tokens, and the mean", ylabel=f"{whose} time over ours")
     axes.legend(frameon=False)
