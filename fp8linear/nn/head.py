@@ -86,6 +86,8 @@ class RefinedHead(nn.Linear):
         else:
             self._replace_copy(weight)
         self._copied = self._state()
+        if self.packed_codes is not None:
+            head.owners[self.packed_codes.data_ptr()] = self
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -101,7 +103,7 @@ class RefinedHead(nn.Linear):
         return run(x, weight, self.packed_codes, self.packed_scales, bias, self._key, len(weight))
 
     def train(self, mode: bool = True) -> Self:
-        """Compiled code cannot notice an optimizer's writes, so the switch to evaluation looks for them."""
+        """A CUDA graph cannot notice an optimizer's writes, so the switch to evaluation looks for them."""
         if not mode:
             self._follow_weight()
         return super().train(mode)

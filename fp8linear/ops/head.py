@@ -9,6 +9,8 @@ All logits come from the copy, in FP32. Each token's likeliest are then redone f
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -36,6 +38,15 @@ _LINK_SLOWNESS = 9  # an H100's DRAM over its NVLink
 
 class CheckFailed(Error):
     """The kernels gave a wrong result for a head, or its weight is not finite."""
+
+
+class Owner(Protocol):
+    def _follow_weight(self) -> None:
+        """Make the copy again if the weight has changed."""
+
+
+owners: WeakValueDictionary[int, Owner] = WeakValueDictionary()
+"""By the address of each copy's codes. Compiled code runs none of a module's Python, so the operator asks for it."""
 
 
 def most_tokens(n: int, k: int, ranks: int = 1) -> int:
@@ -125,7 +136,7 @@ def _check(x: Tensor, weight: Tensor, codes: Tensor, bias: Tensor | None, key: s
 def run_refined_logits(
     x: Tensor, weight: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str, vocabulary: int
 ) -> Tensor:
-    """The body of the operator."""
+    """The operator, for a copy that is known to be up to date."""
     _check(x, weight, codes, bias, key, vocabulary)
     weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
     gemm, refiner, most = bind(key, x.device, x.dtype, bias is not None, head.has_aligned_rows(weight))
@@ -139,6 +150,12 @@ def run_refined_logits(
     return logits if x.dim() == 2 else logits.view(*x.shape[:-1], n)
 
 
+def _run_up_to_date(x: Tensor, weight: Tensor, codes: Tensor, *others: Any) -> Tensor:
+    if (owner := owners.get(codes.data_ptr())) is not None:
+        owner._follow_weight()
+    return run_refined_logits(x, weight, codes, *others)
+
+
 def _fake(
     x: Tensor, weight: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str, vocabulary: int
 ) -> Tensor:
@@ -146,4 +163,4 @@ def _fake(
     return empty_product(x, key, torch.float32)
 
 
-define(f"refined_logits(Tensor x, Tensor weight, {WEIGHT}, int vocabulary) -> Tensor", run_refined_logits, _fake)
+define(f"refined_logits(Tensor x, Tensor weight, {WEIGHT}, int vocabulary) -> Tensor", _run_up_to_date, _fake)

@@ -168,6 +168,26 @@ def test_one_compiled_graph_serves_every_batch(device):
             assert torch.equal(compiled(x := tokens(head, m)), head(x))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda head, values: head.weight.copy_(values),
+        lambda head, values: head.weight.data.copy_(values),
+        lambda head, values: setattr(head.weight, "data", values),
+        lambda head, values: setattr(head, "weight", nn.Parameter(values, requires_grad=False)),
+    ],
+)
+def test_compiled_code_follows_the_weight(device, backend, write):
+    torch.compiler.reset()
+    head, other = fl.RefinedHead.from_linear(plain(device=device)), plain(device=device)
+    compiled, x = torch.compile(nn.Sequential(head), fullgraph=True, backend=backend), tokens(head, 3)
+    before, expected = compiled(x), fl.RefinedHead.from_linear(other)(x)
+    write(head, other.weight.detach().clone())
+    assert torch.equal(compiled(x), expected)
+    assert not torch.equal(before, expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 24, 192])  # from 199 tokens on, the plain head serves this shape
 def test_a_real_size_in_a_cuda_graph(m):
