@@ -18,17 +18,14 @@ from ..cuda.device import capability_of, describe, driver_cuda, driver_version, 
 from ..errors import Error, SlowPathWarning
 from ..integrations.sglang.engine import INTERFACE as SGLANG
 from ..integrations.vllm import compatibility
-from ..kernels.gemm import KernelGemm
-from ..ops import head
 from ..paths import PATHS, Selection, select_path, self_check
-from ..quant.schemes import INT8_ROTATED, Block, Scheme, block_name
+from ..quant.schemes import FP8_BLOCK, INT8_ROTATED, Block, Scheme, block_name
 from ..version import __version__
-from . import privacy, shapes
+from . import privacy, shapes, spot_checks
 from .cases import Benchmark, Measurements, reason_for
 from .experts import ExpertsBenchmark
 
 _PACKAGES = ("cuda-bindings", "transformers", "vllm", "sglang")
-_HEAD = "refined head"
 _WORST_ERROR = 0.15  # of a timed result; quantizing costs a layer of experts up to half as much
 
 
@@ -99,9 +96,11 @@ def diagnose(
     result.devices = [Device(str(gpu), describe(gpu)) for gpu in gpus] or [Device("cpu", "PyTorch sees no CUDA GPU")]
     for device in result.devices:
         has_kernels = capability_of(device.name) is not None
-        steps = list(_full_steps(schemes, rivals) if full and has_kernels else _brief_steps(schemes, experts))
-        if has_kernels and INT8_ROTATED in schemes and self_check.is_on():
-            steps.append((_HEAD, _check_head))
+        steps = list(_full_checks(schemes) if full and has_kernels else _brief_checks(schemes, experts))
+        if has_kernels and self_check.is_on():
+            steps += _spot_checks(schemes, experts or full)
+        if has_kernels and full:  # last, since a kernel that faults as it is timed ruins the CUDA context
+            steps += _timings(schemes, rivals)
         for done, (name, step) in enumerate(steps, 1):
             with _recording_faults(device.faults, name):
                 step(device)
@@ -165,18 +164,27 @@ def _cuda_faults() -> Iterator[str]:
             yield f"{name} is built for CUDA {major}, and the driver for {supported[0]}.{supported[1]}; {cure}"
 
 
-def _brief_steps(schemes: Sequence[Scheme], experts: bool) -> Iterator[Step]:
+def _brief_checks(schemes: Sequence[Scheme], experts: bool) -> Iterator[Step]:
     for scheme in schemes:
         for weights in (Weights(scheme), Weights(scheme, scheme.block, True))[: 1 + experts]:
             yield str(weights), partial(_select, weights)
 
 
-def _full_steps(schemes: Sequence[Scheme], rivals: bool) -> Iterator[Step]:
-    """All checks come first, since a kernel that faults as it is timed ruins the CUDA context."""
+def _full_checks(schemes: Sequence[Scheme]) -> Iterator[Step]:
     for scheme in schemes:
         for experts, blocks in ((False, self_check.checked_blocks(scheme)), (True, scheme.stored_blocks)):
             for weights in (Weights(scheme, block, experts) for block in blocks):
                 yield str(weights), partial(_check_every_config, weights)
+
+
+def _spot_checks(schemes: Sequence[Scheme], experts: bool) -> Iterator[Step]:
+    if INT8_ROTATED in schemes:
+        yield spot_checks.HEAD, partial(_spot_check, spot_checks.check_head)
+    if experts and FP8_BLOCK in schemes:
+        yield spot_checks.ROUTER, partial(_spot_check, spot_checks.check_router)
+
+
+def _timings(schemes: Sequence[Scheme], rivals: bool) -> Iterator[Step]:
     yield "the card's rates", _read_rates
     for scheme in schemes:
         for weights in (*(Weights(scheme, block) for block in scheme.blocks), Weights(scheme, scheme.block, True)):
@@ -205,19 +213,10 @@ def _check_every_config(weights: Weights, device: Device) -> None:
     device.faults += [f"{weights}: {verdict.path}: {verdict.complaint}" for verdict in failed]
 
 
-def _check_head(device: Device) -> None:
-    """An engine checks each head on its own weight as it loads, and keeps no verdict. This one has a random weight."""
-    weight = torch.randn(shapes.DOCTOR_HEAD, generator=torch.Generator().manual_seed(0)).to(device.name, torch.bfloat16)
-    copy = head.copy_of(weight)
-    if not isinstance(head.bind(copy.layout.key, weight.device, weight.dtype, False, True)[0], KernelGemm):
-        return
-    verdict = self_check.Verdict(copy.layout.path, "passed", "a random {}×{} weight".format(*weight.shape), _HEAD)
-    try:
-        head.prepare(copy, weight, None)
-    except head.CheckFailed as failure:
-        verdict = replace(verdict, outcome="wrong", detail=str(failure))
-        device.faults.append(f"{_HEAD}: {failure}")
-    device.verdicts.append(verdict)
+def _spot_check(check: Callable[[torch.device], self_check.Verdict | None], device: Device) -> None:
+    if verdict := check(torch.device(device.name)):
+        device.verdicts.append(verdict)
+        device.faults += [f"{verdict.scheme}: {verdict.detail}"] * (not verdict.passed)
 
 
 def _read_rates(device: Device) -> None:

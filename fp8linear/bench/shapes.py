@@ -63,6 +63,7 @@ EXPERTS_TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 DOCTOR_SHAPES = tuple(_decoder("Qwen3-4B", hidden=2560, heads=32, kv_heads=8, intermediate=9728))
 DOCTOR_TOKENS = (1, 16, 256, 4096)
 DOCTOR_HEAD = (16_384, 1024)
+DOCTOR_ROUTER = ExpertsShape(64, 4, 1024, 128)
 DOCTOR_EXPERTS = (ExpertsShape(32, 4, 2048, 768),)
 
 

@@ -13,9 +13,13 @@ from fp8linear.bench import cases, diagnosis, privacy, shapes, timing
 from fp8linear.cli import main
 from fp8linear.cuda import rates
 from fp8linear.kernels import head
+from fp8linear.kernels.moe import layer as grouped
+from fp8linear.kernels.moe.router import Router
+from fp8linear.kernels.small import SmallGemm
 from fp8linear.ops import packed
 from fp8linear.paths import selection, self_check
 from fp8linear.paths.self_check import child, trial
+from fp8linear.quant.schemes import SCHEMES
 
 from ..support.made_up import Faulty
 from ..support.simulator import Simulator, needs_simulator
@@ -68,18 +72,31 @@ def rows_of(out, start):
     return [row for row in rows if row[0].startswith(start)]
 
 
-@pytest.mark.parametrize("outcome", ["passed", "wrong"])
+@pytest.mark.parametrize(
+    ("flaw", "wrong"),
+    [
+        (None, []),
+        ((head.Refiner, "__call__", lambda *_: None), ["refined head"]),
+        ((SmallGemm, "__call__", lambda gemm, x, *_: x.new_zeros(len(x), gemm.n)), ["router"]),
+        ((Router, "arguments", lambda rule, ids, right=Router.arguments: (2.0, *right(rule, ids)[1:])), ["router"]),
+    ],
+)
 @needs_simulator
-def test_the_refined_head_is_checked(monkeypatch, outcome):
+def test_the_head_and_the_router_are_checked(monkeypatch, flaw, wrong):
     Simulator(monkeypatch, (9, 0))
     monkeypatch.setattr(shapes, "DOCTOR_HEAD", (320, 128))
+    monkeypatch.setattr(shapes, "DOCTOR_ROUTER", shapes.ExpertsShape(6, 2, 136, 128))
+    monkeypatch.setattr(grouped, "MOST_TOKENS_IN_SORT", 6)
     monkeypatch.setattr(self_check, "check", lambda path, *_: self_check.Verdict(path.name, "passed", "", ""))
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "full")
-    if outcome == "wrong":
-        monkeypatch.setattr(head.Refiner, "__call__", lambda *_: None)
-    diagnosis._check_head(device := diagnosis.Device("cpu", ""))
-    assert [(each.scheme, each.path, each.outcome) for each in device.verdicts] == [("refined head", "hopper", outcome)]
-    assert len(device.faults) == (outcome == "wrong")
+    if flaw:
+        monkeypatch.setattr(*flaw)
+    device = diagnosis.Device("cpu", "")
+    for _, step in diagnosis._spot_checks(list(SCHEMES.values()), experts=True):
+        step(device)
+    assert [(each.scheme, each.path) for each in device.verdicts] == [("refined head", "hopper"), ("router", "hopper")]
+    assert [each.scheme for each in device.verdicts if not each.passed] == wrong
+    assert [fault.split(":")[0] for fault in device.faults] == wrong
 
 
 def test_every_verdict_is_reported(offer, doctor):
