@@ -1,5 +1,6 @@
 """The time that the GPU works, and on which kernels, by PyTorch's profiler."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from heapq import heappop, heappush
@@ -41,7 +42,7 @@ def by_kernel(spans: Iterable[tuple[str, int, int]]) -> list[Kernel]:
     Kernels overlap. Each moment counts once, for the one that ends first among those that run.
     """
     launches, nanoseconds = Counter[str](), Counter[str]()
-    named = ((name.replace("void ", "").replace("at::native::", "")[:_NAME_LENGTH], *times) for name, *times in spans)
+    named = ((re.sub("void |at::native::", "", name)[:_NAME_LENGTH], start, end) for name, start, end in spans)
     waiting, running, now = sorted(named, key=lambda span: -span[1]), list[tuple[int, str]](), 0
     while waiting or running:
         if waiting and (not running or waiting[-1][1] < running[0][0]):
