@@ -47,8 +47,8 @@ def check_router(device: torch.device) -> Verdict | None:
     if not layer.routed_batches:
         return None
     gemms = [small.bind(device, _DTYPE, _DTYPE, count, hidden, norms) for norms in (False, True)]
-    mistakes = [SmallProblem(gemm, device).mistake_of(gemm) for gemm in gemms]
-    mistakes.append(RouterProblem(packed.up, packed.down, layer.routed_batches, False).mistake_of(layer))
+    mistakes = [SmallProblem(gemm, device).failure_of(gemm) for gemm in gemms]
+    mistakes.append(RouterProblem(packed.up, packed.down, layer.routed_batches, False).failure_of(layer))
     if mistake := next(filter(None, mistakes), None):
         return Verdict(packed.layout.path, "wrong", mistake, ROUTER)
     return Verdict(packed.layout.path, "passed", f"{top_k} of {count} random experts", ROUTER)

@@ -101,10 +101,8 @@ def prepare(copy: packed.Packed, weight: Tensor, bias: Tensor | None) -> None:
     if not quantized.scales.isfinite().all():
         raise CheckFailed("its weight holds NaN or infinite values")
     problem = HeadProblem(PATHS[layout.path], quantized, copy[:2], weight, bias, sorted(fewest.values()))
-    with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-        if not problem.solved_by((gemm, refiner)):
-            mistake = problem.mistake_of((gemm, refiner)) or f"only now and then, for {problem.name}"
-            raise CheckFailed(f"the path {layout.path} gave a wrong result in its self-check ({mistake})")
+    if mistake := problem.failure_of((gemm, refiner)):
+        raise CheckFailed(f"the path {layout.path} gave a wrong result in its self-check ({mistake})")
 
 
 @cache

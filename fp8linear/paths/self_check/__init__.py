@@ -62,10 +62,8 @@ def passes(pose: Callable[[], Problem], kernels: Any) -> bool:
     if not is_on():
         return True
     problem = pose()
-    with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
-        if problem.solved_by(kernels):
-            return True
-        mistake = problem.mistake_of(kernels) or "only now and then"
+    if (mistake := problem.failure_of(kernels)) is None:
+        return True
     message = f"{problem.name} stays with the engine: our kernels failed their self-check ({mistake}); report this"
     warnings.warn(message, SlowPathWarning, stacklevel=1)
     return False

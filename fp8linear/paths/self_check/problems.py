@@ -56,6 +56,15 @@ class Problem(ABC):
     def mistake_of(self, kernels: Any) -> str | None:
         return next(filter(None, (answer.mistake() for answer in self.answers(kernels))), None)
 
+    def failure_of(self, kernels: Any) -> str | None:
+        """The whole check, for a problem that is posed alone. None if the kernels solve it."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            return None if self.solved_by(kernels) else self.explain(kernels)
+
+    def explain(self, kernels: Any) -> str:
+        """After a wrong answer, which a second run may not repeat."""
+        return self.mistake_of(kernels) or f"only now and then, for {self.name}"
+
 
 class Chooser:
     """Makes tensors on the CPU from given values, the same in every run."""

@@ -154,5 +154,5 @@ def _first_mistake(attempts: list[Attempt], pool: ThreadPoolExecutor) -> str | N
     if all(right):
         return None
     problem, kernels, config = attempts[right.index(False)]
-    mistake = pool.submit(problem.mistake_of, kernels).result() or f"only now and then, for {problem.name}"
+    mistake = pool.submit(problem.explain, kernels).result()
     return f"{mistake} in {config}" if config else mistake
