@@ -74,6 +74,12 @@ def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]
     return x, stride
 
 
+def contiguous_and_aligned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def activation_defines(activation: Activation, gated: bool) -> dict[str, int | str]:
     """The macros of csrc/common/activation.cuh."""
     return {"ACTIVATION": activation.function, "GATED": gated, "CLAMPED": activation.clamped}

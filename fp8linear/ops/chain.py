@@ -16,7 +16,7 @@ from torch import Tensor
 from ..errors import Error
 from ..kernels.layout import Layout, parse_layout
 from ..kernels.problem import Fused, Gemm, Input, Norm, Weighted
-from ..kernels.quantizer import WIDEST_NORM
+from ..kernels.quantizer import WIDEST_NORM, contiguous_and_aligned
 from ..paths import PATHS
 from ..quant.quantized import Quantized
 from . import packed
@@ -84,7 +84,7 @@ def run(
     if not x.numel():
         return x.new_empty((*x.shape[:-1], parse_layout(kinds[-1].key).n)), total
 
-    tokens: Input = _dense(x).view(-1, x.shape[-1])
+    tokens: Input = contiguous_and_aligned(x).view(-1, x.shape[-1])
     m = tokens.shape[0]
     form: type | None = None
     for index, (layer, ways, norm) in enumerate(zip(layers, all_ways, norms, strict=True)):
@@ -193,10 +193,4 @@ def _checked(name: str, tensor: Tensor | None, shape: tuple[int, ...], like: Ten
     if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (shape, like.dtype, like.device):
         given = "missing" if tensor is None else f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
         raise Error(f"`{name}` is {given}; pass {shape} {like.dtype} on {like.device}")
-    return _dense(tensor)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return contiguous_and_aligned(tensor)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..cuda.device import capability_of
 from ..errors import Error
 from ..kernels.problem import Norm
-from ..kernels.quantizer import readable
+from ..kernels.quantizer import contiguous_and_aligned
 from ..kernels.small import MOST_COLUMNS, MOST_ROWS, SmallGemm
 from ..paths import self_check
 from ..paths.self_check.small import SmallProblem
@@ -85,15 +85,12 @@ def _empty_product(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.
     return x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    return readable(tensor.contiguous(), tensor.shape[-1], True)[0]
-
-
 def _run(x: Tensor, norm: Norm | None, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, beside: bool) -> Tensor:
     if not x.numel():
         return _empty_product(x, weight, bias, dtype)
     gemm = bind(x.device, x.dtype, dtype, *weight.shape, norm is not None, beside)
-    return gemm(_aligned(x), norm, _aligned(weight), None if bias is None else bias.contiguous())
+    x, weight = map(contiguous_and_aligned, (x, weight))
+    return gemm(x, norm, weight, None if bias is None else bias.contiguous())
 
 
 def run_small_linear(
@@ -118,7 +115,8 @@ def run_norm_small_linear(
     """The body of `norm_small_linear`."""
     _check(x, weight, bias, dtype, residual, gains)
     normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
-    norm = Norm(_aligned(residual), total, _aligned(gains), epsilon, gain_offset, normed)
+    residual, gains = map(contiguous_and_aligned, (residual, gains))
+    norm = Norm(residual, total, gains, epsilon, gain_offset, normed)
     return _run(x, norm, weight, bias, dtype, beside), normed, total
 
 
