@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-ENVIRONMENT = {"SGLANG_HOST_IP": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
+ENVIRONMENT = {"SGLANG_HOST_IP": "127.0.0.1"}
 
 _SPREAD = 0.02  # the standard deviation of weights
 _CODE_SPREAD = 112  # that of their FP8 codes, since a block's largest is about four times it

@@ -10,6 +10,7 @@ of method for a layer, and the signal that a load is over.
     staging.py                  memory as a layer loads, and updates in place, for an engine that gives neither
     stream.py, tracing.py, intake.py    a checkpoint's tensors on their way through the model's own code
     readers.py, formula.py, hooks.py    what the model's code does with its layers
+    missing.py                  which parameters a load must fill
     compatibility.py            whether an engine's version has what its adapter uses
     naming.py, report.py        a layer's names, and the log
 """

@@ -21,6 +21,11 @@ def is_wanted(options: Options, weight: Tensor) -> bool:
     return options.head == "refined" or (options.head == "auto" and pays)
 
 
+def decline(options: Options, report: Report, reason: str) -> None:
+    """A wanted head cannot be refined. That falls short only if the operator asked for it."""
+    (report.leave_head if options.head == "refined" else report.pass_over_head)(reason)
+
+
 def spare_bytes(device: torch.device) -> int:
     """Once the weights have loaded."""
     return torch.cuda.get_device_properties(device).total_memory - torch.cuda.memory_allocated(device)

@@ -7,6 +7,7 @@ patterns are mostly written for the checkpoint's names.
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..checkpoint.architecture.roles import EXPERT_PARTS
 from ..policy import Patterns
 
 
@@ -14,6 +15,11 @@ def parts_of(layer: str, fused: Mapping[str, Sequence[str]]) -> list[str]:
     """The layers that the engine fuses into `layer`, or just that one."""
     parent, dot, leaf = layer.rpartition(".")
     return [parent + dot + part for part in fused.get(leaf, (leaf,))]
+
+
+def parts_of_experts(layer: str) -> list[str]:
+    """The projections of a layer of experts, as checkpoints name them fused and as they name the first expert's."""
+    return [f"{layer}{expert}.{part}" for expert in ("", ".0") for part in EXPERT_PARTS]
 
 
 class Renames:

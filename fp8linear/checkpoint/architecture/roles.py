@@ -8,6 +8,7 @@ from . import families
 
 UNKNOWN_EXPERTS = "experts in a layout that fp8linear does not know"
 EMBEDDING = "embedding"
+EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 _EMBEDDING = re.compile(r"emb(ed|s?$|_)|^(wte|wpe|shared)$|relative_attention_bias")
 _NORM = re.compile("norm|^ln", re.IGNORECASE)

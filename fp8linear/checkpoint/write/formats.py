@@ -29,7 +29,6 @@ NOT_FOR_TRANSFORMERS = "transformers would misread these weights; import fp8line
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 _TIED_HEADS = {"cls.predictions.bias": "cls.predictions.decoder", "model.encoder.conv1.weight": "proj_out"}
-_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 class _Storage(NamedTuple):
@@ -180,7 +179,7 @@ def _with_first_experts(layers: Iterable[str]) -> list[str]:
     """vLLM looks a block of experts up under the names of its first expert, even in a checkpoint that fuses them."""
     names = set(layers)
     for block in [name for name in names if name.endswith("experts")]:
-        first = {f"{block}.0.{part}" for part in _EXPERT_PARTS}
+        first = {f"{block}.0.{part}" for part in roles.EXPERT_PARTS}
         names |= first if names.isdisjoint(first) else set()
     return sorted(names)
 

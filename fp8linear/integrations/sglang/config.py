@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
+from ...checkpoint.architecture.roles import EXPERT_PARTS
 from ...checkpoint.dialects import Encoding
 from ...cuda.device import capability_of
 from ...errors import about
 from ...quant.schemes import FLOAT_DTYPES
 from ...serving.decision import OnLoad, Rules, Stock, Stored
 from ...serving.life import Terms
-from ...serving.naming import parts_of
+from ...serving.naming import parts_of, parts_of_experts
 from ...serving.options import NAME
 from ...serving.stream import Stream
 from . import engine
@@ -36,8 +37,6 @@ FUSED = {
     "fused_qkv_a_proj_with_mqa": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 """The checkpoint's layers in each of SGLang's. Many models do not say."""
-
-_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 class NoReader(QuantizationConfig):
@@ -112,7 +111,7 @@ class PluginConfig(QuantizationConfig):
         """As one more routed expert, it would have to be served just as they are."""
         rules, layers = self.rules, range(self.hf_config.get_text_config().num_hidden_layers + 1)
         places = [f"model.{inside}layers.{layer}.mlp" for inside in ("", "language_model.") for layer in layers]
-        shared = [f"{mlp}.shared_expert{s}.{part}" for mlp in places for s in ("", "s") for part in _EXPERT_PARTS[:3]]
+        shared = [f"{mlp}.shared_expert{s}.{part}" for mlp in places for s in ("", "s") for part in EXPERT_PARTS[:3]]
         differs = rules.dialect is not None and (len(rules.dialect.groups) > 1 or rules.dialect.ignores(*shared))
         return not (differs or rules.options.ignore) and super().can_fuse_shared_expert()
 
@@ -162,7 +161,7 @@ class PluginConfig(QuantizationConfig):
 
     def _experts_method(self, layer: Any, prefix: str) -> Any:
         rules, moe = self.rules, layer.moe_runner_config
-        names = rules.note(*(f"{prefix}{expert}.{part}" for expert in ("", ".0") for part in _EXPERT_PARTS))
+        names = rules.note(*parts_of_experts(prefix))
         found = rules.experts(prefix, names, layer.num_global_routed_experts, moe.is_gated)
         if found is None:
             return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...serving.decision import Rules
-from ...serving.head import ServedHead, is_wanted
+from ...serving.head import ServedHead, decline, is_wanted
 from .engine import LogitsProcessor, VocabParallelEmbedding, get_exec
 
 
@@ -25,7 +25,7 @@ def refine(model: Any, rules: Rules) -> Callable[[], None] | None:
     if "Unquantized" not in type(layer.quant_method).__name__ or not is_wanted(options, layer.weight):
         return None
     if reason := _why_not(processor):
-        (report.leave_head if options.head == "refined" else report.pass_over_head)(reason)
+        decline(options, report, reason)
         return None
     head = ServedHead(layer.weight, None, layer.shard_indices.num_org_elements, 1, options, report)
     processor._compute_lm_head = partial(_compute_lm_head, processor._compute_lm_head, head, layer)

@@ -3,7 +3,6 @@
 SGLang's models report nothing of what they load. So the first value of each stored tensor is made NaN beforehand.
 """
 
-import re
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -12,15 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import Error
-from ...quant.schemes import FLOAT_DTYPES
+from ...serving.missing import HOLD_NAN, NEEDED
 from ...serving.report import listed
 from .engine import FusedMoE, ParallelLMHead, VocabParallelEmbedding, get_parallel
 from .sources import study
 
 _NEVER_STORED = ("whisper", "part 1 of ", "bias")  # its keys have none
-
-_NEEDED = re.compile(r"(weight|bias|weight_scale(_inv)?)$")
-"""What no quantization method can do without."""
 
 
 def mark(model: nn.Module, model_config: Any) -> None:
@@ -39,8 +35,8 @@ def _first_values(model: nn.Module, model_config: Any) -> Iterator[tuple[str, Te
     for prefix, module in model.named_modules():
         for leaf, param in module.named_parameters(recurse=False):
             is_ours = hasattr(module, "fp8linear_weight") and leaf != "bias"
-            is_optional = getattr(module, "quant_method", None) is not None and not _NEEDED.search(leaf)
-            holds_nan = param.dtype in (*FLOAT_DTYPES, torch.float8_e4m3fn) and param.numel() > 0
+            is_optional = getattr(module, "quant_method", None) is not None and not NEEDED.search(leaf)
+            holds_nan = param.dtype in HOLD_NAN and param.numel() > 0
             is_idle = prefix.rpartition(".")[2] in unused or not _is_used(module, model_config)
             if holds_nan and not (is_ours or is_optional or is_idle):
                 for piece, place in _pieces(module, leaf, param):

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from ...serving.decision import OnLoad, Stock, Stored
-from ...serving.naming import parts_of
+from ...serving.naming import parts_of, parts_of_experts
 from . import experts, fusion
 from .engine import (
     LinearBase,
@@ -18,15 +18,11 @@ from .head import head_method
 from .methods import OnLoadMethod, PackedMethod
 
 _SAVED_AFTER_LOADING = ("sharded_state", "runai_streamer_sharded", "tensorizer")
-_EXPERT_PARTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 
 def choose_method(config: Any, layer: Any, prefix: str) -> Any:
     report, is_linear, is_experts = config.rules.report, isinstance(layer, LinearBase), isinstance(layer, RoutedExperts)
-    if is_experts:
-        parts = [f"{prefix}{expert}.{part}" for expert in ("", ".0") for part in _EXPERT_PARTS]
-    else:
-        parts = parts_of(prefix, config.packed_modules_mapping)
+    parts = parts_of_experts(prefix) if is_experts else parts_of(prefix, config.packed_modules_mapping)
     names = config.rules.note(prefix, *parts)
 
     is_head = isinstance(layer, ParallelLMHead)

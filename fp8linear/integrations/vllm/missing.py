@@ -5,7 +5,6 @@ names, and a stored value may equal the initial one. That stops the start, but f
 design: a table that this pipeline stage or a tied head does not use, and what a quantization method can do without.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import accumulate
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import Error
-from ...quant.schemes import FLOAT_DTYPES
+from ...serving.missing import HOLD_NAN, NEEDED
 from ...serving.report import listed
 from .engine import (
     BaseKVCacheMethod,
@@ -29,8 +28,6 @@ from .engine import (
 from .identity import logger
 from .weights import shards_plainly
 
-_NEEDED = re.compile(r"(weight|bias|weight_scale(_inv)?)$")
-_HOLD_NAN = (*FLOAT_DTYPES, torch.float8_e4m3fn)
 _SAMPLES = 64
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -87,7 +84,7 @@ class Inventory:
             for prefix, module in modules.items()
             if isinstance(module, LinearBase | RoutedExperts)
             for name, _ in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
-            if _NEEDED.search(name)
+            if NEEDED.search(name)
         }
         heads = {module: name for name, module in modules.items() if isinstance(module, ParallelLMHead)}
         tables = {
@@ -108,7 +105,7 @@ def _pieces(model: nn.Module) -> Iterator[tuple[str, str, Tensor]]:
     for prefix, layer in model.named_modules():
         for leaf, param in layer.named_parameters(recurse=False):
             is_ours = hasattr(layer, "fp8linear_weight") and leaf != "bias"
-            if not is_ours and not param.is_meta and param.dtype in _HOLD_NAN:
+            if not is_ours and not param.is_meta and param.dtype in HOLD_NAN:
                 yield from ((f"{prefix}.{leaf}", *piece) for piece in _pieces_of(layer, leaf, param.data))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...serving.head import ServedHead, is_wanted
+from ...serving.head import ServedHead, decline, is_wanted
 from .engine import LogitsProcessor, envs
 from .head import find_head, why_16_bits, why_no_copy
 
@@ -50,7 +50,7 @@ def _refine_own(model: Any, config: Any, engine: Any, has_processor: bool) -> bo
     }
     own_reason = next((reason for reason, applies in reasons.items() if applies), "")
     if reason := why_16_bits(engine, config) or why_no_copy(engine) or own_reason:
-        (report.leave_head if options.head == "refined" else report.pass_over_head)(reason)
+        decline(options, report, reason)
         return False
     bias, rows = getattr(layer, "bias", None), layer.num_org_embeddings_per_partition
     layer.fp8linear_head = head = ServedHead(layer.weight, bias, rows, layer.tp_size, options, report)
