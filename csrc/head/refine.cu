@@ -15,6 +15,7 @@
 //
 // Macros: VALUE, the type of the tokens, the weight and the bias; ALIGNED, if their rows can be read in vectors;
 // GROUPS, THREADS, PICKS.
+#include "common/warp.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/grid.cuh"
 #include "quantize/load_eight.cuh"
@@ -39,10 +40,7 @@ struct alignas(8) Candidate {
   u32 rank = 0, id = NO_ID;
 };
 
-INLINE Candidate candidate_of(float logit, u32 id) {
-  const u32 bits = __float_as_uint(logit + 0.0f);  // which turns -0 into 0
-  return id == NO_ID ? Candidate{} : Candidate{bits >> 31 ? ~bits : bits | 1u << 31, id};
-}
+INLINE Candidate candidate_of(float logit, u32 id) { return id == NO_ID ? Candidate{} : Candidate{key_of(logit), id}; }
 
 INLINE Candidate best_in_warp(Candidate own) {
   const u32 rank = __reduce_max_sync(~0u, own.rank);
@@ -92,12 +90,6 @@ INLINE void pick(Candidate best, Candidate second, u32 (&ids)[PICKS]) {
   }
 }
 
-INLINE float sum_in_warp(float value) {
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-  return value;
-}
-
 extern "C" __global__ __launch_bounds__(THREADS, ALIGNED&& WORDS == 4 ? 2 : 1) void head_refine(
     const __grid_constant__ Arguments arguments) {
   __shared__ alignas(4) float partial_sums[PICKS][WARPS];
@@ -131,13 +123,13 @@ extern "C" __global__ __launch_bounds__(THREADS, ALIGNED&& WORDS == 4 ? 2 : 1) v
   u32 id = NO_ID;  // that this warp finishes
 #pragma unroll
   for (int p = 0; p < PICKS; ++p) {
-    const float sum = sum_in_warp(sums[p]);
+    const float sum = sum_across_lanes(sums[p]);
     if (lane == 0) partial_sums[p][warp] = sum;
     if (warp == p) id = ids[p];
   }
   const float bias = arguments.bias && id != NO_ID ? widen(arguments.bias[id]) : 0.0f;
   __syncthreads();
   if (id == NO_ID) return;
-  const float sum = sum_in_warp(lane < WARPS ? partial_sums[warp][lane] : 0.0f);
+  const float sum = sum_across_lanes(lane < WARPS ? partial_sums[warp][lane] : 0.0f);
   if (lane == 0) logits[id] = sum + bias;
 }

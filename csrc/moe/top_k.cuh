@@ -6,6 +6,7 @@
 // Macros, both or none: LOGITS, their type; LOGITS_PER_LANE, the most ids that a lane holds.
 #pragma once
 #include "common/activation.cuh"
+#include "common/warp.cuh"
 #include "moe/routing.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/tma.cuh"
@@ -16,20 +17,7 @@
 #endif
 constexpr bool CHOOSES = LOGITS_PER_LANE > 0;
 
-// Integers that sort as the floats do. None is zero, which marks an id that cannot be chosen, or not again.
-INLINE u32 key_of(float value) {
-  const u32 bits = __float_as_uint(value + 0.0f);
-  return (bits ^ (bits >> 31 ? ~0u : 1u << 31)) + (bits == ~0u);
-}
-
-INLINE float value_of(u32 key) { return __uint_as_float(key ^ (key >> 31 ? 1u << 31 : ~0u)); }
-
-INLINE float sum_in_warp(float value) {
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(~0u, value, step);
-  return value;
-}
-
+// A key of zero marks an id that cannot be chosen, or not again.
 template <int PER_LANE>
 INLINE u32 largest_key(const u32 (&keys)[PER_LANE]) {
   u32 largest = 0;
@@ -105,7 +93,7 @@ INLINE Chosen choose_experts(const Routing& routing, int token, int count) {
     divisor = 0.0f;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) divisor += keys[i] ? __expf(values[i] - largest) : 0.0f;
-    divisor = sum_in_warp(divisor);
+    divisor = sum_across_lanes(divisor);
   }
   auto score_of = [&](float logit) {
     const float power = __expf(router.sigmoid ? -logit : logit - largest);
@@ -136,7 +124,7 @@ INLINE Chosen choose_experts(const Routing& routing, int token, int count) {
   float weight = 0.0f;
   if constexpr (WEIGHS) {
     if (lane < count) weight = score_of(router.correction ? widen(logits[own_id]) : value_of(own_key));
-    if (router.renormalizes) weight = __fdividef(weight, sum_in_warp(weight) + 1e-20f);
+    if (router.renormalizes) weight = __fdividef(weight, sum_across_lanes(weight) + 1e-20f);
   }
   return is_padding ? Chosen{-1, 0.0f} : Chosen{int(own_id), weight * router.scale};
 }

@@ -10,6 +10,7 @@
 //   DIVIDES   The prefill kernel does the second, for tokens that arrive in that form.
 #pragma once
 #include "common/problem.cuh"
+#include "common/warp.cuh"
 #include "quantize/token_fragment.cuh"
 
 #ifndef NORMS
@@ -40,9 +41,7 @@ struct NormInputs {
   // The sum times the gains. `squares` becomes the K block's sum of the squares of the sum.
   INLINE TokenFragment<f32> weighted(const Norm& norm, float& squares) const {
     const TokenFragment<f32> values = sum();
-    squares = values.squares();
-#pragma unroll
-    for (int step = 1; step < FRAGMENT_LANES; step *= 2) squares += __shfl_xor_sync(~0u, squares, step);
+    squares = sum_across_lanes<FRAGMENT_LANES>(values.squares());
     return values.replaced([&](int i) { return values[i] * (gains[i] + norm.gain_offset); });
   }
 };

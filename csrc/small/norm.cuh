@@ -2,6 +2,7 @@
 //
 // Macros: INPUT, a 16-bit type; THREADS; NORM_LOADS, the vectors of eight columns that a thread takes of a token.
 #pragma once
+#include "common/warp.cuh"
 #include "quantize/token_fragment.cuh"
 
 constexpr int WARPS = THREADS / 32;
@@ -42,17 +43,6 @@ struct NormInputs {
   }
 };
 
-// The sum over neighbouring lanes, of which there are a power of two.
-template <int MOST_LANES>
-INLINE float sum_across_lanes(float value, int lanes = MOST_LANES) {
-#pragma unroll
-  for (int step = 1; step < MOST_LANES; step *= 2) {
-    const float other = __shfl_xor_sync(~0u, value, step);
-    value += step < lanes ? other : 0.0f;
-  }
-  return value;
-}
-
 INLINE void add_and_norm(const Stream& stream, i64 row) {
   __shared__ alignas(16) float partial_squares[WARPS];
   auto column = [](int vector) { return int(8 * (vector * THREADS + threadIdx.x)); };
@@ -70,7 +60,7 @@ INLINE void add_and_norm(const Stream& stream, i64 row) {
     squares += inputs[v].squares();
     store_vector<8>(stream.sum + row * stream.k + column(v), [&](int i) { return inputs[v].sum(i); });
   }
-  squares = sum_across_lanes<32>(squares);
+  squares = sum_across_lanes(squares);
   if (lane_index() == 0) partial_squares[threadIdx.x / 32] = squares;
   __syncthreads();
 
