@@ -30,6 +30,12 @@ INLINE void sync_threads_at(int name, int threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(name), "r"(threads) : "memory");
 }
 
+// A dependent launch gives its blocks to the first SMs that fall free, and a small grid then crowds onto a few of them.
+// A Hopper SM has 64 barriers, so claiming all 16 of a block's keeps it to four such blocks, and costs nothing else.
+INLINE void spread_over_sms() {
+  if (__CUDA_ARCH__ == 900 && hidden_zero()) sync_threads_at(15, 32);
+}
+
 INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" : : : "memory"); }
 INLINE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" : : : "memory"); }
 

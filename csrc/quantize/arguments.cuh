@@ -38,6 +38,7 @@ struct Quantization {
   }
 
   INLINE void begin() const {
+    spread_over_sms();
     if (threadIdx.x < 32) weight_scales.prefetch(), weights.prefetch();
     if (weights.bytes) release_next_kernel();  // a GEMM that prefetches for itself would do so too early
     wait_for_previous_kernel();

@@ -8,6 +8,7 @@
 using Arguments = Stream;
 
 extern "C" __global__ __launch_bounds__(THREADS) void small_norm(const __grid_constant__ Arguments arguments) {
+  spread_over_sms();
   if (blockIdx.x == 0 && threadIdx.x == 0) bulk_prefetch(arguments.gains, 2 * arguments.k);
   wait_for_previous_kernel();
   release_next_kernel();

@@ -23,8 +23,8 @@ C_TYPES = {
     None: "none",
 }
 
-_WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 8, 4, 8
-_BLOCKS = 128  # about one for each SM; narrow tokens share a block only if that leaves this many
+_MOST_WARPS, _TOKENS_PER_WARP, _FRAGMENT_LANES = 16, 4, 8
+_BLOCKS = 396  # three for each SM, which fit beside a GEMM's; see `spread_over_sms` in csrc/ptx/grid.cuh
 
 WIDEST_NORM = 1024 // _FRAGMENT_LANES * BLOCK_K
 """The kernel that norms holds a whole token in the registers of one thread block."""
@@ -88,7 +88,8 @@ def activation_defines(activation: Activation, gated: bool) -> dict[str, int | s
 def fragment_launch(kernel: driver.Kernel, m: int, k_blocks: int, dependent: bool) -> driver.Launch:
     """For a kernel whose warps each take one K block of four tokens."""
     jobs = ceil_div(m, _TOKENS_PER_WARP) * k_blocks
-    return driver.Launch(kernel, (ceil_div(jobs, _WARPS), 1), 32 * _WARPS, dependent=dependent)
+    warps = min(_MOST_WARPS, ceil_div(jobs, _BLOCKS))
+    return driver.Launch(kernel, (ceil_div(jobs, warps), 1), 32 * warps, dependent=dependent)
 
 
 class Quantizer:
@@ -119,7 +120,7 @@ class Quantizer:
             "ROTATED": rotated,
             "MX": mx,
             "INTERLEAVED": False,
-            "WARPS": _WARPS,
+            "WARPS": _MOST_WARPS,
             **(activation_defines(Activation("silu"), True) if fused == "gate" else {}),
         }
         if self._by_rows:
@@ -148,7 +149,7 @@ class Quantizer:
         if not self._by_rows:
             return fragment_launch(kernel, m, self._k_blocks, dependent).with_arguments(TokenArguments(work, up))
         warps = ceil_div(_FRAGMENT_LANES * ceil_div(self._k_blocks, self._fragments), 32)  # that hold a token
-        tokens = max(1, min(_WARPS // warps, m // _BLOCKS))  # in a block
+        tokens = max(1, min(_MOST_WARPS // warps, ceil_div(m, _BLOCKS)))  # in a block
         launch = driver.Launch(kernel, (ceil_div(m, tokens), 1), 32 * warps * tokens, dependent=dependent)
         return launch.with_arguments(RowArguments(work, *(norm or (up,)), token_warps=warps, block_tokens=tokens))
 

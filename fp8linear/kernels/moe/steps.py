@@ -28,6 +28,7 @@ from .router import Router
 
 _GROUP_ALIGNMENT = 4
 _MOST_THREADS, _MOST_ROUTING_BLOCKS = 1024, 32
+_SLOTS_IN_SHARE = 256  # each takes a store to a line of its own, which is slow from one SM
 _COMBINE_THREADS = 128
 _CHOOSING_WARPS = 4
 
@@ -141,7 +142,7 @@ class Steps:
         if router:
             kernel, shared = self.choosers(router, routing.known_ids)[1], shared + 4 * slots
             threads = max(32 * slots // routing.top_k, min(_MOST_THREADS // 2, round_up(experts, 32)))
-        blocks = min(_MOST_ROUTING_BLOCKS, ceil_div(slots, 2 * threads))
+        blocks = min(_MOST_ROUTING_BLOCKS, 1 if router else ceil_div(slots, _SLOTS_IN_SHARE))
         launch = self._launch(kernel, (blocks, 1), threads, shared)
         return launch.with_arguments(RouteArguments(routing, sorting, ends, block_m, scatters))
 
