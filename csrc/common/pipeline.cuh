@@ -13,3 +13,11 @@ struct PipelineState {
     if (stage >= STAGES) stage -= STAGES, phase ^= 1;
   }
 };
+
+// One thread readies the ring's barriers for so many arrivals. A stage for each lane would take several times as long,
+// since the instruction takes only an address that its whole warp shares.
+template <class Stage, int STAGES>
+INLINE void init_stages(Stage (&stages)[STAGES], int filling, int emptying) {
+#pragma unroll
+  for (Stage& stage : stages) stage.full.init(filling), stage.empty.init(emptying);
+}

@@ -15,11 +15,13 @@
 #pragma once
 #include "common/problem.cuh"
 
-// The place (down, across) of the tile with this index.
+// The place (down, across) of the tile with this index, within a band and among all tiles.
+INLINE int2 in_band(u32 index, u32 height) { return {int(index % height), int(index / height)}; }
+
 INLINE int2 raster(u32 index, int down, int across, int band_bits) {
   const u32 top = index / (across << band_bits) << band_bits, within = index - top * across;
-  const u32 height = min(1 << band_bits, down - int(top));
-  return {int(top + within % height), int(within / height)};
+  const int2 place = in_band(within, min(1 << band_bits, down - int(top)));
+  return {int(top) + place.x, place.y};
 }
 
 INLINE Tile dense_tile(const Problem& problem, int first_token, int first_row, int token_tiles) {
@@ -40,7 +42,11 @@ struct DenseTiles {
 
   // An index past the end gives a tile with the last one's weights and no tokens.
   INLINE Tile operator[](int index) const {
-    const int2 place = index < count() ? raster(index, down, across, problem.band_bits) : int2{down, across - 1};
+    int2 place = {down, across - 1};
+    if (index < count()) {  // a single band saves a division, for which a kernel's first load would wait
+      const bool has_bands = down > 1 << problem.band_bits;
+      place = has_bands ? raster(index, down, across, problem.band_bits) : in_band(index, down);
+    }
     return dense_tile(problem, place.x * TILE_M, place.y * TILE_N, down);
   }
 };

@@ -101,12 +101,9 @@ extern "C" __global__ __launch_bounds__(THREADS,
   if (NORMS && warp == 5 && blockIdx.x == 0) {
     for (int i = 64 * lane_index(); i < problem.tokens.columns; i += 64 * 32) prefetch_line(problem.norm.gains + i);
   }
-  if (warp == 0) {
-    for (int i = lane_index(); i < STAGES; i += 32) {
-      shared.stages[i].full.init(1 + 32 * (NORMS && norms_in_pairs(problem) ? 2 : PARTS));
-      shared.stages[i].empty.init(128);
-    }
-    if (lane_index() == 0) shared.split_k.init();
+  if (warp == 0 && elect_one()) {
+    init_stages(shared.stages, 1 + 32 * (NORMS && norms_in_pairs(problem) ? 2 : PARTS), 128);
+    shared.split_k.init();
     fence_barrier_init();
   }
   __syncthreads();

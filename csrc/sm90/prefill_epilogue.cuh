@@ -17,6 +17,14 @@ INLINE void finish_columns(const Problem& problem, const Tile& tile, float* valu
   }
 }
 
+// Pulls a tile's factors and biases into L2, or its epilogue would wait for DRAM.
+template <int COLUMNS>
+INLINE void prefetch_columns(const Problem& problem, const Tile& tile) {
+  const int row = min(weight_row<COLUMNS>(problem, tile, 8 * lane_index() % COLUMNS), problem.n - 1);
+  if constexpr (FACTORS) prefetch_line(tile.weight_scales_at(problem, problem.k_blocks, row));
+  if constexpr (HAS_BIAS) prefetch_line(tile.bias + row);
+}
+
 // After a block's last tile its pipeline stages are idle, and the epilogue reuses them as a staging buffer: pieces of
 // 16 rows by 128 bytes, `step` bytes apart. The address is 0 while the stages are still in use.
 struct IdleStages {
@@ -123,13 +131,16 @@ struct DirectEpilogue {
   template <int COLUMNS>
   INLINE void store(const Problem& problem, const TensorMap&, const Tile& tile, int first_token, float* values,
                     IdleStages) const {
+    // A store has a branch, which no later load would pass. So a round's factors and biases are loaded before any.
+    constexpr int STEPS = gcd(COLUMNS / 8, 8);
 #pragma unroll
-    for (int column = 0; column < COLUMNS; column += 8) {
-      const ColumnEpilogue<2> pair(problem, tile, tile.first_row + column + lane_index() % 4 * 2);
+    for (int first = 0; first < COLUMNS; first += 8 * STEPS) {
+      ColumnEpilogue<2> pairs[STEPS];
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        pair.store(problem, tile, first_token + lane_index() / 4 + 8 * h, values + column / 2 + 2 * h);
-      }
+      for (int i = 0; i < STEPS; ++i) pairs[i] = {problem, tile, tile.first_row + first + 8 * i + lane_index() % 4 * 2};
+#pragma unroll
+      for (int i = 0; i < 2 * STEPS; ++i)
+        pairs[i / 2].store(problem, tile, first_token + lane_index() / 4 + i % 2 * 8, values + first / 2 + 2 * i);
     }
   }
 

@@ -42,18 +42,18 @@ INLINE void consume(const Arguments& arguments, Shared& shared, const Scheduler&
   const Problem& problem = arguments.problem;
   AnyMainloop mainloop{shared, warp, scheduler.split * MULTICAST};
   const Epilogue epilogue{shared_address(shared.staging) + warp * Epilogue::BYTES};
+  PipelineState<POSTS> post{-1};
   scheduler.for_each_tile([&](int index) {
-    Tile tile = scheduler.tile(index);
-    if (int(warp_uniform(tile.end_token - tile.first_token)) <= warp / 4 * 64)
+    post.advance();
+    shared.stages[mainloop.pipe.stage].full.wait(mainloop.pipe.phase);
+    Tile tile = shared.posted[post.stage].read(problem);
+    if (tile.end_token - tile.first_token <= warp / 4 * 64)
       return skip_tile(shared, mainloop.pipe, mainloop.first_peer, own_k_blocks(problem, scheduler));
     if constexpr (FEEDS) FeedingEpilogue::prefetch<BLOCK_N>(problem, tile, tile.first_token + 16 * warp);
+    prefetch_columns<BLOCK_N>(problem, tile);
     float totals[TOTALS] = {};
     mainloop.multiply(totals, problem, tile, own_k_blocks(problem, scheduler));
-    if constexpr (GROUPED) {
-      tile = scheduler.tile(index);  // again, because the main loop has no registers to keep it in
-      tile.first_token = warp_uniform(tile.first_token), tile.end_token = warp_uniform(tile.end_token);
-      tile.first_row = warp_uniform(tile.first_row);
-    }
+    tile = shared.posted[post.stage].read(problem);  // again, since the main loop has no registers for it
     if (tile.first_token + 16 * warp >= tile.end_token) return;
     if (!shared.split_k.add(totals, warp, scheduler.split, scheduler.peer, MULTICAST)) return;
     if constexpr (DIVIDES) {
@@ -76,12 +76,9 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
   const Problem& problem = arguments.problem;
   const int warp = warp_index();
 
-  if (warp == 0) {
-    for (int i = lane_index(); i < STAGES; i += 32) {
-      shared.stages[i].full.init(1 + GATHER_THREADS);
-      shared.stages[i].empty.init(WARPS * MULTICAST);
-    }
-    if (lane_index() == 0) shared.split_k.init();
+  if (warp == 0 && elect_one()) {
+    init_stages(shared.stages, 1 + GATHER_THREADS, WARPS * MULTICAST);
+    shared.split_k.init();
     fence_barrier_init();
   } else if (!GATHERS && warp == 1 && elect_one()) {
     prefetch_tensor_map(arguments.tokens);

@@ -148,9 +148,9 @@ struct Mainloop {
     }
   }
 
+  // The tile's first stage must be full.
   INLINE void multiply(float (&totals)[TOTALS], const Problem&, const Tile& tile, int k_blocks) {
     scale_skip = SCALES_ALIGNED ? 0 : tile.first_row / PACKED_ROWS % 4;
-    shared.stages[pipe.stage].full.wait(pipe.phase);
     enter_stage();
 #pragma unroll 1
     for (; BATCH > 1 && k_blocks >= BATCH; k_blocks -= BATCH) add_batch(totals, k_blocks > BATCH);

@@ -14,10 +14,13 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
   const u16 ranks = ((1 << MULTICAST) - 1) << scheduler.split * MULTICAST;
 
   PipelineState<STAGES> pipe{producer};
+  PipelineState<POSTS> post;
   int k_block = scheduler.split + producer * SPLITS;
   scheduler.for_each_tile([&](int index) {
     const Tile tile = scheduler.tile(index);
     const int first_token = tile.first_token, first_row = tile.first_row;
+    if (k_block == scheduler.split) shared.posted[post.stage] = {first_token, tile.end_token, first_row, tile.expert};
+    post.advance();
     const u64 weight_policy = cache_policy(tile.token_tiles <= MULTICAST);
     const Tile other = scheduler.peer_tile(index);
     const bool multicast = MULTICAST > 1 && other.first_row == first_row && other.expert == tile.expert;

@@ -59,19 +59,36 @@ struct alignas(16) Stage {
   Barrier full, empty;
 };
 
+// A producer finds each tile, and posts it for the consumers before its first stage. Finding it takes divisions, and
+// for an expert a load, during which the tensor cores would idle.
+struct alignas(16) PostedTile {
+  int first_token, end_token, first_row, expert;
+
+  INLINE Tile read(const Problem& problem) const {
+    const PostedTile own = *this;
+    const int first = warp_uniform(own.first_token), row = warp_uniform(own.first_row);
+    if constexpr (!GROUPED) return dense_tile(problem, first, row, 0);
+    return expert_tile(problem, own.expert, first, warp_uniform(own.end_token), row, 0);
+  }
+};
+
+// With tiles of one K block, the producers can be this many tiles and a whole ring ahead of an epilogue.
+constexpr int POSTS_BEYOND_RING = PRODUCERS + 1;
+
 constexpr int TOTALS = VALUES + 4 * DIVIDES;  // the one after the values is a sum of squares, which is split like them
 using SplitK = SplitKReduction<SPLITS, WARPS, TOTALS>;
-constexpr int STAGE_BYTES = (BLOCK_M + BLOCK_N) * BLOCK_K + sizeof(Stage);
+constexpr int STAGE_BYTES = (BLOCK_M + BLOCK_N) * BLOCK_K + sizeof(Stage) + sizeof(PostedTile);
+constexpr int FIXED_BYTES = sizeof(SplitK) + POSTS_BEYOND_RING * sizeof(PostedTile) + 48;
 
 // With split-K a block has one tile, whose epilogue reuses the stages, so it needs no staging buffer of its own.
 template <int ROUND>
 constexpr int STAGING_BYTES = SPLITS > 1 ? 0 : WARPS * EpilogueOf<ROUND>::BYTES;
 template <int ROUND>
-constexpr int STAGES_BESIDE = (SHARED_BYTES - STAGING_BYTES<ROUND> - sizeof(SplitK) - 48) / STAGE_BYTES;
+constexpr int STAGES_BESIDE = (SHARED_BYTES - STAGING_BYTES<ROUND> - FIXED_BYTES) / STAGE_BYTES;
 
 // The epilogue takes more rounds through a smaller buffer if that frees shared memory for one more stage.
 constexpr int OUT_ROUND = STAGES_BESIDE<WGMMA_N> >= STAGES_BESIDE<64> ? WGMMA_N : 64;
-constexpr int STAGES = STAGES_BESIDE<OUT_ROUND>;
+constexpr int STAGES = STAGES_BESIDE<OUT_ROUND>, POSTS = STAGES + POSTS_BEYOND_RING;
 using Epilogue = EpilogueOf<OUT_ROUND>;
 static_assert(BLOCK_N * 32 <= STAGES * IdleStages::PIECE);
 
@@ -80,6 +97,7 @@ struct Shared {
   u8 weights[STAGES][BLOCK_N * BLOCK_K];
   u8 staging[STAGING_BYTES<OUT_ROUND> + 16];
   Stage stages[STAGES];
+  PostedTile posted[POSTS];
   SplitK split_k;
 };
 static_assert(STAGES >= 3 && STAGES >= PRODUCERS && sizeof(Shared) <= SHARED_BYTES);

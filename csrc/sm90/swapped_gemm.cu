@@ -49,15 +49,12 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_swapped_gemm(const 
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Problem& problem = arguments.problem;
-  const int warp = warp_index(), lane = lane_index();
+  const int warp = warp_index();
 
-  if (warp == 0) {
-    for (int i = lane; i < STAGES; i += 32) {
-      shared.stages[i].full.init(1 + 32 * HAS_SCALES);
-      shared.stages[i].empty.init(WARPS * MULTICAST);
-    }
-    if (lane < WARPS) shared.arrived[lane].init(1);
-    if (lane == 0) shared.all_idle.init(WARPS * SPLITS);
+  if (warp == 0 && elect_one()) {
+    init_stages(shared.stages, 1 + 32 * HAS_SCALES, WARPS * MULTICAST);
+    for (Barrier& barrier : shared.arrived) barrier.init(1);
+    shared.all_idle.init(WARPS * SPLITS);
     fence_barrier_init();
   } else if (warp == 1 && elect_one()) {
     prefetch_tensor_map(arguments.tokens), prefetch_tensor_map(arguments.last_tokens);

@@ -30,14 +30,14 @@ WEIGHTS = (FP8_BLOCK, FP8_BLOCK.block), (INT8_ROTATED, CHANNEL)
 
 EXPLICIT = (
     # One lane frees a stage for its whole warp, and racecheck orders only that lane's reads before the refill.
-    ("sm90/prefill_gemm.cu", "empty.init(WARPS * MULTICAST)", "empty.init(WARPS * (31 + MULTICAST))"),
+    ("sm90/prefill_gemm.cu", "WARPS * MULTICAST);", "WARPS * (31 + MULTICAST));"),
     ("sm90/prefill_tile.cuh", "if (lane_index() == 0) stage.empty.arrive(reads);", "stage.empty.arrive(reads);"),
     (
         "sm90/prefill_tile.cuh",
         "if (lane_index() < MULTICAST) stage.empty.arrive_at(first_peer + lane_index(), reads);",
         "stage.empty.arrive(reads); if (!lane_index()) stage.empty.arrive_at(first_peer + 1 - blockIdx.x % 2, reads);",
     ),
-    ("sm90/swapped_gemm.cu", "empty.init(WARPS * MULTICAST)", "empty.init(WARPS * 32 * MULTICAST)"),
+    ("sm90/swapped_gemm.cu", "WARPS * MULTICAST);", "WARPS * 32 * MULTICAST);"),
     (
         "sm90/swapped_mainloop.cuh",
         "if (rank >= 0) MULTICAST > 1 ? stage.empty.arrive_at(rank,",
