@@ -14,11 +14,13 @@ FITTED = (
     *((2560, 8192), (8192, 2048), (14336, 8192), (8192, 7168)),  # Llama-3.1-70B, one of 4 ranks
     *((4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)),  # Qwen3-0.6B
     *((2112, 7168), (3072, 1536), (7168, 2048), (512, 7168), (7168, 256)),  # DeepSeek-V3's dense layers, one of 8 ranks
+    (151936, 4096),  # Qwen3-8B's output head
 )
 HELD_OUT = (
     *((5120, 5120), (5120, 4096), (25600, 5120), (5120, 12800)),  # Qwen3-32B, one of 2 ranks
     *((4096, 2560), (2560, 2048), (20480, 2560), (2560, 10240)),  # Gemma-3-4B
     *((2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960)),  # Qwen2.5-1.5B
+    (262144, 2560),  # Gemma-3-4B's output head
 )
 """The fit never minimises over these, so they show how the models do on other layers."""
 
@@ -49,6 +51,8 @@ TOKENS = (
     2048,
     4096,
 )
+
+_MOST_RESULTS = 2**27  # an output head gets only the last token of each prompt
 
 
 class Kind(NamedTuple):
@@ -102,5 +106,5 @@ def problems(kinds: list[str]) -> list[Problem]:
     """All problems of these kinds, in a seeded random order, so that a sweep that is cut short is a fair sample."""
     draw = random.Random(0).random
     every = [Problem(kind, n, k, m) for kind, (n, k), m in product(kinds, FITTED + HELD_OUT, TOKENS)]
-    every = [problem for problem in every if problem.m >= KINDS[problem.kind].fewest_tokens]
+    every = [each for each in every if KINDS[each.kind].fewest_tokens <= each.m <= _MOST_RESULTS // each.n]
     return sorted(every, key=lambda problem: draw() / KINDS[problem.kind].share)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from .models import MODELS, Model
 from .problems import KINDS, Problem
 
-COMMITTED = [Path(__file__).with_name(name) for name in ("h100.jsonl", "h100-swapped.jsonl", "h100-mma.jsonl")]
-"""Of Hopper's decode and prefill kernels, of those with the swapped kernel, and of the `mma.sync` kernel."""
+COMMITTED = [Path(__file__).with_name(name) for name in ("h100.jsonl", "h100-mma.jsonl")]
+"""Of Hopper's kernels, and of the `mma.sync` kernel."""
 
 
 class Timed(NamedTuple):

@@ -189,7 +189,8 @@ class Swapped:
         if 3 * stage + _STAGING_BYTES * self.consumers > self.shared:
             return None
         if operands.unscaled:  # INT8 sums become FP32 totals at the end, and for a moment need the registers of both
-            return None if operands.int8 and not operands.widened and self.block_m > 192 else 1
+            most = 192 if self.consumers <= 2 else 128
+            return None if operands.int8 and not operands.widened and self.block_m > most else 1
         scratch = self.block_m // 2
         return next((count for count in (1, 2) if self.block_m % (16 * count) == 0 and scratch <= count * spare), None)
 
@@ -224,15 +225,14 @@ CONFIGS: tuple[Config, ...] = (
         if tokens * wgmmas * splits <= 128  # or the sum of the splits spills
     ),
     *(Decode(16, 2, splits, 4) for splits in (1, 2)),
-    *(Prefill(1, columns) for columns in (32, 64, 96, 128, 192)),
-    *(Prefill(1, columns, 2) for columns in (64, 96, 128)),
-    *(Prefill(2, columns) for columns in (64, 96, 112, 128, 192, 256)),
-    *(Prefill(2, columns, 2) for columns in (64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256)),
-    *(Prefill(consumers, columns, 1, 2) for consumers in (1, 2) for columns in (64, 96, 128)),
-    *(Prefill(consumers, columns, 1, 4) for consumers, columns in ((1, 64), (1, 96), (2, 64), (2, 96), (2, 128))),
-    *(Prefill(2, columns, 2, 2) for columns in (128, 160)),
-    *(Prefill(3, columns, multicast) for columns, multicast in ((96, 2), (128, 1), (128, 2))),
-    *(Prefill(3, columns, 1, 2) for columns in (64, 96)),
+    *(Prefill(1, columns) for columns in (32, 64, 96, 128)),
+    *(Prefill(1, columns, 2) for columns in (64, 96, 128, 192)),
+    *(Prefill(2, columns) for columns in (64, 96, 112, 128, 160, 192, 256)),
+    *(Prefill(2, columns, 2) for columns in (64, 80, 96, 112, 128, 160, 192, 224, 256)),
+    *(Prefill(consumers, columns, 1, 2) for consumers in (1, 2, 3) for columns in (64, 96, 128)),
+    *(Prefill(consumers, columns, 1, 4) for consumers in (1, 2) for columns in (64, 96)),
+    *(Prefill(2, columns, 2, 2) for columns in (96, 128)),
+    *(Prefill(3, columns, multicast) for columns, multicast in ((64, 2), (96, 2), (128, 1), (128, 2))),
     *SWAPPED_CONFIGS,
 )
 

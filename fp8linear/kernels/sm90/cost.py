@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...cuda.rates import Rates, coarse_ratio
 from ...quant.schemes import BLOCK_K, ceil_div
+from ..family import MOST_TOKENS_TO_PREFETCH
 from ..shortlist import smooth_max
 from .configs import Config, Decode, Operands, Prefill, Swapped
 
@@ -19,89 +20,92 @@ class Constants(NamedTuple):
     A unit of area is 64 tokens by 128 weight rows. `python -m benchmarks.cost_model fit --write` rewrites the values.
     """
 
-    dram_megabyte: float = 0.3268  # reading 10⁶ bytes of weights
+    dram_megabyte: float = 0.3777  # reading 10⁶ bytes of weights
 
     # The decode kernel's main loop, for each K block: one block's latency, and its use of an SM that blocks share.
-    decode_mma_latency: float = 0.06039
-    decode_token_latency: float = 0.05007  # for each token that one warp loads and quantizes
-    decode_mma_issue: float = 0.1254  # for each 64 weight rows
-    decode_token_issue: float = 0.006424  # for each token
-    decode_rotation_factor: float = 1.819  # on the work for tokens, if the kernel also rotates them
+    decode_mma_latency: float = 0.05262
+    decode_token_latency: float = 0.0434  # for each token that one warp loads and quantizes
+    decode_mma_issue: float = 0.146  # for each 64 weight rows
+    decode_token_issue: float = 0.006402  # for each token
+    decode_rotation_factor: float = 2.015  # on the work for tokens, if the kernel also rotates them
     # Its start and its epilogue.
-    decode_launch: float = 0.8228
-    decode_wave: float = 0.6116  # for each wave after the first
-    decode_block_start: float = 0.5572  # for each block on an SM
-    decode_split_k: float = 0.5537  # adding the partial sums
-    decode_store: float = 0.02302  # for each token and 64 weight rows
-    decode_quantizer: float = 1.064  # the launch that this kernel saves when it can quantize the tokens itself
-    decode_widest_factor: float = 1.1  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
+    decode_launch: float = 1.547
+    decode_wave: float = 0.4968  # for each wave after the first
+    decode_block_start: float = 0.5303  # for each block on an SM
+    decode_split_k: float = 0.4323  # adding the partial sums
+    decode_store: float = 0.02648  # for each token and 64 weight rows
+    decode_quantizer: float = 2.303  # the launch that this kernel saves when it can quantize the tokens itself
+    decode_widest_factor: float = 1.048  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
     # Its DRAM time, beyond one read of the weights.
-    decode_reread_extra: float = 0.7559  # for each further tile of tokens, whose weights partly hit L2
-    decode_deep_split_extra: float = 0.1257  # with more than two splits
-    decode_waves_extra: float = 0.05226  # with more than one wave
+    decode_reread_extra: float = 0.9003  # for each further tile of tokens, whose weights partly hit L2
+    decode_deep_split_extra: float = 0.09339  # with more than two splits
+    decode_waves_extra: float = 0.1012  # of the last wave, if there are several
 
     # The prefill kernel's main loop, for each K block. Four limits compete. First, one consumer's latency.
-    prefill_pass_latency: float = 0.09923  # for each pass over the tile's columns
-    prefill_mma_latency: float = 0.1058  # for each 128 weight rows
-    prefill_promotion_extra: float = 0.6371  # on that, once for INT8 and once for row scales
+    prefill_pass_latency: float = 0.0883  # for each pass over the tile's columns
+    prefill_mma_latency: float = 0.1452  # for each 128 weight rows
+    prefill_promotion_extra: float = 0.3824  # on that, once for INT8 and once for row scales
     # Second, the tensor cores, which wait while partial sums are promoted to FP32.
-    prefill_mma: float = 0.1568  # for each unit of area
-    prefill_int8_extra: float = 0.2808
-    prefill_row_scales_extra: float = 0.4002
-    prefill_scale_run_extra: float = 0.04825  # for each run of rows with its own scale, beyond three
-    prefill_overlap_extra: float = 0.1043  # for a narrow tile, whose K blocks overlap
+    prefill_mma: float = 0.1713  # for each unit of area
+    prefill_int8_extra: float = 0.2036
+    prefill_row_scales_extra: float = 0.3363
+    prefill_scale_run_extra: float = 0.06748  # for each run of rows with its own scale, beyond three
+    prefill_overlap_extra: float = 0.07116  # for a narrow tile, whose K blocks overlap
     # Third, TMA's loads into one SM.
-    prefill_token_load: float = 0.3037  # for each 128 tokens
-    prefill_weight_load: float = 0.01369  # for each 128 weight rows
-    prefill_idle_load_factor: float = 0.576  # on both, when the other SMs are idle
+    prefill_token_load: float = 0.2943  # for each 128 tokens
+    prefill_weight_load: float = 0.01594  # for each 128 weight rows
+    prefill_idle_load_factor: float = 0.8049  # on both, when the other SMs are idle
     # Fourth, the bandwidth of L2.
-    prefill_l2_read: float = 0.4475  # for each 128 weight rows, when every SM reads its own
+    prefill_l2_read: float = 0.474  # for each 128 weight rows, when every SM reads its own
     # Its start and its epilogue.
-    prefill_quantizer: float = 2.368  # the quantizer's launch
-    prefill_quantizer_million: float = 0.5199  # for each 10⁶ values quantized
-    prefill_late_start: float = 1.007  # if it needs over half the SMs, and so cannot overlap the kernel before
-    prefill_further_consumer: float = 0.2411
-    prefill_store: float = 0.9164  # for each unit of area
-    prefill_narrow_store_extra: float = 0.379  # on that, if each TMA store takes only 32 bytes of a row
-    prefill_split_k: float = 0.1467  # adding the partial sums
-    prefill_split_k_area: float = 0.4344  # the same, for each unit of area
-    prefill_deep_split: float = 0.1701  # with more than two splits
-    prefill_next_tile: float = 0.8452  # between two tiles of one block, besides the epilogue
+    prefill_quantizer: float = 2.934  # the quantizer's launch
+    prefill_quantizer_million: float = 0.5678  # for each 10⁶ values quantized
+    prefill_late_start: float = 0.2211  # if it needs over half the SMs, and so cannot overlap the kernel before
+    prefill_further_consumer: float = 0.2467  # that has tokens
+    prefill_lone_consumer: float = 0.292  # if the block has no other, even an idle one
+    prefill_store: float = 0.9427  # for each unit of area
+    prefill_narrow_store_extra: float = 0.3306  # on that, if each TMA store takes only 32 bytes of a row
+    prefill_split_k: float = 0.09799  # adding the partial sums
+    prefill_split_k_area: float = 0.2269  # the same, for each unit of area
+    prefill_deep_split: float = 0.1524  # with more than two splits
+    prefill_split_wave: float = 1.373  # with split-K, for each wave after the first, whose blocks start afresh
+    prefill_next_tile: float = 0.5854  # between two tiles of one block, besides the epilogue
     # The same, with no scaling inside the main loop.
-    unscaled_mma_latency: float = 0.107  # for each 128 weight rows
-    unscaled_mma: float = 0.1485  # for each unit of area
-    unscaled_mma_start: float = 0.009736  # for each consumer, however wide its tile
-    unscaled_token_load: float = 0.1879
-    unscaled_weight_load: float = 0.1716
-    unscaled_l2_read: float = 0.4847
-    unscaled_store: float = 0.6914
-    unscaled_next_tile: float = 0.3714
+    unscaled_mma_latency: float = 0.104  # for each 128 weight rows
+    unscaled_mma: float = 0.1478  # for each unit of area
+    unscaled_mma_start: float = 0.01275  # for each consumer, however wide its tile
+    unscaled_token_load: float = 0.1369
+    unscaled_weight_load: float = 0.1625
+    unscaled_l2_read: float = 0.504
+    unscaled_store: float = 0.7412
+    unscaled_next_tile: float = 0.5135
     # Its DRAM time.
-    prefill_reread_factor: float = 1.365  # if several clusters read the same weights
+    prefill_reread_factor: float = 1.286  # if several clusters read the same weights
+    prefill_idle_extra: float = 0.2681  # times the share of idle SMs, since the others may crowd a few paths to L2
 
     # The swapped kernel's main loop, for each K block. The same four limits compete.
-    swapped_pass_latency: float = 0.1012
-    swapped_mma_latency: float = 0.1365  # for each 128 tokens
-    swapped_mma: float = 0.1582  # for each unit of area
-    swapped_promotion_extra: float = 0.5209  # on both, if each K block is scaled
-    swapped_int8_extra: float = 0.2459
-    swapped_load: float = 0.1868  # for each 16 KB into one SM
-    swapped_l2_read: float = 0.4838
+    swapped_pass_latency: float = 0.1461
+    swapped_mma_latency: float = 0.1243  # for each 128 tokens
+    swapped_mma: float = 0.1646  # for each unit of area
+    swapped_promotion_extra: float = 0.524  # on both, if each K block is scaled
+    swapped_int8_extra: float = 0.2417
+    swapped_load: float = 0.1668  # for each 16 KB into one SM
+    swapped_l2_read: float = 0.5099
     # The same, for tokens of 16 bits.
-    widened_latency: float = 0.263
-    widened_mma_latency: float = 0.1962
-    widened_mma: float = 0.1729
-    widened_issue: float = 0.1896  # for each consumer, however many tokens it has
-    widened_promotion_extra: float = 0.1522
+    widened_latency: float = 0.336
+    widened_mma_latency: float = 0.1793
+    widened_mma: float = 0.2308
+    widened_issue: float = 0.2159  # for each consumer, however many tokens it has
+    widened_promotion_extra: float = 0.1908
     # Its start and its epilogue.
-    swapped_start: float = 1.866
-    swapped_late_start: float = 0.4172  # if it takes over half of the SMs
-    swapped_store: float = 0.7005  # for each unit of area
-    swapped_next_tile: float = 1.307
-    swapped_split_k: float = 0.4287
-    swapped_split_k_area: float = 0.5529
-    swapped_deep_split: float = 0.5023
-    swapped_reread_factor: float = 1.189
+    swapped_start: float = 1.23
+    swapped_late_start: float = 0.2785  # if it takes over half of the SMs
+    swapped_store: float = 0.6176  # for each unit of area
+    swapped_next_tile: float = 1.399
+    swapped_split_k: float = 0.3524
+    swapped_split_k_area: float = 0.4466
+    swapped_deep_split: float = 0.9747
+    swapped_reread_factor: float = 1.107
 
 
 SHIPPED = Constants()
@@ -127,7 +131,8 @@ H100 = Card()
 
 _UNIT_AREA = 64 * 128
 _FREE_SCALE_RUNS = 3
-# Of a norm between two layers, which the sweep does not time. They are read off timings of Qwen3-8B's layers in a row.
+# Of the steps between two layers, which the sweep does not time. They are read off Qwen3-8B's layers in a row.
+_STEP_LAUNCH, _COLD_START = 2.4, 2.4  # the second if no quantizer has prefetched a GEMM's first weights
 _NORM_OVERLAP, _NORM_L2_MILLIONS, _NORM_DRAM_MILLION, _FEED, _FEED_AREA = 1.0, 4.2, 0.9, 0.3, 1.0
 # The sharpness of each `smooth_max`. These are part of the model's shape, and are not fitted.
 _DRAM_OR_SMS, _MMA_OR_TOKENS, _LATENCY_OR_ISSUE, _PREFILL_LIMITS = 4, 4, 3, 8
@@ -155,7 +160,7 @@ def microseconds(
 
 def separate_swiglu(values: int, c: Constants) -> float:
     """A quantizer that also does SwiGLU. Each of the `values` then moves four bytes more than a plain one's three."""
-    return c.prefill_quantizer + 7 / 3 * c.prefill_quantizer_million * values / 1e6
+    return _STEP_LAUNCH + 7 / 3 * c.prefill_quantizer_million * values / 1e6
 
 
 def separate_norm(values: int, c: Constants) -> float:
@@ -169,14 +174,17 @@ def feeding(config: Prefill, m: int, n: int, sms: int) -> float:
     return waves * (_FEED + _FEED_AREA * config.tile[0] * config.tile[1] / _UNIT_AREA)
 
 
-def after_swiglu(config: Config, values: int, writes_codes: bool, sms: int, c: Constants) -> float:
+def after_swiglu(config: Config, m: int, n: int, writes_codes: bool, sms: int, c: Constants) -> float:
     """The quantizer that remains after SwiGLU in the epilogue, less the half of the stores that such an epilogue saves.
 
-    One that writes codes spends that saving on them. So few tokens as the decode kernel's need no quantizer.
+    One that writes codes spends that saving on them, and the next GEMM then goes without a quantizer's prefetch. So few
+    tokens as the decode kernel's need no quantizer.
     """
-    if writes_codes or isinstance(config, Decode):
+    if isinstance(config, Decode):
         return 0
-    return _quantizer(values, c) - c.prefill_store * values / _UNIT_AREA / sms
+    if writes_codes:
+        return _COLD_START * (m <= MOST_TOKENS_TO_PREFETCH)
+    return _STEP_LAUNCH + m * n / 2 * (c.prefill_quantizer_million / 1e6 - c.prefill_store / _UNIT_AREA / sms)
 
 
 def _quantizer(values: int, c: Constants) -> float:
@@ -208,7 +216,7 @@ def _decode(
     start = c.decode_launch + c.decode_wave * (waves - 1) + c.decode_block_start * blocks / sms
     epilogue = c.decode_split_k * (config.splits > 1) + c.decode_store * config.block_m * config.wgmmas
     reads = 1 + c.decode_reread_extra * (ceil_div(m, config.block_m) - 1)
-    reads += c.decode_deep_split_extra * (config.splits > 2) + c.decode_waves_extra * (waves > 1)
+    reads += c.decode_deep_split_extra * (config.splits > 2) + c.decode_waves_extra * (waves > 1) / waves
     quantizer = c.decode_quantizer * operands.quantized
     widest = c.decode_widest_factor if config.block_m > 16 and (blocks > sms or operands.quantized) else 1
     return quantizer + widest * smooth_max(_DRAM_OR_SMS, reads * one_read, start + loop + epilogue)
@@ -226,7 +234,8 @@ def _prefill(
     card: Card,
 ) -> float:
     block_m, block_n = config.tile
-    area, wgmma_n = block_m * block_n / _UNIT_AREA, block_n // config.passes
+    working = min(config.consumers, ceil_div(m, 64))  # a consumer without tokens skips its tile
+    area, wgmma_n = 64 * working * block_n / _UNIT_AREA, block_n // config.passes
     clusters, tiles_m = config.clusters(m, n), ceil_div(m, block_m)
     waves = ceil_div(clusters, max(1, sms // config.cluster))
     busy = clusters * config.cluster / waves / sms  # the fraction of SMs at work
@@ -234,7 +243,7 @@ def _prefill(
 
     if operands.unscaled:
         latency = c.unscaled_mma_latency * block_n / 128
-        tensor_cores = c.unscaled_mma * area * card.tensor + c.unscaled_mma_start * config.consumers
+        tensor_cores = c.unscaled_mma * area * card.tensor + c.unscaled_mma_start * working
         token_load, weight_load, l2_read = c.unscaled_token_load, c.unscaled_weight_load, c.unscaled_l2_read
         store, next_tile = c.unscaled_store, c.unscaled_next_tile
     else:
@@ -256,8 +265,10 @@ def _prefill(
     store = store * (1 + c.prefill_narrow_store_extra * (config.box_columns == 16))
     epilogue = store * area + split_k + c.prefill_deep_split * (config.splits > 2)
     late = 2 * clusters * config.cluster > sms
-    start = c.prefill_late_start * late + c.prefill_further_consumer * (config.consumers - 1)
-    dram = one_read * (c.prefill_reread_factor if weight_reads > 1 else 1)
+    start = c.prefill_late_start * late + c.prefill_further_consumer * (working - 1)
+    start = start + c.prefill_lone_consumer * (config.consumers == 1)
+    start = start + c.prefill_split_wave * (waves - 1) * (config.splits > 1)
+    dram = one_read * (c.prefill_reread_factor if weight_reads > 1 else 1) * (1 + c.prefill_idle_extra * (1 - busy))
     tiles = waves * loop + (waves - 1) * (epilogue + next_tile)
     return _quantizer(m * k_blocks * BLOCK_K, c) + start + epilogue + smooth_max(_DRAM_OR_SMS, dram, tiles)
 

@@ -15,7 +15,7 @@ from ..gemm import KernelGemm
 from ..layout import Layout
 from ..problem import Signature
 from . import cost, heuristics, weight_scales
-from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode, Swapped
+from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode
 from .cost import Card
 from .kernel import TARGET, can_store_by_tma, is_fed, kernel_of, operands_of
 
@@ -23,6 +23,9 @@ _MOST_TOKENS_NORMED = 8  # see csrc/sm90/norm.cuh; half as many if they are rota
 
 _FEWEST_TOKENS_FED = 129
 """Fewer only read the weights. Tiles of a whole K block then leave SMs idle, which costs more than a norm's launch."""
+
+_TIE = 1.03
+"""Two configs' estimates this close say nothing, whereas what SwiGLU saves in an epilogue is certain."""
 
 
 class Sm90Route(Route[Config]):
@@ -57,13 +60,9 @@ class Sm90Route(Route[Config]):
         return heuristics.config_for(m, self.layer)
 
     def suited_to(self, m: int) -> list[Config]:
-        # After a separate norm, tiles of eight tokens meet only more tokens than that.
-        every_tile = self.signature.fused == "norm" and m <= 2 * _MOST_TOKENS_NORMED
-
         def suits(config: Config) -> bool:
-            if isinstance(config, Decode):
-                return m <= MOST_TOKENS_BY_BLOCK and (every_tile or (m > 8) == (config.block_m > 8))
-            return isinstance(config, Swapped) or m > (16 if config.consumers == 1 else MOST_TOKENS_BY_BLOCK)
+            fills = (m > 8) == (config.tile[0] > 8) and m <= MOST_TOKENS_BY_BLOCK
+            return fills or not isinstance(config, Decode)
 
         configs = filter(suits, dict.fromkeys(CONFIGS + SWIGLU_CONFIGS))
         return [config for config in configs if isfinite(heuristics.estimate(config, m, self.layer))]
@@ -77,9 +76,10 @@ class Sm90Route(Route[Config]):
     def epilogue_pays(self, m: int) -> bool:
         """A GEMM with a plain one has more configs to choose from."""
         plain = self.layer._replace(swiglu=None, feeds=False)
-        apart = cost.separate_norm if self.layer.feeds else cost.separate_swiglu
-        values = m * self.layer.n // (1 if self.layer.feeds else 2)
-        return heuristics.time(m, self.layer) <= heuristics.time(m, plain) + apart(values, self.layer.constants)
+        own, apart, constants = heuristics.time(m, self.layer), heuristics.time(m, plain), self.layer.constants
+        if self.layer.feeds:
+            return own <= apart + cost.separate_norm(m * self.layer.n, constants)
+        return own <= _TIE * apart + cost.separate_swiglu(m * self.layer.n // 2, constants)
 
 
 def routes(index: int, layout: Layout, signature: Signature) -> list[Sm90Route]:

@@ -10,6 +10,7 @@ from . import cost
 from .configs import CONFIGS, FEEDING_CONFIGS, SWIGLU_CONFIGS, Config, Decode, Operands, Prefill, Swapped
 
 _MOST_DECODE_TOKENS = 1024
+_FEW_VALUES, _FEW_CODES = 16, 8  # so few tokens are left to the decode kernel, if it quantizes them and if it does not
 # The shortlist also tries these numbers of tokens, which lie at the edges of tiles. One more row of tiles can start a
 # wave that is nearly empty, and a config that suits the numbers on either side is then up to a fifth slower.
 _TILE_EDGES = (24, *range(48, 320, 16), *range(320, 1024, 32), *range(65, 512, 64), *range(1024, 8192, 128))
@@ -54,24 +55,34 @@ def can_run(config: Config, layer: Layer) -> bool:
     return not operands.widened
 
 
+def _suits(config: Config, m: int, layer: Layer) -> bool:
+    operands = layer.operands
+    few = _FEW_CODES if operands.quantized else _FEW_VALUES
+    # After the decode kernel's SwiGLU, every block of the next GEMM would rotate the same values for itself.
+    decodes = not (layer.swiglu and operands.rotated)
+    if isinstance(config, Decode):  # it copies codes by hand, which TMA does faster
+        return decodes and m <= (few if operands.quantized else _MOST_DECODE_TOKENS)
+    if config.multicast > 1 and m <= config.tile[0]:
+        return False
+    if isinstance(config, Swapped):
+        return operands.widened or m > MOST_TOKENS_BY_BLOCK
+    if config.consumers == 3:  # they do not overlap their K blocks, so one alone is slow
+        return m > 64
+    return m > few or not decodes
+
+
 def estimate(config: Config, m: int, layer: Layer) -> float:
     """The cost model's microseconds, or infinity for a config that is not to be used.
 
     Configs that do not split K all add the K blocks in the same order, and so give the same bits in any batch.
     """
-    if isinstance(config, Decode):
-        # After its SwiGLU, every block of the next GEMM would rotate the same values for itself.
-        suits = m <= _MOST_DECODE_TOKENS and not (layer.swiglu and layer.operands.rotated)
-    else:
-        suits = config.multicast == 1 or m > config.tile[0]
-        suits &= isinstance(config, Prefill) or layer.operands.widened or m > MOST_TOKENS_BY_BLOCK
-    if not (suits and can_run(config, layer)) or config.splits > (1 if layer.batch_invariant else layer.k_blocks):
+    if not (_suits(config, m, layer) and can_run(config, layer)):
+        return inf
+    if config.splits > (1 if layer.batch_invariant else layer.k_blocks):
         return inf
     own = cost.microseconds(config, m, layer.n, layer.k_blocks, layer.sms, layer.operands, layer.constants, layer.card)
     if layer.swiglu:
-        return own + cost.after_swiglu(
-            config, m * layer.n // 2, writes_codes(config, layer), layer.sms, layer.constants
-        )
+        return own + cost.after_swiglu(config, m, layer.n, writes_codes(config, layer), layer.sms, layer.constants)
     if layer.feeds and isinstance(config, Prefill):
         return own + cost.feeding(config, m, layer.n, layer.sms)
     return own
