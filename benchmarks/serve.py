@@ -8,8 +8,9 @@
 An engine is MODEL:CHECKPOINT[:SERVER[:OPTIONS]]. Without a server it means both. The options are the plugin's.
 
     MODEL       dense (Qwen3-8B), hybrid (Qwen3.5-9B, which vLLM does not compile), moe (Qwen3-30B-A3B),
-                mtp (Qwen3.5-9B with three draft tokens, of which two are accepted in every step), or
-                deepseek (eight layers of DeepSeek-V3, as one of eight ranks holds them; decoding only)
+                mtp (Qwen3.5-9B with three draft tokens, of which two are accepted in every step),
+                deepseek (20 layers of DeepSeek-V3, as one of eight ranks holds them; decoding only), or
+                lora (Qwen3-8B with an adapter of rank 16 on every projection)
     CHECKPOINT  block (FP8 in 128×128), channel (FP8 with a scale a row) or bf16
     SERVER      stock or ours
 
@@ -36,10 +37,10 @@ from fp8linear.bench.engines import BATCHES, LOCAL_ONLY, REPEATS, Generate, toke
 from . import serve_sglang
 from .gpu_time import print_kernels
 from .serve_loads import CLIENTS, generate, mixed_load, traced_step
-from .serve_models import CHECKPOINTS, MODELS, Model, WorkerExtension, config_of
+from .serve_models import CHECKPOINTS, MODELS, Model, WorkerExtension, config_of, write_adapter
 from .turns import Job, in_turn
 
-DEFAULT = ("dense:block", "dense:channel", "hybrid:block", "moe:block", "mtp:block", "deepseek:block")
+DEFAULT = ("dense:block", "dense:channel", "hybrid:block", "moe:block", "mtp:block", "deepseek:block", "lora:block")
 SGLANG_MODELS = ("dense", "moe")
 SERVERS = ("stock", "ours")
 MEASURING_SECONDS = 180
@@ -114,6 +115,7 @@ def settings_of(engine: Engine, attention_backend: str) -> dict[str, Any]:
         "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
         **(latent if "kv_lora_rank" in model.config else {}),
         **({"speculative_config": speculation} if drafts else {}),
+        **({"enable_lora": True, "max_lora_rank": model.adapter_rank} if model.adapter_rank else {}),
         **(ours if engine.server == "ours" else {}),
     }
 
@@ -132,6 +134,11 @@ def start(engine: Engine, arguments: argparse.Namespace, folder: Path) -> Iterat
 
         llm = LLM(str(folder), **settings_of(engine, arguments.attention_backend))
         figures = {"start_s": time.perf_counter() - started, "weights_gib": llm.collective_rpc("prepare_weights")[0]}
+        if model.adapter_rank:
+            from vllm.lora.request import LoRARequest
+
+            write_adapter(model, folder / "adapter")
+            llm.generate = partial(llm.generate, lora_request=LoRARequest("adapter", 1, str(folder / "adapter")))
         send = partial(generate, llm)
     in_vllm = arguments.engine == "vllm"
     is_mixed = in_vllm and f"{engine.model}:{engine.checkpoint}" in arguments.mixed

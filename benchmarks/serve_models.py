@@ -1,6 +1,11 @@
 """The models that `serve.py` times. Each is a config alone, which vLLM fills with random weights."""
 
+import json
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save_file
 
 from fp8linear.bench.engines import BATCHES, Batch
 
@@ -13,6 +18,7 @@ class Model(NamedTuple):
     cache_gib: int  # enough for the largest batch
     batches: dict[str, Batch] = BATCHES
     acceptance: tuple[float, ...] = ()  # of each draft token. Random weights would accept none, so it is dictated.
+    adapter_rank: int = 0  # of a LoRA on every projection, which all requests use
 
     @property
     def vocabulary(self) -> range:
@@ -65,15 +71,15 @@ _QWEN3_30B_A3B = _QWEN3 | {
     "norm_topk_prob": True,
     "decoder_sparse_step": 1,
 }
-# Eight layers of DeepSeek-V3 as one of eight tensor-parallel ranks holds them: an eighth of the heads, of each MLP's
-# width and of the vocabulary, with the whole router.
+# A third of DeepSeek-V3's layers, as one of eight tensor-parallel ranks holds them: an eighth of the heads, of each
+# MLP's width and of the vocabulary, with the whole router. With far fewer layers the host would set the pace.
 _DEEPSEEK_V3 = {key: value for key, value in _QWEN3.items() if key != "head_dim"} | {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
     "vocab_size": 129280 // 8,
     "hidden_size": 7168,
     "intermediate_size": 18432 // 8,
-    "num_hidden_layers": 8,
+    "num_hidden_layers": 20,
     "first_k_dense_replace": 1,
     "num_attention_heads": 128 // 8,
     "num_key_value_heads": 128 // 8,
@@ -102,7 +108,8 @@ MODELS = {
     "hybrid": Model(_QWEN3_5_9B, 9.0, 18),
     "moe": Model(_QWEN3_30B_A3B, 30.5, 2),
     "mtp": Model(_QWEN3_5_9B | {"mtp_num_hidden_layers": 1}, 9.3, 6, _FEW_REQUESTS, acceptance=(1, 1, 0)),
-    "deepseek": Model(_DEEPSEEK_V3, 10.5, 1, _NO_PREFILL),
+    "deepseek": Model(_DEEPSEEK_V3, 28.0, 1, _NO_PREFILL),
+    "lora": Model(_QWEN3_8B, 8.2, 3, adapter_rank=16),
 }
 
 _IN_16_BITS = ("mlp.gate", "linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.conv1d")
@@ -140,6 +147,29 @@ CHECKPOINTS: dict[str, dict[str, Any] | None] = {
 def config_of(model: str, checkpoint: str) -> dict[str, Any]:
     stored = CHECKPOINTS[checkpoint]
     return MODELS[model].config | ({} if stored is None else {"quantization_config": stored})
+
+
+def write_adapter(model: Model, folder: Path) -> None:
+    """With random weights, in PEFT's format."""
+    config, rank = model.config, model.adapter_rank
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    queries, keys = (config["head_dim"] * config[f"num_{kind}_heads"] for kind in ("attention", "key_value"))
+    shapes = {
+        "self_attn": {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)},
+        "mlp": {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)},
+    }
+    tensors = {
+        f"base_model.model.model.layers.{layer}.{block}.{name}_proj.lora_{half}.weight": 0.01 * torch.randn(shape)
+        for layer in range(config["num_hidden_layers"])
+        for block, projections in shapes.items()
+        for name, (n, k) in projections.items()
+        for half, shape in (("A", (rank, k)), ("B", (n, rank)))
+    }
+    targets = [f"{name}_proj" for projections in shapes.values() for name in projections]
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets, "bias": "none"}
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    save_file(tensors, folder / "adapter_model.safetensors")
 
 
 def give_usual_sizes(model: Any) -> None:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import serve, serve_loads
+from benchmarks import serve, serve_loads, serve_models
 from benchmarks.serve import Engine
 
 VLLM = """
@@ -104,6 +104,17 @@ def test_the_mixed_load_sees_long_prompts_hold_up_the_others(monkeypatch):
     }
     assert found == pytest.approx(expected | {"mixed": engine.tokens / engine.now})
     assert engine.most == serve_loads.CLIENTS
+
+
+def test_peft_loads_the_adapter_onto_every_projection(tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96, "head_dim": 4, "vocab_size": 8}
+    model = serve_models.MODELS["lora"]
+    model = model._replace(config=model.config | sizes)
+    serve_models.write_adapter(model, tmp_path)
+    base = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**model.config))
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert [weight.any() for name, weight in loaded.named_parameters() if "lora_B" in name] == [True] * 14
 
 
 def test_a_card_takes_the_four_dense_engines_or_two_of_another_model():
