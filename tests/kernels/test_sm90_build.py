@@ -169,3 +169,10 @@ def test_those_few_are_nearly_as_good_as_all(n, k_blocks, m):
 
     best = min(time(config) for config in CONFIGS if isinstance(config, Prefill) and config.splits <= k_blocks)
     assert time(heuristics.config_for(m, heuristics.Layer(n, k_blocks, 132))) <= 1.04 * best
+
+
+@pytest.mark.parametrize("operands", [Operands(), Operands(int8=True), Operands(True, True, True)], ids=str)
+@pytest.mark.parametrize("k_blocks", [32, 96])
+def test_a_long_run_takes_the_widest_tile_that_fills_its_waves(operands, k_blocks):
+    """Half as wide a tile fills them too, but on an H100 takes about an eighth longer with INT8."""
+    assert heuristics.config_for(4096, heuristics.Layer(4096, k_blocks, 132, operands=operands)).tile == (128, 256)

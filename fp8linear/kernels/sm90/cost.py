@@ -51,6 +51,7 @@ class Constants(NamedTuple):
     prefill_row_scales_extra: float = 0.3363
     prefill_scale_run_extra: float = 0.06748  # for each run of rows with its own scale, beyond three
     prefill_overlap_extra: float = 0.07116  # for a narrow tile, whose K blocks overlap
+    prefill_power: float = 0.01  # for each 128 rows loaded; beside slower promotion they lower the clock in long runs
     # Third, TMA's loads into one SM.
     prefill_token_load: float = 0.2943  # for each 128 tokens
     prefill_weight_load: float = 0.01594  # for each 128 weight rows
@@ -253,6 +254,8 @@ def _prefill(
         scaling = c.prefill_row_scales_extra if operands.row_scales else c.prefill_scale_run_extra * scale_runs
         scaling = scaling + c.prefill_overlap_extra * (config.batch(operands) > 1)
         tensor_cores = c.prefill_mma * area * (card.tensor + c.prefill_int8_extra * operands.int8 + scaling)
+        runs_hot = waves > 1 and (operands.int8 or operands.row_scales)
+        tensor_cores = tensor_cores + c.prefill_power * (block_m + block_n) / 128 * runs_hot
         token_load, weight_load, l2_read = c.prefill_token_load, c.prefill_weight_load, c.prefill_l2_read
         store, next_tile = c.prefill_store, c.prefill_next_tile
     latency = latency + (card.tensor - 1) * c.prefill_mma * block_n / 128
