@@ -35,7 +35,7 @@ class Constants(NamedTuple):
     decode_split_k: float = 0.4323  # adding the partial sums
     decode_store: float = 0.02648  # for each token and 64 weight rows
     decode_quantizer: float = 2.303  # the launch that this kernel saves when it can quantize the tokens itself
-    decode_widest_factor: float = 1.048  # on the whole, if tiles of 24 tokens share an SM or follow a quantizer
+    decode_widest_factor: float = 1.048  # on the whole, if tiles of 24 tokens share an SM
     # Its DRAM time, beyond one read of the weights.
     decode_reread_extra: float = 0.9003  # for each further tile of tokens, whose weights partly hit L2
     decode_deep_split_extra: float = 0.09339  # with more than two splits
@@ -219,7 +219,7 @@ def _decode(
     reads = 1 + c.decode_reread_extra * (ceil_div(m, config.block_m) - 1)
     reads += c.decode_deep_split_extra * (config.splits > 2) + c.decode_waves_extra * (waves > 1) / waves
     quantizer = c.decode_quantizer * operands.quantized
-    widest = c.decode_widest_factor if config.block_m > 16 and (blocks > sms or operands.quantized) else 1
+    widest = c.decode_widest_factor if config.block_m > 16 and blocks > sms else 1
     return quantizer + widest * smooth_max(_DRAM_OR_SMS, reads * one_read, start + loop + epilogue)
 
 
