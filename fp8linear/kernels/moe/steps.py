@@ -142,7 +142,7 @@ class Steps:
         if router:
             kernel, shared = self.choosers(router, routing.known_ids)[1], shared + 4 * slots
             threads = max(32 * slots // routing.top_k, min(_MOST_THREADS // 2, round_up(experts, 32)))
-        blocks = min(_MOST_ROUTING_BLOCKS, 1 if router else ceil_div(slots, _SLOTS_IN_SHARE))
+        blocks = 1 if router else min(_MOST_ROUTING_BLOCKS, ceil_div(slots, _SLOTS_IN_SHARE))
         launch = self._launch(kernel, (blocks, 1), threads, shared)
         return launch.with_arguments(RouteArguments(routing, sorting, ends, block_m, scatters))
 

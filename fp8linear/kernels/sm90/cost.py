@@ -51,7 +51,7 @@ class Constants(NamedTuple):
     prefill_row_scales_extra: float = 0.3363
     prefill_scale_run_extra: float = 0.06748  # for each run of rows with its own scale, beyond three
     prefill_overlap_extra: float = 0.07116  # for a narrow tile, whose K blocks overlap
-    prefill_power: float = 0.01  # for each 128 rows loaded; beside slower promotion they lower the clock in long runs
+    prefill_power: float = 0.01  # for each 128 rows loaded: narrow tiles lose in long runs with slower promotion
     # Third, TMA's loads into one SM.
     prefill_token_load: float = 0.2943  # for each 128 tokens
     prefill_weight_load: float = 0.01594  # for each 128 weight rows
