@@ -238,6 +238,43 @@ class SmallArguments(Structure):
     ]
 
 
+MOST_PARTS = 8
+
+
+class AssignmentArguments(Structure):
+    """`Assignment` in csrc/lora/tile.cuh."""
+
+    __slots__ = ()
+    _fields_ = [*_fields(c_void_p, "order starts adapters"), *_fields(c_int32, "groups m")]
+
+
+class ShrinkArguments(Structure):
+    """csrc/lora/shrink.cu."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("assignment", AssignmentArguments),
+        ("tokens", c_void_p),
+        ("weights", c_void_p * MOST_PARTS),
+        ("shrunk", c_void_p),
+        *_fields(c_int32, "k rows splits share"),
+    ]
+
+
+class ExpandArguments(Structure):
+    """csrc/lora/expand.cu."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("assignment", AssignmentArguments),
+        ("shrunk", c_void_p),
+        ("weights", c_void_p * MOST_PARTS),
+        ("out", c_void_p),
+        *_fields(c_int32 * (MOST_PARTS + 1), "first_columns first_blocks"),
+        *_fields(c_int32, "parts splits run"),
+    ]
+
+
 class ScalePlaces(Structure):
     """csrc/dequantize/weights.cu."""
 

@@ -1,6 +1,6 @@
 """The torch operators, the packing of the weights that they take, and the functions on tensors."""
 
-from . import fused, moe, small
+from . import fused, lora, moe, small
 from .linear import run_linear
 from .linear_gradient import linear_with_gradient
 from .moe_gradient import project_with_gradient
@@ -10,6 +10,7 @@ __all__ = [
     "Packed",
     "fused",
     "linear_with_gradient",
+    "lora",
     "moe",
     "pack",
     "prepare",

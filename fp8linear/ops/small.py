@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..cuda.device import capability_of
+from ..cuda.targets import Target
 from ..errors import Error
 from ..kernels.problem import Norm
 from ..kernels.quantizer import contiguous_and_aligned
@@ -33,15 +34,20 @@ def is_small(weight: Tensor) -> bool:
     return 0 < n <= MOST_ROWS and 0 < k <= MOST_COLUMNS and k % 8 == 0
 
 
+def mma_target(device: torch.device, what: str) -> Target:
+    """For kernels on the 16-bit `mma.sync` that join the chain of dependent launches."""
+    capability, target = capability_of(device), target_of(device)
+    if not capability or not target or capability < (8, 0):
+        raise Error(f"the kernels for {what} need an NVIDIA GPU from Ampere on, not {device}; use nn.Linear")
+    return replace(target, dependent=capability >= (9, 0))
+
+
 @cache
 def bind(
     device: torch.device, dtype: torch.dtype, out: torch.dtype, n: int, k: int, norms: bool, beside: bool = False
 ) -> SmallGemm:
     """With its kernels compiled."""
-    capability, target = capability_of(device), target_of(device)
-    if not capability or not target or capability < (8, 0):
-        raise Error(f"the kernels for small layers need an NVIDIA GPU from Ampere on, not {device}; use nn.Linear")
-    return SmallGemm(replace(target, dependent=capability >= (9, 0)), dtype, out, n, k, norms, beside)
+    return SmallGemm(mma_target(device, "small layers"), dtype, out, n, k, norms, beside)
 
 
 def prepare(weight: Tensor, dtype: torch.dtype, norms: bool, device: torch.device | None = None) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from fp8linear.cuda import rates
 from fp8linear.cuda.targets import Target
-from fp8linear.kernels import arguments, dequantize, head, mx_quantizer, small
+from fp8linear.kernels import arguments, dequantize, head, lora, mx_quantizer, small
 from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.dense import mma_gemm
@@ -34,6 +34,7 @@ DENSE = Layout("", FP8_BLOCK, 256, 256, (128, 128)), Signature(BF16, BF16, BF16)
 CHIP = Chip.described((10, 0), 148, "sm_100a")
 STEPS = Steps(Target("sm_90a", 0), BF16, FP8_BLOCK, False)
 ROUTE, SCATTER, COMBINE = STEPS.sources()
+SHRINK, EXPAND = lora.sources_for("sm_90", BF16, 16, 3)
 KERNELS = {
     arguments.DecodeArguments: kernel_of(Decode(8, 1, 1), *DENSE, 0).source,
     arguments.PrefillArguments: kernel_of(Prefill(1, 64), *DENSE, 0).source,
@@ -45,6 +46,8 @@ KERNELS = {
     arguments.Routing: STEPS.choosers(Router(BF16), 128)[0],
     arguments.Stream: small.source_for("sm_90", BF16, 256, None),
     arguments.SmallArguments: small.source_for("sm_90", BF16, 256, BF16, True),
+    arguments.ShrinkArguments: SHRINK,
+    arguments.ExpandArguments: EXPAND,
     arguments.RouteArguments: ROUTE,
     arguments.ScatterArguments: SCATTER,
     arguments.CombineArguments: COMBINE,

@@ -11,6 +11,7 @@ import torch
 import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
+from fp8linear.kernels.lora import Shape
 from fp8linear.kernels.moe.problem import Logits
 from fp8linear.kernels.moe.router import Router
 from fp8linear.kernels.problem import Norm, Signature
@@ -24,6 +25,8 @@ from fp8linear.ops.router import bind, run_from_logits
 from fp8linear.paths import PATHS
 from fp8linear.quant.experts import ExpertWeights
 from fp8linear.quant.schemes import CHANNEL, FP8_BLOCK, INT8_ROTATED
+
+from .adapters import assigned, random_adapters
 
 BF16 = torch.bfloat16
 WEIGHTS = (FP8_BLOCK, FP8_BLOCK.block), (INT8_ROTATED, CHANNEL)
@@ -148,7 +151,16 @@ def router(path, device):
         run_from_logits(x[:m], given, 3, rule, packed, "silu")
 
 
-WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, norms, dequantize, head, router)}
+def adapters(path, device):
+    """Around a layer, with K split and whole, ragged parts, and tokens that have no adapter."""
+    codes, scales, layout = ops.pack(fl.quantize(random(device, 344, 1160), "fp8-block"), path=path)
+    for rank, m in ((8, 3), (16, 70), (64, 4500)):
+        stacks = random_adapters(Shape(1160, (296, 8, 40), rank), BF16, device)
+        tokens = *assigned([token % 3 - 1 for token in range(m)], 2, device), torch.tensor(False)
+        torch.ops.fp8linear.lora_linear(random(device, m, 1160), codes, scales, None, layout.key, *stacks, *tokens)
+
+
+WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, norms, dequantize, head, router, adapters)}
 
 
 def main():

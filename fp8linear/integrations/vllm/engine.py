@@ -41,6 +41,15 @@ USED = {
         "tensor_model_parallel_all_reduce(input_)",
     ],
     "vllm.forward_context": ["get_forward_context()", "is_forward_context_available()"],
+    "vllm.lora.layers.base_linear": [
+        "def BaseLinearLayerWithLoRA._apply_sync(x, bias)",
+        "BaseLinearLayerWithLoRA._apply_lora_to_output(x, output)",
+    ],
+    "vllm.lora.ops.triton_ops.lora_kernel_metadata": [
+        f"LoRAKernelMeta.{field}"
+        for field in ("token_indices_sorted_by_lora_ids", "lora_token_start_loc", "active_lora_ids", "no_lora_flag_cpu")
+    ],
+    "vllm.lora.punica_wrapper.punica_gpu": ["PunicaWrapperGPU"],
     f"{_LAYERS}.activation": ["SiluAndMul"],
     f"{_LAYERS}.attention": ["Attention"],
     _MOE: [

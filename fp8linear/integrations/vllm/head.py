@@ -135,6 +135,13 @@ def _was_tied(engine: Any) -> bool:
     return is_tied and model.runner_type in _SAMPLING
 
 
+def _may_be_adapted(lora: Any) -> bool:
+    """The head, or an embedding that serves as one. vLLM 0.34 wraps both unless it is given targets."""
+    if lora is None or lora.target_modules is None:
+        return lora is not None and getattr(lora, "enable_embedding_modules", True)
+    return any(_HEAD in name or "embed" in name for name in lora.target_modules)
+
+
 def why_16_bits(engine: Any, config: Any) -> str:
     """In each of these cases vLLM multiplies by the head's weight itself."""
     model = engine.model_config
@@ -142,7 +149,7 @@ def why_16_bits(engine: Any, config: Any) -> str:
         "the model does not sample tokens one by one": model.runner_type not in _SAMPLING or model.is_diffusion,
         "the model computes logits in another type": model.head_dtype != model.dtype,
         "the model scales logits in a GEMM of its own": getattr(model.hf_text_config, config.quirks.logits_scale, None),
-        "LoRA is enabled": engine.lora_config is not None,
+        "it can take a LoRA": _may_be_adapted(engine.lora_config),
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
 

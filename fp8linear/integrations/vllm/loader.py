@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...serving.intake import Intake
 from ...serving.life import Roster
 from ...serving.readers import weights_read
-from . import eager, engine, fusion, refined_head
+from . import eager, engine, fusion, lora, refined_head
 from .engine import (
     DefaultModelLoader,
     DummyModelLoader,
@@ -51,6 +51,7 @@ class Watcher:
         if (config := _plugin_config(model, vllm_config, model_config)) is not None:
             model.fp8linear_roster.start()
             eager.fuse(model, vllm_config, config.rules.options)
+            lora.expect_adapters(model, vllm_config, config.rules.options)
         if _is_ours(config := config or vllm_config.quant_config):
             refined_head.refine(model, config, vllm_config, _is_draft(vllm_config, model_config))
         return model

@@ -40,6 +40,7 @@ class PackedMethod(LinearMethodBase):
 
     supports_pre_processed_weights = True
     key = ""  # of the layout, once the layer has loaded
+    takes_adapters = False  # lora.py may run them
 
     def __init__(
         self, source: Stored | OnLoad, report: Report, part_names: Sequence[str], fuse_input: bool = False
@@ -119,11 +120,15 @@ class PackedMethod(LinearMethodBase):
         out = torch.ops.fp8linear.linear_quantized(codes, scales, *weight, dtype)
         return out.view(*shape[:-1], out.shape[-1])
 
+    def tell_compiler(self, fact: str) -> bool:
+        """Keep a fact that compiled graphs depend on in `hf_config`, which vLLM hashes. True if it is a new one."""
+        known, entry = getattr(self.hf_config, "fp8linear_layouts", ()), f"{__version__}:{fact}"
+        self.hf_config.fp8linear_layouts = sorted({*known, entry})
+        return entry not in known
+
     def _prepare(self, layer: Any) -> None:
         self.key, layout = self.served.key, parse_layout(self.served.key)
-        # A compiled graph holds the layout, which depends on the GPU and FP8LINEAR_PATH. vLLM hashes `hf_config`.
-        entries = getattr(self.hf_config, "fp8linear_layouts", ())
-        self.hf_config.fp8linear_layouts = sorted({*entries, f"{__version__}:{self.key}"})
+        self.tell_compiler(self.key)  # which depends on the GPU and FP8LINEAR_PATH
         for flag in READS_16_BITS:
             if hasattr(layer, flag):
                 setattr(layer, flag, False)

@@ -20,8 +20,13 @@ from .engine import ColumnParallelLinear, GateLinear, MoERunner, ReplicatedLinea
 
 
 def serves_small_layers(vllm_config: Any, options: Options) -> bool:
-    """An adapter reads its layer's input too, and the order of our sums depends on the batch."""
-    if not options.fuse_steps or vllm_config.lora_config is not None or envs.VLLM_BATCH_INVARIANT or not is_timed(None):
+    """An adapter reads its layer's input too."""
+    return vllm_config.lora_config is None and serves_16_bit_steps(options)
+
+
+def serves_16_bit_steps(options: Options) -> bool:
+    """Whether our kernels may run small layers and adapters. The order of their sums depends on the batch."""
+    if not options.fuse_steps or envs.VLLM_BATCH_INVARIANT or not is_timed(None):
         return False
     return select_path(FP8_BLOCK, capability=capability_of(None), path=options.path).has_kernels
 

@@ -40,6 +40,7 @@ class Run:
     alone: list[Answer] = field(default_factory=list)  # the second prompt by itself, twice
     short: list[Answer] = field(default_factory=list)
     without_adapter: list[Answer] = field(default_factory=list)
+    mixed: list[Answer] = field(default_factory=list)  # sent at once, and every second one with the adapter
     before_reload: list[Answer] = field(default_factory=list)
     draft_tokens: tuple[float, float] = (0, 0)  # proposed and accepted
     kernels_at_start: set[str] = field(default_factory=set)
@@ -88,6 +89,9 @@ class Run:
             self.short = server.complete([prompts[-1][:SHORT_PROMPT]], name)
             if self.adapter:
                 self.without_adapter = server.complete(prompts)
+                with ThreadPoolExecutor(2 * len(prompts)) as pool:
+                    sent = [pool.submit(server.complete, [each], by) for each in prompts for by in ("model", name)]
+                self.mixed = [each.result()[0] for each in sent]
             if "speculative-config" in self.scenario.flags:
                 self.draft_tokens = server.draft_tokens()
             self.kernels_at_end, self.launched = server.kernels(), server.launched()

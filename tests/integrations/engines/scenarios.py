@@ -141,6 +141,7 @@ SCENARIOS = {
     ),
     "lora": Scenario(_llama, _EAGER | _LORA, adapter=True),
     "lora_compiled": Scenario(_llama, _LORA, adapter=True, fused=False),  # the adapter reads a layer's input too
+    "lora_tp2": _on_one_card(_llama, "tensor", 2, _LORA | {"max-lora-rank": 32, "max-loras": 4}, adapter=True),
     "batch_invariant": Scenario(_llama, _EAGER, _INVARIANT),
     "batch_invariant_compiled": Scenario(_llama, environment=_INVARIANT),
     "ampere": Scenario(_qwen3_moe, _EAGER, _AMPERE, logged=(*_REENCODED, "the path weight-only"), experts=1),

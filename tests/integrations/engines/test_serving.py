@@ -107,13 +107,17 @@ def test_on_hopper_the_layers_on_both_sides_of_a_norm_share_it(engine):
         assert bool(re.search(f"^sm90_prefill_gemm .*{half}", engine.launched, re.MULTILINE)) == is_on, engine.launched
 
 
-@engines("lora", "lora_compiled")
+@engines(*(name for name, scenario in SCENARIOS.items() if scenario.adapter))
 def test_an_adapter_changes_only_the_requests_that_name_it(engine, show):
     base = Oracle(engine.model)
     distance = base.distance(engine.without_adapter)
     show(f"without the adapter {distance}")
     assert engine.scenario.accepts(distance)
     assert not engine.scenario.accepts(base.distance(engine.together))
+    assert engine.scenario.accepts(base.distance(engine.mixed[::2]))
+    assert engine.scenario.accepts(engine.oracle.distance(engine.mixed[1::2]))
+    is_on = is_timed(None) and fl.select_path("fp8-block").has_kernels
+    assert bool(re.search("^lora_expand ", engine.launched, re.MULTILINE)) == is_on, engine.launched
 
 
 @engines("draft_model", "mtp")

@@ -204,7 +204,7 @@ def test_a_drafter_that_multiplies_by_a_weight_itself_gets_its_values(tmp_path, 
 
 
 def _with_lora(engine):
-    engine.lora_config = LoRAConfig(target_modules=["o_proj"])
+    engine.lora_config = LoRAConfig(target_modules=["o_proj", "lm_head"])
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,9 @@ def test_a_whole_model_with_an_8_bit_head_is_reloaded_in_place(source, with_head
 
 
 def test_a_head_that_vllm_reads_itself_stays_in_16_bits(with_head, log):
-    model = build(with_head, edit=lambda engine: setattr(engine, "lora_config", LoRAConfig()))
+    model = build(with_head, edit=lambda engine: setattr(engine, "lora_config", LoRAConfig(target_modules=["lm_head"])))
     assert torch.equal(model.lm_head.weight[:300], fl.load_model(with_head).lm_head.dequantize(torch.bfloat16))
-    assert "the output head is served in 16 bits, because LoRA is enabled" in log()[0]
+    assert "the output head is served in 16 bits, because it can take a LoRA" in log()[0]
 
 
 def assert_tied_to(model, table):

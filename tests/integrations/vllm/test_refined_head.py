@@ -106,7 +106,7 @@ def newer_apply_head(self, lm_head, hidden_states, embedding_bias, something_new
 
 
 OBSTACLES = {
-    "LoRA": lambda patch, engine: setattr(engine, "lora_config", LoRAConfig()),
+    "LoRA": lambda patch, engine: setattr(engine, "lora_config", LoRAConfig(target_modules=["embed_tokens"])),
     "another type": lambda patch, engine: setattr(engine.model_config.hf_config, "head_dtype", "float32"),
     "on the batch": lambda patch, engine: patch.setenv("VLLM_BATCH_INVARIANT", "1"),
     "elastic": lambda patch, engine: setattr(engine.parallel_config, "enable_elastic_ep", True),

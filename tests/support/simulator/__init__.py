@@ -19,7 +19,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import chain, dequantize, head, linear, moe_gradient, packed, packed_experts, small
+from fp8linear.ops import chain, dequantize, head, linear, lora, moe_gradient, packed, packed_experts, small
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -70,6 +70,8 @@ class Simulator:
             (dequantize, "bind"),
             (head, "bind"),
             (small, "bind"),
+            (lora, "bind"),
+            (lora, "_bind_call"),
             (moe_gradient, "bind"),
             (Chip, "of"),
         ):  # they remember the device
