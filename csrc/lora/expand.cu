@@ -8,14 +8,15 @@
 //    MMA                  0    1    2    3      0
 //    its column          0 1  0 1  0 1  0 1    2 3 ...
 //
-// Macros: those of lora/tile.cuh; BLOCKS_PER_SM.
+// Macros: those of lora/tile.cuh.
 #include "lora/tile.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
 
-constexpr int RANK_STEPS = ceil_div(RANK, 16), STRIDE = 32 * WARPS;
-constexpr int SPLITS_AT_ONCE = 8;
+constexpr int WORDS = RANK >= 32 ? 4 : 2;  // the pairs of ranks that a lane loads at once
+constexpr int RANK_STEPS = ceil_div(RANK, 8 * WORDS), STRIDE = 32 * WARPS;
+constexpr int SPLITS_AT_ONCE = RANK >= 32 ? 8 : 16;
 
 struct Arguments {
   Assignment assignment;
@@ -27,8 +28,8 @@ struct Arguments {
   int run;  // the columns that a block takes
 };
 
-// Four ranks of one token. The padding spreads the reads of eight tokens over the banks.
-using Shrunk = uint2[TILE_TOKENS][4 * (RANK_STEPS | 1)];
+using Ranks = Vector<u32, WORDS>;
+using Shrunk = Ranks[TILE_TOKENS][4 * (RANK_STEPS | 1)];  // the padding spreads the tokens over the banks
 
 // A block's part of the problem. Columns count from the first of the layer's part.
 struct Work {
@@ -55,17 +56,17 @@ struct Work {
   }
 };
 
-// Sixteen ranks of a warp's 32 columns.
+// A warp's 32 columns of B, for one step along the ranks.
 struct Weights {
-  uint2 words[4];
+  Ranks ranks[4];
 
   INLINE void load(const Work& work, int first, int step) {
-    const int g = lane_index() / 4, rank = 16 * step + 4 * (lane_index() % 4);
+    const int g = lane_index() / 4, rank = 2 * WORDS * (4 * step + lane_index() % 4);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const int column = first + g / 2 * 8 + 2 * j + g % 2;
       const bool exists = rank < RANK && column < work.end;
-      words[j] = exists ? *reinterpret_cast<const uint2*>(work.weights + (column * RANK + rank)) : uint2{};
+      ranks[j] = exists ? *reinterpret_cast<const Ranks*>(work.weights + (column * RANK + rank)) : Ranks{};
     }
   }
 };
@@ -86,16 +87,20 @@ struct Step {
   INLINE void add(const Work& work, const Shrunk& shrunk, int first) {
     const int g = lane_index() / 4, t = lane_index() % 4;
     float sums[TILE_TOKENS / 16][4][4] = {};
-#pragma unroll 4
+#pragma unroll 1
     for (int step = 0; step < RANK_STEPS; ++step) {
       const Weights now = weights;
       if (step + 1 < RANK_STEPS) weights.load(work, first, step + 1);
 #pragma unroll
       for (int i = 0; i < TILE_TOKENS / 16; ++i) {
-        const uint2 low = shrunk[16 * i + g][4 * step + t], high = shrunk[16 * i + 8 + g][4 * step + t];
+        const Ranks low = shrunk[16 * i + g][4 * step + t], high = shrunk[16 * i + 8 + g][4 * step + t];
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          mma<INPUT>(sums[i][j], {low.x, high.x, low.y, high.y}, {now.words[j].x, now.words[j].y});
+        for (int w = 0; w < WORDS; w += 2) {
+          const u32 tokens[4] = {low.values[w], high.values[w], low.values[w + 1], high.values[w + 1]};
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            mma<INPUT>(sums[i][j], tokens, {now.ranks[j].values[w], now.ranks[j].values[w + 1]});
+        }
       }
     }
 #pragma unroll
@@ -107,31 +112,32 @@ struct Step {
   }
 };
 
-// What does not exist becomes zero.
+// A thread takes half as many ranks as a lane loads later. What does not exist becomes zero.
 INLINE void add_splits(const Arguments& arguments, const Tile& tile, int part, Shrunk& shrunk) {
-  constexpr int PER_TOKEN = 4 * RANK_STEPS;
+  using Sums = Vector<float, WORDS>;
+  constexpr int PER_TOKEN = 8 * RANK_STEPS;
   const int rows = arguments.parts * RANK;
-  const i64 per_split = i64(arguments.assignment.m) * rows / 4;
-#pragma unroll 2
-  for (int index = 32 * warp_index(); index < TILE_TOKENS * PER_TOKEN; index += THREADS) {
-    const int place = (index + lane_index()) / PER_TOKEN, four = (index + lane_index()) % PER_TOKEN;
-    const int token = tile.token(place), splits = token >= 0 && 4 * four < RANK ? arguments.splits : 0;
-    const float4* from = reinterpret_cast<const float4*>(arguments.shrunk + i64(token) * rows + part * RANK) + four;
-    float4 total{};
+  const i64 per_split = i64(arguments.assignment.m) * rows / WORDS;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < TILE_TOKENS * PER_TOKEN; index += THREADS) {
+    const int place = index / PER_TOKEN, rank = index % PER_TOKEN * WORDS;
+    const int token = tile.token(place), splits = token >= 0 && rank < RANK ? arguments.splits : 0;
+    const Sums* from = reinterpret_cast<const Sums*>(arguments.shrunk + i64(token) * rows + part * RANK + rank);
+    float totals[WORDS] = {};
+#pragma unroll 1
     for (int first = 0; first < splits; first += SPLITS_AT_ONCE) {
-      float4 sums[SPLITS_AT_ONCE];
+      Sums sums[SPLITS_AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < SPLITS_AT_ONCE; ++i) sums[i] = first + i < splits ? from[(first + i) * per_split] : float4{};
+      for (int i = 0; i < SPLITS_AT_ONCE; ++i) sums[i] = first + i < splits ? from[(first + i) * per_split] : Sums{};
 #pragma unroll
-      for (const float4& sum : sums) total = {total.x + sum.x, total.y + sum.y, total.z + sum.z, total.w + sum.w};
+      for (int i = 0; i < SPLITS_AT_ONCE * WORDS; ++i) totals[i % WORDS] += sums[i / WORDS].values[i % WORDS];
     }
-    shrunk[place][four] = {narrow_pair<INPUT>(total.x, total.y), narrow_pair<INPUT>(total.z, total.w)};
+    store_vector<WORDS>(reinterpret_cast<INPUT*>(shrunk[place]) + rank, [&](int e) { return totals[e]; });
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS,
-                                        BLOCKS_PER_SM) void lora_expand(const __grid_constant__ Arguments arguments) {
-  __shared__ alignas(8) Shrunk shrunk;
+extern "C" __global__ __launch_bounds__(THREADS, 2) void lora_expand(const __grid_constant__ Arguments arguments) {
+  __shared__ alignas(16) Shrunk shrunk;
   const int across = arguments.first_blocks[arguments.parts];
   release_next_kernel();
   const Tile tile(arguments.assignment, blockIdx.x / across);

@@ -4,15 +4,16 @@
 // K, and load straight into the fragments of MMAs, whose columns are the tokens. They add their sums through shared
 // memory, and expand.cu adds those of the splits, both in a fixed order.
 //
-// Macros: those of lora/tile.cuh; ROW_TILES; DEPTH, the steps along K that a thread has in flight.
+// Macros: those of lora/tile.cuh; ROW_TILES.
 #include "lora/tile.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/tma.cuh"
 
 constexpr int ROWS = 16 * ROW_TILES, TOKEN_TILES = TILE_TOKENS / 8;
+constexpr int DEPTH = ROW_TILES == 1 ? 3 : 2;  // the steps along K that a thread has in flight
+constexpr int BLOCKS_PER_SM = ROW_TILES < 3 ? 3 : 2;
 constexpr int STRIDE = 32 * WARPS;  // the columns of one step of all warps
-static_assert(ROWS <= THREADS, "a thread prefetches each row");
+static_assert(TILE_TOKENS * ROWS % (4 * THREADS) == 0, "each thread stores whole vectors of four sums");
 
 struct Arguments {
   Assignment assignment;
@@ -59,25 +60,24 @@ struct Step {
 };
 
 // Blocks that read the same tokens are neighbours, so that those come from DRAM once.
-extern "C" __global__ __launch_bounds__(THREADS, 3) void lora_shrink(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        BLOCKS_PER_SM) void lora_shrink(const __grid_constant__ Arguments arguments) {
   __shared__ alignas(16) float partial_sums[WARPS][TILE_TOKENS][ROWS + 4];
-  const int across = ceil_div(arguments.rows, ROWS), first_row = blockIdx.x % across * ROWS;
-  const int split = blockIdx.x / across % arguments.splits, k = arguments.k, begin = split * arguments.share;
+  const int block = blockIdx.x - 1, across = ceil_div(arguments.rows, ROWS), first_row = block % across * ROWS;
+  const int split = block / across % arguments.splits, k = arguments.k, begin = split * arguments.share;
   const int warp = warp_index(), g = lane_index() / 4, t = lane_index() % 4;
   wait_for_previous_kernel();
-  pass_on_to_next_kernel();  // expand.cu reads the assignment and its weights before it waits
-  const Tile tile(arguments.assignment, blockIdx.x / across / arguments.splits);
+  pass_on_to_next_kernel();      // expand.cu reads the assignment and its weights before it waits
+  if (is_first_block()) return;  // its fence would delay a tile
+  const Tile tile(arguments.assignment, block / across / arguments.splits);
   if (!tile.count) return;
 
-  auto row_at = [&](int place) {
-    const int row = min(first_row + place, arguments.rows - 1);
-    return arguments.weights[row / RANK] + i64(tile.adapter * RANK + row % RANK) * k;
-  };
   Sources from{.token_count = tile.count, .end = min(begin + arguments.share, k)};
-  // With few tokens K is split, and the time is that of the trips to DRAM. So all of them start at once.
-  if (arguments.splits > 1 && threadIdx.x < ROWS) bulk_prefetch(row_at(threadIdx.x) + begin, 2 * (from.end - begin));
 #pragma unroll
-  for (int i = 0; i < 2 * ROW_TILES; ++i) from.rows[i] = row_at(8 * i + g);
+  for (int i = 0; i < 2 * ROW_TILES; ++i) {
+    const int row = min(first_row + 8 * i + g, arguments.rows - 1);
+    from.rows[i] = arguments.weights[row / RANK] + i64(tile.adapter * RANK + row % RANK) * k;
+  }
 #pragma unroll
   for (int j = 0; j < TOKEN_TILES; ++j) from.tokens[j] = arguments.tokens + i64(max(tile.token(8 * j + g), 0)) * k;
 

@@ -20,8 +20,8 @@ MOST_RANK = 512
 TILE_TOKENS, SHRINK_THREADS, EXPAND_THREADS = 32, 128, 256  # in a step, each kernel takes a column for each thread
 
 _MOST_ROW_TILES, _MOST_SPLITS, _MOST_STEPS = 3, 16, 4
-_BLOCKS_PER_SM = 2
-_MOST_SPLIT_SUMS = 8192  # that each block of the second kernel reads
+_BLOCKS_PER_SM, _STEPS_IN_MANY_WAVES = 2, 2  # on an H100, longer runs of steps get less of DRAM's bandwidth
+_MOST_SPLIT_SUMS = 16384  # that each block of the second kernel reads
 
 
 class Adapters(NamedTuple):
@@ -57,10 +57,10 @@ def row_tiles(rows: int) -> int:
 
 def sources_for(target: str, dtype: torch.dtype, rank: int, parts: int) -> tuple[Source, Source]:
     both: dict[str, int | str] = {"INPUT": C_TYPES[dtype], "RANK": rank}
-    tiles = row_tiles(rank * parts)
-    shrink = both | {"THREADS": SHRINK_THREADS, "ROW_TILES": tiles, "DEPTH": 3 if tiles == 1 else 2}
-    expand = both | {"THREADS": EXPAND_THREADS, "BLOCKS_PER_SM": 2}
-    return Source.of("lora_shrink", target, shrink), Source.of("lora_expand", target, expand)
+    return (
+        Source.of("lora_shrink", target, both | {"THREADS": SHRINK_THREADS, "ROW_TILES": row_tiles(rank * parts)}),
+        Source.of("lora_expand", target, both | {"THREADS": EXPAND_THREADS}),
+    )
 
 
 class LoraKernels:
@@ -72,9 +72,8 @@ class LoraKernels:
         self.rows = shape.rank * len(shape.widths)
         self.across = ceil_div(self.rows, 16 * row_tiles(self.rows))
         self._blocks = _BLOCKS_PER_SM * torch.cuda.get_device_properties(target.index).multi_processor_count
-        self.shrink, self.expand = driver.load(
-            sources_for(target.name, dtype, shape.rank, len(shape.widths)), target.index
-        )
+        sources = sources_for(target.name, dtype, shape.rank, len(shape.widths))
+        self.shrink, self.expand = driver.load(sources, target.index, wants_l1=True)  # each load in flight takes a line
         self.plan_for = lru_cache(MOST_PLANS)(self._plan)
 
     def _plan(self, m: int) -> Plan:
@@ -82,7 +81,8 @@ class LoraKernels:
         k, widths, rank = self.shape
         tiles, most_splits = ceil_div(m, TILE_TOKENS), _MOST_SPLIT_SUMS // (rank * min(m, TILE_TOKENS))
         splits = max(1, min(self._blocks // (tiles * self.across), most_splits, _MOST_SPLITS))
-        steps = min(ceil_div(tiles * sum(widths), EXPAND_THREADS * self._blocks), _MOST_STEPS)
+        one_wave = ceil_div(tiles * sum(widths), EXPAND_THREADS * self._blocks)
+        steps = one_wave if one_wave <= _MOST_STEPS else _STEPS_IN_MANY_WAVES
         return Plan(round_up(ceil_div(k, splits), SHRINK_THREADS), steps * EXPAND_THREADS)
 
     def __call__(
@@ -103,10 +103,13 @@ class LoraKernels:
         driver.queue(_expand(*common, out.data_ptr(), *map(Tensor.data_ptr, adapters.b)), index)
         return out
 
-    def launch(self, kernel: driver.Kernel, threads: int, given: AssignmentArguments, across: int) -> driver.Launch:
-        """With all the numbers of tiles that csrc/lora/tile.cuh could use."""
-        tiles = min(given.groups, given.m) + (given.m - 1) // TILE_TOKENS
-        return driver.Launch(kernel, (tiles * across, 1), threads, dependent=self.target.dependent)
+    def launch(self, kernel: driver.Kernel, blocks: int, threads: int) -> driver.Launch:
+        return driver.Launch(kernel, (blocks, 1), threads, dependent=self.target.dependent)
+
+
+def _tiles(assignment: AssignmentArguments) -> int:
+    """All the numbers that csrc/lora/tile.cuh could give to tiles."""
+    return min(assignment.groups, assignment.m) + (assignment.m - 1) // TILE_TOKENS
 
 
 @lru_cache(MOST_CALLS)
@@ -116,8 +119,8 @@ def _shrink(
     assignment, k = AssignmentArguments(*fields), kernels.shape.k
     splits = ceil_div(k, plan.share)
     arguments = ShrinkArguments(assignment, x, weights, shrunk, k, kernels.rows, splits, plan.share)
-    launch = kernels.launch(kernels.shrink, SHRINK_THREADS, assignment, splits * kernels.across)
-    return (launch.with_arguments(arguments),)
+    blocks = 1 + _tiles(assignment) * splits * kernels.across  # the first has no tile
+    return (kernels.launch(kernels.shrink, blocks, SHRINK_THREADS).with_arguments(arguments),)
 
 
 @lru_cache(MOST_CALLS)
@@ -128,4 +131,4 @@ def _expand(
     columns, blocks = (0, *accumulate(widths)), (0, *accumulate(ceil_div(width, plan.run) for width in widths))
     sizes = len(widths), ceil_div(k, plan.share), plan.run
     arguments = ExpandArguments(assignment, shrunk, weights, out, columns, blocks, *sizes)
-    return (kernels.launch(kernels.expand, EXPAND_THREADS, assignment, blocks[-1]).with_arguments(arguments),)
+    return (kernels.launch(kernels.expand, _tiles(assignment) * blocks[-1], EXPAND_THREADS).with_arguments(arguments),)

@@ -164,7 +164,7 @@ def test_the_self_check_passes(monkeypatch, device):
 @needs_simulator
 def test_the_self_check_notices_a_broken_kernel(monkeypatch):
     name, device = "lora/expand.cu", torch.device("cpu")
-    broken = twins.FILES[name].replace(b"total.w + sum.w", b"sum.w")
+    broken = twins.FILES[name].replace(b"WORDS] += sums", b"WORDS] = sums")
     Simulator(monkeypatch, (9, 0), files={**twins.FILES, name: broken})
     key = layer_on(device, SHAPE)[-1]
     monkeypatch.setenv("FP8LINEAR_SELF_CHECK", "full")
