@@ -28,7 +28,7 @@ def expect_adapters(model: nn.Module, vllm_config: Any, options: Options) -> Non
     _listen()
     for module in model.modules():
         if isinstance(method := getattr(module, "quant_method", None), PackedMethod):
-            method.takes_adapters = method.quantizer is None
+            method.takes_adapters = bool(method.key) and method.quantizer is None
 
 
 @cache
