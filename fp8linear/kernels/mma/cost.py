@@ -18,31 +18,31 @@ class Constants(NamedTuple):
     """
 
     # One warp's instructions for one K block, besides `mma.sync` itself.
-    loop_overhead: float = 137.9
-    integer_overhead: float = 9.086  # in its place, in the loop that scales nothing
-    promotion: float = 12.74  # scaling a fragment into its FP32 total
-    copy: float = 3.666  # one `cp.async` of each lane
-    widening: float = 53.13  # converting 16 weight rows to 16 bits
-    quantizing: float = 298.7  # four tokens, in a kernel that quantizes them itself
-    rotating: float = 88.99  # those four
+    loop_overhead: float = 128.9
+    integer_overhead: float = 9.152  # in its place, in the loop that scales nothing
+    promotion: float = 12.09  # scaling a fragment into its FP32 total
+    copy: float = 3.63  # one `cp.async` of each lane
+    widening: float = 116.7  # converting 16 weight rows to 16 bits
+    quantizing: float = 343.8  # four tokens, in a kernel that quantizes them itself
+    rotating: float = 90.43  # those four
     # The limits on one iteration of the main loop.
-    barrier_extra: float = 0.5899  # on issue time, when all of an SM's warps wait at the same barrier
-    latency_factor: float = 0.9314  # a lone warp's time over its issue time
-    quantizing_latency_factor: float = 2.813  # a lone warp's further wait, since no stage holds the tokens in advance
-    load_latency: float = 864  # shared among the stages in flight
-    dram_latency: float = 100.8  # likewise, and among the tiles that read the same weights
-    l2_bandwidth_factor: float = 3.359  # over that of DRAM
-    reread_extra: float = 0.1125  # on DRAM's time, if a config for few tokens has several tiles of them
+    barrier_extra: float = 0.3298  # on issue time, when all of an SM's warps wait at the same barrier
+    latency_factor: float = 0.9618  # a lone warp's time over its issue time
+    quantizing_latency_factor: float = 2.297  # a lone warp's further wait, since no stage holds the tokens in advance
+    load_latency: float = 1048  # shared among the stages in flight
+    dram_latency: float = 98.9  # likewise, and among the tiles that read the same weights
+    l2_bandwidth_factor: float = 3.257  # over that of DRAM
+    reread_extra: float = 0.114  # on DRAM's time, if a config for few tokens has several tiles of them
     # Outside the main loop.
-    launch: float = 3606
-    wave: float = 1070  # filling the pipeline, and the fixed part of the epilogue
-    block_start: float = 500.6  # for each block on an SM
-    store: float = 17.6  # for each fragment of a warp
-    split_k: float = 1744  # passing sums between blocks
-    message: float = 198.6  # each that a thread waits for
-    quantizer: float = 5390  # the quantizer's launch
-    dependent_quantizer: float = 3923  # the same, on a chip where kernels overlap
-    quantizer_value: float = 0.04747  # for each value that an SM quantizes
+    launch: float = 3311
+    wave: float = 1213  # filling the pipeline, and the fixed part of the epilogue
+    block_start: float = 541.3  # for each block on an SM
+    store: float = 39.46  # for each fragment of a warp
+    split_k: float = 1908  # passing sums between blocks
+    message: float = 209.1  # each that a thread waits for
+    quantizer: float = 6026  # the quantizer's launch
+    dependent_quantizer: float = 4603  # the same, on a chip where kernels overlap
+    quantizer_value: float = 0.04726  # for each value that an SM quantizes
 
 
 SHIPPED = Constants()
