@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Interface = Literal["module", "compile", "matmul", "matmul of codes"]
+Interface = Literal["module", "compile", "matmul", "matmul of codes", "matmul of a transpose"]
 
 VIEWS: dict[str, Callable[[Tensor], Tensor]] = {
     "": lambda x: x,
@@ -93,7 +93,11 @@ GROUPS: dict[str, Sequence[Subject]] = {
         _layer(50257, 768, 4, 600),
     ],
     "strided": [_STRIDED],
-    "matmul": [each._replace(interface=kind) for kind in ("matmul", "matmul of codes") for each in _PRODUCTS],
+    "matmul": [
+        each._replace(interface=kind)
+        for kind in ("matmul", "matmul of codes", "matmul of a transpose")
+        for each in _PRODUCTS
+    ],
     "diffusion": [
         _diffusion("DiT-XL", 1152, 16, (2, 256), (8, 1024)),
         _diffusion("FLUX", 3072, 24, (1, 1101), (1, 4608)),

@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice, product
 from pathlib import Path
@@ -74,6 +74,8 @@ def sides_of(subject: Subject, plain: Any, scheme: str, block: str | None) -> Si
     plains = [copy.deepcopy(plain) for _ in range(copies)]
     if subject.interface.startswith("matmul"):
         weights = [fl.quantize(each.weight, scheme, block=block) for each in plains]
+        if subject.interface == "matmul of a transpose":
+            weights = [replace(each, codes=each.codes.T.contiguous().T) for each in weights]
         return plains, [partial(fl.matmul, b=weight) for weight in weights]
     ours = fl.quantize_model(nn.Sequential(copy.deepcopy(plain)), scheme, block=block)[0]
     wrap: Callable[[Any], Any] = (

@@ -9,7 +9,8 @@ from .integrations.attach import attach as _attach
 from .nn.experts import QuantExperts
 from .nn.head import RefinedHead
 from .nn.linear import BlockFP8Linear, BlockInt8Linear, MXFP8Linear, QuantLinear, RotatedInt8Linear
-from .ops.functional import matmul, quantize
+from .ops.functional import quantize
+from .ops.matmul import matmul
 from .ops.mx import Swizzled, quantize_mxfp8
 from .paths import Selection, select_path
 from .quant.activation import Activation

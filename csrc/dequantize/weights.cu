@@ -5,28 +5,11 @@
 //
 // Macros: CODE, OUTPUT, ROTATED; MX, if a scale is a word of four exponents; ALIGNED, if the rows start and end at
 // multiples of eight columns, in the packed matrix and in the result.
+#include "common/packed_matrix.cuh"
 #include "ptx/widen.cuh"
 #include "quantize/token_fragment.cuh"
 
 constexpr int THREADS = 256, ROWS = THREADS / FRAGMENT_LANES, K_BLOCKS = 4;
-
-// Where one matrix's scales lie, in words.
-struct ScalePlaces {
-  int stride;    // from one K block to the next; 0 if a scale serves a whole row
-  int row_bits;  // 2^row_bits rows share a scale
-  int shuffled;  // in each 16 rows, row 8j + 2c + e has place 4c + 2j + e
-  int factors;   // where a second scale for each row starts; 0 if there is none
-
-  INLINE int of(int row) const { return shuffled ? (row & ~14) | (row & 6) << 1 | (row & 8) >> 2 : row >> row_bits; }
-};
-
-// One matrix as fp8linear/kernels/packing.py arranges it. Columns count from the start of the first K block.
-struct PackedMatrix {
-  int n, end;  // its rows, and the column at which they end
-  int whole_k_blocks, tail_bytes;
-  int tail_start;  // the column of a row's first byte in the tail
-  ScalePlaces scales;
-};
 
 struct Arguments {
   PackedMatrix matrix;

@@ -7,6 +7,7 @@ from ctypes import Structure, c_char, c_float, c_int32, c_int64, c_uint64, c_voi
 from typing import Any
 
 from ..cuda.driver import TensorMap
+from ..quant.schemes import BLOCK_K
 
 _Fields = list[tuple[str, Any]]
 
@@ -276,7 +277,7 @@ class ExpandArguments(Structure):
 
 
 class ScalePlaces(Structure):
-    """csrc/dequantize/weights.cu."""
+    """csrc/common/packed_matrix.cuh."""
 
     __slots__ = ()
     _fields_ = _fields(c_int32, "stride row_bits shuffled factors")
@@ -288,10 +289,33 @@ class ScalePlaces(Structure):
 
 
 class PackedMatrix(Structure):
-    """csrc/dequantize/weights.cu."""
+    """csrc/common/packed_matrix.cuh."""
 
     __slots__ = ()
     _fields_ = [*_fields(c_int32, "n end whole_k_blocks tail_bytes tail_start"), ("scales", ScalePlaces)]
+
+    @property
+    def code_bytes(self) -> int:
+        return self.n * (self.whole_k_blocks * BLOCK_K + self.tail_bytes)
+
+
+class Strided(Structure):
+    """csrc/pack/weights.cu."""
+
+    __slots__ = ()
+    _fields_ = [("values", c_void_p), *_fields(c_int64, "down across"), *_fields(c_int32, "rows columns")]
+
+
+class PackArguments(Structure):
+    """csrc/pack/weights.cu."""
+
+    __slots__ = ()
+    _fields_ = [
+        ("matrix", PackedMatrix),
+        *_fields(Strided, "codes scales"),
+        *_fields(c_void_p, "packed_codes packed_scales"),
+        *_fields(c_int32, "scale_words block_rows exponents"),
+    ]
 
 
 class DequantizeArguments(Structure):

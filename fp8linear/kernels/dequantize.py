@@ -11,10 +11,10 @@ from ..cuda.compiler import Source
 from ..cuda.targets import Target
 from ..errors import Error
 from ..quant.schemes import BLOCK_K, MXFP8, Scheme, ceil_div
-from .arguments import DequantizeArguments, PackedMatrix, ScalePlaces
+from .arguments import DequantizeArguments, ScalePlaces
 from .gemm import MOST_CALLS
 from .layout import Layout
-from .packing import split_width
+from .packing import described
 from .quantizer import C_TYPES, is_aligned
 
 _THREADS, _ROWS, _K_BLOCKS = 256, 32, 4  # of a thread block
@@ -35,7 +35,7 @@ class Dequantizer:
         """`scheme` is the one that the kernels see, and `shape` the result's. `template` lacks only the addresses."""
         self._index, self._dtype, self._shape, self._template = target.index, dtype, shape, template
         matrix, experts = template.matrix, shape[0] if len(shape) == 3 else 1
-        self._code_bytes, end = experts * matrix.n * (matrix.whole_k_blocks * BLOCK_K + matrix.tail_bytes), matrix.end
+        self._code_bytes, end = experts * matrix.code_bytes, matrix.end
         aligned = is_aligned(template.columns, template.first_column) and (end % 8 == 0 or not scheme.rotated)
         (kernel,) = driver.load([source_for(target.name, scheme, dtype, aligned)], target.index, wants_l1=True)
         blocks = ceil_div(template.rows, _ROWS) * ceil_div(end, _K_BLOCKS * BLOCK_K)
@@ -44,10 +44,10 @@ class Dequantizer:
     @classmethod
     def dense(cls, target: Target, layout: Layout, scales: ScalePlaces, dtype: torch.dtype) -> Self:
         """For a layer's weight, as `packing.pack_codes` arranges it."""
-        whole, tail = split_width(layout.k, layout.offset)
-        matrix = PackedMatrix(layout.n, layout.offset + layout.k, whole, tail, whole * BLOCK_K, scales)
         first = layout.offset + layout.margins[0]
-        template = DequantizeArguments(matrix, rows=layout.n, columns=layout.inputs, first_column=first)
+        template = DequantizeArguments(
+            described(layout, scales), rows=layout.n, columns=layout.inputs, first_column=first
+        )
         return cls(target, layout.scheme, dtype, (layout.n, layout.inputs), template)
 
     def __call__(self, codes: Tensor, scales: Tensor, row_places: int = 0) -> Tensor:

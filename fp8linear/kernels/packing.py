@@ -9,6 +9,7 @@ import torch
 
 from ..quant.quantized import Quantized
 from ..quant.schemes import BLOCK_K, round_up
+from .arguments import PackedMatrix, ScalePlaces
 from .problem import Layout
 
 CHUNK = 16
@@ -22,6 +23,11 @@ def split_width(k: int, offset: int) -> tuple[int, int]:
     """How many whole K blocks a row has, and how many bytes its last, short one takes."""
     whole, rest = divmod(offset + k, BLOCK_K)
     return whole, round_up(rest, CHUNK)
+
+
+def described(layout: Layout, scales: ScalePlaces) -> PackedMatrix:
+    whole, tail = split_width(layout.k, layout.offset)
+    return PackedMatrix(layout.n, layout.offset + layout.k, whole, tail, whole * BLOCK_K, scales)
 
 
 def pack(weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
@@ -75,7 +81,7 @@ def _views(stored: torch.Tensor, codes: torch.Tensor, whole: int) -> list[tuple[
 
 def _swizzle(source: torch.Tensor, target: torch.Tensor) -> None:
     """Move chunk c of row r to place c XOR (r mod 8), which is its own inverse. Both end in [row][128]."""
-    if source.numel():  # in one pass over words of eight bytes, since `matmul` packs on every call
+    if source.numel():  # in one pass over words of eight bytes
         words = torch.arange(source.shape[-2] * BLOCK_K // 8, device=source.device).view(-1, BLOCK_K // 8)
         places = (words[:1] ^ (words >> 3 & 14)).expand(*source.shape[:-1], -1)
         torch.gather(source.view(torch.int64), -1, places, out=target.view(torch.int64))

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..cuda import compiler
 from ..cuda.device import capability_of
 from ..cuda.targets import Target, portable_target
+from ..kernels.dequantize import Dequantizer
 from ..kernels.layout import parse_layout
 from ..paths import PATHS
 from ..quant.schemes import FLOAT_DTYPES
@@ -36,8 +37,11 @@ def target_of(device: torch.device) -> Target | None:
 def bind(key: str, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
     """The kernel if there is one for this case, and otherwise plain PyTorch, which gives the same bits."""
     layout, target = parse_layout(key), target_of(device)
-    kernel = target and dtype in FLOAT_DTYPES and PATHS[layout.path].dequantizer(layout, dtype, target)
-    return kernel or (lambda codes, scales: packed.unpack(codes, scales, layout).dequantize(dtype))
+    path = PATHS[layout.path]
+    held = layout.blockwise if path.folds(layout.scheme) else layout
+    if target and dtype in FLOAT_DTYPES and (places := path.scale_places(layout)):
+        return Dequantizer.dense(target, held, places, dtype)
+    return lambda codes, scales: packed.unpack(codes, scales, layout).dequantize(dtype)
 
 
 def _fake(codes: Tensor, scales: Tensor, key: str, dtype: torch.dtype) -> Tensor:

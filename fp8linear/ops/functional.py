@@ -1,17 +1,16 @@
-"""Quantizing and multiplying tensors without a module."""
+"""Quantizing tensors without a module."""
 
 import torch
 from torch.nn.functional import pad
 
 from ..errors import Error
-from ..paths import PATHS, select_path, select_quantizer
+from ..paths import PATHS, select_quantizer
 from ..quant import reference
 from ..quant.grid import check_block
 from ..quant.quantized import Quantized
 from ..quant.schemes import (
     BLOCK_K,
     CHANNEL,
-    MXFP8,
     WHOLE,
     WIDEST_TOKEN,
     Block,
@@ -21,10 +20,7 @@ from ..quant.schemes import (
     check_float,
     get_block,
     get_scheme,
-    token_block,
 )
-from .linear import check_input_scheme, takes_mx_input, takes_plain_input
-from .packed import pack
 
 _ELEMENTS_AT_ONCE = 2**26  # bounds the copies that padding and transposing make
 
@@ -82,53 +78,6 @@ def check_finite_weight(weight: torch.Tensor) -> None:
         raise Error("the weight holds NaN or infinite values; repair it, or leave this layer out with `ignore`")
 
 
-def matmul(
-    a: Quantized | torch.Tensor,
-    b: Quantized,
-    *,
-    bias: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    accumulate: bool = False,
-    out_dtype: torch.dtype = torch.bfloat16,
-    path: str = "auto",
-    batch_invariant: bool = False,
-) -> torch.Tensor:
-    """`a @ b.T + bias` for `a` M×K and `b` N×K. A plain tensor `a` is treated as a layer's input would be.
-
-    Either operand may be a transposed view (`Quantized.T`), as long as its scale blocks then run along K. The result
-    goes to `out`, in its type, if given; `accumulate` adds to an FP32 `out`. `b` is packed on every call, so use a
-    layer for a matrix that multiplies more than once. No path re-encodes an operand.
-    """
-    if not isinstance(b, Quantized):
-        raise Error(f"b is a {type(b).__name__}; pass fp8linear.quantize(b, scheme)")
-    selection = select_path(b.scheme, device=b.device, path=path, block=b.block if b.block in b.scheme.blocks else None)
-    name, is_mx_pair = selection.name, isinstance(a, Quantized) and a.scheme == b.scheme == MXFP8
-    if (PATHS[name].folds(b.scheme) or (is_mx_pair and not takes_mx_input(name))) and not selection.forced:
-        path = name = "weight-only"
-    if isinstance(a, Quantized):
-        _check_pair(a, b)
-    else:
-        check_matrix(a)
-        if a.shape[1] != b.shape[1]:
-            raise Error(f"a is {tuple(a.shape)} and b is {tuple(b.shape)}; a @ b.T needs the same K")
-        if any(b.margins):
-            a = pad(a, b.margins)
-        if 0 in b.shape or not takes_plain_input(name, b.scheme):
-            block = token_block(b.block, len(a), a.shape[1], batch_invariant)
-            a = quantize(a, b.scheme.activations, block=block, offset=b.offset)
-    if out is None:
-        if accumulate:
-            raise Error("accumulate=True has nothing to add to; pass an FP32 `out`")
-        out = torch.empty((a.shape[0], b.shape[0]), dtype=out_dtype, device=a.device)
-    if isinstance(a, Quantized) and 0 in b.shape:  # nothing to pack, and the result is the bias at most
-        product = reference.matmul(a, b, bias)
-        return out.add_(product) if accumulate else out.copy_(product)
-    tokens = (a.codes, (a if a.block[0] == BLOCK_K else a.per_row()).scales) if isinstance(a, Quantized) else (a, None)
-    codes, scales, layout = pack(b, path=path, batch_invariant=batch_invariant, exact=True)
-    torch.ops.fp8linear.linear_quantized_into(*tokens, codes, scales, bias, layout.key, out, accumulate)
-    return out
-
-
 def check_matrix(x: torch.Tensor) -> None:
     if not isinstance(x, torch.Tensor):
         raise Error(f"the input is a {type(x).__name__}; pass a tensor")
@@ -143,18 +92,3 @@ def check_dense(x: torch.Tensor, what: str) -> None:
         raise Error(f"{what} is a nested tensor; pass a padded one, from .to_padded_tensor(0)")
     if x.layout != torch.strided:
         raise Error(f"{what} has the layout {x.layout}; pass a dense tensor, from .to_dense()")
-
-
-def _check_pair(a: Quantized, b: Quantized) -> None:
-    if a.shape[1] != b.shape[1] or (a.offset != b.offset and a.block != CHANNEL):
-        raise Error(
-            f"a is {tuple(a.shape)} at offset {a.offset} and b is {tuple(b.shape)} at offset {b.offset}; "
-            "a @ b.T needs the same K and offset"
-        )
-    if a.block[1] != BLOCK_K and a.block not in (MXFP8.block, CHANNEL):
-        raise Error(
-            f"a has blocks of {a.block}; quantize it along its rows, or along its columns before transposing it"
-        )
-    check_input_scheme(a.scheme, b.scheme)
-    if any(a.margins) or any(b.margins):  # the margins of two shards would multiply each other
-        raise Error("a rotated operand is cut inside a block; pass a unquantized, or cut at multiples of 128")

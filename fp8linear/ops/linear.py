@@ -9,7 +9,7 @@ so one traced graph serves every batch.
 
 `x_scales` has a row for each token, or for each 128, and a column for each K block. It may also be M×1, with one scale
 for each token, and against MXFP8 weights it may be MXFP8's bytes.
-Where a layer would not quantize its input in 1×128, the last operator also takes plain values with `x_scales=None`.
+With `x_scales=None`, the last operator takes plain values, and treats them as the first does.
 """
 
 from collections.abc import Callable
@@ -101,7 +101,7 @@ def _as_tokens(codes: Tensor, scales: Tensor, layout: Layout) -> Quantized:
     return Quantized(codes, scales, (height, BLOCK_K), layout.offset, rotated)
 
 
-def _linear_quantized_into(
+def run_linear_into(
     x_codes: Tensor,
     x_scales: Tensor | None,
     codes: Tensor,
@@ -116,8 +116,8 @@ def _linear_quantized_into(
     x: Quantized | Tensor = x_codes
     if x_scales is None:
         check_float(x_codes.dtype, "an input without scales")
-        if not takes_plain_input(layout.path, layout.scheme) or x_codes.dim() != 2:
-            raise Error(f"the input has no scales; on the path {layout.path!r}, pass a quantized matrix")
+        if x_codes.dim() != 2:
+            raise Error(f"the input has shape {tuple(x_codes.shape)}; pass a matrix")
     else:
         x = _as_tokens(x_codes, x_scales, layout)
         check_input_scheme(x.scheme, layout.scheme)
@@ -148,7 +148,7 @@ def run_linear_quantized(
     x_codes: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, key: str, dtype: torch.dtype
 ) -> Tensor:
     out = empty_product(x_codes, key, dtype)
-    _linear_quantized_into(x_codes, x_scales, codes, scales, bias, key, out, False)
+    run_linear_into(x_codes, x_scales, codes, scales, bias, key, out, False)
     return out
 
 
@@ -170,6 +170,6 @@ define(
 )
 define(
     f"linear_quantized_into(Tensor x_codes, Tensor? x_scales, {WEIGHT}, Tensor(a!) out, bool accumulate) -> ()",
-    _linear_quantized_into,
+    run_linear_into,
     lambda *arguments: None,
 )

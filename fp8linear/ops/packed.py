@@ -13,7 +13,7 @@ from ..cuda.device import capability_of
 from ..errors import Error, SlowPathWarning
 from ..kernels.layout import Layout, parse_layout
 from ..kernels.problem import Fused, Gemm, Signature
-from ..paths import PATHS, Path, select_path
+from ..paths import PATHS, Path, Selection, select_path
 from ..quant import reencoding
 from ..quant.quantized import Quantized, true_run
 from ..quant.schemes import BLOCK_K, CHANNEL, INT8_ROTATED, SCHEMES, Block, Scheme, check_float
@@ -35,21 +35,27 @@ def pack(
     Unless `exact`, a path may re-encode the weight for its tensor cores: the layout tells what it then is. With
     `rotate`, such a path makes `int8-rotated` with a scale a row, which is faster and closer than `int8-block`.
     """
-    scheme = weight.scheme
-    if weight.block not in scheme.blocks:
-        raise Error(
-            f"{scheme.name} multiplies blocks of {scheme.blocks}, not {weight.block}; quantize with one of them"
-        )
+    check_multiplied(weight.scheme, weight.block)
     if weight.is_stack or 0 in weight.shape:
         raise Error(f"the weight has shape {tuple(weight.shape)}; pass a matrix whose N and K are at least 1")
     chosen, (weight,) = choose_path([weight], path, rotate and not exact)
-    if not exact:
+    if exact:
+        check_exact(chosen, weight.scheme)
+    else:
         weight = chosen.adapt(weight)
-    elif chosen.folds(scheme):
-        raise Error(f"the path {chosen.name!r} cannot multiply {scheme.name} exactly; use the path 'weight-only'")
     (n, k), run = weight.codes.shape, true_run(weight)
     layout = Layout(chosen.name, weight.scheme, n, k, weight.block, weight.offset, batch_invariant, weight.margins, run)
     return Packed(*chosen.pack(replace(weight, margins=(0, 0), run=run)), layout)
+
+
+def check_multiplied(scheme: Scheme, block: Block) -> None:
+    if block not in scheme.blocks:
+        raise Error(f"{scheme.name} multiplies blocks of {scheme.blocks}, not {block}; quantize with one of them")
+
+
+def check_exact(path: Path, scheme: Scheme) -> None:
+    if path.folds(scheme):
+        raise Error(f"the path {path.name!r} cannot multiply {scheme.name} exactly; use the path 'weight-only'")
 
 
 def choose_path(weights: Sequence[Quantized], path: str, rotate: bool) -> tuple[Path, Sequence[Quantized]]:
@@ -67,13 +73,18 @@ def choose_path(weights: Sequence[Quantized], path: str, rotate: bool) -> tuple[
 
 
 def _select(like: Quantized, scheme: Scheme, block: Block | None, path: str) -> Path:
-    """For a weight on the same device and with as many axes. It warns if a GPU is left without kernels."""
-    path, experts = "reference" if like.codes.is_meta else path, like.is_stack and (block or True)
-    selection = select_path(scheme, device=like.device, path=path, experts=experts, block=None if experts else block)
-    if like.codes.is_cuda and not (selection.has_kernels or selection.forced or selection.checks):
+    """For a weight on the same device and with as many axes."""
+    return PATHS[select(scheme, block, like.device, path, like.is_stack).name]
+
+
+def select(scheme: Scheme, block: Block | None, device: torch.device, path: str, is_stack: bool = False) -> Selection:
+    """It warns if a GPU is left without kernels."""
+    path, experts = "reference" if device.type == "meta" else path, is_stack and (block or True)
+    selection = select_path(scheme, device=device, path=path, experts=experts, block=None if experts else block)
+    if device.type == "cuda" and not (selection.has_kernels or selection.forced or selection.checks):
         message = f"{scheme.name} runs in plain PyTorch on this GPU, which is slow ({selection.reason})"
         warnings.warn(message, SlowPathWarning, stacklevel=1)
-    return PATHS[selection.name]
+    return selection
 
 
 def check_device(path: str, device: torch.device) -> None:

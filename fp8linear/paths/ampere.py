@@ -10,7 +10,7 @@ from .mma import FIRST_WITH_FP8, MmaPath
 
 
 class AmperePath(MmaPath):
-    """INT8 tensor cores. A layer's FP8 weight becomes INT8; the FP8 operands of `matmul` are widened, exactly."""
+    """INT8 tensor cores. A layer's FP8 weight becomes INT8. If `matmul` is forced here, it widens FP8, exactly."""
 
     name = "ampere"
 

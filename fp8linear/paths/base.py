@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 
 from ..cuda.compiler import INSTALL_HINT
-from ..cuda.targets import Target, Version, portable_target
-from ..kernels.dequantize import Dequantizer
+from ..cuda.targets import Version, portable_target
+from ..kernels.arguments import ScalePlaces
 from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Signature
@@ -86,8 +86,8 @@ class Path(ABC):
     def unpack(self, layout: Layout, codes: torch.Tensor, scales: torch.Tensor) -> Quantized:
         """The exact inverse of `pack`."""
 
-    def dequantizer(self, layout: Layout, dtype: torch.dtype, target: Target) -> Dequantizer | None:
-        """The kernel that does `unpack(...).dequantize(dtype)` in one pass, if it can read this path's packing."""
+    def scale_places(self, layout: Layout) -> ScalePlaces | None:
+        """Where the packed scales lie, if the codes lie as in kernels/packing.py. Kernels can then pack and unpack."""
         return None
 
     @abstractmethod

@@ -7,7 +7,6 @@ import torch
 from ..cuda.targets import Target, Version, oldest_nvrtc
 from ..kernels import packing
 from ..kernels.arguments import ScalePlaces
-from ..kernels.dequantize import Dequantizer
 from ..kernels.layout import Layout
 from ..kernels.moe.problem import ExpertsLayout
 from ..kernels.problem import Gemm, Signature
@@ -65,12 +64,12 @@ class HopperPath(Path):
             scales = scales.repeat_interleave(rows, dim=1)[:, :n]
         return packing.unpack(layout, codes, scales)
 
-    def dequantizer(self, layout: Layout, dtype: torch.dtype, target: Target) -> Dequantizer:
+    def scale_places(self, layout: Layout) -> ScalePlaces:
         rows = weight_scales.rows_of(layout)
         places = ScalePlaces.of(weight_scales.stride(layout.n, rows), weight_scales.RUN if rows > 1 else 1, rows == 1)
         if self.folds(layout.scheme):
-            layout, places.factors = layout.blockwise, places.stride * ceil_div(layout.offset + layout.k, BLOCK_K)
-        return Dequantizer.dense(target, layout, places, dtype)
+            places.factors = places.stride * ceil_div(layout.offset + layout.k, BLOCK_K)
+        return places
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         return WgmmaBackend(layout, self.folds(layout.scheme))

@@ -7,7 +7,7 @@ from ..cuda.device import capability_of
 from ..cuda.targets import Target, Version, oldest_nvrtc
 from ..kernels import packing
 from ..kernels.arguments import ScalePlaces
-from ..kernels.dequantize import Dequantizer
+from ..kernels.family import plain_scale_stride
 from ..kernels.layout import Layout
 from ..kernels.mma import exponents
 from ..kernels.mma.configs import Chip
@@ -17,7 +17,7 @@ from ..kernels.problem import Gemm, Signature
 from ..kernels.quantizer import Quantizer, can_fuse_steps
 from ..quant import folding
 from ..quant.quantized import Quantized
-from ..quant.schemes import CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme, ceil_div
+from ..quant.schemes import CHANNEL, INT8_BLOCK, MXFP8, Block, Scheme
 from .base import Path, compiler_refusal
 from .experts import ExpertsBackend, MmaBackend
 
@@ -30,6 +30,9 @@ class MmaPath(Path):
     def multiplies(self, scheme: Scheme) -> bool:
         """Whether the tensor cores take this scheme's codes as they are. If not, they are widened to 16 bits."""
         return False
+
+    def token_scheme(self, scheme: Scheme) -> Scheme | None:
+        return super().token_scheme(scheme) if self.multiplies(scheme) else None
 
     def suits(self, scheme: Scheme, capability: Version) -> bool:
         """The B300 is reported to multiply INT8 at a small fraction of its 16-bit rate."""
@@ -65,10 +68,8 @@ class MmaPath(Path):
             return packing.unpack(layout, codes, scales[:, : layout.n])
         return packing.unpack(layout, codes, exponents.separate(scales, layout) if layout.scheme == MXFP8 else scales)
 
-    def dequantizer(self, layout: Layout, dtype: torch.dtype, target: Target) -> Dequantizer:
-        layout = layout.blockwise if self.folds(layout.scheme) else layout
-        stride = 0 if layout.block == CHANNEL else ceil_div(layout.n, layout.block[0])
-        return Dequantizer.dense(target, layout, ScalePlaces.of(stride, layout.block[0]), dtype)
+    def scale_places(self, layout: Layout) -> ScalePlaces:
+        return ScalePlaces.of(plain_scale_stride(layout), layout.block[0])
 
     def experts(self, layout: ExpertsLayout) -> ExpertsBackend:
         return MmaBackend(layout, self.folds(layout.scheme), self.token_scheme(layout.scheme), self.chip)

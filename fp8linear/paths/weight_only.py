@@ -5,7 +5,6 @@ import torch
 from ..kernels.layout import Layout
 from ..kernels.problem import Gemm, Signature
 from ..kernels.sm90.widened import widened_gemm
-from ..quant.schemes import Scheme
 from .mma import MmaPath
 
 
@@ -13,9 +12,6 @@ class WeightOnlyPath(MmaPath):
     """16-bit tensor cores: stored codes and activations both enter the GEMM exactly."""
 
     name = "weight-only"
-
-    def token_scheme(self, scheme: Scheme) -> Scheme | None:
-        return None
 
     def bind(self, layout: Layout, signature: Signature, device: torch.device) -> Gemm:
         if tuple(torch.cuda.get_device_capability(device.index)) != (9, 0):

@@ -9,7 +9,7 @@ import torch
 
 from fp8linear.cuda import rates
 from fp8linear.cuda.targets import Target
-from fp8linear.kernels import arguments, dequantize, head, lora, mx_quantizer, small
+from fp8linear.kernels import arguments, dequantize, head, lora, mx_quantizer, packer, small
 from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.mma.configs import Chip
 from fp8linear.kernels.mma.dense import mma_gemm
@@ -53,6 +53,7 @@ KERNELS = {
     arguments.CombineArguments: COMBINE,
     arguments.MxArguments: mx_quantizer.source_for("sm_90a", BF16, *6 * [True]),
     arguments.DequantizeArguments: dequantize.source_for("sm_90", FP8_BLOCK, BF16, True),
+    arguments.PackArguments: packer.source_for("sm_90"),
     rates.ProbeArguments: rates.probe_source("sm_90"),
     head.RefineArguments: head.source_for("sm_90", BF16, True),
 }

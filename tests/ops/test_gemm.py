@@ -185,6 +185,28 @@ def test_matmul_into_views(device, m):
         assert torch.equal(fl.matmul(a, b, out=out.zero_()), fl.matmul(a, b))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("m", [3, 40, 260])
+def test_matmul_of_a_plain_input_into_another_type(device, m, dtype):
+    x, b = uneven(m, 300, device, torch.float16), fl.quantize(uneven(130, 300, device), "fp8-block")
+    result = fl.matmul(x.requires_grad_(), b, out_dtype=dtype)
+    assert (result.dtype, result.requires_grad) == (dtype, False)
+    assert_product(result, x.detach(), b)
+
+
+@pytest.mark.parametrize(("n", "k"), [(0, 256), (8, 0)])
+def test_matmul_by_an_empty_matrix_gives_the_bias(n, k):
+    x, b, bias = torch.ones(4, k), fl.quantize(torch.ones(n, k), "fp8-block"), torch.arange(float(n))
+    for a in (x, fl.quantize(x, "fp8-block")):
+        assert torch.equal(fl.matmul(a, b, bias=bias, out=torch.ones(4, n), accumulate=True), 1 + bias.expand(4, n))
+        assert torch.equal(fl.matmul(a, b), torch.zeros(4, n, dtype=torch.bfloat16))
+
+
+def test_matmul_under_a_compiler(device):
+    x, b = uneven(5, 300, device), fl.quantize(uneven(130, 300, device), "fp8-block")
+    assert torch.equal(torch.compile(lambda x: fl.matmul(x, b), backend="aot_eager")(x), fl.matmul(x, b))
+
+
 @pytest.mark.parametrize("m", [3, 261])
 def test_the_operator_takes_scales_in_either_order(device, m):
     weight = fl.quantize(uneven(256, 512, device), "fp8-block")

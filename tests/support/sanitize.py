@@ -5,6 +5,7 @@ compute-sanitizer --tool TOOL --report-api-errors no python -m tests.support.san
 
 import argparse
 import os
+from dataclasses import replace
 
 import torch
 
@@ -129,6 +130,15 @@ def dequantize(path, device):
         torch.ops.fp8linear.dequantize(codes, scales, layout.key, BF16)
 
 
+def matmul(path, device):
+    for scheme, block in (*WEIGHTS, ("mxfp8", None)):
+        weight = fl.quantize(torch.randn(203, 304), scheme, block=block).to(device)
+        for codes in (weight.codes, weight.codes.T.contiguous().T):
+            fl.matmul(
+                random(device, 3, 304), replace(weight, codes=codes), path="weight-only" if scheme == "mxfp8" else path
+            )
+
+
 @torch.no_grad()
 def head(path, device):
     for k, bias in ((512, False), (203, True)):
@@ -160,7 +170,9 @@ def adapters(path, device):
         torch.ops.fp8linear.lora_linear(random(device, m, 1160), codes, scales, None, layout.key, *stacks, *tokens)
 
 
-WORKLOADS = {each.__name__: each for each in (dense, experts, swapped, norms, dequantize, head, router, adapters)}
+WORKLOADS = {
+    each.__name__: each for each in (dense, experts, swapped, norms, dequantize, matmul, head, router, adapters)
+}
 
 
 def main():

@@ -19,7 +19,7 @@ import torch
 import fp8linear as fl
 from fp8linear.cuda import compiler, driver, rates
 from fp8linear.kernels.mma.configs import Chip
-from fp8linear.ops import chain, dequantize, head, linear, lora, moe_gradient, packed, packed_experts, small
+from fp8linear.ops import chain, dequantize, head, linear, lora, matmul, moe_gradient, packed, packed_experts, small
 from fp8linear.paths import self_check
 
 from .. import twins
@@ -72,6 +72,7 @@ class Simulator:
             (small, "bind"),
             (lora, "bind"),
             (lora, "_bind_call"),
+            (matmul, "bind"),
             (moe_gradient, "bind"),
             (Chip, "of"),
         ):  # they remember the device
