@@ -147,6 +147,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    """PyTorch's own modules share one compiled frame, so one test's shapes would make the next one's dynamic."""
+    torch.compiler.reset()
+
+
 @pytest.fixture(
     params=[
         "cpu",

@@ -33,13 +33,13 @@ def measure(monkeypatch):
 
 def test_each_interface_runs_in_8_bits_beside_the_same_call_in_16(measure):
     found = measure(
-        *(LAYER._replace(interface=each) for each in ("compile", "matmul", "matmul of codes")),
+        *(LAYER._replace(interface=each) for each in ("compile", "matmul", "matmul of codes", "matmul of a transpose")),
         LAYER._replace(batches=[(2, 3)], views=list(VIEWS), dtype=torch.float16),
         corner_cases._diffusion("a toy", 128, 2, (2, 5)),
         corner_cases._bert("a toy", 128, (2, 5)),
         LAYER._replace(build=partial(nn.TransformerEncoderLayer, 128, 2, 128, batch_first=True), batches=[(2, 5)]),
     )
-    assert [corner.failure for corner in found] == [""] * (6 + len(VIEWS))
+    assert [corner.failure for corner in found] == [""] * (7 + len(VIEWS))
     assert all(1e-3 < corner.difference < 0.06 for corner in found)
 
 

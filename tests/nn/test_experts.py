@@ -128,7 +128,6 @@ def test_each_gradient_is_that_of_the_dequantized_layer(device, trained):
 
 @pytest.mark.parametrize("gradients", [False, True])
 def test_one_compiled_graph_serves_every_batch(device, gradients):
-    torch.compiler.reset()
     experts = biased(stored(device), activation=CLAMPED).requires_grad_(gradients)
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(experts, fullgraph=True, dynamic=True, backend=backend)

@@ -229,7 +229,6 @@ def test_dropping_the_experts_frees_their_weights_at_once():
 
 @torch.no_grad()
 def test_a_whole_model_compiles_as_one_graph(device):
-    torch.compiler.reset()
     model = fl.quantize_model(qwen_moe().to(device))
     assert model.hf_quantizer.is_compileable
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="eager")), logits(model))

@@ -179,7 +179,6 @@ def test_one_compiled_graph_serves_every_batch(device):
     ],
 )
 def test_compiled_code_follows_the_weight(device, backend, write):
-    torch.compiler.reset()
     head, other = fl.RefinedHead.from_linear(plain(device=device)), plain(device=device)
     compiled, x = torch.compile(nn.Sequential(head), fullgraph=True, backend=backend), tokens(head, 3)
     before, expected = compiled(x), fl.RefinedHead.from_linear(other)(x)

@@ -80,7 +80,6 @@ def test_copies_and_pickles(device, path):
 
 def test_one_compiled_graph_serves_every_batch(device):
     layer = make(device)
-    torch.compiler.reset()
     compiled = torch.compile(
         layer, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
     )
@@ -195,7 +194,6 @@ def test_compiled_and_exported_code_cannot_write_the_weight_either(write, how):
         "export": lambda x: torch.export.export(model, (x,), strict=False),
         "strict export": lambda x: torch.export.export(model, (x,), strict=True),
     }[how]
-    torch.compiler.reset()
     with pytest.raises(fl.Error if how == "export" else RuntimeError, match="a quantized weight is read-only"):
         run(torch.ones(2, 16))
 
@@ -207,7 +205,6 @@ def test_compiled_and_exported_code_can_read_the_weight():
             return self[0](x.to(weight.dtype)) + x @ weight.T + weight.clone().mul_(2)[:, 0]
 
     model, x = fl.quantize_model(Reader(nn.Linear(16, 8))), torch.randn(3, 16)
-    torch.compiler.reset()
     assert torch.equal(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
     for strict in (False, True):
         torch.export.save(torch.export.export(model, (x,), strict=strict), file := io.BytesIO())

@@ -24,7 +24,6 @@ FUSE = {"fuse_inputs": ["proj"]}
 def test_one_traced_graph_serves_every_batch(options, operator):
     tensors = stored(proj=random_weight(192, 256)) | {"proj.bias": torch.randn(192).bfloat16()}
     model = OneLayer(column(256, 192, bias=True), dialect_config(FP8, options)).load(tensors)
-    torch.compiler.reset()
     backend = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     for tokens in (8, 3, 5, 127, 129):
