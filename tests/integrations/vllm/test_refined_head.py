@@ -18,7 +18,7 @@ from ...support.oracle import assert_product
 from ...support.simulator import CHIPS, Simulator, needs_simulator
 from ..engines import checkpoints
 from ..engines.checkpoints import SMALL_QWEN3
-from .harness import dialect_config, engine_config
+from .harness import RELEASE, dialect_config, engine_config
 from .models import CPU_ONLY, load
 from .pieces import as_rank, reload
 from .test_head import GEMMA_2, HEAD, TABLE, TIED, rotated
@@ -105,8 +105,10 @@ def newer_apply_head(self, lm_head, hidden_states, embedding_bias, something_new
     return lm_head.quant_method.apply(lm_head, hidden_states, embedding_bias)
 
 
+EMBEDDINGS_TOO = {"enable_embedding_modules": True} if RELEASE >= (0, 35) else {}  # 0.34 adapts them by default
 OBSTACLES = {
     "LoRA": lambda patch, engine: setattr(engine, "lora_config", LoRAConfig(target_modules=["embed_tokens"])),
+    "can take": lambda patch, engine: setattr(engine, "lora_config", LoRAConfig(**EMBEDDINGS_TOO)),
     "another type": lambda patch, engine: setattr(engine.model_config.hf_config, "head_dtype", "float32"),
     "on the batch": lambda patch, engine: patch.setenv("VLLM_BATCH_INVARIANT", "1"),
     "elastic": lambda patch, engine: setattr(engine.parallel_config, "enable_elastic_ep", True),
