@@ -134,7 +134,9 @@ def run_linear_into(
     bias_dtype = None if bias is None else bias.dtype
     gemm = packed.bind(key, x.device, x_codes.dtype, out.dtype, bias_dtype, accumulate, scale_rows, None, per_token)
     if out.numel():
-        dense = out.contiguous()
+        memory = out.untyped_storage().data_ptr()  # a kernel's blocks read their operands while others write
+        is_read = any(each is not None and each.untyped_storage().data_ptr() == memory for each in (x_codes, bias))
+        dense = out.clone(memory_format=torch.contiguous_format) if is_read else out.contiguous()
         if isinstance(x, Quantized):
             gemm.linear_quantized(x, codes, scales, bias, dense)
         else:

@@ -185,6 +185,14 @@ def test_matmul_into_views(device, m):
         assert torch.equal(fl.matmul(a, b, out=out.zero_()), fl.matmul(a, b))
 
 
+@pytest.mark.parametrize("m", [3, 40])
+def test_matmul_into_its_own_input(device, m):
+    x, b = uneven(m, 512, device, torch.bfloat16), fl.quantize(uneven(512, 512, device), "fp8-block")
+    expected = fl.matmul(x, b)
+    assert fl.matmul(x, b, out=x) is x
+    assert torch.equal(x, expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("m", [3, 40, 260])
 def test_matmul_of_a_plain_input_into_another_type(device, m, dtype):
