@@ -15,12 +15,16 @@ FITTED = (
     *((4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)),  # Qwen3-0.6B
     *((2112, 7168), (3072, 1536), (7168, 2048), (512, 7168), (7168, 256)),  # DeepSeek-V3's dense layers, one of 8 ranks
     (151936, 4096),  # Qwen3-8B's output head
+    *((512, 512), (2048, 512), (512, 2048)),  # Whisper-base, whose q_proj, k_proj and v_proj stay apart
+    *((1024, 1024), (1024, 4096), (256, 2048)),  # ViT-L's o_proj and fc2, and Qwen2.5-3B's k_proj
 )
 HELD_OUT = (
     *((5120, 5120), (5120, 4096), (25600, 5120), (5120, 12800)),  # Qwen3-32B, one of 2 ranks
     *((4096, 2560), (2560, 2048), (20480, 2560), (2560, 10240)),  # Gemma-3-4B
     *((2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960)),  # Qwen2.5-1.5B
     (262144, 2560),  # Gemma-3-4B's output head
+    *((640, 640), (640, 2560), (1280, 1280)),  # SDXL's to_q and the second layer of its MLP, and its deeper to_q
+    (512, 3584),  # Qwen2.5-7B's k_proj
 )
 """The fit never minimises over these, so they show how the models do on other layers."""
 
@@ -50,9 +54,11 @@ TOKENS = (
     1300,
     2048,
     4096,
+    11000,
+    30000,
 )
 
-_MOST_RESULTS = 2**27  # an output head gets only the last token of each prompt
+_MOST_VALUES = 2**27  # in an input or a result; an output head gets only the last token of each prompt
 
 
 class Kind(NamedTuple):
@@ -106,5 +112,5 @@ def problems(kinds: list[str]) -> list[Problem]:
     """All problems of these kinds, in a seeded random order, so that a sweep that is cut short is a fair sample."""
     draw = random.Random(0).random
     every = [Problem(kind, n, k, m) for kind, (n, k), m in product(kinds, FITTED + HELD_OUT, TOKENS)]
-    every = [each for each in every if KINDS[each.kind].fewest_tokens <= each.m <= _MOST_RESULTS // each.n]
+    every = [each for each in every if KINDS[each.kind].fewest_tokens <= each.m <= _MOST_VALUES // max(each.n, each.k)]
     return sorted(every, key=lambda problem: draw() / KINDS[problem.kind].share)

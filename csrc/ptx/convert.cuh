@@ -84,6 +84,18 @@ INLINE float max_or_nan(float a, float b) {
   return larger;
 }
 
+// The same for the magnitudes of two pairs of 16-bit values. The results' signs mean nothing.
+template <class T>
+INLINE u32 larger_magnitudes(u32 a, u32 b) {
+  u32 larger;
+  if constexpr (same<T, bf16>) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  }
+  return larger;
+}
+
 // 1 / value, correctly rounded where both are normal numbers: the division's fast path without its subroutine.
 INLINE float reciprocal(float value) {
   float guess;

@@ -1,22 +1,25 @@
-// Hopper's warpgroup MMA on 16-bit values, with `a` (64 x 16) in registers. `d` and `b` are as in wgmma.cuh.
+// Hopper's warpgroup MMA with `a` (64 rows of 32 bytes) in registers. `d` and `b` are as in wgmma.cuh.
 //
-// A lane's a[h + 2j] is two values of row lane / 4 + 8h of the warp's 16, from column 8j + 2 (lane % 4).
+// A lane's a[h + 2j] is four bytes of row lane / 4 + 8h of the warp's 16, from byte 16j + 4 (lane % 4).
 #pragma once
 #include "ptx/wgmma.cuh"
 
 // The sums have the same operand numbers as in wgmma.cuh, and those of `a` follow them.
 // clang-format off
-#define WGMMA_RS(N, A, TYPES)                                                                                          \
-  asm volatile("{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %2, 0; mov.b64 b, {%1, " DESCRIPTOR_HIGH "};\n"        \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES " {" SLOTS_##N "}, {" A "}, b, add, 1, 1, 0; }" \
-               : "=r"(unused), "+r"(b), "+r"(add), SUMS_##N("+f")                                                      \
+#define WGMMA_RS(N, A, KIND, CONSTRAINT, FLAGS)                                                                  \
+  asm volatile("{ .reg .pred add; .reg .b64 b; setp.ne.b32 add, %2, 0; mov.b64 b, {%1, " DESCRIPTOR_HIGH "};\n"  \
+               "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" SLOTS_##N "}, {" A "}, b, add" FLAGS "; }"       \
+               : "=r"(unused), "+r"(b), "+r"(add), SUMS_##N(CONSTRAINT)                                          \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
-#define DEFINE_WGMMA_RS(N, A)                                                                           \
-  template <class T>                                                                                    \
-  INLINE void wgmma(Width<N>, float* d, const u32 (&a)[4], u32 b, int add) {                            \
-    u32 unused;                                                                                         \
-    if constexpr (same<T, bf16>) { WGMMA_RS(N, A, "bf16.bf16"); } else { WGMMA_RS(N, A, "f16.f16"); }   \
+#define DEFINE_WGMMA_RS(N, A)                                                                 \
+  template <class T>                                                                          \
+  INLINE void wgmma(Width<N>, Sum<T>* d, const u32 (&a)[4], u32 b, int add) {                 \
+    u32 unused;                                                                               \
+    if constexpr (same<T, bf16>) { WGMMA_RS(N, A, "k16.f32.bf16.bf16", "+f", ", 1, 1, 0"); }  \
+    if constexpr (same<T, f16>) { WGMMA_RS(N, A, "k16.f32.f16.f16", "+f", ", 1, 1, 0"); }     \
+    if constexpr (same<T, e4m3>) { WGMMA_RS(N, A, "k32.f32.e4m3.e4m3", "+f", ", 1, 1"); }     \
+    if constexpr (same<T, s8>) { WGMMA_RS(N, A, "k32.s32.s8.s8", "+r", ""); }                 \
   }
 
 DEFINE_WGMMA_RS(16, "%11, %12, %13, %14") DEFINE_WGMMA_RS(32, "%19, %20, %21, %22")

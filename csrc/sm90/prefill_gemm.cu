@@ -1,4 +1,4 @@
-// Hopper's GEMM for many tokens, which arrive as codes. It is persistent and warp-specialised.
+// Hopper's GEMM for many tokens. It is persistent and warp-specialised.
 //
 //                   PASSES x WGMMA_N weight rows
 //                    +----------+----------+          A cluster is MULTICAST tiles, one above the other, by SPLITS
@@ -10,26 +10,29 @@
 //   consumer warpgroups   A pass is four wgmmas over one K block, into scratch registers. One FMA for each value then
 //                         adds them, scaled, to FP32 totals, while the tensor cores serve the other warpgroup.
 //                         If UNSCALED, there are no passes: the wgmmas accumulate over all of K.
+//                         Tokens arrive as codes, or in 16 bits for the consumers to quantize.
 //   last warpgroup        One thread in each of PRODUCERS warps issues the loads. This warpgroup gives most of its
 //                         registers to the consumers.
 //
-// full[stage] completes on the bytes of the codes and their scales, and on each thread that gathers.
+// full[stage] completes on the bytes of the operands and their scales, and on each thread that gathers.
 // empty[stage] completes on every consumer warp of both blocks of a pair, since a multicast overwrites both.
 //
-// Macros: those of common/epilogue.cuh; CODE; CONSUMERS, PASSES, WGMMA_N, MULTICAST, SPLITS, PRODUCERS, BATCH,
-// SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store from registers; UNSCALED, if tokens and
-// weight rows have one scale each. For a grouped GEMM also SCHEDULE (SORTED), INTERLEAVED (weights.cuh) and GATHERS
-// (prefill_gather.cuh). For the first GEMM of an MLP, those of common/activation.cuh, and HALVES (weights.cuh) if it is
-// dense. With no BOX_COLUMNS its epilogue then quantizes. On either side of a norm, FEEDS or DIVIDES (norm.cuh).
+// Macros: those of common/epilogue.cuh; CODE; INPUT, which is CODE or has 16 bits; CONSUMERS, PASSES, WGMMA_N,
+// MULTICAST, SPLITS, PRODUCERS, BATCH, SHARED_BYTES; BOX_COLUMNS, the output columns in one TMA store, or 0 to store
+// from registers; UNSCALED, if tokens and weight rows have one scale each. For a grouped GEMM also SCHEDULE (SORTED),
+// INTERLEAVED (weights.cuh) and GATHERS (prefill_gather.cuh). For the first GEMM of an MLP, those of
+// common/activation.cuh, and HALVES (weights.cuh) if it is dense. With no BOX_COLUMNS its epilogue then quantizes. On
+// either side of a norm, FEEDS or DIVIDES (norm.cuh).
 #include "sm90/prefill_gather.cuh"
 #include "sm90/prefill_mainloop.cuh"
 #include "sm90/prefill_producer.cuh"
+#include "sm90/prefill_quantizing_mainloop.cuh"
 #include "sm90/prefill_unscaled_mainloop.cuh"
 
 // A block asks for no more registers than it needs, so that the next layer's quantizer can start beside it.
 constexpr int SCRATCH_REGISTERS = UNSCALED ? VALUES / 2 : min_of(BATCH, 2) * WGMMA_N / 2;
 constexpr bool MANY_SCALES = SCALE_ROWS == 1 || SCALE_ROWS == 16;
-constexpr int WANTED_REGISTERS = min_of(240, VALUES + SCRATCH_REGISTERS + (MANY_SCALES ? 64 : 48));
+constexpr int WANTED_REGISTERS = min_of(240, VALUES + SCRATCH_REGISTERS + (MANY_SCALES ? 64 : 48) + 48 * QUANTIZES);
 constexpr int PRODUCER_REGISTERS = SCALE_ROWS == 1 && BLOCK_N == 256 ? 24 : 40, WARPGROUPS = CONSUMERS + 1;
 constexpr int MEAN_REGISTERS = ceil_div(CONSUMERS * WANTED_REGISTERS + PRODUCER_REGISTERS, WARPGROUPS);
 constexpr int WGMMA_REGISTERS = (UNSCALED ? BLOCK_N : WGMMA_N) / 2 + 26;  // ptxas wants these before any are traded
@@ -37,7 +40,9 @@ constexpr int BLOCK_REGISTERS =
     8 * min_of(ceil_div(MEAN_REGISTERS > WGMMA_REGISTERS ? MEAN_REGISTERS : WGMMA_REGISTERS, 8), 512 / 8 / WARPGROUPS);
 constexpr int CONSUMER_REGISTERS = min_of(256, (WARPGROUPS * BLOCK_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8);
 
-template <class AnyMainloop>
+using AnyMainloop =
+    Conditional<UNSCALED, UnscaledMainloop, Conditional<QUANTIZES, QuantizingMainloop<INPUT>, Mainloop>>;
+
 INLINE void consume(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int warp) {
   const Problem& problem = arguments.problem;
   AnyMainloop mainloop{shared, warp, scheduler.split * MULTICAST};
@@ -95,7 +100,7 @@ extern "C" __global__ __maxnreg__(BLOCK_REGISTERS) void sm90_prefill_gemm(const 
     grow_registers<CONSUMER_REGISTERS>();
     wait_for_previous_kernel();
     if constexpr (GROUPED) pass_on_to_next_kernel();  // whose blocks then take each SM as soon as it is free
-    consume<Conditional<UNSCALED, UnscaledMainloop, Mainloop>>(arguments, shared, Scheduler(problem), warp);
+    consume(arguments, shared, Scheduler(problem), warp);
   } else {
     shrink_registers<PRODUCER_REGISTERS>();
     // A grouped GEMM follows a kernel that has passed the routing on, so the tiles are known before its own wait.

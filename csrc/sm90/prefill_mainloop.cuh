@@ -31,13 +31,22 @@ struct Mainloop {
   Scales pass_scales[PASSES];
   u32 tokens, weights;
 
-  INLINE void read_scales(Scales& scales, const Stage& stage, int pass) const {
+  INLINE void enter_tile(const Tile& tile) { scale_skip = SCALES_ALIGNED ? 0 : tile.first_row / PACKED_ROWS % 4; }
+
+  // `of_token(h)` gives the scale of this lane's token `h` of two.
+  template <class OfToken>
+  INLINE void join_scales(Scales& scales, const Stage& stage, int pass, OfToken of_token) const {
 #pragma unroll
     for (int i = 0; i < 2 * RUNS; ++i) {
       float& scale = scales[i / 2][i % 2];
-      scale = stage.token_scales[SCALE_FLOATS * (warp * 16 + lane_index() / 4 + i % 2 * 8)];
+      scale = of_token(i % 2);
       if (SCALE_ROWS > 1) scale *= stage.weight_scales[scale_skip + (pass * WGMMA_N + i / 2 * RUN_STEP) / PACKED_ROWS];
     }
+  }
+
+  INLINE void read_scales(Scales& scales, const Stage& stage, int pass) const {
+    join_scales(scales, stage, pass,
+                [&](int h) { return stage.token_scales[SCALE_FLOATS * (warp * 16 + lane_index() / 4 + h * 8)]; });
   }
 
   // Reads the scales of a pass that has started. ptxas would put that between the wgmmas, or after the wait for them,
@@ -150,7 +159,7 @@ struct Mainloop {
 
   // The tile's first stage must be full.
   INLINE void multiply(float (&totals)[TOTALS], const Problem&, const Tile& tile, int k_blocks) {
-    scale_skip = SCALES_ALIGNED ? 0 : tile.first_row / PACKED_ROWS % 4;
+    enter_tile(tile);
     enter_stage();
 #pragma unroll 1
     for (; BATCH > 1 && k_blocks >= BATCH; k_blocks -= BATCH) add_batch(totals, k_blocks > BATCH);

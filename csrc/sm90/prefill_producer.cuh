@@ -9,6 +9,7 @@
 // Rows past the end of the weights keep whatever shared memory held. They reach only results that are never stored.
 INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler& scheduler, int producer) {
   constexpr int STEP = PRODUCERS * SPLITS;
+  constexpr bool COPIES_SCALES = !UNSCALED && !QUANTIZES;  // the tokens'
   const Problem& problem = arguments.problem;
   const u64 keep = cache_policy(false);
   const u16 ranks = ((1 << MULTICAST) - 1) << scheduler.split * MULTICAST;
@@ -35,8 +36,8 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
 
     const u32 own_bytes = problem.rows_within(first_row + slice, multicast ? WEIGHT_SLICE : BLOCK_N) * BLOCK_K;
     const u32 scale_bytes = SCALE_ROWS ? weight_scale_bytes(problem, first_scale, WEIGHT_SCALES) : 0;
-    const u32 token_scale_bytes = UNSCALED ? 0 : 16 * SCALE_FLOATS * ceil_div(tokens, 4);
-    const u32 other_bytes = token_rows * BLOCK_K + token_scale_bytes + scale_bytes;
+    const u32 token_scale_bytes = !COPIES_SCALES ? 0 : 16 * SCALE_FLOATS * ceil_div(tokens, 4);
+    const u32 other_bytes = token_rows * PANELS * BLOCK_K + token_scale_bytes + scale_bytes;
     const u32 whole_bytes = problem.rows_within(first_row, BLOCK_N) * BLOCK_K + other_bytes;
     const u8* weights = tile.weights_at(problem, k_block, weight_row<BLOCK_N>(problem, tile, slice));
     const float* weight_scales = tile.weight_scales_at(problem, k_block, first_scale);
@@ -65,13 +66,17 @@ INLINE void produce(const Arguments& arguments, Shared& shared, const Scheduler&
           load_tail<false>(to + row * BLOCK_K, arguments.tail, problem, tile, k_block, first_row + row, stage.full, 0);
         }
       }
-      if (UNSCALED ? tokens : token_scale_bytes) {
+      if (COPIES_SCALES ? token_scale_bytes : tokens) {
 #pragma unroll 1
         for (int row = 0; row < boxes * SHORT_BOX; row += SHORT_BOX) {
-          u8* box = shared.tokens[pipe.stage] + row * BLOCK_K;
-          tma_load_2d<false>(box, token_map, k_block * BLOCK_K, first_token + row, stage.full, 0);
+#pragma unroll
+          for (int panel = 0; panel < PANELS; ++panel) {
+            u8* box = shared.tokens[pipe.stage * PANELS + panel] + row * BLOCK_K;
+            const int column = k_block * BLOCK_K + panel * (BLOCK_K / PANELS);
+            tma_load_2d<false>(box, token_map, column, first_token + row, stage.full, 0);
+          }
         }
-        if (!UNSCALED) bulk_load<false>(stage.token_scales, token_scales, token_scale_bytes, stage.full, keep, 0);
+        if (COPIES_SCALES) bulk_load<false>(stage.token_scales, token_scales, token_scale_bytes, stage.full, keep, 0);
       }
       if (SCALE_ROWS)
         load_slabs(stage.weight_scales, weight_scales, scale_bytes, 4 * problem.weight_scale_stride, stage.full, keep);

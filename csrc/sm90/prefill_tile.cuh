@@ -22,6 +22,11 @@ static_assert(!INTERLEAVED || BLOCK_K % WGMMA_N == 0, "a pass has one scale of t
 static_assert(!UNSCALED || (SCALE_ROWS == 0 && !GROUPED && !DIVIDES));
 static_assert(!HALVES || (BLOCK_N % BLOCK_K == 0 && !GROUPED));
 
+// Tokens of 16 bits are quantized by the consumers. A K block of them is two panels, whose rows have 128 bytes.
+constexpr int PANELS = sizeof(INPUT);
+constexpr bool QUANTIZES = PANELS == 2;
+static_assert(!QUANTIZES || (!UNSCALED && !GROUPED && !DIVIDES && !ROTATED && BATCH == 1));
+
 #ifndef GATHERS
 #define GATHERS false
 #endif
@@ -77,7 +82,7 @@ constexpr int POSTS_BEYOND_RING = PRODUCERS + 1;
 
 constexpr int TOTALS = VALUES + 4 * DIVIDES;  // the one after the values is a sum of squares, which is split like them
 using SplitK = SplitKReduction<SPLITS, WARPS, TOTALS>;
-constexpr int STAGE_BYTES = (BLOCK_M + BLOCK_N) * BLOCK_K + sizeof(Stage) + sizeof(PostedTile);
+constexpr int STAGE_BYTES = (PANELS * BLOCK_M + BLOCK_N) * BLOCK_K + sizeof(Stage) + sizeof(PostedTile);
 constexpr int FIXED_BYTES = sizeof(SplitK) + POSTS_BEYOND_RING * sizeof(PostedTile) + 48;
 
 // With split-K a block has one tile, whose epilogue reuses the stages, so it needs no staging buffer of its own.
@@ -90,10 +95,10 @@ constexpr int STAGES_BESIDE = (SHARED_BYTES - STAGING_BYTES<ROUND> - FIXED_BYTES
 constexpr int OUT_ROUND = STAGES_BESIDE<WGMMA_N> >= STAGES_BESIDE<64> ? WGMMA_N : 64;
 constexpr int STAGES = STAGES_BESIDE<OUT_ROUND>, POSTS = STAGES + POSTS_BEYOND_RING;
 using Epilogue = EpilogueOf<OUT_ROUND>;
-static_assert(BLOCK_N * 32 <= STAGES * IdleStages::PIECE);
+static_assert(BLOCK_N * 32 <= STAGES * PANELS * IdleStages::PIECE);
 
 struct Shared {
-  u8 tokens[STAGES][BLOCK_M * BLOCK_K];
+  u8 tokens[STAGES * PANELS][BLOCK_M * BLOCK_K];
   u8 weights[STAGES][BLOCK_N * BLOCK_K];
   u8 staging[STAGING_BYTES<OUT_ROUND> + 16];
   Stage stages[STAGES];

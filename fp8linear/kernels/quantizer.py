@@ -64,12 +64,12 @@ def can_fuse_steps(layout: Layout) -> bool:
 
 
 def readable(x: torch.Tensor, k: int, aligned: bool) -> tuple[torch.Tensor, int]:
-    """`x`, or a copy if a kernel cannot read it as a matrix where it lies; and the stride of its rows."""
+    """`x`, or a copy if a kernel cannot read it where it lies, as rows that do not overlap; and their stride."""
     stride = k
     if not x.is_contiguous():
         x = x.reshape(-1, k)
         stride = x.stride(0) if x.stride(1) == 1 else -1
-    if stride < 0 or (aligned and (x.data_ptr() % 16 or stride % 8)):
+    if stride < k or (aligned and (x.data_ptr() % 16 or stride % 8)):
         return x.clone(memory_format=torch.contiguous_format), k
     return x, stride
 

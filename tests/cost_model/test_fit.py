@@ -9,14 +9,13 @@ from benchmarks.cost_model import fit, regret
 from benchmarks.cost_model.models import MmaModel, Sm90Model, name_of
 from benchmarks.cost_model.problems import FITTED, HELD_OUT, Problem
 from benchmarks.cost_model.timings import Timed
-from fp8linear.kernels.mma.configs import Chip, Operands, configs_of
+from fp8linear.kernels.mma.configs import Chip, Operands, configs_of, with_splits
 from fp8linear.kernels.sm90.configs import CONFIGS
 
 A100, INT8 = Chip.described((8, 0), 108, "sm_80"), Operands(1, 128, raw=True)
 SM90 = Sm90Model({"sms": 132, "operands": {}, "configs": list(map(name_of, CONFIGS))})
-MMA = MmaModel(
-    {"chip": A100._asdict(), "operands": INT8._asdict(), "configs": list(map(name_of, configs_of(A100, INT8)))}
-)
+_FORMS = [form for config in configs_of(A100, INT8) for form in with_splits(config)]  # all that a layer can choose
+MMA = MmaModel({"chip": A100._asdict(), "operands": INT8._asdict(), "configs": list(map(name_of, _FORMS))})
 OTHER_CARDS = [
     pytest.param(SM90, {"prefill_mma": 0.9, "decode_mma_issue": 0.4, "prefill_split_k": 3}, id="sm90"),
     pytest.param(MMA, {"quantizer": 20_000, "promotion": 40, "store": 400}, id="mma"),

@@ -13,9 +13,17 @@ from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.problem import Signature
 from fp8linear.kernels.quantizer import Quantizer
 from fp8linear.kernels.sm90 import cost, heuristics, weight_scales
-from fp8linear.kernels.sm90.configs import CONFIGS, SWIGLU_CONFIGS, Decode, Operands, Prefill, Swapped
+from fp8linear.kernels.sm90.configs import (
+    CONFIGS,
+    QUANTIZING_CONFIGS,
+    SWIGLU_CONFIGS,
+    Decode,
+    Operands,
+    Prefill,
+    Swapped,
+)
 from fp8linear.kernels.sm90.dense import sm90_gemm
-from fp8linear.kernels.sm90.kernel import TARGET, kernel_of
+from fp8linear.kernels.sm90.kernel import TARGET, can_load_by_tma, kernel_of
 from fp8linear.paths import PATHS
 from fp8linear.quant.schemes import CHANNEL, FLOAT_DTYPES, FP8_BLOCK, INT8_BLOCK, INT8_ROTATED, MXFP8
 
@@ -33,6 +41,7 @@ LARGEST = (
     Prefill(2, 256, 2),
     Prefill(2, 160, 2, 2),
     Prefill(3, 128, 2),
+    Prefill(2, 256, 2, quantizes=True),
 )
 UNSWAPPED = [config for config in CONFIGS if not isinstance(config, Swapped)]  # test_sm90_swapped.py has the others
 OPERANDS = st.builds(Operands, *5 * [st.booleans()], norms=st.just(False), widened=st.just(False))
@@ -64,6 +73,8 @@ BY_ROW = replace(layout(), block=CHANNEL)
 )
 def test_gemms_use_wgmma_without_spilling(sample, configs, layout, signature):
     configs = [config for config in configs if config in (*LARGEST, *sample(UNSWAPPED))]  # the largest spill first
+    if not can_load_by_tma(layout, signature) or signature.per_token:
+        configs = [config for config in configs if config not in QUANTIZING_CONFIGS]
     machines = disassemble_all([kernel_of(config, layout, signature, 0).source for config in configs]).values()
     opcode = r"IGMMA\S*S8\.S8" if layout.scheme == INT8_BLOCK else r"QGMMA\S*E4M3\.E4M3"
     for config, machine in zip(configs, machines, strict=True):

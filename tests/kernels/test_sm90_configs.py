@@ -1,5 +1,7 @@
 """Every config of Hopper's decode and prefill kernels, whether or not the heuristics would pick it for the shape."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ import fp8linear as fl
 from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.problem import Signature
-from fp8linear.kernels.sm90.configs import CONFIGS, Decode, Prefill
+from fp8linear.kernels.sm90.configs import CONFIGS, QUANTIZING_CONFIGS, Decode, Prefill
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.paths import PATHS
 
@@ -22,15 +24,19 @@ pytestmark = [
 
 
 def check_configs(configs, weight, tokens, dtype, bias):
-    configs = [config for config in configs if isinstance(config, Decode | Prefill)]
     codes, scales, layout = ops.pack(weight, path="hopper")
     signature = Signature(dtype, dtype, None if bias is None else bias.dtype)
-    compiler.build_all(source for config in configs for source in sm90_gemm(layout, signature, 0, config).sources())
-    for config in configs:
-        for m in tokens:
-            x = uneven(m, layout.k, "cuda", dtype)
-            gemm = sm90_gemm(layout, signature, x.device.index, config)
-            assert_gemm(gemm, x, weight, (codes, scales), bias, "hopper", config)
+    gemm = sm90_gemm(layout, signature, codes.device.index)
+    cases = [
+        (config, m)
+        for config, m in product(configs, tokens)
+        if isinstance(config, Decode | Prefill)
+        and (config not in QUANTIZING_CONFIGS or gemm.route_for(m).accepts(config))
+    ]
+    compiler.build_all(source for config, _ in cases for source in gemm.forced(config).sources())
+    for config, m in cases:
+        x = uneven(m, layout.k, "cuda", dtype)
+        assert_gemm(gemm.forced(config), x, weight, (codes, scales), bias, "hopper", config)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,8 @@ def dense(path, device):
                 torch.ops.fp8linear.norm_mlp(x, residual, x[0], 1e-5, *up, *down)
         if path == "hopper":  # configs that refill their stages, and one whose blocks take several tiles
             forced = [(config, plain, layout) for config in (Prefill(1, 64), Prefill(2, 128, 2, 2))]
-            wide = [Prefill(2, 256, 2), *[Swapped(96, multicast=2)] * (block == CHANNEL)]
+            special = Swapped(96, multicast=2) if block == CHANNEL else Prefill(2, 256, 2, quantizes=True)
+            wide = [Prefill(2, 256, 2), special]
             for config, tensors, shape in [*forced, *((config, *weight(12_000, 640)) for config in wide)]:
                 x, out = random(device, 259, shape.k), random(device, 259, shape.n)
                 sm90_gemm(shape, Signature(BF16, BF16), x.device.index, config).linear(x, *tensors[:3], out)

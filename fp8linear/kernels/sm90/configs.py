@@ -79,6 +79,7 @@ class Prefill:
     block_n: int
     multicast: int = 1
     splits: int = 1
+    quantizes: bool = False  # it takes tokens of 16 bits, and no quantizer runs before it
 
     kernel = "sm90_prefill_gemm"
 
@@ -104,15 +105,15 @@ class Prefill:
 
     @property
     def shared(self) -> int:
-        """All but the widest tiles leave room for a few blocks of the next layer's quantizer."""
-        return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.block_n > 320 else 6)
+        """All but the largest stages leave room for a few blocks of the next layer's quantizer."""
+        return _SM_SHARED_BYTES - _RESERVED_BYTES * (1 if self.consumers * self.block_n > 320 or self.quantizes else 6)
 
     def batch(self, operands: Operands) -> int:
         """Overlapping K blocks pays for narrow tiles, and for fewer of them if a value needs more than its one FMA.
 
         Three consumers overlap each other enough.
         """
-        if operands.unscaled:
+        if operands.unscaled or self.quantizes:
             return 1
         return 4 if self.consumers < 3 and self.block_n <= (64 if operands.int8 or operands.row_scales else 128) else 1
 
@@ -216,6 +217,11 @@ SWAPPED_CONFIGS: tuple[Swapped, ...] = (
     *(Swapped(tokens, 3, multicast=2) for tokens in (128, 144)),
 )
 
+QUANTIZING_CONFIGS: tuple[Prefill, ...] = (
+    Prefill(1, 64, quantizes=True),
+    *(Prefill(2, columns, multicast, quantizes=True) for multicast in (1, 2) for columns in (128, 160, 192, 256)),
+)
+
 CONFIGS: tuple[Config, ...] = (
     *(
         Decode(tokens, wgmmas, splits, warps)
@@ -233,10 +239,15 @@ CONFIGS: tuple[Config, ...] = (
     *(Prefill(consumers, columns, 1, 4) for consumers in (1, 2) for columns in (64, 96)),
     *(Prefill(2, columns, 2, 2) for columns in (96, 128)),
     *(Prefill(3, columns, multicast) for columns, multicast in ((64, 2), (96, 2), (128, 1), (128, 2))),
+    *QUANTIZING_CONFIGS,
     *SWAPPED_CONFIGS,
 )
 
-_WHOLE_K_BLOCKS = [config for config in CONFIGS if config.tile[1] % BLOCK_K == 0 and not isinstance(config, Swapped)]
+_WHOLE_K_BLOCKS = [
+    config
+    for config in CONFIGS
+    if config.tile[1] % BLOCK_K == 0 and config not in (*QUANTIZING_CONFIGS, *SWAPPED_CONFIGS)
+]
 
 FEEDING_CONFIGS = tuple(config for config in _WHOLE_K_BLOCKS if isinstance(config, Prefill) and config.consumers < 3)
 """Those whose tiles hold whole K blocks of the next layer's input. Three consumers have too few registers."""

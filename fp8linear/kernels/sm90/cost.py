@@ -61,6 +61,7 @@ class Constants(NamedTuple):
     # Its start and its epilogue.
     prefill_quantizer: float = 2.934  # the quantizer's launch
     prefill_quantizer_million: float = 0.5678  # for each 10⁶ values quantized
+    prefill_quantizer_spill: float = 0.5707  # more for each 10⁶ that overflow L2, whose codes pass through DRAM
     prefill_late_start: float = 0.2211  # if it needs over half the SMs, and so cannot overlap the kernel before
     prefill_further_consumer: float = 0.2467  # that has tokens
     prefill_lone_consumer: float = 0.292  # if the block has no other, even an idle one
@@ -80,6 +81,14 @@ class Constants(NamedTuple):
     unscaled_l2_read: float = 0.504
     unscaled_store: float = 0.7412
     unscaled_next_tile: float = 0.5135
+    # The same, if the consumers quantize the tokens. Their instructions and wgmmas hardly overlap, so these add up.
+    quantizing_latency: float = 0.2109
+    quantizing_consumer: float = 0.1616  # for each that has tokens
+    quantizing_mma_latency: float = 0.09208  # for each 128 weight rows
+    quantizing_mma: float = 0.08424  # for each unit of area
+    quantizing_promotion_extra: float = 0.1784  # on all four, once for INT8 and once for row scales
+    quantizing_start: float = 2.218  # in place of the quantizer
+    quantizing_token_million: float = 0.6909  # DRAM time, for each 10⁶ values that overflow L2
     # Its DRAM time.
     prefill_reread_factor: float = 1.286  # if several clusters read the same weights
     prefill_idle_extra: float = 0.2681  # times the share of idle SMs, since the others may crowd a few paths to L2
@@ -132,6 +141,7 @@ H100 = Card()
 
 _UNIT_AREA = 64 * 128
 _FREE_SCALE_RUNS = 3
+_L2_MILLIONS = 8  # of a layer's input values, which L2 holds beside their codes
 # Of the steps between two layers, which the sweep does not time. They are read off Qwen3-8B's layers in a row.
 _STEP_LAUNCH, _COLD_START = 2.4, 2.4  # the second if no quantizer has prefetched a GEMM's first weights
 _NORM_OVERLAP, _NORM_L2_MILLIONS, _NORM_DRAM_MILLION, _FEED, _FEED_AREA = 1.0, 4.2, 0.9, 0.3, 1.0
@@ -189,7 +199,12 @@ def after_swiglu(config: Config, m: int, n: int, writes_codes: bool, sms: int, c
 
 
 def _quantizer(values: int, c: Constants) -> float:
-    return c.prefill_quantizer + c.prefill_quantizer_million * values / 1e6
+    in_l2 = c.prefill_quantizer + c.prefill_quantizer_million * values / 1e6
+    return in_l2 + c.prefill_quantizer_spill * _millions_beyond_l2(values)
+
+
+def _millions_beyond_l2(values: int) -> float:
+    return max(0, values / 1e6 - _L2_MILLIONS)
 
 
 def _decode(
@@ -258,6 +273,10 @@ def _prefill(
         tensor_cores = tensor_cores + c.prefill_power * (block_m + block_n) / 128 * runs_hot
         token_load, weight_load, l2_read = c.prefill_token_load, c.prefill_weight_load, c.prefill_l2_read
         store, next_tile = c.prefill_store, c.prefill_next_tile
+    if config.quantizes:
+        latency = c.quantizing_latency + c.quantizing_consumer * working + c.quantizing_mma_latency * block_n / 128
+        latency = latency + c.quantizing_mma * area * card.tensor
+        latency = latency * (1 + c.quantizing_promotion_extra * (operands.int8 + operands.row_scales))
     latency = latency + (card.tensor - 1) * c.prefill_mma * block_n / 128
     contention = c.prefill_idle_load_factor + (1 - c.prefill_idle_load_factor) * busy
     loads = (token_load * min(block_m, m) + weight_load * block_n) / 128 * contention
@@ -273,7 +292,10 @@ def _prefill(
     start = start + c.prefill_split_wave * (waves - 1) * (config.splits > 1)
     dram = one_read * (c.prefill_reread_factor if weight_reads > 1 else 1) * (1 + c.prefill_idle_extra * (1 - busy))
     tiles = waves * loop + (waves - 1) * (epilogue + next_tile)
-    return _quantizer(m * k_blocks * BLOCK_K, c) + start + epilogue + smooth_max(_DRAM_OR_SMS, dram, tiles)
+    values = m * k_blocks * BLOCK_K
+    before = c.quantizing_start if config.quantizes else _quantizer(values, c)
+    dram = dram + c.quantizing_token_million * _millions_beyond_l2(values) * config.quantizes
+    return before + start + epilogue + smooth_max(_DRAM_OR_SMS, dram, tiles)
 
 
 def _swapped(

@@ -17,7 +17,7 @@ from ..problem import Signature
 from . import cost, heuristics, weight_scales
 from .configs import CONFIGS, SWIGLU_CONFIGS, Config, Decode
 from .cost import Card
-from .kernel import TARGET, can_store_by_tma, is_fed, kernel_of, operands_of
+from .kernel import TARGET, can_load_by_tma, can_store_by_tma, is_fed, kernel_of, operands_of
 
 _MOST_TOKENS_NORMED = 8  # see csrc/sm90/norm.cuh; half as many if they are rotated too
 
@@ -44,6 +44,7 @@ class Sm90Route(Route[Config]):
             tokens=(tokens[0], tokens[-1]),
             swiglu=None if not signature.activation else "codes" if signature.codes_out else "values",
             stores_by_tma=can_store_by_tma(layout, signature),
+            loads_by_tma=can_load_by_tma(layout, signature),
             feeds=signature.feeds,
             is_fed=is_fed(signature),
         )

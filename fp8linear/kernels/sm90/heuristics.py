@@ -14,6 +14,7 @@ _FEW_VALUES, _FEW_CODES = 16, 8  # so few tokens are left to the decode kernel, 
 # The shortlist also tries these numbers of tokens, which lie at the edges of tiles. One more row of tiles can start a
 # wave that is nearly empty, and a config that suits the numbers on either side is then up to a fifth slower.
 _TILE_EDGES = (24, *range(48, 320, 16), *range(320, 1024, 32), *range(65, 512, 64), *range(1024, 8192, 128))
+_LARGE_BATCHES = (32768,)  # at which even a narrow layer's tokens overflow L2
 
 
 class Layer(NamedTuple):
@@ -27,6 +28,7 @@ class Layer(NamedTuple):
     tokens: tuple[int, int] = (1, WHOLE)  # the fewest and the most that meet these operands
     swiglu: Literal["values", "codes", None] = None  # if the epilogue does it, the most that it may write
     stores_by_tma: bool = True  # the output allows that
+    loads_by_tma: bool = True  # so does the input, which has 16 bits
     feeds: bool = False  # the epilogue begins the next layer's norm
     is_fed: bool = False  # and this is such a next layer
 
@@ -52,6 +54,8 @@ def can_run(config: Config, layer: Layer) -> bool:
         return fits and layer.stores_by_tma and not operands.norms
     if operands.norms:
         return isinstance(config, Decode) and config.block_m == 8 and not (layer.swiglu and operands.rotated)
+    if isinstance(config, Prefill) and config.quantizes:
+        return layer.loads_by_tma and not (operands.quantized or operands.rotated)
     return not operands.widened
 
 
@@ -93,7 +97,8 @@ def configs_for(layer: Layer, among: tuple[Config, ...] = ()) -> tuple[Config, .
     """The shortlist, by default from all configs."""
     fewest, most = layer.tokens
     configs = among or (SWIGLU_CONFIGS if layer.swiglu else FEEDING_CONFIGS if layer.feeds else CONFIGS)
-    return shortlist(configs, lambda config, m: estimate(config, min(max(m, fewest), most), layer), _TILE_EDGES)
+    also = _TILE_EDGES + _LARGE_BATCHES
+    return shortlist(configs, lambda config, m: estimate(config, min(max(m, fewest), most), layer), also)
 
 
 def config_for(m: int, layer: Layer, among: tuple[Config, ...] = ()) -> Config:

@@ -37,6 +37,10 @@ def is_fed(signature: Signature) -> bool:
     return signature.fused == "norm" and signature.input.itemsize == 1
 
 
+def can_load_by_tma(layout: Layout, signature: Signature) -> bool:
+    return signature.input.itemsize == 2 and layout.k % 8 == 0 and not layout.offset
+
+
 def can_store_by_tma(layout: Layout, signature: Signature) -> bool:
     return signature.output.itemsize == 2 and layout.n % 8 == 0
 
@@ -102,7 +106,7 @@ class Sm90Kernel(GemmKernel[_Config]):
     def _persistent(self, m: int, clusters: int) -> Geometry:
         """For a kernel whose blocks fill an SM. They start too late to prefetch, so a quantizer before them does."""
         layout, grid = self.layout, (clusters * self.cluster, 1)
-        if self.signature.input.itemsize == 1 or self.operands.widened:
+        if self.signature.input.itemsize == 1 or self.operands.widened or self.quantizes:
             return Geometry(grid, self._band_bits, ceil_div(self._head, self.config.splits))
         head = min(self._head, split_width(layout.k, layout.offset)[0]) if m <= MOST_TOKENS_TO_PREFETCH else 0
         scale_bytes = 4 * weight_scales.stride(layout.n, weight_scales.rows_of(layout))
@@ -132,6 +136,10 @@ class PrefillKernel(Sm90Kernel[Prefill]):
     """csrc/sm90/prefill_gemm.cu."""
 
     @property
+    def quantizes(self) -> bool:  # type: ignore[override]
+        return self.config.quantizes
+
+    @property
     def copies_scales(self) -> bool:  # type: ignore[override]
         return not self.operands.unscaled
 
@@ -158,10 +166,11 @@ class PrefillKernel(Sm90Kernel[Prefill]):
     def arguments(self, problem: Problem, out_rows: int) -> PrefillArguments:
         m, block_m = problem.tokens.rows, self.block_m
         whole, last = (block_m, block_m // _SHORT_BOXES) if self.grouping else (min(m, block_m), m % block_m or block_m)
+        item = 2 if self.quantizes else 1
         return PrefillArguments(
             tail=self.tail_map(problem, self.config.weight_slice),
-            tokens=self.token_map(problem, whole),
-            last_tokens=self.token_map(problem, last),
+            tokens=self.token_map(problem, whole, item),
+            last_tokens=self.token_map(problem, last, item),
             out=self.out_map(problem, out_rows, (16, self.config.box_columns)) if self._stores_by_tma else NO_MAP,
             problem=problem,
         )

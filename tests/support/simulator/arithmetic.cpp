@@ -71,6 +71,11 @@ u32 fma_pair(Type type, u32 a, u32 b, u32 c) {
   return half(0) | half(16);
 }
 
+u32 larger_magnitudes(u32 a, u32 b) {
+  auto half = [&](u32 magnitude) { return std::max(a & magnitude, b & magnitude); };
+  return half(0x7fff) | half(0x7fff0000) | ((a ^ b) & 0x80008000);
+}
+
 void load_matrices(u32* words, u32 address) {
   const Slot* rows = exchange(shared(address, 16, 16), 16);
   for (u32 i = 0, lane = threadIdx.x % 32; i < 4; ++i) words[i] = rows[8 * i + lane / 4].words[lane % 4];

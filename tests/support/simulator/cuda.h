@@ -56,6 +56,7 @@ float widen(Type type, u32 bits);
 u32 narrow(Type type, double value);
 u32 permute(u32 low, u32 high, u32 selectors);
 u32 fma_pair(Type type, u32 a, u32 b, u32 c);
+u32 larger_magnitudes(u32 a, u32 b);  // of either 16-bit type
 void load_matrices(u32* words, u32 address);
 void store_transposed(const u32* words, u32 address);
 void store_matrices(const u32* words, u32 address);

@@ -50,6 +50,7 @@ _MEANINGS = {
     r"cvt\.rn\.(b?f16)x2": r"%0 = sim::narrow(\1, %1) << 16 | sim::narrow(\1, %2);",
     r"fma\.rn\.(b?f16)x2": r"%0 = sim::fma_pair(\1, %1, %2, %3);",
     r"prmt\.b32": "%0 = sim::permute(%1, 0, %2);",
+    r"max\.NaN\.xorsign\.abs": "%0 = sim::larger_magnitudes(%1, %2);",
     r"max\.NaN": "%0 = %1 != %1 || %1 > %2 ? %1 : %2;",
     r"rcp\.approx": "%0 = 1 / %1;",
 }
