@@ -8,7 +8,7 @@ from fp8linear import ops
 from fp8linear.cuda import compiler
 from fp8linear.kernels.layout import Layout
 from fp8linear.kernels.problem import Norm, Signature
-from fp8linear.kernels.sm90.configs import CONFIGS, FEEDING_CONFIGS, SWIGLU_CONFIGS, Prefill
+from fp8linear.kernels.sm90.configs import CONFIGS, FEEDING_CONFIGS, QUANTIZING_CONFIGS, SWIGLU_CONFIGS, Prefill
 from fp8linear.kernels.sm90.dense import sm90_gemm
 from fp8linear.quant.schemes import FP8_BLOCK, INT8_ROTATED, MXFP8
 
@@ -18,7 +18,7 @@ from ..support.sass import assert_no_spills, needs_compiler
 
 BF16, F16 = torch.bfloat16, torch.float16
 EPSILON = 0.01  # large enough to show
-PREFILL = [config for config in CONFIGS if isinstance(config, Prefill)]
+PREFILL = [config for config in CONFIGS if isinstance(config, Prefill) and config not in QUANTIZING_CONFIGS]
 CASES = [  # with the configs before and after the norm that the simulator runs; a GPU runs them all
     ("fp8-block", F16, 70, Prefill(2, 256, 2), Prefill(1, 64, 1, 2)),
     ("int8-rotated", BF16, 11, Prefill(1, 128), Prefill(3, 96, 2)),
@@ -41,6 +41,7 @@ def test_every_element_on_both_sides(monkeypatch, device, scheme, dtype, m, befo
     first, first_weight, _ = layer_of(scheme, hidden, k, device, dtype)
     second, second_weight, values = layer_of(scheme, n, hidden, device, dtype, "norm")
     feeding, fed = first.feeding(second.fed), second.fed
+    assert all(map(fed.routes[0].accepts, PREFILL))  # which only a GPU goes on to run
     befores = [
         feeding.forced(config)
         for config in ([before] if device == "cpu" else filter(feeding.routes[0].accepts, CONFIGS))
